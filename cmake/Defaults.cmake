@@ -1,0 +1,36 @@
+# Settings shared by the whole project and by kernels/ when it is built alone.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+option(KVTRIE_BUILD_TESTS "Build the tests" ON)
+option(KVTRIE_WERROR "Treat warnings as errors" OFF)
+
+get_filename_component(KVTRIE_ROOT "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
+
+# The header-only common/base, and the warnings that all of our own code is built with.
+add_library(kvtrie_base INTERFACE)
+target_include_directories(kvtrie_base INTERFACE "${KVTRIE_ROOT}")
+target_compile_options(kvtrie_base INTERFACE
+  -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers $<$<BOOL:${KVTRIE_WERROR}>:-Werror>)
+
+if(KVTRIE_BUILD_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  include(GoogleTest)
+endif()
+
+function(kvtrie_add_test name)
+  cmake_parse_arguments(TEST "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${TEST_SOURCES})
+  target_link_libraries(${name} PRIVATE ${TEST_LIBRARIES} GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+endfunction()

@@ -1,0 +1,91 @@
+// The shape of a model's KV cache, layer by layer.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+#include "common/base/dtype.h"
+#include "common/base/limits.h"
+#include "common/base/result.h"
+
+namespace kvtrie {
+
+enum class RopePairing : uint8_t {
+  kSplitHalves = 0,  // Dimension i turns with i + frequencies.size().
+  kNeighbours = 1,   // Dimension 2i turns with 2i + 1.
+};
+
+// How a layer's keys are rotated by position, as the model's own table rather than as a formula.
+struct Rope {
+  std::vector<float> frequencies;  // Radians a position, one for each rotated pair. Empty for a layer without RoPE.
+  RopePairing pairing = RopePairing::kSplitHalves;
+  float gain = 1;  // What the model multiplies cosine and sine by.
+
+  bool operator==(const Rope&) const = default;
+};
+
+struct LayerGeometry {
+  uint32_t heads = 0;  // KV heads of the whole model, not of one rank.
+  uint32_t key_dim = 0;
+  uint32_t value_dim = 0;
+  Rope rope;
+
+  // The values that one token has in this layer.
+  [[nodiscard]] uint32_t width() const { return heads * (key_dim + value_dim); }
+
+  bool operator==(const LayerGeometry&) const = default;
+};
+
+// A rectangle of layers and heads: the share of a segment that one frame holds.
+struct Part {
+  uint32_t layer_begin = 0;
+  uint32_t layer_end = 0;
+  uint32_t head_begin = 0;
+  uint32_t head_end = 0;  // A layer with fewer heads gives those that it has.
+
+  bool operator==(const Part&) const = default;
+};
+
+struct Geometry {
+  DType dtype = DType::kBFloat16;
+  std::vector<LayerGeometry> layers;
+
+  // The part that holds everything.
+  [[nodiscard]] Part whole() const {
+    Part part{.layer_end = static_cast<uint32_t>(layers.size())};
+    for (const LayerGeometry& layer : layers) part.head_end = std::max(part.head_end, layer.heads);
+    return part;
+  }
+
+  // The part that holds all heads of these layers.
+  [[nodiscard]] Part Layers(uint32_t begin, uint32_t end) const { return {begin, end, 0, whole().head_end}; }
+
+  bool operator==(const Geometry&) const = default;
+};
+
+inline Status Validate(const Geometry& geometry) {
+  if (geometry.layers.empty() || geometry.layers.size() > kMaxLayers) {
+    return Invalid("a geometry has 1 to ", kMaxLayers, " layers, not ", geometry.layers.size());
+  }
+  for (size_t index = 0; index < geometry.layers.size(); ++index) {
+    const LayerGeometry& layer = geometry.layers[index];
+    if (layer.heads == 0 || layer.heads > kMaxHeads || layer.key_dim == 0) {
+      return Invalid("layer ", index, " needs keys and 1 to ", kMaxHeads, " heads");
+    }
+    if (layer.heads * (uint64_t{layer.key_dim} + layer.value_dim) > kMaxLayerValues) {
+      return Invalid("layer ", index, " is past the limit of ", kMaxLayerValues, " values a token");
+    }
+    if (2 * layer.rope.frequencies.size() > layer.key_dim) {
+      return Invalid("layer ", index, " rotates ", 2 * layer.rope.frequencies.size(), " dimensions of keys that have ",
+                     layer.key_dim);
+    }
+    if (!std::ranges::all_of(layer.rope.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
+      return Invalid("layer ", index, " has a RoPE frequency that is not finite");
+    }
+  }
+  return {};
+}
+
+}  // namespace kvtrie

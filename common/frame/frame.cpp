@@ -1,0 +1,68 @@
+#include "common/frame/frame.h"
+
+#include <algorithm>
+
+#include "common/frame/checksum.h"
+
+namespace kvtrie {
+namespace {
+
+using Magic = std::array<char, 4>;
+constexpr Magic kMagic = {'K', 'V', 'T', 'F'};
+
+static_assert(sizeof(TokenRange) == 8 && sizeof(Part) == 16, "both are stored as they lie");
+
+}  // namespace
+
+Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys) {
+  Bytes frame;
+  AppendField(frame, kMagic);
+  AppendField(frame, kFrameVersion);
+  AppendField(frame, header.codec);
+  AppendField(frame, header.range);
+  AppendField(frame, header.part);
+  AppendField(frame, header.profile);
+  for (const Link& link : keys.Links(header.range)) AppendField(frame, link);
+  return frame;
+}
+
+void SealFrame(Bytes& frame) { AppendField(frame, ChecksumOf(frame)); }
+
+Result<VerifiedFrame> VerifiedFrame::Verify(Bytes bytes, const KeyChain& keys, uint32_t stop) {
+  if (bytes.size() < sizeof(Checksum)) return Damaged("the frame is cut short");
+  const ByteSpan body = ByteSpan(bytes).first(bytes.size() - sizeof(Checksum));
+  if (FieldReader(ByteSpan(bytes).last(sizeof(Checksum))).Read<Checksum>() != ChecksumOf(body)) {
+    return Damaged("the frame's checksum does not match");
+  }
+
+  FieldReader reader(body);
+  if (reader.Read<Magic>() != kMagic) return Damaged("the bytes are not a frame");
+  if (const auto version = reader.Read<uint16_t>(); version != kFrameVersion) {
+    return Damaged("the frame is of format ", version, ", and this release reads format ", kFrameVersion);
+  }
+  VerifiedFrame frame;
+  frame.header_ = {.codec = reader.Read<uint16_t>(),
+                   .range = reader.Read<TokenRange>(),
+                   .part = reader.Read<Part>(),
+                   .profile = reader.Read<Digest>()};
+  const TokenRange range = frame.header_.range;
+  if (!range.IsSegment()) return Damaged("the frame's tokens are not those of a segment");
+  std::vector<Link> links = reader.ReadArray<Link>(range.links());
+  if (reader.overran()) return Damaged("the frame is cut short");
+
+  // A link commits to every token before it, so the last one that the reader shares vouches for the whole range.
+  // Where `stop` falls inside one of the frame's links, the frame is usable up to the link before.
+  stop = std::min(stop, keys.size());
+  const TokenRange usable = {range.begin, range.end <= stop ? range.end : stop - stop % kLinkTokens};
+  if (usable.end <= usable.begin) return Damaged("the frame lies past the tokens that were asked for");
+  links.resize(usable.links());
+  if (links != keys.Links(usable)) return Damaged("the frame belongs to another prompt or model");
+
+  frame.usable_end_ = usable.end;
+  frame.payload_size_ = reader.rest().size();
+  frame.payload_offset_ = body.size() - frame.payload_size_;
+  frame.bytes_ = std::move(bytes);
+  return frame;
+}
+
+}  // namespace kvtrie

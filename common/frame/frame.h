@@ -1,0 +1,47 @@
+// The envelope around one part of one segment. docs/formats.md has the layout.
+#pragma once
+
+#include "common/base/bytes.h"
+#include "common/base/geometry.h"
+#include "common/base/result.h"
+#include "common/keys/key_chain.h"
+
+namespace kvtrie {
+
+inline constexpr uint16_t kFrameVersion = 1;
+
+struct FrameHeader {
+  uint16_t codec = 0;
+  TokenRange range;
+  Part part;
+  Digest profile{};  // All zeros for a codec that needs none.
+};
+
+// Returns the start of a frame. Append the payload to it, then seal it.
+Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys);
+void SealFrame(Bytes& frame);
+
+// A frame that is whole and that belongs to a given prompt. Only Verify makes one.
+class VerifiedFrame {
+ public:
+  // Checks the version, the checksum, and that the frame's links up to token `stop` are those of `keys`. The frame
+  // may go on past `stop`, into a prompt that parts from this one there.
+  static Result<VerifiedFrame> Verify(Bytes bytes, const KeyChain& keys, uint32_t stop);
+
+  [[nodiscard]] const FrameHeader& header() const { return header_; }
+  [[nodiscard]] ByteSpan payload() const { return ByteSpan(bytes_).subspan(payload_offset_, payload_size_); }
+
+  // The tokens up to here are the reader's; nothing after them may be decoded.
+  [[nodiscard]] uint32_t usable_end() const { return usable_end_; }
+
+ private:
+  VerifiedFrame() = default;
+
+  Bytes bytes_;
+  FrameHeader header_;
+  size_t payload_offset_ = 0;
+  size_t payload_size_ = 0;
+  uint32_t usable_end_ = 0;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,53 @@
+#include "common/keys/root.h"
+
+#include "common/keys/sha256.h"
+
+namespace kvtrie {
+namespace {
+
+constexpr std::string_view kKeyVersion = "kvtrie root 1";
+
+Bytes ShapeField(const Geometry& geometry) {
+  Bytes field;
+  for (const LayerGeometry& layer : geometry.layers) {
+    AppendField(field, std::array{layer.heads, layer.key_dim, layer.value_dim});
+  }
+  return field;
+}
+
+Bytes RopeField(const Geometry& geometry) {
+  Bytes field;
+  for (const LayerGeometry& layer : geometry.layers) {
+    AppendField(field, layer.rope.pairing);
+    AppendField(field, layer.rope.gain);
+    AppendField(field, static_cast<uint32_t>(layer.rope.frequencies.size()));
+    AppendBytes(field, BytesOf(std::span(layer.rope.frequencies)));
+  }
+  return field;
+}
+
+std::string Fingerprint(ByteSpan field) { return Hex(Sha256().Add(field).Finish()).substr(0, 12); }
+
+}  // namespace
+
+Digest RootOf(const ModelIdentity& model, Quality quality, std::string_view salt) {
+  const Bytes shape = ShapeField(model.geometry);
+  const Bytes rope = RopeField(model.geometry);
+  Sha256 hash;
+  for (const std::string_view field :
+       {kKeyVersion, std::string_view(model.weights), std::string_view(model.settings), AsText(shape), AsText(rope),
+        DTypeName(model.geometry.dtype), std::string_view(model.adapter), salt, QualityName(quality)}) {
+    const uint64_t size = field.size();
+    hash.Add(BytesOf(std::span(&size, 1))).Add(AsBytes(field));
+  }
+  return hash.Finish();
+}
+
+std::string DescribeRoot(const ModelIdentity& model, Quality quality) {
+  return Concat("weights=", model.weights, " settings=", Fingerprint(AsBytes(model.settings)),
+                " layers=", model.geometry.layers.size(), " shape=", Fingerprint(ShapeField(model.geometry)),
+                " rope=", Fingerprint(RopeField(model.geometry)), " dtype=", DTypeName(model.geometry.dtype),
+                " adapter=", model.adapter.empty() ? "none" : model.adapter, " quality=", QualityName(quality));
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,31 @@
+#include "common/net/address.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+namespace kvtrie {
+namespace {
+
+bool IsHost(std::string_view host) {
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  const std::string_view punctuation = bracketed ? ":." : "-._";
+  return !host.empty() && std::ranges::all_of(host, [punctuation](char letter) {
+    return std::isalnum(static_cast<unsigned char>(letter)) != 0 || punctuation.find(letter) != std::string_view::npos;
+  });
+}
+
+}  // namespace
+
+Result<Address> ParseAddress(std::string_view text) {
+  if (const size_t colon = text.rfind(':'); colon != std::string_view::npos) {
+    Address address{.host = std::string(text.substr(0, colon))};
+    const char* const end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data() + colon + 1, end, address.port);
+    if (parsed.ec == std::errc() && parsed.ptr == end && IsHost(address.host)) return address;
+  }
+  return Invalid("'", text, "' is not an address: write HOST:PORT, such as 127.0.0.1:7420");
+}
+
+}  // namespace kvtrie

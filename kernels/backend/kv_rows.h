@@ -1,0 +1,72 @@
+// One part of a KV view, seen as a matrix with a row for each token.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "common/base/bytes.h"
+#include "common/base/kv_view.h"
+#include "common/base/token_range.h"
+
+namespace kvtrie {
+
+// The cosines and sines of one Rope for a run of tokens.
+class RotationTable {
+ public:
+  RotationTable(const Rope& rope, TokenRange range);
+
+  [[nodiscard]] const Rope& rope() const { return *rope_; }
+  [[nodiscard]] size_t pairs() const { return rope_->frequencies.size(); }
+  [[nodiscard]] const float* Cosines(size_t row) const { return &values_[2 * row * pairs()]; }
+  [[nodiscard]] const float* Sines(size_t row) const { return Cosines(row) + pairs(); }
+
+ private:
+  const Rope* rope_;
+  std::vector<float> values_;
+};
+
+// The keys or the values of one head.
+struct HeadSlot {
+  const Plane* plane = nullptr;
+  uint32_t head = 0;
+  uint32_t dim = 0;
+  uint32_t column = 0;                      // Where it starts in a row.
+  const RotationTable* rotation = nullptr;  // Null for what RoPE leaves alone, and until PrepareRotations.
+  const Rope* rope = nullptr;               // Null for what RoPE leaves alone.
+};
+
+// The geometry and the view must be valid together, and must outlive it.
+class KvRows {
+ public:
+  KvRows(const Geometry& geometry, const KvView& view, const Part& part, TokenRange range);
+
+  // Computes each slot's rotation.
+  void PrepareRotations();
+
+  [[nodiscard]] std::span<const HeadSlot> slots() const { return slots_; }
+  [[nodiscard]] DType dtype() const { return view_->dtype; }
+  [[nodiscard]] uint32_t rows() const { return range_.size(); }
+  [[nodiscard]] uint32_t width() const { return width_; }
+  [[nodiscard]] size_t row_bytes() const { return width_ * ElementBytes(dtype()); }
+
+  [[nodiscard]] uint8_t* At(const HeadSlot& slot, size_t row) const {
+    return view_->At(*slot.plane, range_.begin + static_cast<uint32_t>(row), slot.head);
+  }
+
+  // Appends the elements, bit for bit, in the order [slot][row][dim].
+  void AppendTo(Bytes& out) const;
+
+  // Fills the rows from the first of the `packed_rows` rows that AppendTo wrote.
+  void Unpack(const uint8_t* packed, uint32_t packed_rows) const;
+
+ private:
+  const KvView* view_;
+  TokenRange range_;
+  uint32_t width_ = 0;
+  std::vector<HeadSlot> slots_;
+  std::vector<std::unique_ptr<RotationTable>> rotations_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,45 @@
+// Turns one part of one segment into a payload, and back.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/base/bytes.h"
+#include "common/base/kv_view.h"
+#include "common/base/token_range.h"
+
+namespace kvtrie {
+
+// The numbers are stored in frames.
+enum class CodecId : uint16_t { kRaw = 1, kPredictive = 2 };
+
+// The view must be valid for the geometry, and the part must lie inside it.
+struct KvSlice {
+  const Geometry* geometry = nullptr;
+  const KvView* view = nullptr;
+  Part part;
+  TokenRange range;               // The segment's tokens.
+  std::span<const Token> prompt;  // From its start. A reader's may end inside the range.
+};
+
+// Immutable, so any thread may call.
+class Codec {
+ public:
+  Codec() = default;
+  Codec(const Codec&) = delete;
+  Codec& operator=(const Codec&) = delete;
+  virtual ~Codec() = default;
+
+  [[nodiscard]] virtual CodecId id() const = 0;
+
+  // The parts that it cuts a segment into.
+  [[nodiscard]] virtual std::vector<Part> Parts(const Geometry& geometry) const = 0;
+
+  // Appends the payload to `out`. It fails, appending nothing, for KV that this codec cannot hold.
+  virtual Status Encode(const KvSlice& slice, Bytes& out) const = 0;
+
+  // Writes tokens [range.begin, stop) into the view, and no others. A payload that fails writes nothing.
+  virtual Status Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop) const = 0;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace kvtrie {
+
+// A row-major matrix in someone else's memory.
+template <typename T>
+struct MatrixView {
+  T* data = nullptr;
+  size_t rows = 0;
+  size_t columns = 0;
+  size_t stride = 0;
+
+  [[nodiscard]] T* Row(size_t row) const { return data + row * stride; }
+  [[nodiscard]] MatrixView Rows(size_t first, size_t count) const { return {Row(first), count, columns, stride}; }
+  [[nodiscard]] MatrixView FirstColumns(size_t count) const { return {data, rows, count, stride}; }
+
+  operator MatrixView<const T>() const { return {data, rows, columns, stride}; }
+};
+
+// Memory that is reshaped for one matrix after another. It only grows, and keeps whatever values it held.
+template <typename T>
+class MatrixBuffer {
+ public:
+  MatrixView<T> Shape(size_t rows, size_t columns) {
+    if (values_.size() < rows * columns) values_.resize(rows * columns);
+    return {values_.data(), rows, columns, columns};
+  }
+
+ private:
+  std::vector<T> values_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,100 @@
+#include "kernels/simd/simd_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <span>
+
+#include "kernels/scalar/elements.h"
+#include "kernels/simd/byte_gemm.h"
+
+// Highway compiles the rest of this file once for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/simd_backend.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
+HWY_BEFORE_NAMESPACE();
+namespace kvtrie::simd::HWY_NAMESPACE {
+
+#include "kernels/simd/vectors-inl.h"
+
+#include "kernels/simd/coefficients-inl.h"
+#include "kernels/simd/multiply-inl.h"
+#include "kernels/simd/rans-inl.h"
+#include "kernels/simd/rows-inl.h"
+
+class Vectorised final : public Backend {
+ public:
+  [[nodiscard]] std::string_view name() const override {
+    if (HWY_TARGET == HWY_NEON) return "neon";
+    return HWY_TARGET == HWY_AVX2 ? "avx2" : "avx512";
+  }
+
+  void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right, MatrixView<int32_t> out) const override {
+    HWY_NAMESPACE::Multiply(left, right, out);
+  }
+
+  bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale, MatrixView<int16_t> out,
+                       float* row_scale) const override {
+    return HWY_NAMESPACE::GatherResiduals(kv, prediction, input_scale, out, row_scale);
+  }
+
+  void ScatterRows(const ScaledSums& residuals, const Prediction& prediction, const KvRows& kv) const override {
+    HWY_NAMESPACE::ScatterRows(residuals, prediction, kv);
+  }
+
+  [[nodiscard]] bool Quantise(const CoefficientPlan& plan, const ScaledSums& coefficients, MatrixView<int16_t> symbols,
+                              MatrixView<int16_t> quarters) const override {
+    return HWY_NAMESPACE::Quantise(plan, coefficients, symbols, quarters);
+  }
+
+  void Dequantise(const CoefficientPlan& plan, MatrixView<const int16_t> symbols,
+                  MatrixView<int16_t> quarters) const override {
+    HWY_NAMESPACE::Dequantise(plan, symbols, quarters);
+  }
+
+  void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) const override {
+    HWY_NAMESPACE::WeighEnergy(symbols, weights, out);
+  }
+
+  [[nodiscard]] rans::Stream EncodeSymbols(const rans::Tables& tables, std::span<const rans::Row> rows) const override {
+    return HWY_NAMESPACE::EncodeSymbols(tables, rows);
+  }
+
+  void DecodeSymbols(const rans::Tables& tables, rans::Cursor& cursor, std::span<const rans::Row> rows) const override {
+    HWY_NAMESPACE::DecodeSymbols(tables, cursor, rows);
+  }
+};
+
+inline const Backend* Instance() {
+  static const Vectorised kBackend;
+  return &kBackend;
+}
+
+}  // namespace kvtrie::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace kvtrie {
+
+std::vector<const Backend*> SimdBackends() {
+  std::vector<const Backend*> backends;
+  [[maybe_unused]] const int64_t supported = hwy::SupportedTargets();
+#if HWY_TARGETS & HWY_AVX3
+  if ((supported & HWY_AVX3) != 0) backends.push_back(simd::N_AVX3::Instance());
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if ((supported & HWY_AVX2) != 0) backends.push_back(simd::N_AVX2::Instance());
+#endif
+#if HWY_TARGETS & HWY_NEON
+  if ((supported & HWY_NEON) != 0) backends.push_back(simd::N_NEON::Instance());
+#endif
+  return backends;
+}
+
+}  // namespace kvtrie
+#endif
