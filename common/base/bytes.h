@@ -42,7 +42,9 @@ inline void AppendBytes(Bytes& out, ByteSpan bytes) { out.insert(out.end(), byte
 
 template <typename T>
 void AppendField(Bytes& out, const T& value) {
-  AppendBytes(out, BytesOf(std::span(&value, 1)));
+  static_assert(std::is_trivially_copyable_v<T>);
+  out.resize(out.size() + sizeof(T));
+  std::memcpy(&out[out.size() - sizeof(T)], &value, sizeof(T));
 }
 
 // Reads fields in order. After running past the end it yields zeros and empty spans, and `overran` is true.

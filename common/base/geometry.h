@@ -59,6 +59,13 @@ struct Geometry {
     return part;
   }
 
+  // The values that one token has in these layers.
+  [[nodiscard]] uint64_t Width(uint32_t begin, uint32_t end) const {
+    uint64_t width = 0;
+    for (uint32_t layer = begin; layer < end; ++layer) width += layers[layer].width();
+    return width;
+  }
+
   // The part that holds all heads of these layers.
   [[nodiscard]] Part Layers(uint32_t begin, uint32_t end) const { return {begin, end, 0, whole().head_end}; }
 

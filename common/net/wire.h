@@ -3,6 +3,7 @@
 
 #include <grpcpp/support/status.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "common/base/deadline.h"
@@ -32,5 +33,19 @@ Part FromWire(const v1::Part& part);
 Result<SegmentKey> FromWire(const v1::Segment& segment);
 Status FromWire(const grpc::Status& status);
 Result<Digest> DigestFromWire(const std::string& bytes);
+
+// Sends `bytes` as the `data` of one message or more. Only the first keeps the fields that `message` came with.
+// False if the stream has ended.
+template <typename Message, typename Stream>
+bool WritePieces(ByteSpan bytes, Message& message, Stream& stream) {
+  while (!bytes.empty()) {
+    const ByteSpan piece = bytes.first(std::min(bytes.size(), kPieceBytes));
+    bytes = bytes.subspan(piece.size());
+    message.mutable_data()->assign(AsText(piece));
+    if (!stream.Write(message)) return false;
+    message.Clear();
+  }
+  return true;
+}
 
 }  // namespace kvtrie

@@ -14,15 +14,10 @@ constexpr uint64_t kPartBytes = kMiB;
 
 std::vector<Part> RawCodec::Parts(const Geometry& geometry) const {
   std::vector<Part> parts;
-  uint64_t bytes = 0;
+  const uint64_t widest = kPartBytes / ElementBytes(geometry.dtype) / kBlockTokens;
   for (uint32_t layer = 0; layer < geometry.layers.size(); ++layer) {
-    const uint64_t layer_bytes = ElementBytes(geometry.dtype) * geometry.layers[layer].width() * kBlockTokens;
-    if (parts.empty() || bytes + layer_bytes > kPartBytes) {
-      parts.push_back(geometry.Layers(layer, layer));
-      bytes = 0;
-    }
+    if (parts.empty() || geometry.Width(parts.back().layer_begin, layer + 1) > widest) parts.push_back(geometry.Layers(layer, layer));
     ++parts.back().layer_end;
-    bytes += layer_bytes;
   }
   return parts;
 }

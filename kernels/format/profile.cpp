@@ -94,8 +94,7 @@ void Profile::ReadGroups(TensorReader& reader) {
       reader.Require(false, "group_ends", "is out of order or past the last layer");
       return;
     }
-    uint64_t width = 0;
-    for (uint32_t layer = begin; layer < end; ++layer) width += geometry_.layers[layer].width();
+    const uint64_t width = geometry_.Width(begin, end);
     reader.Require(width <= kMaxLayerValues, "group_ends", "makes a group too wide");
 
     const std::string prefix = Concat("group", groups_.size(), '.');

@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(kvtrie VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/Defaults.cmake)
+option(KVTRIE_BUILD_PYTHON "Build the Python extension" OFF)
+
+find_package(Threads REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(spdlog CONFIG REQUIRED)
+# Debian's Protocol Buffers has no config file, and gRPC's needs it found first.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
+find_package(gRPC CONFIG REQUIRED)
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(kernels)
+add_subdirectory(client)
+add_subdirectory(services)
+if(KVTRIE_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

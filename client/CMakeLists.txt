@@ -1,0 +1,19 @@
+find_package(nlohmann_json CONFIG REQUIRED)
+
+add_library(kvtrie_client STATIC
+  api/client.cpp
+  api/reporter.cpp
+  pipeline/lookup.cpp
+  pipeline/reader.cpp
+  pipeline/thread_pool.cpp
+  pipeline/writer.cpp
+  profiles/profile_cache.cpp
+  profiles/profile_file.cpp
+  transport/grpc_transport.cpp)
+target_link_libraries(kvtrie_client
+  PUBLIC kvtrie_common kvtrie_kernels Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
+
+if(KVTRIE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

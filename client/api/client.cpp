@@ -1,0 +1,193 @@
+#include "client/api/client.h"
+
+#include <algorithm>
+
+#include "client/api/reporter.h"
+#include "client/pipeline/lookup.h"
+#include "client/pipeline/reader.h"
+#include "client/pipeline/writer.h"
+#include "client/transport/grpc_transport.h"
+#include "kernels/backend/choice.h"
+
+namespace kvtrie {
+namespace {
+
+using Operation = Reporter::Operation;
+using Results = std::vector<Result<Outcome>>;
+
+// Each codec thread keeps a workspace, so this also bounds the client's memory.
+constexpr size_t kMostDefaultThreads = 8;
+
+// A request of any operation that has passed its checks.
+struct Job {
+  KeyChain keys;
+  KvView view;
+  uint32_t decoded_tokens = 0;
+  bool looked_up = false;
+};
+
+using Jobs = std::vector<Result<Job>>;
+
+Result<std::optional<ProfileFile>> OwnProfile(const ClientOptions& options) {
+  if (options.profile.empty()) return {std::nullopt};
+  Result<ProfileFile> file = ReadProfile(options.profile);
+  KVTRIE_RETURN_IF_ERROR(file.status());
+  KVTRIE_RETURN_IF_ERROR(CheckProfile(*file->profile, options.checkpoint, options.model.geometry));
+  return {*std::move(file)};
+}
+
+// It fails for a lossy codec without a profile, which only a put minds.
+Result<FrameEncoder> EncoderFor(CodecId id, Quality quality, std::optional<ProfileFile> profile, const Backend& backend) {
+  if (!NeedsProfile(id)) profile.reset();
+  Result<std::shared_ptr<const Codec>> codec = MakeCodec(id, quality, profile ? profile->profile : nullptr, backend);
+  KVTRIE_RETURN_IF_ERROR(codec.status());
+  return FrameEncoder{*std::move(codec), std::move(profile)};
+}
+
+}  // namespace
+
+class Client::Session {
+ public:
+  Session(ClientOptions options, std::unique_ptr<Transport> transport, const Backend& backend, CodecId codec,
+          const std::optional<ProfileFile>& profile)
+      : options_(std::move(options)),
+        transport_(std::move(transport)),
+        reporter_(options_.log),
+        encoder_(EncoderFor(codec, options_.quality, profile, backend)),
+        profiles_(*transport_, options_.profile_cache, profile ? profile->profile : nullptr),
+        codec_threads_(options_.threads),
+        context_{&options_.model.geometry, options_.checkpoint, options_.quality, &backend, transport_.get(), &codec_threads_,
+                 &profiles_, options_.lookup_timeout, &reporter_.fallback_frames()},
+        call_threads_(kMaxCalls) {
+    reporter_.Log(LogLevel::kInfo, Concat("node=", options_.address, " backend=", backend.name(), ' ',
+                                          DescribeRoot(options_.model, options_.quality)));
+  }
+
+  [[nodiscard]] const prometheus::Registry& metrics() const { return reporter_.registry(); }
+
+  // Even the hashing is left to the call's own thread, so that an engine's loop never waits.
+  template <typename Request>
+  Batch Start(Operation operation, std::vector<Request> requests, Deadline deadline) {
+    const bool turned_away = call_threads_.saturated();
+    auto call = [this, operation, deadline, turned_away, requests = std::move(requests)]() mutable {
+      Jobs jobs;
+      for (Request& request : requests) jobs.push_back(Admit(std::move(request)));
+      return Run(operation, jobs, turned_away ? Error(Code::kExhausted, kMaxCalls, " calls are under way") : Status(), deadline);
+    };
+    if (!turned_away) return call_threads_.Submit(std::move(call));
+    std::promise<Results> refusal;
+    refusal.set_value(call());
+    return refusal.get_future();
+  }
+
+ private:
+  Result<Job> Admit(Prompt prompt) const {
+    Result<KeyChain> keys =
+        KeyChain::Make(RootOf(options_.model, options_.quality, prompt.salt), std::move(prompt.tokens), std::move(prompt.media));
+    KVTRIE_RETURN_IF_ERROR(keys.status());
+    return Job{.keys = *std::move(keys)};
+  }
+
+  Result<Job> Admit(GetRequest request) const {
+    KVTRIE_RETURN_IF_ERROR(Validate(request.destination, options_.model.geometry));
+    if (request.destination.tokens < request.prompt.tokens.size()) {
+      return Invalid("the destination holds ", request.destination.tokens, " tokens, but the prompt has ", request.prompt.tokens.size());
+    }
+    Result<Job> job = Admit(std::move(request.prompt));
+    KVTRIE_RETURN_IF_ERROR(job.status());
+    return Job{.keys = std::move(job->keys), .view = std::move(request.destination), .looked_up = request.looked_up};
+  }
+
+  Result<Job> Admit(PutRequest request) const {
+    KVTRIE_RETURN_IF_ERROR(Validate(request.kv, options_.model.geometry));
+    if (request.kv.tokens != request.prompt.tokens.size()) {
+      return Invalid("the KV holds ", request.kv.tokens, " tokens, but the prompt has ", request.prompt.tokens.size());
+    }
+    if (request.provenance.quality > options_.quality) {
+      return Invalid("this KV was loaded at the lossy quality ", QualityName(request.provenance.quality),
+                     ", or computed on top of such KV, so it cannot be stored as ", QualityName(options_.quality));
+    }
+    KVTRIE_RETURN_IF_ERROR(encoder_.status());
+    Result<Job> job = Admit(std::move(request.prompt));
+    KVTRIE_RETURN_IF_ERROR(job.status());
+    return Job{.keys = std::move(job->keys), .view = std::move(request.kv), .decoded_tokens = request.provenance.decoded_tokens};
+  }
+
+  // Reads share one lookup. Each write makes its own, so that it sees what the writes before it have stored.
+  Results Run(Operation operation, const Jobs& jobs, const Status& refusal, Deadline deadline) {
+    std::vector<const KeyChain*> to_look_up;
+    for (const Result<Job>& job : jobs) {
+      if (job.ok() && !job->looked_up && operation != Operation::kPut) to_look_up.push_back(&job->keys);
+    }
+    const Result<std::vector<Holdings>> holdings = refusal.ok() ? LookUp(context_, to_look_up, std::nullopt, deadline) : refusal;
+
+    Results results;
+    size_t next_holding = 0;
+    for (const Result<Job>& job : jobs) {
+      if (!job.ok()) {
+        results.emplace_back(job.status());
+        continue;
+      }
+      Outcome outcome = {.reason = holdings.status()};
+      if (holdings.ok() && operation == Operation::kPut) {
+        outcome = WritePrompt(context_, *encoder_, job->keys, job->view, job->decoded_tokens, deadline);
+      } else if (holdings.ok()) {
+        const uint32_t prefix = job->looked_up ? job->keys.size() : (*holdings)[next_holding++].prefix();
+        outcome = operation == Operation::kGet ? ReadPrompt(context_, job->keys, prefix, job->view, deadline)
+                                               : Outcome{.tokens = prefix, .reason = ReasonForPrefix(prefix, job->keys)};
+      }
+      reporter_.Report(operation, job->keys.size(), outcome);
+      results.emplace_back(std::move(outcome));
+    }
+    return results;
+  }
+
+  const ClientOptions options_;
+  const std::unique_ptr<Transport> transport_;
+  Reporter reporter_;
+  const Result<FrameEncoder> encoder_;
+  ProfileCache profiles_;
+  ThreadPool codec_threads_;
+  const PipelineContext context_;
+  ThreadPool call_threads_;  // Last, so that calls end before anything that they use.
+};
+
+Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options) {
+  const Result<Address> address = ParseAddress(options.address);
+  KVTRIE_RETURN_IF_ERROR(address.status());
+  return Connect(std::move(options), MakeGrpcTransport(*address));
+}
+
+Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options, std::unique_ptr<Transport> transport) {
+  if (options.model.weights.empty()) return Invalid("the model's weights need a name, or all models would share their KV");
+  KVTRIE_RETURN_IF_ERROR(Validate(options.model.geometry));
+  if (options.checkpoint.empty()) options.checkpoint = options.model.weights;
+  if (options.threads == 0) options.threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, kMostDefaultThreads);
+  const Result<const Backend*> backend = ChooseBackend(options.backend);
+  KVTRIE_RETURN_IF_ERROR(backend.status());
+  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec);
+  KVTRIE_RETURN_IF_ERROR(codec.status());
+  const Result<std::optional<ProfileFile>> profile = OwnProfile(options);
+  KVTRIE_RETURN_IF_ERROR(profile.status());
+  return std::unique_ptr<Client>(new Client(std::make_unique<Session>(std::move(options), std::move(transport), **backend, *codec, *profile)));
+}
+
+Client::Client(std::unique_ptr<Session> session) : session_(std::move(session)) {}
+
+Client::~Client() = default;
+
+Client::Batch Client::Lookup(std::vector<Prompt> prompts, Deadline deadline) {
+  return session_->Start(Operation::kLookup, std::move(prompts), deadline);
+}
+
+Client::Batch Client::Get(std::vector<GetRequest> requests, Deadline deadline) {
+  return session_->Start(Operation::kGet, std::move(requests), deadline);
+}
+
+Client::Batch Client::Put(std::vector<PutRequest> requests, Deadline deadline) {
+  return session_->Start(Operation::kPut, std::move(requests), deadline);
+}
+
+const prometheus::Registry& Client::metrics() const { return session_->metrics(); }
+
+}  // namespace kvtrie

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "common/keys/root.h"
+#include "kernels/codecs/codec.h"
+
+namespace kvtrie {
+
+enum class LogLevel : uint8_t { kInfo, kWarning };
+
+// It may be called from any thread. A message never holds tokens or a salt.
+using LogSink = std::function<void(LogLevel, const std::string&)>;
+
+struct ClientOptions {
+  std::string address;  // HOST:PORT of a node.
+  ModelIdentity model;
+  Quality quality = Quality::kExact;
+  std::optional<CodecId> codec;  // Overrides the one that the quality implies.
+
+  // Only a writer of a lossy quality needs a profile. Readers fetch those that frames name, and keep them in
+  // `profile_cache` if it is set. A profile must be of `checkpoint`, which defaults to the model's weights.
+  std::filesystem::path profile;
+  std::filesystem::path profile_cache;
+  std::string checkpoint;
+
+  // A lookup is quick or the node is in trouble, so it gets this long at most, whatever the call's deadline.
+  std::chrono::milliseconds lookup_timeout{2000};
+
+  size_t threads = 0;   // For the codecs. Zero takes one for each core, up to eight.
+  std::string backend;  // avx512, avx2, neon or scalar. Empty takes the fastest.
+  LogSink log;          // Empty logs to standard error.
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "client/pipeline/thread_pool.h"
+#include "client/profiles/profile_cache.h"
+#include "client/transport/transport.h"
+#include "common/metrics/series.h"
+#include "kernels/codecs/choice.h"
+
+namespace kvtrie {
+
+// What the calls of one client share. It is immutable, and all that it points to may be used by any thread.
+struct PipelineContext {
+  const Geometry* geometry = nullptr;
+  std::string checkpoint;
+  Quality quality = Quality::kExact;
+  const Backend* backend = nullptr;
+  Transport* transport = nullptr;
+  ThreadPool* codec_threads = nullptr;
+  ProfileCache* profiles = nullptr;
+  Clock::duration lookup_timeout{};
+  prometheus::Counter* fallback_frames = nullptr;
+};
+
+// Fails unless the profile was calibrated on this checkpoint, with these shapes and this RoPE.
+inline Status CheckProfile(const Profile& profile, const std::string& checkpoint, const Geometry& geometry) {
+  if (profile.checkpoint() != checkpoint) {
+    return Invalid("the profile is for another checkpoint (", profile.checkpoint(), ") than this model (", checkpoint,
+                   "): make one for it with `kvtrie calibrate`");
+  }
+  return profile.Fits(geometry);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace kvtrie {
+
+// Runs tasks in order of arrival, on threads that it starts as they are needed. Any thread may call.
+class ThreadPool {
+ public:
+  explicit ThreadPool(size_t max_threads) : max_threads_(max_threads) {}
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  // Finishes every task first.
+  ~ThreadPool();
+
+  [[nodiscard]] size_t max_threads() const { return max_threads_; }
+
+  template <typename Task>
+  auto Submit(Task task) {
+    const auto shared = std::make_shared<std::packaged_task<std::invoke_result_t<Task>()>>(std::move(task));
+    auto future = shared->get_future();
+    Enqueue([shared] { (*shared)(); });
+    return future;
+  }
+
+  // Whether a new task would have to wait for a thread.
+  [[nodiscard]] bool saturated();
+
+ private:
+  void Enqueue(std::function<void()> task);
+  void Work();
+
+  const size_t max_threads_;
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable wake_;
+  std::deque<std::function<void()>> queue_;
+  std::vector<std::thread> threads_;
+  size_t unfinished_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,148 @@
+#include "client/pipeline/writer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "client/pipeline/lookup.h"
+#include "client/pipeline/task_window.h"
+#include "kernels/codecs/raw.h"
+
+namespace kvtrie {
+namespace {
+
+// A write starts over when another writer, or an eviction, changed the trie after its lookup.
+constexpr int kAttempts = 6;
+
+const FrameEncoder& RawEncoder() {
+  static const FrameEncoder kEncoder = {std::make_shared<RawCodec>(), std::nullopt};
+  return kEncoder;
+}
+
+struct PlannedSegment {
+  TokenRange range;
+  const FrameEncoder* encoder = nullptr;
+};
+
+struct EncodedFrame {
+  std::optional<SegmentKey> opens;
+  Part part;
+  Result<Bytes> bytes;
+};
+
+class Writer {
+ public:
+  Writer(const PipelineContext& context, const FrameEncoder& encoder, const KeyChain& keys, const KvView& kv,
+         uint32_t decoded_tokens, Deadline deadline)
+      : context_(&context), encoder_(&encoder), keys_(&keys), kv_(&kv), decoded_tokens_(decoded_tokens), deadline_(deadline) {}
+
+  Outcome Run() {
+    for (int attempt = 1;; ++attempt) {
+      const Result<std::vector<Holdings>> holdings = LookUp(*context_, {&keys_, 1}, encoder_->profile_hash(), deadline_);
+      if (!holdings.ok()) return End(holdings.status());
+      outcome_.tokens = holdings->front().prefix();
+      // After a refusal, this last lookup has only counted what the node did take.
+      if (outcome_.reason.code() == Code::kExhausted || attempt > kAttempts) return outcome_;
+
+      outcome_.reason = Store(holdings->front());
+      if (outcome_.reason.ok()) outcome_.tokens = keys_->size();
+      if (outcome_.reason.code() != Code::kNotFound && outcome_.reason.code() != Code::kExhausted) return outcome_;
+    }
+  }
+
+ private:
+  Outcome End(Status reason) {
+    outcome_.reason = std::move(reason);
+    return outcome_;
+  }
+
+  Status Store(const Holdings& holdings) {
+    if (keys_->size() > 0 && encoder_->profile && !holdings.has_profile) {
+      const ProfileFile& file = *encoder_->profile;
+      KVTRIE_RETURN_IF_ERROR(context_->transport->PutProfile(file.profile->hash(), file.bytes, deadline_));
+    }
+    const std::vector<PlannedSegment> segments = Plan(holdings);
+    if (segments.empty()) return {};
+    const std::unique_ptr<PutStream> stream = context_->transport->BeginPut(deadline_);
+    const Status sent = Send(segments, *stream);
+    const Result<uint32_t> conflicts = stream->Finish();
+    KVTRIE_RETURN_IF_ERROR(sent);
+    if (conflicts.ok() && *conflicts > 0) return Error(Code::kNotFound, "other writers kept changing this prefix");
+    return conflicts.status();
+  }
+
+  // The ids of media placeholders say nothing about their KV, so there is nothing to predict from.
+  [[nodiscard]] std::vector<PlannedSegment> Plan(const Holdings& holdings) const {
+    std::vector<PlannedSegment> segments;
+    for (const TokenRange missing : holdings.missing) {
+      const uint32_t fresh = std::clamp(decoded_tokens_, missing.begin, missing.end);
+      if (missing.begin < fresh) segments.push_back({{missing.begin, fresh}, &RawEncoder()});
+      const TokenRange rest = {fresh, missing.end};
+      if (rest.size() > 0) segments.push_back({rest, keys_->HasMedia(rest) ? &RawEncoder() : encoder_});
+    }
+    return segments;
+  }
+
+  // It also returns success when the stream ends early; finishing the stream then says why.
+  Status Send(std::span<const PlannedSegment> segments, PutStream& stream) {
+    TaskWindow<EncodedFrame> window(*context_->codec_threads);
+    Status failure;
+    const auto send_oldest = [&] {
+      const EncodedFrame frame = window.Pop();
+      failure = frame.bytes.status();
+      if (!failure.ok() || !stream.Send(frame.opens ? &*frame.opens : nullptr, frame.part, *frame.bytes)) return false;
+      outcome_.bytes += frame.bytes->size();
+      return true;
+    };
+    for (const PlannedSegment& segment : segments) {
+      std::optional<SegmentKey> opens = KeyOf(segment);
+      for (const Part& part : segment.encoder->codec->Parts(*context_->geometry)) {
+        while (window.full()) {
+          if (!send_oldest()) return failure;
+        }
+        window.Push(RawBytes(part, segment.range), [this, segment, part, opens = std::exchange(opens, std::nullopt)] {
+          return EncodedFrame{opens, part, Encode(segment, part)};
+        });
+      }
+    }
+    while (!window.empty() && send_oldest()) {
+    }
+    return failure;
+  }
+
+  [[nodiscard]] Result<Bytes> Encode(const PlannedSegment& segment, const Part& part) const {
+    if (Passed(deadline_)) return Error(Code::kDeadlineExceeded, "the deadline passed while encoding");
+    const KvSlice slice = {context_->geometry, kv_, part, segment.range, keys_->tokens()};
+    Result<Bytes> frame = segment.encoder->Encode(*keys_, slice);
+    if (!frame.ok() || segment.encoder->codec->id() != encoder_->codec->id()) context_->fallback_frames->Increment();
+    return frame.ok() ? std::move(frame) : RawEncoder().Encode(*keys_, slice);
+  }
+
+  [[nodiscard]] SegmentKey KeyOf(const PlannedSegment& segment) const {
+    return {.path = BlockPath::To(*keys_, segment.range.end),
+            .begin = segment.range.begin,
+            .parent = keys_->At(segment.range.begin),
+            .whole = context_->geometry->whole(),
+            .profile = segment.encoder->profile_hash()};
+  }
+
+  [[nodiscard]] uint64_t RawBytes(const Part& part, TokenRange range) const {
+    return context_->geometry->Width(part.layer_begin, part.layer_end) * ElementBytes(kv_->dtype) * range.size();
+  }
+
+  const PipelineContext* context_;
+  const FrameEncoder* encoder_;
+  const KeyChain* keys_;
+  const KvView* kv_;
+  uint32_t decoded_tokens_;
+  Deadline deadline_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome WritePrompt(const PipelineContext& context, const FrameEncoder& encoder, const KeyChain& keys, const KvView& kv,
+                    uint32_t decoded_tokens, Deadline deadline) {
+  return Writer(context, encoder, keys, kv, decoded_tokens, deadline).Run();
+}
+
+}  // namespace kvtrie

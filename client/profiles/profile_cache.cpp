@@ -1,0 +1,64 @@
+#include "client/profiles/profile_cache.h"
+
+#include <algorithm>
+#include <fstream>
+#include <random>
+#include <utility>
+
+namespace kvtrie {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Frames of two profiles mix while a new one is rolled out.
+constexpr size_t kProfilesInMemory = 3;
+
+// A failure is of no account: the next process downloads the profile again.
+void Save(const fs::path& path, ByteSpan bytes) {
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  const fs::path unfinished = Concat(path.string(), '.', std::random_device()());
+  if (std::ofstream(unfinished, std::ios::binary) << AsText(bytes) << std::flush) fs::rename(unfinished, path, error);
+  fs::remove(unfinished, error);
+}
+
+}  // namespace
+
+Result<std::shared_ptr<const Profile>> ProfileCache::Get(const Digest& hash, Deadline deadline) {
+  if (auto profile = FindLoaded(hash)) return profile;
+  const std::unique_lock loading(loading_mutex_, deadline);
+  if (!loading) return Error(Code::kDeadlineExceeded, "a profile is still being loaded");
+  if (auto profile = FindLoaded(hash)) return profile;
+
+  const fs::path path = folder_.empty() ? fs::path() : folder_ / (Hex(hash) + ".kvprofile");
+  Result<ProfileFile> file = ReadProfile(path);
+  if (!file.ok() || file->profile->hash() != hash) {
+    file = Download(hash, deadline);
+    KVTRIE_RETURN_IF_ERROR(file.status());
+    if (!path.empty()) Save(path, file->bytes);
+  }
+  const std::scoped_lock lock(loaded_mutex_);
+  loaded_.push_front(file->profile);
+  if (loaded_.size() > kProfilesInMemory) loaded_.pop_back();
+  return file->profile;
+}
+
+std::shared_ptr<const Profile> ProfileCache::FindLoaded(const Digest& hash) {
+  if (own_ && own_->hash() == hash) return own_;
+  const std::scoped_lock lock(loaded_mutex_);
+  const auto found = std::ranges::find(loaded_, hash, [](const auto& profile) { return profile->hash(); });
+  if (found == loaded_.end()) return nullptr;
+  loaded_.splice(loaded_.begin(), loaded_, found);
+  return *found;
+}
+
+Result<ProfileFile> ProfileCache::Download(const Digest& hash, Deadline deadline) {
+  if (std::exchange(partial_hash_, hash) != hash) partial_ = {};
+  KVTRIE_RETURN_IF_ERROR(transport_->FetchProfile(hash, partial_, deadline));
+  Result<ProfileFile> file = ParseProfile(std::exchange(partial_, {}));
+  if (!file.ok()) return Damaged("the node's profile is not usable: ", file.status().message());
+  if (file->profile->hash() != hash) return Damaged("the node's profile does not have the hash that the frame names");
+  return file;
+}
+
+}  // namespace kvtrie

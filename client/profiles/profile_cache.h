@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <list>
+#include <mutex>
+
+#include "client/profiles/profile_file.h"
+#include "client/transport/transport.h"
+
+namespace kvtrie {
+
+// Finds the profile that a frame names: in memory, in a local folder, or at the node. Any thread may call.
+class ProfileCache {
+ public:
+  // `folder` may be empty. `own` is the client's own profile, or null.
+  ProfileCache(Transport& transport, std::filesystem::path folder, std::shared_ptr<const Profile> own)
+      : transport_(&transport), folder_(std::move(folder)), own_(std::move(own)) {}
+
+  // A download that fails goes on from there at the next call.
+  Result<std::shared_ptr<const Profile>> Get(const Digest& hash, Deadline deadline);
+
+ private:
+  std::shared_ptr<const Profile> FindLoaded(const Digest& hash);
+  Result<ProfileFile> Download(const Digest& hash, Deadline deadline);
+
+  Transport* transport_;
+  const std::filesystem::path folder_;
+  const std::shared_ptr<const Profile> own_;
+
+  std::mutex loaded_mutex_;
+  std::list<std::shared_ptr<const Profile>> loaded_;  // Most recently used first.
+
+  std::timed_mutex loading_mutex_;  // One load at a time, which does not hold up profiles that are loaded.
+  Digest partial_hash_{};
+  Bytes partial_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,19 @@
+// Profiles as safetensors files.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "kernels/format/profile.h"
+
+namespace kvtrie {
+
+struct ProfileFile {
+  std::shared_ptr<const Profile> profile;
+  ByteSpan bytes;  // The whole file, for as long as the profile lives.
+};
+
+Result<ProfileFile> ParseProfile(Bytes bytes);
+Result<ProfileFile> ReadProfile(const std::filesystem::path& path);
+
+}  // namespace kvtrie

@@ -1,0 +1,15 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  bindings/calibration.cpp
+  bindings/client.cpp
+  bindings/model.cpp
+  bindings/module.cpp)
+target_link_libraries(_native PRIVATE kvtrie_client)
+target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map")
+
+nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+
+install(TARGETS _native LIBRARY DESTINATION kvtrie)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_native.pyi" DESTINATION kvtrie)

@@ -1,0 +1,117 @@
+// The client, with blocking calls that let go of the GIL.
+#include "client/api/client.h"
+
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <mutex>
+
+#include "client/python/bindings/bindings.h"
+#include "kernels/codecs/choice.h"
+
+namespace kvtrie::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+// Whether it is a warning, and the text.
+using LogLines = std::vector<std::pair<bool, std::string>>;
+
+class BlockingClient {
+ public:
+  explicit BlockingClient(ClientOptions options) : geometry_(options.model.geometry) {
+    // The client's threads never take the GIL; Python collects their lines after each call.
+    options.log = [this](LogLevel level, const std::string& line) {
+      const std::scoped_lock lock(log_mutex_);
+      log_.emplace_back(level == LogLevel::kWarning, line);
+    };
+    const nb::gil_scoped_release release;
+    client_ = Checked(Client::Connect(std::move(options)));
+  }
+
+  Outcome Lookup(std::vector<Token> tokens, std::string salt, double seconds) {
+    return Wait(client_->Lookup({{std::move(tokens), std::move(salt)}}, In(seconds)));
+  }
+
+  Outcome Get(std::vector<Token> tokens, std::string salt, const LayerTensors& destination, double seconds) {
+    KvView view = ViewOf(destination, geometry_, tokens.size());
+    return Wait(client_->Get({{.prompt = {std::move(tokens), std::move(salt)}, .destination = std::move(view), .looked_up = true}}, In(seconds)));
+  }
+
+  Outcome Put(std::vector<Token> tokens, std::string salt, const LayerTensors& kv, Provenance provenance, double seconds) {
+    KvView view = ViewOf(kv, geometry_, tokens.size());
+    return Wait(client_->Put({{{std::move(tokens), std::move(salt)}, std::move(view), provenance}}, In(seconds)));
+  }
+
+  [[nodiscard]] std::string Metrics() const { return prometheus::TextSerializer().Serialize(client_->metrics().Collect()); }
+
+  LogLines TakeLog() {
+    const std::scoped_lock lock(log_mutex_);
+    return std::exchange(log_, {});
+  }
+
+ private:
+  static Deadline In(double seconds) {
+    constexpr double kDay = 24 * 60 * 60;
+    return After(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(std::min(seconds, kDay))));
+  }
+
+  static Outcome Wait(Client::Batch batch) {
+    const nb::gil_scoped_release release;
+    return Checked(batch.get().front());
+  }
+
+  Geometry geometry_;
+  std::mutex log_mutex_;
+  LogLines log_;
+  std::unique_ptr<Client> client_;
+};
+
+void BindOptions(nb::module_& module) {
+  nb::class_<ClientOptions>(module, "ClientOptions")
+      .def("__init__",
+          [](ClientOptions* self, std::string address, ModelIdentity model, const std::string& quality, const std::optional<std::string>& codec) {
+            new (self) ClientOptions{.address = std::move(address),
+                                     .model = std::move(model),
+                                     .quality = Checked(ParseQuality(quality)),
+                                     .codec = codec ? std::optional(Checked(ParseCodec(*codec))) : std::nullopt};
+          },
+          "address"_a, "model"_a, "quality"_a, "codec"_a.none())
+      .def_rw("profile", &ClientOptions::profile)
+      .def_rw("profile_cache", &ClientOptions::profile_cache)
+      .def_rw("checkpoint", &ClientOptions::checkpoint)
+      .def_rw("threads", &ClientOptions::threads)
+      .def_rw("backend", &ClientOptions::backend);
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  BindOptions(module);
+
+  nb::class_<Provenance>(module, "Provenance")
+      .def("__init__",
+          [](Provenance* self, const std::string& quality, uint32_t decoded_tokens) {
+            new (self) Provenance{Checked(ParseQuality(quality)), decoded_tokens};
+          },
+          "quality"_a, "decoded_tokens"_a)
+      .def_prop_ro("quality", [](const Provenance& self) { return std::string(QualityName(self.quality)); })
+      .def_ro("decoded_tokens", &Provenance::decoded_tokens);
+
+  nb::class_<Outcome>(module, "Outcome")
+      .def_ro("tokens", &Outcome::tokens)
+      .def_ro("bytes", &Outcome::bytes)
+      .def_ro("provenance", &Outcome::provenance)
+      .def_prop_ro("reason", [](const Outcome& self) { return std::string(CodeName(self.reason.code())); });
+
+  nb::class_<BlockingClient>(module, "Client")
+      .def(nb::init<ClientOptions>(), "options"_a)
+      .def("lookup", &BlockingClient::Lookup, "tokens"_a, "salt"_a, "seconds"_a)
+      .def("get", &BlockingClient::Get, "tokens"_a, "salt"_a, "destination"_a.noconvert(), "seconds"_a,
+           "Loads a prompt that is cut to what `lookup` found.")
+      .def("put", &BlockingClient::Put, "tokens"_a, "salt"_a, "kv"_a, "provenance"_a, "seconds"_a)
+      .def("metrics", &BlockingClient::Metrics)
+      .def("take_log", &BlockingClient::TakeLog);
+}
+
+}  // namespace kvtrie::python

@@ -1,0 +1,80 @@
+// Geometry, identity and keys, and views of Python's tensors.
+#include "client/python/bindings/bindings.h"
+#include "common/keys/key_chain.h"
+#include "common/keys/root.h"
+
+namespace kvtrie::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+nb::dlpack::dtype DlpackType(DType dtype) {
+  const auto code = dtype == DType::kBFloat16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * ElementBytes(dtype)), 1};
+}
+
+Plane PlaneOf(const Tensor& tensor, const std::string& name, DType dtype, std::array<size_t, 3> shape) {
+  const auto [heads, tokens, dim] = shape;
+  if (tensor.dtype() != DlpackType(dtype)) Check(Invalid(name, " are not ", DTypeName(dtype), ", as the model's are"));
+  if (tensor.ndim() != 3) Check(Invalid(name, " are not shaped [head, token, dim]"));
+  if (tensor.shape(1) != tokens) {
+    Check(Invalid("the cache holds ", tensor.shape(1), " tokens in ", name, ", but there are ", tokens, " token ids"));
+  }
+  if (tensor.shape(0) != heads || tensor.shape(2) != dim) {
+    Check(Invalid(name, " have a shape of ", tensor.shape(0), " heads by ", tensor.shape(2), ", but the model's is ", heads, " by ", dim));
+  }
+  return {.data = tensor.data(), .token_stride = tensor.stride(1), .head_stride = tensor.stride(0), .dim_stride = tensor.stride(2)};
+}
+
+}  // namespace
+
+KvView ViewOf(const LayerTensors& layers, const Geometry& geometry, size_t tokens) {
+  if (layers.size() != geometry.layers.size()) {
+    Check(Invalid("the cache has ", layers.size(), " layers, but the model has ", geometry.layers.size()));
+  }
+  KvView view = {.dtype = geometry.dtype, .tokens = static_cast<uint32_t>(tokens)};
+  for (size_t index = 0; index < layers.size(); ++index) {
+    const LayerGeometry& layer = geometry.layers[index];
+    view.layers.push_back({
+        PlaneOf(layers[index].first, Concat("the keys of layer ", index), view.dtype, {layer.heads, tokens, layer.key_dim}),
+        PlaneOf(layers[index].second, Concat("the values of layer ", index), view.dtype, {layer.heads, tokens, layer.value_dim}),
+    });
+  }
+  return view;
+}
+
+void BindModel(nb::module_& module) {
+  module.attr("MAX_PROMPT_TOKENS") = kMaxPromptTokens;
+  module.attr("LINK_TOKENS") = kLinkTokens;
+
+  nb::class_<LayerGeometry>(module, "LayerGeometry")
+      .def("__init__",
+          [](LayerGeometry* self, uint32_t heads, uint32_t key_dim, uint32_t value_dim, std::vector<float> frequencies, bool neighbours, float gain) {
+            const RopePairing pairing = neighbours ? RopePairing::kNeighbours : RopePairing::kSplitHalves;
+            new (self) LayerGeometry{heads, key_dim, value_dim, {std::move(frequencies), pairing, gain}};
+          },
+          "heads"_a, "key_dim"_a, "value_dim"_a, "frequencies"_a, "neighbours"_a, "gain"_a);
+
+  nb::class_<Geometry>(module, "Geometry")
+      .def("__init__",
+          [](Geometry* self, const std::string& dtype, std::vector<LayerGeometry> layers) {
+            Geometry geometry = {Checked(ParseDType(dtype)), std::move(layers)};
+            Check(Validate(geometry));
+            new (self) Geometry(std::move(geometry));
+          },
+          "dtype"_a, "layers"_a);
+
+  nb::class_<ModelIdentity>(module, "ModelIdentity")
+      .def(nb::init<std::string, std::string, std::string, Geometry>(), "weights"_a, "settings"_a, "adapter"_a, "geometry"_a);
+
+  module.def("links",
+      [](const ModelIdentity& model, const std::string& quality, const std::string& salt, std::vector<Token> tokens) {
+        const KeyChain keys = Checked(KeyChain::Make(RootOf(model, Checked(ParseQuality(quality)), salt), std::move(tokens)));
+        std::vector<std::string> links;
+        for (const Link& link : keys.Links({0, keys.size()})) links.push_back(Hex(link));
+        return links;
+      },
+      "model"_a, "quality"_a, "salt"_a, "tokens"_a, "A prompt's links, in hexadecimal.");
+}
+
+}  // namespace kvtrie::python

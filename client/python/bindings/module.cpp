@@ -1,0 +1,10 @@
+#include "client/python/bindings/bindings.h"
+
+NB_MODULE(_native, module) {  // NOLINT: the macro's own code.
+  module.doc() = "The C++ client and codecs. Use them through kvtrie.transformers.";
+  // A store that lives until the interpreter ends is no leak.
+  nanobind::set_leak_warnings(false);
+  kvtrie::python::BindModel(module);
+  kvtrie::python::BindClient(module);
+  kvtrie::python::BindCalibration(module);
+}

@@ -1,0 +1,124 @@
+"""From statistics to matrices: the token predictor, and a transform for each layer group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kvtrie import _native
+from kvtrie.calibration.statistics import Moments
+
+_FEATURES = 256
+
+# The ridge of the token predictor, as a count of tokens that say nothing.
+_RIDGE_TOKENS = 200
+
+
+class Metric:
+    """Multiplies rows by a block-diagonal matrix that has a block for each head."""
+
+    def __init__(self, blocks: Sequence[torch.Tensor]) -> None:
+        self._blocks = blocks
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        pieces = rows.split([block.shape[0] * block.shape[1] for block in self._blocks], dim=1)  # type: ignore[no-untyped-call]
+        products = [
+            torch.einsum("thi,hij->thj", piece.unflatten(1, block.shape[:2]), block).flatten(1)
+            for piece, block in zip(pieces, self._blocks, strict=True)
+        ]
+        return torch.cat(products, dim=1)
+
+    def inverse(self) -> "Metric":
+        return Metric([block.double().inverse().float() for block in self._blocks])
+
+    def transposed(self) -> "Metric":
+        return Metric([block.mT for block in self._blocks])
+
+
+@dataclass(frozen=True)
+class SevenBit:
+    """A matrix as the codec multiplies by it: small integers, and a scale for each column."""
+
+    weights: torch.Tensor
+    scale: torch.Tensor
+
+    @classmethod
+    def round(cls, matrix: torch.Tensor) -> "SevenBit":
+        scale = (matrix.abs().amax(0) / _native.MAX_WEIGHT).clamp(min=1e-30)
+        return cls((matrix / scale).round().to(torch.int8), scale)
+
+    def real(self) -> torch.Tensor:
+        return self.weights * self.scale
+
+
+@dataclass(frozen=True)
+class TokenPredictor:
+    """A token's expected row is mean + features[token] @ matrix."""
+
+    features: torch.Tensor
+    matrix: SevenBit
+    mean: torch.Tensor
+    regression: torch.Tensor  # [embedding, row]: the same prediction from a centred embedding, before rounding.
+
+    def predict(self, tokens: Sequence[int]) -> torch.Tensor:
+        return self.mean + self.features[list(tokens)].float() @ self.matrix.real()
+
+
+def fit_predictor(moments: Moments, metric: Metric) -> TokenPredictor:
+    """A regression on the token's embedding, cut down to the directions that matter most under `metric`."""
+    covariance = moments.embedding_covariance().double()
+    covariance += torch.eye(len(covariance), device=covariance.device) * _RIDGE_TOKENS / moments.count
+    whitening = torch.linalg.cholesky(covariance).inverse().T.float()
+    explained = whitening.T @ moments.cross_covariance()
+    weighed = metric(explained).double()
+    strengths, directions = torch.linalg.eigh(weighed @ weighed.T)
+    strengths, directions = strengths.flip(0)[:_FEATURES].float(), directions.flip(1)[:, :_FEATURES].float()
+
+    # Features and matrix are both rounded, so they share the range of the directions' strengths between them.
+    balance = (strengths / strengths[0]).clamp(min=1e-8) ** 0.25
+    to_features = whitening @ directions * balance
+    features = (moments.embeddings - moments.embedding_mean()) @ to_features
+    gain = torch.iinfo(torch.int8).max / features.abs().max()
+    matrix = directions.T @ explained / balance[:, None]
+    return TokenPredictor(
+        (features * gain).round().to(torch.int8), SevenBit.round(matrix / gain), moments.row_mean(), to_features @ matrix
+    )
+
+
+@dataclass(frozen=True)
+class Basis:
+    """One group's principal directions under the metric, strongest first."""
+
+    analysis: torch.Tensor  # [row, direction]
+    synthesis: torch.Tensor  # [direction, row]
+    row_deviation: torch.Tensor  # Of what the token predictor leaves, in each column of a row.
+
+
+def fit_basis(moments: Moments, group: int, predictor: TokenPredictor, metric: Metric) -> Basis:
+    columns = moments.groups[group].columns
+    regression = predictor.regression[:, columns]
+    explained = regression.T @ (moments.cross_covariance()[:, columns] - moments.embedding_covariance() @ regression / 2)
+    residual = moments.row_covariance(group) - explained - explained.T
+    weighed = metric(metric(residual).T)
+    _, vectors = torch.linalg.eigh(weighed / weighed.diagonal().max())
+    directions = vectors.flip(1)[:, : _native.MAX_COLUMNS].T
+    directions = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % _native.LANES))
+    return Basis(metric.transposed()(directions).T, metric.inverse()(directions), residual.diagonal().clamp(min=0).sqrt())
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The first columns of a basis, rounded."""
+
+    input_scale: torch.Tensor
+    analysis: SevenBit
+    synthesis: SevenBit
+
+    @classmethod
+    def round(cls, basis: Basis, columns: int) -> "Transform":
+        analysis = basis.analysis[:, :columns]
+        # The encoder rounds both the residuals and these weights. The least error is left when each column of a row
+        # is scaled to stand as high among the residuals as it does among the weights.
+        norms, deviation = analysis.norm(dim=1), basis.row_deviation
+        input_scale = ((norms + 1e-4 * norms.mean()) / (deviation + 1e-2 * deviation.mean())).sqrt()
+        return cls(input_scale, SevenBit.round(analysis / input_scale[:, None]), SevenBit.round(basis.synthesis[:columns]))

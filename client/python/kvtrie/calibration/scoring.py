@@ -1,0 +1,63 @@
+"""Measures what a change to the KV does to the model's next predictions."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from kvtrie import _native
+from kvtrie.calibration.runner import Runner, Sample, divergence
+
+Distortion = Callable[[Sample], torch.Tensor]
+
+
+class Scorer:
+    """Scores each sample as a whole hit, and as one that is cut short at a random link."""
+
+    def __init__(self, runner: Runner, samples: Sequence[Sample]) -> None:
+        self._runner = runner
+        self._samples = samples
+        generator = random.Random(0)
+        links = len(samples[0].rows) // _native.LINK_TOKENS
+        self._ends = [
+            (len(sample.rows), generator.randrange(max(1, links // 8), links) * _native.LINK_TOKENS) for sample in samples
+        ]
+        cases = zip(tqdm(samples, desc="Scoring the original KV", unit="window"), self._ends, strict=True)
+        self._references = [self._predict(sample, sample.rows, ends) for sample, ends in cases]
+
+    def __call__(self, distort: Distortion, name: str) -> torch.Tensor:
+        """The KL divergences, as [whole or cut, sample]."""
+        scores = []
+        samples = tqdm(self._samples, desc=f"Scoring {name}", unit="window")
+        for sample, ends, references in zip(samples, self._ends, self._references, strict=True):
+            predictions = self._predict(sample, distort(sample), ends)
+            scores.append([divergence(*pair) for pair in zip(references, predictions, strict=True)])
+        return torch.tensor(scores, dtype=torch.float64).T
+
+    def _predict(self, sample: Sample, rows: torch.Tensor, ends: Sequence[int]) -> list[torch.Tensor]:
+        continuation = len(sample.tokens) - len(sample.rows)
+        return [self._runner.log_probs(rows[:end], sample.tokens[end : end + continuation]).cpu() for end in ends]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What a quality promises: no more KL than TurboQuant on the same hits, and never more than a cap."""
+
+    turboquant: torch.Tensor  # [whole or cut, sample]
+    cap: float
+
+    def strain(self, scores: torch.Tensor) -> float:
+        """The upper confidence limit of the scores, as a share of the bound. At most 1 keeps the promise."""
+        means, yardstick = scores.mean(1), self.turboquant.mean(1)
+        paired = scores - self.turboquant * (means / yardstick)[:, None]
+        return float(torch.cat([(means + _margin(paired)) / yardstick, (means + _margin(scores)) / self.cap]).max())
+
+
+def _margin(scores: torch.Tensor) -> torch.Tensor:
+    """How far above its mean each row's true mean may lie, with 95% confidence."""
+    samples = scores.shape[1]
+    student = 1.645 + 1.53 / (samples - 1) + 1.8 / (samples - 1) ** 2  # Within 1% of the t distribution from 4 samples.
+    return student * scores.std(1) / math.sqrt(samples)

@@ -1,0 +1,93 @@
+"""Reads calibration text, a piece at a time."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+_SUFFIXES = (".txt", ".jsonl")
+_PIECE_CHARACTERS = 1 << 16
+_MAX_LINE_CHARACTERS = 1 << 26
+
+
+def text_files(path: Path) -> list[Path]:
+    if path.is_dir():
+        files = sorted(
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in _SUFFIXES
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        )
+        if not files:
+            raise ValueError(f"the folder {path} holds no .txt or .jsonl file")
+        return files
+    if not path.exists():
+        raise ValueError(f"the text {path} does not exist")
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"the text {path} is not a .txt or .jsonl file, or a folder of them")
+    return [path]
+
+
+def read_pieces(files: list[Path], tokenizer: Any) -> Iterator[str]:
+    """Each document, with long ones cut into pieces. The tokenizer gives conversations their chat template."""
+    for path in files:
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                pieces = _json_pieces(file, path, tokenizer) if path.suffix.lower() == ".jsonl" else _plain_pieces(file)
+                yield from filter(None, map(str.strip, pieces))
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def _plain_pieces(file: TextIO) -> Iterator[str]:
+    while piece := file.read(_PIECE_CHARACTERS):
+        yield piece + file.readline(_PIECE_CHARACTERS)
+
+
+def _json_pieces(file: TextIO, path: Path, tokenizer: Any) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), 1):
+        if line.isspace():
+            continue
+        try:
+            if len(line) == _MAX_LINE_CHARACTERS:
+                raise ValueError(f"it is past the limit of {_MAX_LINE_CHARACTERS} characters")
+            text = _document(json.loads(line), tokenizer)
+            text.encode()  # JSON can spell half of a surrogate pair, which tokenizers refuse.
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {number}: it is not JSON ({error.msg}); write one object a line") from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        yield from (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+
+
+def _field(record: object, name: str) -> Any:
+    if not isinstance(record, dict):
+        return None
+    values = [value for key, value in record.items() if key.lower() == name]
+    if len(values) > 1:
+        raise ValueError(f'it has "{name}" in more than one spelling')
+    return values[0] if values else None
+
+
+def _document(record: object, tokenizer: Any) -> str:
+    if isinstance(text := _field(record, "text"), str):
+        return text
+    if not isinstance(messages := _field(record, "messages"), list):
+        raise ValueError('it needs a "text" string or a "messages" list')
+    turns = [_turn(message) for message in messages]
+    if not turns or not tokenizer.chat_template:
+        return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False))
+    except Exception as error:  # A template is the model's own program, and raises what it likes.
+        raise ValueError(f"the model's chat template refuses its messages: {error}") from None
+
+
+def _turn(message: object) -> dict[str, str]:
+    role, content, calls = (_field(message, name) for name in ("role", "content", "tool_calls"))
+    if isinstance(content, list):
+        content = "".join(text for part in content if isinstance(text := _field(part, "text"), str))
+    if not isinstance(role, str) or not isinstance(content, str | None):
+        raise ValueError('each message needs a "role" string, and text as its "content"')
+    return {"role": role.lower(), "content": (content or "") + (json.dumps(calls, ensure_ascii=False) if calls else "")}

@@ -1,0 +1,85 @@
+"""Cuts text into windows of tokens, and decides what each is used for."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kvtrie import _native
+
+_PREFIX = 1024
+_CONTINUATION = 128
+
+_MIN_WINDOWS = 12
+_MIN_HELD_OUT = 4
+_MAX_HELD_OUT = 32
+_MAX_PROBED = 32
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """A prefix whose KV is coded, and a continuation on which the model then shows what that did."""
+
+    prefix: int
+    continuation: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + self.continuation
+
+    @classmethod
+    def for_model(cls, config: Any) -> "WindowShape":
+        positions = getattr(config, "max_position_embeddings", None) or _PREFIX + _CONTINUATION
+        if positions < 4 * _native.LINK_TOKENS:
+            raise ValueError(f"the model takes only {positions} tokens, which is too few to calibrate on")
+        continuation = min(_CONTINUATION, positions // 4)
+        return cls(min(_PREFIX, (positions - continuation) // _native.LINK_TOKENS * _native.LINK_TOKENS), continuation)
+
+    def require(self, windows: int, what: str) -> None:
+        if windows < _MIN_WINDOWS:
+            raise ValueError(
+                f"too little calibration text: {what} fills {windows} windows of {self.tokens} tokens, and at least "
+                f"{_MIN_WINDOWS} are needed ({_MIN_WINDOWS * self.tokens} tokens)"
+            )
+
+
+def tokenise(pieces: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
+    return (tokenizer(piece, add_special_tokens=False, verbose=False).input_ids for piece in pieces)
+
+
+def cut_windows(documents: Iterable[list[int]], tokenizer: Any, shape: WindowShape) -> Iterator[list[int]]:
+    """A window lies inside one document where it can. What is left over is joined into further windows."""
+    bos = tokenizer.bos_token_id
+    opening = [bos] if tokenizer("a").input_ids[0] == bos else []
+    size = shape.tokens - len(opening)
+    left_over: list[int] = []
+    for tokens in documents:
+        whole = len(tokens) // size * size
+        yield from (opening + tokens[start : start + size] for start in range(0, whole, size))
+        left_over += tokens[whole:]
+        if len(left_over) >= size:
+            yield opening + left_over[:size]
+            del left_over[:size]
+
+
+@dataclass(frozen=True)
+class Split:
+    fitting: list[list[int]]  # The first `probed` of these also measure the model's sensitivity.
+    probed: int
+    held_out: list[list[int]]  # No matrix sees these.
+
+
+def draw_split(windows: Iterable[list[int]], shape: WindowShape, max_tokens: int) -> Split:
+    """Draws up to `max_tokens` evenly from text of any length, in one pass."""
+    generator = random.Random(0)
+    capacity = max_tokens // shape.tokens
+    drawn: list[list[int]] = []
+    for seen, window in enumerate(windows):
+        if seen < capacity:
+            drawn.append(window)
+        elif (place := generator.randrange(seen + 1)) < capacity:
+            drawn[place] = window
+    shape.require(len(drawn), "the text")
+    generator.shuffle(drawn)
+    held_out = min(max(len(drawn) // 6, _MIN_HELD_OUT), _MAX_HELD_OUT)
+    return Split(drawn[held_out:], min(max(len(drawn) // 4, _MIN_HELD_OUT), _MAX_PROBED), drawn[:held_out])

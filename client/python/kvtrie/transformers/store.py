@@ -1,0 +1,151 @@
+"""A model's connection to a node."""
+
+import logging
+import operator
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvtrie import _native
+from kvtrie.files import cache_folder
+from kvtrie.transformers import caches, identity
+from kvtrie.transformers.layout import Layout, probe
+
+logger = logging.getLogger("kvtrie")
+
+
+@dataclass(frozen=True)
+class Sent:
+    tokens: int  # How much of the prompt is now stored, by this call or before it.
+    bytes: int  # Every frame that this call sent.
+    reason: str  # "ok", or why `tokens` is short of the prompt.
+
+
+@dataclass(frozen=True)
+class Hit:
+    tokens: int  # The length of the prefix that was loaded; zero for a miss.
+    cache: Any  # A DynamicCache of exactly `tokens` rows, ready for the model.
+    bytes: int  # Every frame that this call received.
+    reason: str  # "ok", or why `tokens` is short of the prompt.
+
+
+class Store:
+    """Made by `connect`. Trouble in the cache never raises: it shortens a hit or a put, and is counted and logged."""
+
+    def __init__(self, client: _native.Client, model: Any, layout: Layout, timeout: float) -> None:
+        self._client = client
+        self._config = model.config
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._layout = layout
+        self._timeout = timeout
+        self._weights = identity.WeightWatch(model)
+        self._process = os.getpid()
+        self._warned_stale = False
+        self._forward_log()
+
+    def put(self, token_ids: Sequence[int], cache: Any, *, salt: str | None = None) -> Sent:
+        """Stores what the node lacks of `cache`, which must hold exactly these tokens. It is readable on return."""
+        tokens = self._checked(token_ids)
+        if not tokens and cache.get_seq_length() == 0:
+            return Sent(0, 0, "ok")
+        tensors = caches.tensors_of(cache)
+        if self._is_stale():
+            return Sent(0, 0, "stale")
+        outcome = self._client.put(tokens, salt or "", tensors, caches.provenance_of(cache), self._timeout)
+        self._forward_log()
+        return Sent(outcome.tokens, outcome.bytes, outcome.reason)
+
+    def get(self, token_ids: Sequence[int], *, salt: str | None = None) -> Hit:
+        """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last."""
+        tokens = self._checked(token_ids)
+        if self._is_stale():
+            return Hit(0, caches.cache_of(self._config, self._layout, [], 0), 0, "stale")
+        deadline = time.monotonic() + self._timeout
+        found = loaded = self._client.lookup(tokens, salt or "", self._timeout)
+        tensors: caches.LayerTensors = []
+        if found.tokens > 0:
+            tensors = caches.allocate(self._layout, found.tokens)
+            loaded = self._client.get(tokens[: found.tokens], salt or "", tensors, deadline - time.monotonic())
+        self._forward_log()
+        cache = caches.cache_of(self._config, self._layout, tensors, loaded.tokens)
+        caches.remember_provenance(cache, loaded.provenance)
+        return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)
+
+    def metrics(self) -> str:
+        """This store's counters, in Prometheus's text format."""
+        return self._client.metrics()
+
+    def _checked(self, token_ids: Sequence[int]) -> list[int]:
+        if len(token_ids) > _native.MAX_PROMPT_TOKENS:
+            raise ValueError(f"a prompt of {len(token_ids)} tokens is past the limit of {_native.MAX_PROMPT_TOKENS}")
+        try:
+            tokens = list(map(operator.index, token_ids))
+        except TypeError:
+            raise TypeError("token_ids must be one flat list of ints, not a batch or text") from None
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise ValueError(f"a token id lies outside the model's vocabulary of {self._vocabulary}")
+        return tokens
+
+    def _is_stale(self) -> bool:
+        if os.getpid() != self._process:
+            cause = "this store was made before a fork"
+        elif self._weights.changed():
+            cause = "the model's weights have changed"
+        else:
+            return False
+        if not self._warned_stale:
+            logger.warning("%s, so nothing is stored or loaded until you connect again", cause)
+        self._warned_stale = True
+        return True
+
+    def _forward_log(self) -> None:
+        for is_warning, line in self._client.take_log():
+            logger.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
+
+
+def connect(
+    address: str,
+    model: Any,
+    quality: str = "exact",
+    profile: str | os.PathLike[str] | None = None,
+    *,
+    codec: str | None = None,
+    transport: str = "auto",
+    near_duplicates: bool = False,
+    weights_id: str | None = None,
+    timeout: float = 30.0,
+) -> Store:
+    """Connects a causal language model to the node at HOST:PORT, which need not be up yet.
+
+    Args:
+        quality: "exact", "high", "medium" or "low". Writers and readers share KV only at the same quality.
+        profile: a file from `kvtrie calibrate`. Only a writer of a lossy quality needs one.
+        codec: "raw" or "predictive", in place of the one that the quality implies.
+        transport: "auto" or "grpc".
+        near_duplicates: not available in this release.
+        weights_id: a name for weights that were updated in place or carry an adapter. It joins their digest in the keys.
+        timeout: the seconds that one `put` or `get` may take.
+    """
+    if transport not in ("auto", "grpc"):
+        raise ValueError(f"the transport {transport!r} is not available in this release: choose auto or grpc")
+    if near_duplicates:
+        raise ValueError("near_duplicates is not available in this release")
+    if not timeout > 0:
+        raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
+    if getattr(model, "peft_config", None) and not weights_id:
+        raise ValueError("this model carries an adapter: pass a weights_id that names the weights and the adapter")
+
+    layout = probe(model)
+    checkpoint = identity.checkpoint_digest(model)
+    weights = f"{checkpoint}/{weights_id}" if weights_id else checkpoint
+    named = _native.ModelIdentity(weights, identity.settings(model), "", layout.geometry())
+    options = _native.ClientOptions(address, named, quality, codec)
+    options.checkpoint = checkpoint
+    options.profile_cache = cache_folder() / "profiles"
+    options.backend = os.environ.get("KVTRIE_BACKEND", "")
+    if profile is not None:
+        options.profile = Path(profile)
+    return Store(_native.Client(options), model, layout, timeout)

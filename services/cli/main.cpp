@@ -1,0 +1,49 @@
+#include <CLI/CLI.hpp>
+#include <span>
+
+#include "services/cli/commands.h"
+
+namespace kvtrie {
+namespace {
+
+void AddServeOptions(CLI::App& serve, NodeSettings& settings, std::string& data_dir) {
+  const CLI::Validator size = CLI::AsSizeValue(true).description("");
+  serve.add_option("--listen", settings.listen, "Where to serve; port 0 takes a free one")->type_name("HOST:PORT")->capture_default_str();
+  CLI::Option* folder = serve.add_option("--data-dir", data_dir, "The disk tier's folder; without one, nothing outlasts the node")
+                            ->type_name("DIR");
+  serve.add_option("--memory", settings.memory_bytes, "The limit on memory, index included")
+      ->transform(size)->type_name("SIZE")->default_str("1GiB");
+  serve.add_option("--disk", settings.disk_bytes, "The limit on the data folder, garbage included")
+      ->transform(size)->type_name("SIZE")->default_str("10GiB")->needs(folder);
+  serve.add_option("--metrics-listen", settings.metrics_listen, "Where to serve Prometheus metrics")->type_name("HOST:PORT");
+}
+
+int Run(std::span<char*> arguments) {
+  CLI::App app("A KV cache service for disaggregated LLM serving.", "kvtrie");
+  app.set_version_flag("--version", "kvtrie " KVTRIE_VERSION);
+  app.require_subcommand(1);
+
+  NodeSettings settings;
+  std::string data_dir;
+  AddServeOptions(*app.add_subcommand("serve", "Run a cache node"), settings, data_dir);
+
+  // Python parses the arguments of its own commands, --help included.
+  const CLI::App* calibrate = app.add_subcommand("calibrate", "Make the profile that lossy qualities need");
+  if (arguments.size() > 1 && calibrate->get_name() == arguments[1]) return RunInPython({arguments.begin() + 1, arguments.end()});
+
+  CLI11_PARSE(app, static_cast<int>(arguments.size()), arguments.data());
+  settings.data_dir = data_dir;
+  return Serve(settings);
+}
+
+}  // namespace
+}  // namespace kvtrie
+
+int main(int argc, char** argv) {
+  try {
+    return kvtrie::Run({argv, static_cast<size_t>(argc)});
+  } catch (const std::exception& error) {
+    std::cerr << "kvtrie: " << error.what() << '\n';
+    return EXIT_FAILURE;
+  }
+}

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "common/net/address.h"
+#include "services/metrics.h"
+#include "services/settings.h"
+
+namespace grpc {
+class Server;
+}
+
+namespace prometheus {
+class Exposer;
+}
+
+namespace kvtrie {
+
+class CacheService;
+class CacheStore;
+
+// A running cache node. Destroying it finishes the calls under way and writes everything to disk.
+class Node {
+ public:
+  // Returns once the data folder has been read and the node is listening.
+  static Result<std::unique_ptr<Node>> Start(const NodeSettings& settings);
+
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  // With the port that it really got.
+  [[nodiscard]] const Address& address() const { return address_; }
+  [[nodiscard]] const NodeMetrics& metrics() const { return metrics_; }
+
+ private:
+  Node();
+
+  Status Listen();
+  Status ExposeMetrics(const Address& address);
+
+  Address address_;
+  std::shared_ptr<prometheus::Registry> registry_;
+  NodeMetrics metrics_;
+  std::unique_ptr<CacheStore> store_;
+  std::unique_ptr<CacheService> service_;
+  std::unique_ptr<prometheus::Exposer> exposer_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <prometheus/gauge.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+#include "common/base/deadline.h"
+
+namespace kvtrie {
+
+// Counts the memory that a node has handed out. Any thread may call.
+class MemoryBudget {
+ public:
+  MemoryBudget(uint64_t limit, prometheus::Gauge& gauge) : limit_(limit), gauge_(&gauge) {}
+
+  [[nodiscard]] uint64_t limit() const { return limit_; }
+
+  // Takes the bytes once they fit. False if they do not by the deadline.
+  [[nodiscard]] bool Take(uint64_t bytes, Deadline deadline) {
+    std::unique_lock lock(mutex_);
+    while (used_ + bytes > limit_) {
+      if (Passed(deadline)) return false;
+      freed_.wait_until(lock, deadline);
+    }
+    Set(used_ + bytes);
+    return true;
+  }
+
+  // Takes the bytes even past the limit, so that the next Take has to make up for them.
+  void Overdraw(uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    Set(used_ + bytes);
+  }
+
+  void Give(uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    Set(used_ - bytes);
+    freed_.notify_all();
+  }
+
+ private:
+  void Set(uint64_t used) {
+    used_ = used;
+    gauge_->Set(static_cast<double>(used));
+  }
+
+  const uint64_t limit_;
+  prometheus::Gauge* gauge_;
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  uint64_t used_ = 0;
+};
+
+}  // namespace kvtrie
