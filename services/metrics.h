@@ -11,15 +11,18 @@ struct NodeMetrics {
   explicit NodeMetrics(prometheus::Registry& into) : registry(into) {}
 
   prometheus::Registry& registry;
-  prometheus::Counter& lookup_tokens = AddCounter(registry, "kvtrie_lookup_tokens_total", "Tokens that were looked up.");
-  prometheus::Counter& matched_tokens = AddCounter(registry, "kvtrie_matched_tokens_total", "Tokens that a lookup found.");
-  prometheus::Counter& received_bytes = AddCounter(registry, "kvtrie_received_bytes_total", "Bytes of frames received.");
+  prometheus::Counter& lookup_tokens =
+      AddCounter(registry, "kvtrie_lookup_tokens_total", "Tokens that were looked up.");
+  prometheus::Counter& matched_tokens =
+      AddCounter(registry, "kvtrie_matched_tokens_total", "Tokens that a lookup found.");
+  prometheus::Counter& received_bytes =
+      AddCounter(registry, "kvtrie_received_bytes_total", "Bytes of frames received.");
   prometheus::Counter& sent_bytes = AddCounter(registry, "kvtrie_sent_bytes_total", "Bytes of frames sent.");
   prometheus::Counter& evictions = AddCounter(registry, "kvtrie_evictions_total", "Entries dropped to make room.");
   prometheus::Counter& abandoned_writes =
       AddCounter(registry, "kvtrie_abandoned_writes_total", "Segments and profiles that never arrived whole.");
-  prometheus::Counter& integrity_failures =
-      AddCounter(registry, "kvtrie_integrity_failures_total", "Entries dropped because they were damaged or unreadable.");
+  prometheus::Counter& integrity_failures = AddCounter(registry, "kvtrie_integrity_failures_total",
+                                                       "Entries dropped because they were damaged or unreadable.");
   prometheus::Counter& disk_write_failures =
       AddCounter(registry, "kvtrie_disk_write_failures_total", "Writes that the disk tier refused.");
   prometheus::Gauge& entries = AddGauge(registry, "kvtrie_entries", "Segments and profiles that are stored.");

@@ -37,7 +37,8 @@ Result<std::optional<ProfileFile>> OwnProfile(const ClientOptions& options) {
 }
 
 // It fails for a lossy codec without a profile, which only a put minds.
-Result<FrameEncoder> EncoderFor(CodecId id, Quality quality, std::optional<ProfileFile> profile, const Backend& backend) {
+Result<FrameEncoder> EncoderFor(CodecId id, Quality quality, std::optional<ProfileFile> profile,
+                                const Backend& backend) {
   if (!NeedsProfile(id)) profile.reset();
   Result<std::shared_ptr<const Codec>> codec = MakeCodec(id, quality, profile ? profile->profile : nullptr, backend);
   KVTRIE_RETURN_IF_ERROR(codec.status());
@@ -56,8 +57,15 @@ class Client::Session {
         encoder_(EncoderFor(codec, options_.quality, profile, backend)),
         profiles_(*transport_, options_.profile_cache, profile ? profile->profile : nullptr),
         codec_threads_(options_.threads),
-        context_{&options_.model.geometry, options_.checkpoint, options_.quality, &backend, transport_.get(), &codec_threads_,
-                 &profiles_, options_.lookup_timeout, &reporter_.fallback_frames()},
+        context_{&options_.model.geometry,
+                 options_.checkpoint,
+                 options_.quality,
+                 &backend,
+                 transport_.get(),
+                 &codec_threads_,
+                 &profiles_,
+                 options_.lookup_timeout,
+                 &reporter_.fallback_frames()},
         call_threads_(kMaxCalls) {
     reporter_.Log(LogLevel::kInfo, Concat("node=", options_.address, " backend=", backend.name(), ' ',
                                           DescribeRoot(options_.model, options_.quality)));
@@ -72,7 +80,8 @@ class Client::Session {
     auto call = [this, operation, deadline, turned_away, requests = std::move(requests)]() mutable {
       Jobs jobs;
       for (Request& request : requests) jobs.push_back(Admit(std::move(request)));
-      return Run(operation, jobs, turned_away ? Error(Code::kExhausted, kMaxCalls, " calls are under way") : Status(), deadline);
+      return Run(operation, jobs, turned_away ? Error(Code::kExhausted, kMaxCalls, " calls are under way") : Status(),
+                 deadline);
     };
     if (!turned_away) return call_threads_.Submit(std::move(call));
     std::promise<Results> refusal;
@@ -82,8 +91,8 @@ class Client::Session {
 
  private:
   Result<Job> Admit(Prompt prompt) const {
-    Result<KeyChain> keys =
-        KeyChain::Make(RootOf(options_.model, options_.quality, prompt.salt), std::move(prompt.tokens), std::move(prompt.media));
+    Result<KeyChain> keys = KeyChain::Make(RootOf(options_.model, options_.quality, prompt.salt),
+                                           std::move(prompt.tokens), std::move(prompt.media));
     KVTRIE_RETURN_IF_ERROR(keys.status());
     return Job{.keys = *std::move(keys)};
   }
@@ -91,7 +100,8 @@ class Client::Session {
   Result<Job> Admit(GetRequest request) const {
     KVTRIE_RETURN_IF_ERROR(Validate(request.destination, options_.model.geometry));
     if (request.destination.tokens < request.prompt.tokens.size()) {
-      return Invalid("the destination holds ", request.destination.tokens, " tokens, but the prompt has ", request.prompt.tokens.size());
+      return Invalid("the destination holds ", request.destination.tokens, " tokens, but the prompt has ",
+                     request.prompt.tokens.size());
     }
     Result<Job> job = Admit(std::move(request.prompt));
     KVTRIE_RETURN_IF_ERROR(job.status());
@@ -110,7 +120,9 @@ class Client::Session {
     KVTRIE_RETURN_IF_ERROR(encoder_.status());
     Result<Job> job = Admit(std::move(request.prompt));
     KVTRIE_RETURN_IF_ERROR(job.status());
-    return Job{.keys = std::move(job->keys), .view = std::move(request.kv), .decoded_tokens = request.provenance.decoded_tokens};
+    return Job{.keys = std::move(job->keys),
+               .view = std::move(request.kv),
+               .decoded_tokens = request.provenance.decoded_tokens};
   }
 
   // Reads share one lookup. Each write makes its own, so that it sees what the writes before it have stored.
@@ -119,7 +131,8 @@ class Client::Session {
     for (const Result<Job>& job : jobs) {
       if (job.ok() && !job->looked_up && operation != Operation::kPut) to_look_up.push_back(&job->keys);
     }
-    const Result<std::vector<Holdings>> holdings = refusal.ok() ? LookUp(context_, to_look_up, std::nullopt, deadline) : refusal;
+    const Result<std::vector<Holdings>> holdings =
+        refusal.ok() ? LookUp(context_, to_look_up, std::nullopt, deadline) : refusal;
 
     Results results;
     size_t next_holding = 0;
@@ -133,8 +146,9 @@ class Client::Session {
         outcome = WritePrompt(context_, *encoder_, job->keys, job->view, job->decoded_tokens, deadline);
       } else if (holdings.ok()) {
         const uint32_t prefix = job->looked_up ? job->keys.size() : (*holdings)[next_holding++].prefix();
-        outcome = operation == Operation::kGet ? ReadPrompt(context_, job->keys, prefix, job->view, deadline)
-                                               : Outcome{.tokens = prefix, .reason = ReasonForPrefix(prefix, job->keys)};
+        outcome = operation == Operation::kGet
+                      ? ReadPrompt(context_, job->keys, prefix, job->view, deadline)
+                      : Outcome{.tokens = prefix, .reason = ReasonForPrefix(prefix, job->keys)};
       }
       reporter_.Report(operation, job->keys.size(), outcome);
       results.emplace_back(std::move(outcome));
@@ -159,17 +173,20 @@ Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options) {
 }
 
 Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options, std::unique_ptr<Transport> transport) {
-  if (options.model.weights.empty()) return Invalid("the model's weights need a name, or all models would share their KV");
+  if (options.model.weights.empty())
+    return Invalid("the model's weights need a name, or all models would share their KV");
   KVTRIE_RETURN_IF_ERROR(Validate(options.model.geometry));
   if (options.checkpoint.empty()) options.checkpoint = options.model.weights;
-  if (options.threads == 0) options.threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, kMostDefaultThreads);
+  if (options.threads == 0)
+    options.threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, kMostDefaultThreads);
   const Result<const Backend*> backend = ChooseBackend(options.backend);
   KVTRIE_RETURN_IF_ERROR(backend.status());
   const Result<CodecId> codec = ChooseCodec(options.quality, options.codec);
   KVTRIE_RETURN_IF_ERROR(codec.status());
   const Result<std::optional<ProfileFile>> profile = OwnProfile(options);
   KVTRIE_RETURN_IF_ERROR(profile.status());
-  return std::unique_ptr<Client>(new Client(std::make_unique<Session>(std::move(options), std::move(transport), **backend, *codec, *profile)));
+  return std::unique_ptr<Client>(
+      new Client(std::make_unique<Session>(std::move(options), std::move(transport), **backend, *codec, *profile)));
 }
 
 Client::Client(std::unique_ptr<Session> session) : session_(std::move(session)) {}

@@ -30,15 +30,15 @@ struct PutRequest {
 
 struct GetRequest {
   Prompt prompt;
-  KvView destination;  // With room for the prompt's tokens. Rows past the hit may be overwritten with anything.
+  KvView destination;      // With room for the prompt's tokens. Rows past the hit may be overwritten with anything.
   bool looked_up = false;  // The prompt is cut to what a lookup has just found, so there is no need for another.
 };
 
 // Trouble in the cache is an outcome, not an error.
 struct Outcome {
-  uint32_t tokens = 0;  // The prefix that is stored (lookup, put), or that is in the destination (get).
-  uint64_t bytes = 0;   // Every frame that moved.
-  Status reason;        // Why `tokens` is short of the prompt; kNotFound is an ordinary miss.
+  uint32_t tokens = 0;    // The prefix that is stored (lookup, put), or that is in the destination (get).
+  uint64_t bytes = 0;     // Every frame that moved.
+  Status reason;          // Why `tokens` is short of the prompt; kNotFound is an ordinary miss.
   Provenance provenance;  // Of what a get wrote.
 };
 

@@ -20,7 +20,8 @@ struct FrameEncoder {
 
   // A whole frame. It fails for KV that the codec cannot hold.
   [[nodiscard]] Result<Bytes> Encode(const KeyChain& keys, const KvSlice& slice) const {
-    Bytes frame = BeginFrame({static_cast<uint16_t>(codec->id()), slice.range, slice.part, profile_hash().value_or(Digest())}, keys);
+    Bytes frame = BeginFrame(
+        {static_cast<uint16_t>(codec->id()), slice.range, slice.part, profile_hash().value_or(Digest())}, keys);
     KVTRIE_RETURN_IF_ERROR(codec->Encode(slice, frame));
     SealFrame(frame);
     return frame;

@@ -24,13 +24,20 @@ struct OpenSegment {
 
 class Reader {
  public:
-  Reader(const PipelineContext& context, const KeyChain& keys, uint32_t length, const KvView& destination, Deadline deadline)
-      : context_(&context), keys_(&keys), length_(length), destination_(&destination), deadline_(deadline), window_(*context.codec_threads) {}
+  Reader(const PipelineContext& context, const KeyChain& keys, uint32_t length, const KvView& destination,
+         Deadline deadline)
+      : context_(&context),
+        keys_(&keys),
+        length_(length),
+        destination_(&destination),
+        deadline_(deadline),
+        window_(*context.codec_threads) {}
 
   Outcome Run() {
     Status ending;
     if (length_ > 0) {
-      ending = context_->transport->Fetch(PathsTo(*keys_, length_), [this](FetchedFrame frame) { return Accept(std::move(frame)); }, deadline_);
+      ending = context_->transport->Fetch(
+          PathsTo(*keys_, length_), [this](FetchedFrame frame) { return Accept(std::move(frame)); }, deadline_);
     }
     // A frame that failed to decode came before whatever ended the stream.
     while (!window_.empty()) Settle(window_.Pop());
@@ -39,7 +46,8 @@ class Reader {
 
     // If the report is lost, the next reader makes it again.
     if (damaged_segment_) static_cast<void>(context_->transport->ReportDamage(*damaged_segment_, deadline_));
-    if (context_->quality != Quality::kExact && outcome_.tokens > 0) outcome_.provenance = {context_->quality, outcome_.tokens};
+    if (context_->quality != Quality::kExact && outcome_.tokens > 0)
+      outcome_.provenance = {context_->quality, outcome_.tokens};
     return outcome_;
   }
 
@@ -48,20 +56,23 @@ class Reader {
     outcome_.bytes += fetched.bytes.size();
     while (window_.full()) Settle(window_.Pop());
     KVTRIE_RETURN_IF_ERROR(outcome_.reason);
-    if (open_ && open_->id != fetched.segment_id) return Blame(open_->id, Damaged("a segment lacks some of its layers or heads"));
+    if (open_ && open_->id != fetched.segment_id)
+      return Blame(open_->id, Damaged("a segment lacks some of its layers or heads"));
     const uint64_t segment_id = fetched.segment_id;
     return Blame(segment_id, StartDecoding(std::move(fetched)));
   }
 
   Status StartDecoding(FetchedFrame fetched) {
     const size_t size = fetched.bytes.size();
-    Result<VerifiedFrame> frame = VerifiedFrame::Verify(std::move(fetched.bytes), *keys_, std::min(fetched.matched_end, length_));
+    Result<VerifiedFrame> frame =
+        VerifiedFrame::Verify(std::move(fetched.bytes), *keys_, std::min(fetched.matched_end, length_));
     KVTRIE_RETURN_IF_ERROR(frame.status());
     if (!open_) open_ = {fetched.segment_id, {arrived_, fetched.matched_end}, Coverage(context_->geometry->whole())};
     if (TokenRange{frame->header().range.begin, frame->usable_end()} != open_->usable) {
       return Damaged("the frame holds other tokens than its place in the prompt");
     }
-    if (!open_->coverage.Add(frame->header().part)) return Damaged("the frame's layers and heads do not fit the model's");
+    if (!open_->coverage.Add(frame->header().part))
+      return Damaged("the frame's layers and heads do not fit the model's");
     Result<std::shared_ptr<const Codec>> codec = CodecFor(frame->header());
     KVTRIE_RETURN_IF_ERROR(codec.status());
 
@@ -89,14 +100,16 @@ class Reader {
       const Status fits = CheckProfile(*profile, context_->checkpoint, *context_->geometry);
       if (!fits.ok()) return Damaged(fits.message());
     }
-    Result<std::shared_ptr<const Codec>> codec = MakeCodec(id, context_->quality, std::move(profile), *context_->backend);
+    Result<std::shared_ptr<const Codec>> codec =
+        MakeCodec(id, context_->quality, std::move(profile), *context_->backend);
     if (!codec.ok()) return Damaged("the frame cannot be used: ", codec.status().message());
     return codec;
   }
 
   [[nodiscard]] Status Decode(const Codec& codec, const VerifiedFrame& frame) const {
     if (Passed(deadline_)) return Error(Code::kDeadlineExceeded, "the deadline passed while decoding");
-    const KvSlice slice = {context_->geometry, destination_, frame.header().part, frame.header().range, keys_->tokens()};
+    const KvSlice slice = {context_->geometry, destination_, frame.header().part, frame.header().range,
+                           keys_->tokens()};
     return codec.Decode(frame.payload(), slice, frame.usable_end());
   }
 

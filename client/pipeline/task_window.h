@@ -24,7 +24,9 @@ class TaskWindow {
   }
 
   [[nodiscard]] bool empty() const { return slots_.empty(); }
-  [[nodiscard]] bool full() const { return slots_.size() >= kTasksPerThread * pool_->max_threads() || bytes_ >= kMaxBytes; }
+  [[nodiscard]] bool full() const {
+    return slots_.size() >= kTasksPerThread * pool_->max_threads() || bytes_ >= kMaxBytes;
+  }
 
   // `bytes` is the most that the task holds until it is popped.
   template <typename Task>

@@ -33,11 +33,17 @@ class Writer {
  public:
   Writer(const PipelineContext& context, const FrameEncoder& encoder, const KeyChain& keys, const KvView& kv,
          uint32_t decoded_tokens, Deadline deadline)
-      : context_(&context), encoder_(&encoder), keys_(&keys), kv_(&kv), decoded_tokens_(decoded_tokens), deadline_(deadline) {}
+      : context_(&context),
+        encoder_(&encoder),
+        keys_(&keys),
+        kv_(&kv),
+        decoded_tokens_(decoded_tokens),
+        deadline_(deadline) {}
 
   Outcome Run() {
     for (int attempt = 1;; ++attempt) {
-      const Result<std::vector<Holdings>> holdings = LookUp(*context_, {&keys_, 1}, encoder_->profile_hash(), deadline_);
+      const Result<std::vector<Holdings>> holdings =
+          LookUp(*context_, {&keys_, 1}, encoder_->profile_hash(), deadline_);
       if (!holdings.ok()) return End(holdings.status());
       outcome_.tokens = holdings->front().prefix();
       // After a refusal, this last lookup has only counted what the node did take.

@@ -52,9 +52,11 @@ Result<ProfileFile> ReadProfile(const std::filesystem::path& path) {
   std::error_code error;
   const uint64_t size = std::filesystem::file_size(path, error);
   if (error) return Invalid("cannot read the profile ", path, ": ", error.message());
-  if (size > kMaxProfileBytes) return Invalid("the profile ", path, " is past the limit of ", kMaxProfileBytes / kGiB, " GiB");
+  if (size > kMaxProfileBytes)
+    return Invalid("the profile ", path, " is past the limit of ", kMaxProfileBytes / kGiB, " GiB");
   Bytes bytes(size);
-  if (!std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), static_cast<std::streamsize>(size))) {
+  if (!std::ifstream(path, std::ios::binary)
+           .read(reinterpret_cast<char*>(bytes.data()), static_cast<std::streamsize>(size))) {
     return Invalid("cannot read the profile ", path);
   }
   Result<ProfileFile> file = ParseProfile(std::move(bytes));

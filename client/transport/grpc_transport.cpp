@@ -25,7 +25,8 @@ class Connection {
       arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
       arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // They would keep a copy of every frame sent.
       arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-      stub_ = v1::CacheService::NewStub(grpc::CreateCustomChannel(target_, grpc::InsecureChannelCredentials(), arguments));
+      stub_ =
+          v1::CacheService::NewStub(grpc::CreateCustomChannel(target_, grpc::InsecureChannelCredentials(), arguments));
     }
     return stub_;
   }
@@ -102,7 +103,8 @@ class GrpcTransport final : public Transport {
  public:
   explicit GrpcTransport(const Address& node) : connection_(node) {}
 
-  Result<LookupReply> Lookup(std::span<const BlockPath> paths, const std::optional<Digest>& profile, Deadline deadline) override {
+  Result<LookupReply> Lookup(std::span<const BlockPath> paths, const std::optional<Digest>& profile,
+                             Deadline deadline) override {
     v1::LookupRequest request;
     for (const BlockPath& path : paths) ToWire(path, *request.add_blocks());
     if (profile) request.set_profile(std::string(AsText(*profile)));
@@ -134,7 +136,8 @@ class GrpcTransport final : public Transport {
     return call.ReadAll(call.stub().Fetch(call.context(), request), [&](const v1::FetchResponse& message) {
       if (missing == 0) {
         missing = message.frame_size();
-        if (missing == 0 || missing > kMaxFrameBytes) return Damaged("the node announced a frame of ", missing, " bytes");
+        if (missing == 0 || missing > kMaxFrameBytes)
+          return Damaged("the node announced a frame of ", missing, " bytes");
         frame = {message.segment_id(), message.matched_end(), {}};
         frame.bytes.reserve(missing);
       }
@@ -174,14 +177,15 @@ class GrpcTransport final : public Transport {
     request.set_profile(std::string(AsText(hash)));
     request.set_offset(bytes.size());
     Call call(connection_, deadline);
-    return call.ReadAll(call.stub().FetchProfile(call.context(), request), [&bytes](const v1::FetchProfileResponse& message) {
-      if (message.size() > kMaxProfileBytes || bytes.size() + message.data().size() > message.size()) {
-        return Damaged("the node sent a profile of an impossible size");
-      }
-      bytes.reserve(message.size());
-      AppendBytes(bytes, AsBytes(message.data()));
-      return Status();
-    });
+    return call.ReadAll(
+        call.stub().FetchProfile(call.context(), request), [&bytes](const v1::FetchProfileResponse& message) {
+          if (message.size() > kMaxProfileBytes || bytes.size() + message.data().size() > message.size()) {
+            return Damaged("the node sent a profile of an impossible size");
+          }
+          bytes.reserve(message.size());
+          AppendBytes(bytes, AsBytes(message.data()));
+          return Status();
+        });
   }
 
  private:

@@ -50,7 +50,8 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  virtual Result<LookupReply> Lookup(std::span<const BlockPath> paths, const std::optional<Digest>& profile, Deadline deadline) = 0;
+  virtual Result<LookupReply> Lookup(std::span<const BlockPath> paths, const std::optional<Digest>& profile,
+                                     Deadline deadline) = 0;
   virtual Status Fetch(std::span<const BlockPath> paths, const FrameSink& sink, Deadline deadline) = 0;
   virtual std::unique_ptr<PutStream> BeginPut(Deadline deadline) = 0;
   virtual Status ReportDamage(uint64_t segment_id, Deadline deadline) = 0;

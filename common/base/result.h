@@ -98,7 +98,7 @@ class [[nodiscard]] Result {
 
 }  // namespace kvtrie
 
-#define KVTRIE_RETURN_IF_ERROR(expression)                                     \
-  do {                                                                         \
+#define KVTRIE_RETURN_IF_ERROR(expression)                                      \
+  do {                                                                          \
     if (::kvtrie::Status failure = (expression); !failure.ok()) return failure; \
   } while (false)

@@ -9,7 +9,8 @@
 
 namespace kvtrie {
 
-inline prometheus::Counter& AddCounter(prometheus::Registry& registry, const std::string& name, const std::string& help) {
+inline prometheus::Counter& AddCounter(prometheus::Registry& registry, const std::string& name,
+                                       const std::string& help) {
   return prometheus::BuildCounter().Name(name).Help(help).Register(registry).Add({});
 }
 

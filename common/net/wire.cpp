@@ -77,7 +77,8 @@ Result<BlockPath> FromWire(const v1::BlockPath& path) {
                    " within the limit of ", kMaxPromptTokens);
   }
   if (path.links().size() != range.links() * sizeof(Link)) {
-    return Invalid(range.size(), " tokens have ", range.links(), " links of 16 bytes, not ", path.links().size(), " bytes");
+    return Invalid(range.size(), " tokens have ", range.links(), " links of 16 bytes, not ", path.links().size(),
+                   " bytes");
   }
   const Result<Link> anchor = FixedFromWire<Link>(path.anchor(), "a block's anchor");
   KVTRIE_RETURN_IF_ERROR(anchor.status());

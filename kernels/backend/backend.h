@@ -35,7 +35,9 @@ struct TokenPlan {
   uint32_t match = 0;      // The earlier row that ends the longest repeat of the tokens up to this one.
   uint32_t match_length = 0;
 
-  [[nodiscard]] int32_t reciprocal() const { return ((1 << predictive::kReciprocalBits) + sixteenths / 2) / sixteenths; }
+  [[nodiscard]] int32_t reciprocal() const {
+    return ((1 << predictive::kReciprocalBits) + sixteenths / 2) / sixteenths;
+  }
 };
 
 struct CoefficientPlan {
@@ -60,7 +62,8 @@ class Backend {
   [[nodiscard]] virtual std::string_view name() const = 0;
 
   // out = left * right, exactly. `right` holds seven-bit weights. It is fast where nearly all of `left` fits 8 bits.
-  virtual void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right, MatrixView<int32_t> out) const = 0;
+  virtual void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right,
+                        MatrixView<int32_t> out) const = 0;
 
   // Undoes RoPE, subtracts the prediction, multiplies by `input_scale`, and rounds each row to integers that
   // `row_scale` turns back. False if a value is not finite.
@@ -82,10 +85,12 @@ class Backend {
   // out[r] = the sum over c of weights[c] * symbols(r, c)^2. The columns are a multiple of rans::kLanes.
   virtual void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) const = 0;
 
-  [[nodiscard]] virtual rans::Stream EncodeSymbols(const rans::Tables& tables, std::span<const rans::Row> rows) const = 0;
+  [[nodiscard]] virtual rans::Stream EncodeSymbols(const rans::Tables& tables,
+                                                   std::span<const rans::Row> rows) const = 0;
 
   // Decodes the next rows. It stops early, inside its buffers, once the cursor has overrun.
-  virtual void DecodeSymbols(const rans::Tables& tables, rans::Cursor& cursor, std::span<const rans::Row> rows) const = 0;
+  virtual void DecodeSymbols(const rans::Tables& tables, rans::Cursor& cursor,
+                             std::span<const rans::Row> rows) const = 0;
 };
 
 // What turns a row of integers with root mean square kResidualRms back into one with this sum of squares.

@@ -7,7 +7,8 @@
 namespace kvtrie {
 namespace {
 
-void CopyElements(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride, uint32_t count, size_t size) {
+void CopyElements(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride, uint32_t count,
+                  size_t size) {
   if (from_stride == 1 && to_stride == 1) {
     std::memcpy(to, from, count * size);
     return;

@@ -23,7 +23,8 @@ Result<std::shared_ptr<const Codec>> MakeCodec(CodecId codec, Quality quality, s
                                                const Backend& backend) {
   KVTRIE_RETURN_IF_ERROR(ChooseCodec(quality, codec).status());
   if (NeedsProfile(codec) && !profile) {
-    return Invalid("storing at the quality ", QualityName(quality), " needs a profile: make one with `kvtrie calibrate`");
+    return Invalid("storing at the quality ", QualityName(quality),
+                   " needs a profile: make one with `kvtrie calibrate`");
   }
   switch (codec) {
     case CodecId::kRaw:

@@ -15,7 +15,8 @@ KvRows ExactRows(const KvSlice& slice) {
 
 std::vector<Part> PredictiveCodec::Parts(const Geometry& geometry) const {
   std::vector<Part> parts;
-  for (const GroupModel& group : profile_->groups()) parts.push_back(geometry.Layers(group.layer_begin, group.layer_end));
+  for (const GroupModel& group : profile_->groups())
+    parts.push_back(geometry.Layers(group.layer_begin, group.layer_end));
   return parts;
 }
 

@@ -24,7 +24,8 @@ Workspace& ThreadWorkspace() {
 // The headers of a segment's tokens, padded with zeros to whole steps of the stream.
 class HeaderRow {
  public:
-  explicit HeaderRow(size_t tokens) : count_(static_cast<uint32_t>((tokens + rans::kLanes - 1) / rans::kLanes * rans::kLanes)) {}
+  explicit HeaderRow(size_t tokens)
+      : count_(static_cast<uint32_t>((tokens + rans::kLanes - 1) / rans::kLanes * rans::kLanes)) {}
 
   int16_t& operator[](size_t token) { return symbols_.at(token); }
   rans::Row row() { return {symbols_.data(), kNoSpread.data(), kHeaderTable, count_}; }
@@ -68,7 +69,8 @@ Frame::Frame(const Backend& backend, const Profile& profile, Quality quality, si
 }
 
 Status Frame::Analyse() {
-  for (uint32_t row = 0; row < headers_.size(); ++row) headers_[row].level = profile_->LevelAt(first_token_ + row, prompt_length_);
+  for (uint32_t row = 0; row < headers_.size(); ++row)
+    headers_[row].level = profile_->LevelAt(first_token_ + row, prompt_length_);
   PlanTokens();
   const Result<Prediction> prediction = Predict();
   KVTRIE_RETURN_IF_ERROR(prediction.status());
@@ -137,7 +139,8 @@ void Frame::PlanTokens() {
   size_t widest = 0;
   for (uint32_t row = 0; row < headers_.size(); ++row) {
     const uint8_t level = headers_[row].level;
-    TokenPlan plan = {.columns = static_cast<uint32_t>(tuning_->columns_by_level[level]), .sixteenths = kStepSixteenths.at(level)};
+    TokenPlan plan = {.columns = static_cast<uint32_t>(tuning_->columns_by_level[level]),
+                      .sixteenths = kStepSixteenths.at(level)};
     FindMatch(tokens_, row, plan);
     plans_.push_back(plan);
     if (row == 0 || level != headers_[row - 1].level) runs_.push_back({.first = row, .columns = plan.columns});
@@ -174,7 +177,8 @@ void Frame::ClassifyEnergy(const Run& run) {
   constexpr float kVarianceFloor = 0.25F;
   std::array<float, kSpreads> variances{};
   for (int spread = 0; spread < kSpreads; ++spread) {
-    variances.at(static_cast<size_t>(spread)) = std::exp2(static_cast<float>(spread + headers_[run.first].level - kUnitSpread) / 2);
+    variances.at(static_cast<size_t>(spread)) =
+        std::exp2(static_cast<float>(spread + headers_[run.first].level - kUnitSpread) / 2);
   }
   std::vector<float> weights(run.columns);
   float usual = 0;

@@ -24,7 +24,8 @@ struct TokenHeader {
 class Frame {
  public:
   // Works on tokens `coded` of the slice, which must be one of the profile's groups. All must outlive it.
-  Frame(const Backend& backend, const Profile& profile, Quality quality, size_t group, const KvSlice& slice, TokenRange coded);
+  Frame(const Backend& backend, const Profile& profile, Quality quality, size_t group, const KvSlice& slice,
+        TokenRange coded);
 
   // Fails for a token outside the profile's vocabulary, or KV that is not finite or is far out of range.
   Status Analyse();

@@ -27,7 +27,8 @@ Trace TraceOf(const Frame& frame) {
     for (size_t column = 0; column < token.columns; ++column) {
       const size_t cell = row * trace.columns + column;
       trace.symbols[cell] = symbols.Row(row)[column];
-      trace.coefficients[cell] = scalar::Scaled(frame.coefficients(), row, column) * static_cast<float>(token.sixteenths) * kUnit;
+      trace.coefficients[cell] =
+          scalar::Scaled(frame.coefficients(), row, column) * static_cast<float>(token.sixteenths) * kUnit;
       size_t context_row = row * kContexts;
       for (const int32_t context : history.Contexts(row, column)) {
         trace.contexts[context_row++ * trace.columns + column] = static_cast<float>(context) * kUnit;

@@ -16,7 +16,8 @@ std::vector<Part> RawCodec::Parts(const Geometry& geometry) const {
   std::vector<Part> parts;
   const uint64_t widest = kPartBytes / ElementBytes(geometry.dtype) / kBlockTokens;
   for (uint32_t layer = 0; layer < geometry.layers.size(); ++layer) {
-    if (parts.empty() || geometry.Width(parts.back().layer_begin, layer + 1) > widest) parts.push_back(geometry.Layers(layer, layer));
+    if (parts.empty() || geometry.Width(parts.back().layer_begin, layer + 1) > widest)
+      parts.push_back(geometry.Layers(layer, layer));
     ++parts.back().layer_end;
   }
   return parts;
@@ -36,7 +37,8 @@ Status RawCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop) c
   if (const int version = reader.Read<uint8_t>(); version != kPayloadVersion) {
     return Damaged("the raw payload is of format ", version, ", and this release reads format ", int{kPayloadVersion});
   }
-  if (reader.Read<DType>() != kv.dtype() || reader.overran() || reader.rest().size() != kv.row_bytes() * slice.range.size()) {
+  if (reader.Read<DType>() != kv.dtype() || reader.overran() ||
+      reader.rest().size() != kv.row_bytes() * slice.range.size()) {
     return Damaged("the raw payload does not have the model's shape and dtype");
   }
   kv.Unpack(reader.rest().data(), slice.range.size());

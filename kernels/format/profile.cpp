@@ -38,9 +38,9 @@ std::span<const uint8_t> ReadBelow(TensorReader& reader, const std::string& name
 
 ScaledMatrix ReadScaled(TensorReader& reader, const std::string& name, uint64_t rows, uint64_t columns) {
   const MatrixView<const int8_t> weights = reader.Matrix<int8_t>(name, rows, columns);
-  reader.Require(AllWithin<int8_t>({weights.data, weights.rows * weights.columns}, predictive::kMinWeight,
-                                   predictive::kMaxWeight),
-                 name, "has weights of more than seven bits");
+  reader.Require(
+      AllWithin<int8_t>({weights.data, weights.rows * weights.columns}, predictive::kMinWeight, predictive::kMaxWeight),
+      name, "has weights of more than seven bits");
   return {weights, ReadFinite(reader, name + "_scale", weights.columns)};
 }
 
@@ -80,7 +80,8 @@ void Profile::ReadLayers(TensorReader& reader) {
     const uint32_t pairs = field(3);
     reader.Require(pairs <= frequencies.size() && field(4) <= 1, "layers", "describes an impossible RoPE");
     if (!reader.status().ok()) return;
-    const Rope rope = {{frequencies.begin(), frequencies.begin() + pairs}, static_cast<RopePairing>(field(4)), gains[index]};
+    const Rope rope = {
+        {frequencies.begin(), frequencies.begin() + pairs}, static_cast<RopePairing>(field(4)), gains[index]};
     geometry_.layers.push_back({field(0), field(1), field(2), rope});
     frequencies = frequencies.subspan(pairs);
   }
@@ -120,11 +121,14 @@ Status Profile::ReadTuning(TensorReader& reader, Quality quality) {
     const std::string name = Concat(prefix, "group", groups.size(), '.');
     const size_t columns = model.synthesis.weights.rows;
     const std::span<const int32_t> by_level = reader.Vector<int32_t>(name + "columns", predictive::kLevels);
-    const auto sendable = [columns](uint32_t count) { return count > 0 && count <= columns && count % rans::kLanes == 0; };
+    const auto sendable = [columns](uint32_t count) {
+      return count > 0 && count <= columns && count % rans::kLanes == 0;
+    };
     reader.Require(std::ranges::all_of(by_level, sendable), name + "columns", "is not a usable multiple of 32");
     groups.push_back({
         .columns_by_level = by_level,
-        .taps = reader.Matrix<int8_t>(name + "taps", uint64_t{predictive::kMatchLengths} * predictive::kContexts, columns),
+        .taps =
+            reader.Matrix<int8_t>(name + "taps", uint64_t{predictive::kMatchLengths} * predictive::kContexts, columns),
         .spread = ReadBelow(reader, name + "spread", columns, predictive::kSpreads),
     });
   }
@@ -140,7 +144,8 @@ Status Profile::ReadTuning(TensorReader& reader, Quality quality) {
 
 Status Profile::Fits(const Geometry& geometry) const {
   if (geometry.layers.size() != geometry_.layers.size()) {
-    return Invalid("the profile is for ", geometry_.layers.size(), " layers, and the model has ", geometry.layers.size());
+    return Invalid("the profile is for ", geometry_.layers.size(), " layers, and the model has ",
+                   geometry.layers.size());
   }
   for (size_t index = 0; index < geometry.layers.size(); ++index) {
     const LayerGeometry& ours = geometry_.layers[index];

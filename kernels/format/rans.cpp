@@ -45,7 +45,8 @@ Result<Cursor> Cursor::Open(ByteSpan bytes) {
                     .words = reader.ReadArray<uint16_t>(word_count),
                     .escapes = reader.ReadArray<int16_t>(escape_count)};
   if (reader.overran() || !reader.rest().empty()) return Damaged("the entropy stream's size does not match its header");
-  if (!std::ranges::all_of(cursor.stream_.states, [](uint32_t state) { return state >= kLowestState && state >> 31 == 0; })) {
+  if (!std::ranges::all_of(cursor.stream_.states,
+                           [](uint32_t state) { return state >= kLowestState && state >> 31 == 0; })) {
     return Damaged("the entropy stream starts from an impossible state");
   }
   cursor.word_count_ = word_count;

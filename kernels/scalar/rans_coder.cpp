@@ -31,7 +31,9 @@ int16_t DecodeSymbol(const int32_t* table, uint32_t& state, rans::Cursor& cursor
   return letter == rans::kEscapeLetter ? cursor.TakeEscape() : static_cast<int16_t>(letter - rans::kZeroLetter);
 }
 
-size_t TableOf(const rans::Row& row, size_t index) { return size_t{row.tables[index]} + static_cast<size_t>(row.table_offset); }
+size_t TableOf(const rans::Row& row, size_t index) {
+  return size_t{row.tables[index]} + static_cast<size_t>(row.table_offset);
+}
 
 }  // namespace
 

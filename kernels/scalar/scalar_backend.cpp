@@ -16,7 +16,8 @@ class Reference final : public Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "scalar"; }
 
-  void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right, MatrixView<int32_t> out) const override {
+  void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right,
+                MatrixView<int32_t> out) const override {
     for (size_t row = 0; row < left.rows; ++row) {
       int32_t* sums = out.Row(row);
       std::fill_n(sums, right.columns, 0);
@@ -28,8 +29,8 @@ class Reference final : public Backend {
     }
   }
 
-  bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale, MatrixView<int16_t> out,
-                       float* row_scale) const override {
+  bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale,
+                       MatrixView<int16_t> out, float* row_scale) const override {
     std::vector<float> values(kv.width());
     for (size_t row = 0; row < kv.rows(); ++row) {
       for (const HeadSlot& slot : kv.slots()) {

@@ -7,7 +7,8 @@ struct Excess {
 };
 
 // Writes a row's bytes, and notes what clamping took away.
-inline void SplitRow(const int16_t* values, MatrixView<const int8_t> right, uint8_t* bytes, std::vector<Excess>& excess) {
+inline void SplitRow(const int16_t* values, MatrixView<const int8_t> right, uint8_t* bytes,
+                     std::vector<Excess>& excess) {
   const auto split = [&](size_t inner) {
     const int32_t kept = std::clamp<int32_t>(values[inner], -kByteOffset, kByteOffset - 1);
     bytes[inner] = static_cast<uint8_t>(kept + kByteOffset);

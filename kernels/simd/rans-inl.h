@@ -20,7 +20,8 @@ HWY_INLINE IntVector Deal(IntVector words, hn::Mask<Ints> mask) {
 }
 
 // Looks up the symbols at `index`, and sets aside those that need the escape, last lane first.
-HWY_INLINE IntVector EntriesOf(const int32_t* by_letter, const rans::Row& row, size_t index, std::vector<int16_t>& escapes) {
+HWY_INLINE IntVector EntriesOf(const int32_t* by_letter, const rans::Row& row, size_t index,
+                               std::vector<int16_t>& escapes) {
   static_assert(rans::kLetters == 1 << 8 && rans::kEscapeLetter == 0);
   const IntVector table = hn::ShiftLeft<8>(Get(row.tables + index) + Splat(row.table_offset));
   const IntVector value = Get(row.symbols + index) + Splat(rans::kZeroLetter);
@@ -59,7 +60,8 @@ inline rans::Stream EncodeSymbols(const rans::Tables& tables, std::span<const ra
     const rans::Row row = rows[remaining];
     for (size_t step_end = row.count; step_end > 0; step_end -= rans::kLanes) {
       for (size_t part = kVectorsPerStep; part-- > 0;) {
-        const IntVector entry = EntriesOf(tables.by_letter(), row, step_end - rans::kLanes + part * kWidth, stream.escapes);
+        const IntVector entry =
+            EntriesOf(tables.by_letter(), row, step_end - rans::kLanes + part * kWidth, stream.escapes);
         const IntVector frequency = entry & Splat(0xFFFF);
         const IntVector state = states[part];
         const auto emits = hn::Gt(HighBits<rans::kEmitShift>(state), frequency - Splat(1));
@@ -67,7 +69,8 @@ inline rans::Stream EncodeSymbols(const rans::Tables& tables, std::span<const ra
         const auto reversed_emits = hn::MaskFromVec(hn::Reverse(Ints(), hn::VecFromMask(Ints(), emits)));
         Put(hn::Compress(hn::Reverse(Ints(), state), reversed_emits), next_word);
         next_word += hn::CountTrue(Ints(), emits);
-        states[part] = Spread(hn::IfThenElse(emits, HighBits<rans::kWordBits>(state), state), frequency) + HighBits<16>(entry);
+        states[part] =
+            Spread(hn::IfThenElse(emits, HighBits<rans::kWordBits>(state), state), frequency) + HighBits<16>(entry);
       }
     }
   }
@@ -98,12 +101,14 @@ inline void DecodeSymbols(const rans::Tables& tables, rans::Cursor& cursor, std:
         const IntVector state = HighBits<rans::kPrecisionBits>(states[part]) * ((entry & slot_mask) + Splat(1)) +
                                 (HighBits<12>(entry) & slot_mask);
         const auto refills = hn::Lt(state, Splat(int32_t{rans::kLowestState}));
-        states[part] = hn::IfThenElse(refills, hn::ShiftLeft<rans::kWordBits>(state) | Deal(Get(words + taken), refills), state);
+        states[part] =
+            hn::IfThenElse(refills, hn::ShiftLeft<rans::kWordBits>(state) | Deal(Get(words + taken), refills), state);
         taken += hn::CountTrue(Ints(), refills);
 
         const IntVector letter = HighBits<24>(entry);
         Put(letter - Splat(rans::kZeroLetter), row.symbols + index);
-        for (uint32_t bits = LaneBits(Ints(), hn::Eq(letter, Splat(rans::kEscapeLetter))); bits != 0; bits &= bits - 1) {
+        for (uint32_t bits = LaneBits(Ints(), hn::Eq(letter, Splat(rans::kEscapeLetter))); bits != 0;
+             bits &= bits - 1) {
           row.symbols[index + static_cast<size_t>(std::countr_zero(bits))] = cursor.TakeEscape();
         }
       }

@@ -1,7 +1,9 @@
 // Between a view's pages and rows of residuals: the cast, RoPE and the token's prediction.
 
 // How many of a head's dimensions go through vectors.
-HWY_INLINE size_t VectorDims(const HeadSlot& slot) { return slot.plane->dim_stride == 1 ? slot.dim / kWidth * kWidth : 0; }
+HWY_INLINE size_t VectorDims(const HeadSlot& slot) {
+  return slot.plane->dim_stride == 1 ? slot.dim / kWidth * kWidth : 0;
+}
 
 HWY_INLINE FloatVector LoadElements(DType dtype, const uint8_t* head, size_t dim) {
   if (dtype == DType::kFloat32) return Get(reinterpret_cast<const float*>(head) + dim);
@@ -89,7 +91,8 @@ inline bool GatherResiduals(const KvRows& kv, const Prediction prediction, const
     const int32_t* predicted = prediction.sums.Row(prediction.row_of_token[row]);
     FloatVector squares = Splat(0.0F);
     for (size_t column = 0; column < whole; column += kWidth) {
-      const FloatVector residual = (Get(values + column) - Predicted(prediction, predicted, column)) * Get(input_scale + column);
+      const FloatVector residual =
+          (Get(values + column) - Predicted(prediction, predicted, column)) * Get(input_scale + column);
       Put(residual, values + column);
       squares = hn::MulAdd(residual, residual, squares);
     }

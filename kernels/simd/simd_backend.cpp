@@ -33,12 +33,13 @@ class Vectorised final : public Backend {
     return HWY_TARGET == HWY_AVX2 ? "avx2" : "avx512";
   }
 
-  void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right, MatrixView<int32_t> out) const override {
+  void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right,
+                MatrixView<int32_t> out) const override {
     HWY_NAMESPACE::Multiply(left, right, out);
   }
 
-  bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale, MatrixView<int16_t> out,
-                       float* row_scale) const override {
+  bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale,
+                       MatrixView<int16_t> out, float* row_scale) const override {
     return HWY_NAMESPACE::GatherResiduals(kv, prediction, input_scale, out, row_scale);
   }
 

@@ -54,5 +54,6 @@ HWY_INLINE uint32_t LaneBits(Tag tag, hn::Mask<Tag> mask) {
 }
 
 HWY_INLINE FloatVector Scaled(const ScaledSums& values, size_t row, size_t column) {
-  return ToFloats(Get(values.sums.Row(row) + column)) * Splat(values.row_scale[row]) * Get(values.column_scale + column);
+  return ToFloats(Get(values.sums.Row(row) + column)) * Splat(values.row_scale[row]) *
+         Get(values.column_scale + column);
 }

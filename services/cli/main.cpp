@@ -8,14 +8,23 @@ namespace {
 
 void AddServeOptions(CLI::App& serve, NodeSettings& settings, std::string& data_dir) {
   const CLI::Validator size = CLI::AsSizeValue(true).description("");
-  serve.add_option("--listen", settings.listen, "Where to serve; port 0 takes a free one")->type_name("HOST:PORT")->capture_default_str();
-  CLI::Option* folder = serve.add_option("--data-dir", data_dir, "The disk tier's folder; without one, nothing outlasts the node")
-                            ->type_name("DIR");
+  serve.add_option("--listen", settings.listen, "Where to serve; port 0 takes a free one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  CLI::Option* folder =
+      serve.add_option("--data-dir", data_dir, "The disk tier's folder; without one, nothing outlasts the node")
+          ->type_name("DIR");
   serve.add_option("--memory", settings.memory_bytes, "The limit on memory, index included")
-      ->transform(size)->type_name("SIZE")->default_str("1GiB");
+      ->transform(size)
+      ->type_name("SIZE")
+      ->default_str("1GiB");
   serve.add_option("--disk", settings.disk_bytes, "The limit on the data folder, garbage included")
-      ->transform(size)->type_name("SIZE")->default_str("10GiB")->needs(folder);
-  serve.add_option("--metrics-listen", settings.metrics_listen, "Where to serve Prometheus metrics")->type_name("HOST:PORT");
+      ->transform(size)
+      ->type_name("SIZE")
+      ->default_str("10GiB")
+      ->needs(folder);
+  serve.add_option("--metrics-listen", settings.metrics_listen, "Where to serve Prometheus metrics")
+      ->type_name("HOST:PORT");
 }
 
 int Run(std::span<char*> arguments) {
@@ -29,7 +38,8 @@ int Run(std::span<char*> arguments) {
 
   // Python parses the arguments of its own commands, --help included.
   const CLI::App* calibrate = app.add_subcommand("calibrate", "Make the profile that lossy qualities need");
-  if (arguments.size() > 1 && calibrate->get_name() == arguments[1]) return RunInPython({arguments.begin() + 1, arguments.end()});
+  if (arguments.size() > 1 && calibrate->get_name() == arguments[1])
+    return RunInPython({arguments.begin() + 1, arguments.end()});
 
   CLI11_PARSE(app, static_cast<int>(arguments.size()), arguments.data());
   settings.data_dir = data_dir;

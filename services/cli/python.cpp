@@ -13,7 +13,8 @@ namespace kvtrie {
 int RunInPython(std::vector<std::string> arguments) {
   // A virtual environment keeps its interpreter beside this program.
   std::error_code error;
-  const std::filesystem::path sibling = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("python3");
+  const std::filesystem::path sibling =
+      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("python3");
   const std::string python = std::filesystem::exists(sibling, error) ? sibling.string() : "python3";
 
   arguments.insert(arguments.begin(), {python, "-m", "kvtrie"});
@@ -22,7 +23,8 @@ int RunInPython(std::vector<std::string> arguments) {
   for (std::string& argument : arguments) pointers.push_back(argument.data());
   pointers.push_back(nullptr);
   execvp(python.c_str(), pointers.data());
-  std::cerr << "kvtrie: this command needs Python, and " << python << " does not start: " << std::generic_category().message(errno) << '\n';
+  std::cerr << "kvtrie: this command needs Python, and " << python
+            << " does not start: " << std::generic_category().message(errno) << '\n';
   return EXIT_FAILURE;
 }
 

@@ -15,7 +15,8 @@ namespace kvtrie {
 int Serve(const NodeSettings& settings) {
   spdlog::set_default_logger(spdlog::stderr_color_mt("kvtrie"));
 #ifdef __GLIBC__
-  // Frames are freed by other threads than made them. With an arena for each thread, every arena would grow to the limit.
+  // Frames are freed by other threads than made them. With an arena for each thread, every arena would grow to the
+  // limit.
   mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): no other thread has started.
 #endif
 

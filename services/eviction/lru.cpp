@@ -10,7 +10,8 @@ void LruPolicy::Add(EntryId entry, EntryId parent) {
 
 void LruPolicy::Touch(std::span<const EntryId> path) {
   for (auto entry = path.rbegin(); entry != path.rend(); ++entry) {
-    if (const auto place = places_.find(*entry); place != places_.end()) order_.splice(order_.end(), order_, place->second);
+    if (const auto place = places_.find(*entry); place != places_.end())
+      order_.splice(order_.end(), order_, place->second);
   }
 }
 

@@ -78,7 +78,8 @@ EntryId PrefixTrie::ParentOf(const SegmentKey& key) const {
 void PrefixTrie::Insert(EntryId id, const SegmentKey& key) {
   const std::span<const Link> links = OwnLinks(key);
   Segment* parent = key.begin % kBlockTokens == 0 ? nullptr : Parent(key);
-  Segment& segment = segments_[id] = {.id = id, .range = key.range(), .links = {links.begin(), links.end()}, .parent = parent};
+  Segment& segment =
+      segments_[id] = {.id = id, .range = key.range(), .links = {links.begin(), links.end()}, .parent = parent};
   if (parent != nullptr) {
     segment.next_sibling = std::exchange(parent->first_child, &segment);
     if (segment.next_sibling != nullptr) segment.next_sibling->previous_sibling = &segment;
@@ -104,7 +105,8 @@ std::vector<EntryId> PrefixTrie::Remove(EntryId id) {
   std::vector<EntryId> removed = {id};
   for (size_t next = 0; next < removed.size(); ++next) {
     Segment& segment = segments_.at(removed[next]);
-    for (const Segment* child = segment.first_child; child != nullptr; child = child->next_sibling) removed.push_back(child->id);
+    for (const Segment* child = segment.first_child; child != nullptr; child = child->next_sibling)
+      removed.push_back(child->id);
     Unlist(segment);
     segments_.erase(removed[next]);
   }

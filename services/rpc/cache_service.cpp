@@ -76,7 +76,8 @@ grpc::Status CacheService::Fetch(grpc::ServerContext* context, const v1::FetchRe
   return grpc::Status::OK;
 }
 
-Status CacheService::SendSegment(const Caller& caller, PrefixTrie::Step step, grpc::ServerWriter<v1::FetchResponse>& writer) {
+Status CacheService::SendSegment(const Caller& caller, PrefixTrie::Step step,
+                                 grpc::ServerWriter<v1::FetchResponse>& writer) {
   const std::optional<Entry> segment = store_->Find(caller, step.segment);
   if (!segment) return Error(Code::kNotFound, "a segment was evicted during the fetch");
   v1::FetchResponse message;
@@ -119,7 +120,8 @@ grpc::Status CacheService::FetchProfile(grpc::ServerContext* context, const v1::
     return ToWire(Invalid("a profile resumes at a multiple of ", kPieceBytes, " bytes inside it"));
   }
   v1::FetchProfileResponse message;
-  for (auto index = static_cast<uint32_t>(request->offset() / kPieceBytes); index < profile->blob_sizes.size(); ++index) {
+  for (auto index = static_cast<uint32_t>(request->offset() / kPieceBytes); index < profile->blob_sizes.size();
+       ++index) {
     const Result<SharedBlob> piece = store_->Read(caller, *profile, index);
     if (!piece.ok()) return ToWire(piece.status());
     message.set_size(size);

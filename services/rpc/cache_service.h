@@ -10,8 +10,10 @@ class CacheService final : public v1::CacheService::Service {
  public:
   CacheService(CacheStore& store, NodeMetrics& metrics) : store_(&store), metrics_(&metrics) {}
 
-  grpc::Status Lookup(grpc::ServerContext* context, const v1::LookupRequest* request, v1::LookupResponse* response) override;
-  grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader, v1::PutResponse* response) override;
+  grpc::Status Lookup(grpc::ServerContext* context, const v1::LookupRequest* request,
+                      v1::LookupResponse* response) override;
+  grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
+                   v1::PutResponse* response) override;
   grpc::Status Fetch(grpc::ServerContext* context, const v1::FetchRequest* request,
                      grpc::ServerWriter<v1::FetchResponse>* writer) override;
   grpc::Status ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,

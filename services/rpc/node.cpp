@@ -60,7 +60,8 @@ Status Node::Listen() {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMilliseconds);
   server_ = builder.BuildAndStart();
-  if (!server_) return Invalid("cannot listen on ", address_.ToString(), ": it is in use, or is not an address of this machine");
+  if (!server_)
+    return Invalid("cannot listen on ", address_.ToString(), ": it is in use, or is not an address of this machine");
   server_->GetHealthCheckService()->SetServingStatus(v1::CacheService::service_full_name(), true);
   address_.port = static_cast<uint16_t>(port);
   return {};

@@ -16,7 +16,8 @@ uint64_t IndexBytes(const Entry& entry) { return 896 + sizeof(uint64_t) * entry.
 }  // namespace
 
 Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& settings, NodeMetrics& metrics) {
-  if (settings.memory_bytes < kMinMemoryBytes) return Invalid("--memory must be at least ", kMinMemoryBytes / kMiB, "MiB");
+  if (settings.memory_bytes < kMinMemoryBytes)
+    return Invalid("--memory must be at least ", kMinMemoryBytes / kMiB, "MiB");
   // An eighth is left for messages in transit and for what the allocator keeps.
   const uint64_t memory_bytes = settings.memory_bytes - settings.memory_bytes / 8;
   if (settings.data_dir.empty()) return std::make_unique<CacheStore>(memory_bytes, nullptr, metrics);
@@ -104,7 +105,8 @@ Status CacheStore::Recover() {
     first = last;
   }
   KVTRIE_RETURN_IF_ERROR(MakeRoom(0, kNoEntry));  // The limits may have shrunk.
-  spdlog::info("the data folder holds {} entries; {} unfinished or damaged ones were dropped", catalog_.size(), dropped);
+  spdlog::info("the data folder holds {} entries; {} unfinished or damaged ones were dropped", catalog_.size(),
+               dropped);
   return {};
 }
 

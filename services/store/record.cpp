@@ -21,7 +21,8 @@ std::string Record::Serialise() const {
 Result<Record> Record::Parse(ByteSpan bytes) {
   records::v1::Record message;
   if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return Damaged("a record does not parse");
-  Record record = {.tenant = message.tenant(), .blob_sizes = {message.blob_sizes().begin(), message.blob_sizes().end()}};
+  Record record = {.tenant = message.tenant(),
+                   .blob_sizes = {message.blob_sizes().begin(), message.blob_sizes().end()}};
   for (const v1::Part& part : message.parts()) record.parts.push_back(FromWire(part));
   if (message.has_segment()) {
     Result<SegmentKey> key = FromWire(message.segment());

@@ -60,7 +60,8 @@ Result<bool> CacheStore::Write::Commit(std::vector<Part> parts) {
 Status CacheStore::Write::TakeRoom(uint64_t bytes) {
   KVTRIE_RETURN_IF_ERROR(CouldHold(bytes));
   const auto* key = std::get_if<SegmentKey>(&record_.subject);
-  KVTRIE_RETURN_IF_ERROR(store_->MakeRoom(bytes, key == nullptr ? kNoEntry : store_->catalog_.ParentOf(caller_.tenant, *key)));
+  KVTRIE_RETURN_IF_ERROR(
+      store_->MakeRoom(bytes, key == nullptr ? kNoEntry : store_->catalog_.ParentOf(caller_.tenant, *key)));
   reserved_ += bytes;
   return {};
 }

@@ -29,7 +29,8 @@ class Blob {
   static constexpr uint64_t kOverheadBytes = 256;
 
   // Takes over size + kOverheadBytes that were already taken from the budget. The bytes are not initialised.
-  Blob(size_t size, MemoryBudget& budget) : bytes_(std::make_unique_for_overwrite<Array>(size)), size_(size), budget_(&budget) {}
+  Blob(size_t size, MemoryBudget& budget)
+      : bytes_(std::make_unique_for_overwrite<Array>(size)), size_(size), budget_(&budget) {}
   Blob(const Blob&) = delete;
   Blob& operator=(const Blob&) = delete;
   ~Blob() { budget_->Give(size_ + kOverheadBytes); }

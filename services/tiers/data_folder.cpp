@@ -48,7 +48,8 @@ Result<DataFolder> DataFolder::Open(const fs::path& path) {
   if (error) return Unusable(path, error);
   const bool ours = fs::exists(marker, error) || IsEmpty(path, error);
   if (error) return Unusable(path, error);
-  if (!ours) return Invalid("the folder ", path, " holds other files and is not a kvtrie data folder: choose an empty one");
+  if (!ours)
+    return Invalid("the folder ", path, " holds other files and is not a kvtrie data folder: choose an empty one");
 
   DataFolder folder;
   folder.path_ = path;

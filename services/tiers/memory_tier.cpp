@@ -6,7 +6,8 @@ void MemoryTier::Hold(BlobKey key, SharedBlob blob) { slots_.emplace(key, Slot{s
 
 void MemoryTier::Release(BlobKey key) {
   const auto slot = slots_.find(key);
-  if (slot != slots_.end() && slot->second.place == released_.end()) slot->second.place = released_.insert(released_.end(), key);
+  if (slot != slots_.end() && slot->second.place == released_.end())
+    slot->second.place = released_.insert(released_.end(), key);
 }
 
 void MemoryTier::Erase(BlobKey key) {

@@ -135,7 +135,8 @@ class RocksDbTier final : public Tier {
     return Apply(batch);
   }
 
-  Status Flush() override { return Checked(db_->Flush({})); }
+  // A folder that was filled under a larger limit shrinks here, once its user has erased enough.
+  Status Flush() override { return used_ > limit_ ? CollectGarbage(0) : Checked(db_->Flush({})); }
 
  private:
   [[nodiscard]] uint64_t Share(uint64_t percent) const { return limit_ / 100 * percent; }
@@ -159,7 +160,6 @@ class RocksDbTier final : public Tier {
 
   Status MakeRoom(uint64_t incoming) {
     if (used_ + incoming > Share(kCollectAboveShare)) {
-      KVTRIE_RETURN_IF_ERROR(Flush());
       KVTRIE_RETURN_IF_ERROR(CollectGarbage(incoming));
       if (used_ + incoming > limit_) return Error(Code::kExhausted, "the data folder is at its limit");
     }
@@ -170,6 +170,7 @@ class RocksDbTier final : public Tier {
   // A compaction frees the blob files that hold only garbage, and moves what is live out of the oldest ones.
   Status CollectGarbage(uint64_t incoming) {
     constexpr int kMaxRounds = 64;
+    KVTRIE_RETURN_IF_ERROR(Checked(db_->Flush({})));
     rocksdb::CompactRangeOptions options;
     options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
     options.blob_garbage_collection_policy = rocksdb::BlobGarbageCollectionPolicy::kDisable;

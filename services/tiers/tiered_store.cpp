@@ -29,7 +29,8 @@ TieredStore::~TieredStore() {
 
 Status TieredStore::CouldAllocate(uint64_t size) const {
   if (size + Blob::kOverheadBytes <= budget_.limit()) return {};
-  return Error(Code::kExhausted, "a frame of ", size, " bytes is past the ", budget_.limit(), " that --memory leaves for frames");
+  return Error(Code::kExhausted, "a frame of ", size, " bytes is past the ", budget_.limit(),
+               " that --memory leaves for frames");
 }
 
 Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline deadline) {
@@ -37,7 +38,8 @@ Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline dead
   for (Deadline patience = Clock::now(); !budget_.Take(size + Blob::kOverheadBytes, patience);) {
     const std::scoped_lock lock(mutex_);
     const bool evicted = memory_.EvictOne();
-    if (!evicted && Passed(deadline)) return Error(Code::kExhausted, "the node's memory stayed full of frames in transit");
+    if (!evicted && Passed(deadline))
+      return Error(Code::kExhausted, "the node's memory stayed full of frames in transit");
     patience = evicted ? Clock::now() : After(kEvictionPoll);
   }
   return std::make_shared<Blob>(size, budget_);
@@ -110,7 +112,8 @@ void TieredStore::Apply(Change change, std::unique_lock<std::mutex>& lock) {
 void TieredStore::Report(const Status& status) {
   if (!status.ok()) {
     metrics_->disk_write_failures.Increment();
-    if (!failing_) spdlog::error("the disk tier refuses writes, so new entries last only while in memory: {}", status.message());
+    if (!failing_)
+      spdlog::error("the disk tier refuses writes, so new entries last only while in memory: {}", status.message());
   }
   failing_ = !status.ok();
 }

@@ -25,7 +25,8 @@ class LocalCodec {
   }
 
   // Sends KV through real frames into `destination`, and returns their size.
-  uint64_t RoundTrip(const std::string& quality, std::vector<Token> tokens, const LayerTensors& kv, const LayerTensors& destination) {
+  uint64_t RoundTrip(const std::string& quality, std::vector<Token> tokens, const LayerTensors& kv,
+                     const LayerTensors& destination) {
     const FrameEncoder encoder = {std::make_shared<PredictiveCodec>(*backend_, file_.profile, Lossy(quality)), file_};
     const KvView source = ViewOf(kv, geometry_, tokens.size());
     const KvView target = ViewOf(destination, geometry_, tokens.size());
@@ -49,7 +50,8 @@ class LocalCodec {
   }
 
   // One trace for each block of the prompt.
-  std::vector<Trace> TraceGroup(const std::string& quality, size_t group, std::vector<Token> tokens, const LayerTensors& kv) {
+  std::vector<Trace> TraceGroup(const std::string& quality, size_t group, std::vector<Token> tokens,
+                                const LayerTensors& kv) {
     const Quality lossy = Lossy(quality);
     const Part part = PredictiveCodec(*backend_, file_.profile, lossy).Parts(geometry_).at(group);
     const KvView source = ViewOf(kv, geometry_, tokens.size());
@@ -85,7 +87,8 @@ class LocalCodec {
 // A flat NumPy array that keeps its trace alive.
 template <typename T>
 void BindField(nb::class_<Trace>& trace, const char* name, std::vector<T> Trace::* field) {
-  trace.def_prop_ro(name, [field](Trace& self) { return nb::ndarray<nb::numpy, T>((self.*field).data(), {(self.*field).size()}); });
+  trace.def_prop_ro(
+      name, [field](Trace& self) { return nb::ndarray<nb::numpy, T>((self.*field).data(), {(self.*field).size()}); });
 }
 
 void BindFormat(nb::module_& module) {

@@ -35,15 +35,20 @@ class BlockingClient {
 
   Outcome Get(std::vector<Token> tokens, std::string salt, const LayerTensors& destination, double seconds) {
     KvView view = ViewOf(destination, geometry_, tokens.size());
-    return Wait(client_->Get({{.prompt = {std::move(tokens), std::move(salt)}, .destination = std::move(view), .looked_up = true}}, In(seconds)));
+    return Wait(client_->Get(
+        {{.prompt = {std::move(tokens), std::move(salt)}, .destination = std::move(view), .looked_up = true}},
+        In(seconds)));
   }
 
-  Outcome Put(std::vector<Token> tokens, std::string salt, const LayerTensors& kv, Provenance provenance, double seconds) {
+  Outcome Put(std::vector<Token> tokens, std::string salt, const LayerTensors& kv, Provenance provenance,
+              double seconds) {
     KvView view = ViewOf(kv, geometry_, tokens.size());
     return Wait(client_->Put({{{std::move(tokens), std::move(salt)}, std::move(view), provenance}}, In(seconds)));
   }
 
-  [[nodiscard]] std::string Metrics() const { return prometheus::TextSerializer().Serialize(client_->metrics().Collect()); }
+  [[nodiscard]] std::string Metrics() const {
+    return prometheus::TextSerializer().Serialize(client_->metrics().Collect());
+  }
 
   LogLines TakeLog() {
     const std::scoped_lock lock(log_mutex_);
@@ -69,8 +74,10 @@ class BlockingClient {
 
 void BindOptions(nb::module_& module) {
   nb::class_<ClientOptions>(module, "ClientOptions")
-      .def("__init__",
-          [](ClientOptions* self, std::string address, ModelIdentity model, const std::string& quality, const std::optional<std::string>& codec) {
+      .def(
+          "__init__",
+          [](ClientOptions* self, std::string address, ModelIdentity model, const std::string& quality,
+             const std::optional<std::string>& codec) {
             new (self) ClientOptions{.address = std::move(address),
                                      .model = std::move(model),
                                      .quality = Checked(ParseQuality(quality)),
@@ -90,7 +97,8 @@ void BindClient(nb::module_& module) {
   BindOptions(module);
 
   nb::class_<Provenance>(module, "Provenance")
-      .def("__init__",
+      .def(
+          "__init__",
           [](Provenance* self, const std::string& quality, uint32_t decoded_tokens) {
             new (self) Provenance{Checked(ParseQuality(quality)), decoded_tokens};
           },

@@ -21,9 +21,13 @@ Plane PlaneOf(const Tensor& tensor, const std::string& name, DType dtype, std::a
     Check(Invalid("the cache holds ", tensor.shape(1), " tokens in ", name, ", but there are ", tokens, " token ids"));
   }
   if (tensor.shape(0) != heads || tensor.shape(2) != dim) {
-    Check(Invalid(name, " have a shape of ", tensor.shape(0), " heads by ", tensor.shape(2), ", but the model's is ", heads, " by ", dim));
+    Check(Invalid(name, " have a shape of ", tensor.shape(0), " heads by ", tensor.shape(2), ", but the model's is ",
+                  heads, " by ", dim));
   }
-  return {.data = tensor.data(), .token_stride = tensor.stride(1), .head_stride = tensor.stride(0), .dim_stride = tensor.stride(2)};
+  return {.data = tensor.data(),
+          .token_stride = tensor.stride(1),
+          .head_stride = tensor.stride(0),
+          .dim_stride = tensor.stride(2)};
 }
 
 }  // namespace
@@ -36,8 +40,10 @@ KvView ViewOf(const LayerTensors& layers, const Geometry& geometry, size_t token
   for (size_t index = 0; index < layers.size(); ++index) {
     const LayerGeometry& layer = geometry.layers[index];
     view.layers.push_back({
-        PlaneOf(layers[index].first, Concat("the keys of layer ", index), view.dtype, {layer.heads, tokens, layer.key_dim}),
-        PlaneOf(layers[index].second, Concat("the values of layer ", index), view.dtype, {layer.heads, tokens, layer.value_dim}),
+        PlaneOf(layers[index].first, Concat("the keys of layer ", index), view.dtype,
+                {layer.heads, tokens, layer.key_dim}),
+        PlaneOf(layers[index].second, Concat("the values of layer ", index), view.dtype,
+                {layer.heads, tokens, layer.value_dim}),
     });
   }
   return view;
@@ -48,15 +54,18 @@ void BindModel(nb::module_& module) {
   module.attr("LINK_TOKENS") = kLinkTokens;
 
   nb::class_<LayerGeometry>(module, "LayerGeometry")
-      .def("__init__",
-          [](LayerGeometry* self, uint32_t heads, uint32_t key_dim, uint32_t value_dim, std::vector<float> frequencies, bool neighbours, float gain) {
+      .def(
+          "__init__",
+          [](LayerGeometry* self, uint32_t heads, uint32_t key_dim, uint32_t value_dim, std::vector<float> frequencies,
+             bool neighbours, float gain) {
             const RopePairing pairing = neighbours ? RopePairing::kNeighbours : RopePairing::kSplitHalves;
             new (self) LayerGeometry{heads, key_dim, value_dim, {std::move(frequencies), pairing, gain}};
           },
           "heads"_a, "key_dim"_a, "value_dim"_a, "frequencies"_a, "neighbours"_a, "gain"_a);
 
   nb::class_<Geometry>(module, "Geometry")
-      .def("__init__",
+      .def(
+          "__init__",
           [](Geometry* self, const std::string& dtype, std::vector<LayerGeometry> layers) {
             Geometry geometry = {Checked(ParseDType(dtype)), std::move(layers)};
             Check(Validate(geometry));
@@ -65,11 +74,14 @@ void BindModel(nb::module_& module) {
           "dtype"_a, "layers"_a);
 
   nb::class_<ModelIdentity>(module, "ModelIdentity")
-      .def(nb::init<std::string, std::string, std::string, Geometry>(), "weights"_a, "settings"_a, "adapter"_a, "geometry"_a);
+      .def(nb::init<std::string, std::string, std::string, Geometry>(), "weights"_a, "settings"_a, "adapter"_a,
+           "geometry"_a);
 
-  module.def("links",
+  module.def(
+      "links",
       [](const ModelIdentity& model, const std::string& quality, const std::string& salt, std::vector<Token> tokens) {
-        const KeyChain keys = Checked(KeyChain::Make(RootOf(model, Checked(ParseQuality(quality)), salt), std::move(tokens)));
+        const KeyChain keys =
+            Checked(KeyChain::Make(RootOf(model, Checked(ParseQuality(quality)), salt), std::move(tokens)));
         std::vector<std::string> links;
         for (const Link& link : keys.Links({0, keys.size()})) links.push_back(Hex(link));
         return links;

@@ -40,7 +40,9 @@ def run(name: str, text: Path | None, output: Path, device: str | None, max_toke
     profile, measured = calibrate(runner, shape, split)
     write_whole(output, profile)
     print(f"Wrote {output} ({len(profile) / 2**20:.1f} MiB), fitted on {len(split.fitting) * shape.tokens:,} tokens.")
-    print(f"On {len(split.held_out)} held-out prompts of {shape.prefix:,} tokens, with KL in nats for whole / cut hits:")
+    print(
+        f"On {len(split.held_out)} held-out prompts of {shape.prefix:,} tokens, with KL in nats for whole / cut hits:"
+    )
     print(_table(measured))
 
 

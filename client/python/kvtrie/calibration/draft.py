@@ -16,7 +16,7 @@ HEAD_LEVELS = [4] * 16 + [2] * 48
 TAIL_LEVELS = [4] * 16 + [2] * 48
 
 # A column is not worth its table's smallest cost, or its multiplications, below this many steps of deviation.
-_SENT_ABOVE = 0.35
+_SENT_ABOVE = 0.3
 
 
 def columns_by_level(deviation: torch.Tensor, step: float) -> list[int]:

@@ -81,7 +81,10 @@ def fit_predictor(moments: Moments, metric: Metric) -> TokenPredictor:
     gain = torch.iinfo(torch.int8).max / features.abs().max()
     matrix = directions.T @ explained / balance[:, None]
     return TokenPredictor(
-        (features * gain).round().to(torch.int8), SevenBit.round(matrix / gain), moments.row_mean(), to_features @ matrix
+        (features * gain).round().to(torch.int8),
+        SevenBit.round(matrix / gain),
+        moments.row_mean(),
+        to_features @ matrix,
     )
 
 
@@ -97,13 +100,17 @@ class Basis:
 def fit_basis(moments: Moments, group: int, predictor: TokenPredictor, metric: Metric) -> Basis:
     columns = moments.groups[group].columns
     regression = predictor.regression[:, columns]
-    explained = regression.T @ (moments.cross_covariance()[:, columns] - moments.embedding_covariance() @ regression / 2)
+    explained = regression.T @ (
+        moments.cross_covariance()[:, columns] - moments.embedding_covariance() @ regression / 2
+    )
     residual = moments.row_covariance(group) - explained - explained.T
     weighed = metric(metric(residual).T)
     _, vectors = torch.linalg.eigh(weighed / weighed.diagonal().max())
     directions = vectors.flip(1)[:, : _native.MAX_COLUMNS].T
     directions = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % _native.LANES))
-    return Basis(metric.transposed()(directions).T, metric.inverse()(directions), residual.diagonal().clamp(min=0).sqrt())
+    return Basis(
+        metric.transposed()(directions).T, metric.inverse()(directions), residual.diagonal().clamp(min=0).sqrt()
+    )
 
 
 @dataclass(frozen=True)
@@ -121,4 +128,6 @@ class Transform:
         # is scaled to stand as high among the residuals as it does among the weights.
         norms, deviation = analysis.norm(dim=1), basis.row_deviation
         input_scale = ((norms + 1e-4 * norms.mean()) / (deviation + 1e-2 * deviation.mean())).sqrt()
-        return cls(input_scale, SevenBit.round(analysis / input_scale[:, None]), SevenBit.round(basis.synthesis[:columns]))
+        return cls(
+            input_scale, SevenBit.round(analysis / input_scale[:, None]), SevenBit.round(basis.synthesis[:columns])
+        )

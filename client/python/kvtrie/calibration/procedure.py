@@ -141,7 +141,9 @@ def _settle_step(draft: Draft, quality: str, scorer: Scorer, bound: Bound) -> to
     def strain_at(step: float) -> float:
         draft.tunings[quality].step = step
         codec = draft.codec()
-        scores[step] = scorer(lambda sample: round_trip(draft.runner, codec, quality, sample)[0], f"{quality} at step {step:.3g}")
+        scores[step] = scorer(
+            lambda sample: round_trip(draft.runner, codec, quality, sample)[0], f"{quality} at step {step:.3g}"
+        )
         return bound.strain(scores[step])
 
     step = find_step(draft.tunings[quality].step, strain_at)

@@ -45,6 +45,9 @@ class Runner:
     def prefill(self, tokens: Sequence[int]) -> torch.Tensor:
         cache = self._cache(torch.empty(0, self.layout.width))
         self.model.base_model(input_ids=self._batch(tokens), cache=cache, use_cache=True)
+        return self.rows_of(cache)
+
+    def rows_of(self, cache: Any) -> torch.Tensor:
         planes = [plane[0].transpose(0, 1).flatten(1) for layer in cache.layers for plane in (layer.keys, layer.values)]
         return torch.cat(planes, dim=1).to(STORED_DTYPE)
 

@@ -23,7 +23,8 @@ class Scorer:
         generator = random.Random(0)
         links = len(samples[0].rows) // _native.LINK_TOKENS
         self._ends = [
-            (len(sample.rows), generator.randrange(max(1, links // 8), links) * _native.LINK_TOKENS) for sample in samples
+            (len(sample.rows), generator.randrange(max(1, links // 8), links) * _native.LINK_TOKENS)
+            for sample in samples
         ]
         cases = zip(tqdm(samples, desc="Scoring the original KV", unit="window"), self._ends, strict=True)
         self._references = [self._predict(sample, sample.rows, ends) for sample, ends in cases]

@@ -41,7 +41,9 @@ def fit_taps(draft: Draft, samples: Sequence[Sample]) -> None:
                 both = torch.cat([known, torch.from_numpy(trace.coefficients).view(-1, 1, trace.columns)], dim=1)
                 lengths = torch.eye(_native.MATCH_LENGTHS)[torch.from_numpy(trace.match_length)].T
                 for context in range(contexts):
-                    products[:, context, :, : trace.columns] += torch.tensordot(lengths, both * known[:, context, None], 1)
+                    products[:, context, :, : trace.columns] += torch.tensordot(
+                        lengths, both * known[:, context, None], 1
+                    )
             gram, cross = products.permute(0, 3, 1, 2).split(contexts, dim=-1)  # type: ignore[no-untyped-call]
             solved = torch.linalg.solve(gram + _TAP_RIDGE * torch.eye(contexts), cross)[..., 0]
             taps.copy_((solved.mT.flatten(0, 1) * 2**_native.TAP_BITS).round().clamp(-128, 127))
@@ -67,7 +69,9 @@ def fit_tables(draft: Draft, samples: Sequence[Sample]) -> None:
             for trace in _traces(draft, codec, quality, group, samples):
                 tables = spread[: trace.columns].int() + torch.from_numpy(trace.table_offset)[:, None]
                 symbols = _symbols(trace)
-                letters = torch.where(symbols.abs() < _native.ZERO_LETTER, symbols + _native.ZERO_LETTER, _native.ESCAPE_LETTER)
+                letters = torch.where(
+                    symbols.abs() < _native.ZERO_LETTER, symbols + _native.ZERO_LETTER, _native.ESCAPE_LETTER
+                )
                 counts += torch.bincount((tables * _native.LETTERS + letters)[_sent(trace)], minlength=cells)
                 headers = torch.from_numpy(trace.header) + _native.ZERO_LETTER
                 counts += torch.bincount(_native.HEADER_TABLE * _native.LETTERS + headers, minlength=cells)
@@ -103,7 +107,9 @@ def _spread_of(deviation_in_steps: torch.Tensor) -> torch.Tensor:
     return spread.round().clamp(0, _native.SPREADS - 1).to(torch.uint8)
 
 
-def _traces(draft: Draft, codec: _native.LocalCodec, quality: str, group: int, samples: Sequence[Sample]) -> Iterator[_native.Trace]:
+def _traces(
+    draft: Draft, codec: _native.LocalCodec, quality: str, group: int, samples: Sequence[Sample]
+) -> Iterator[_native.Trace]:
     for sample in samples:
         yield from codec.trace(quality, group, sample.prefix, draft.runner.layers(sample.rows))
 

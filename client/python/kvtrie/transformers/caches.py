@@ -23,7 +23,9 @@ def tensors_of(cache: Any) -> LayerTensors:
     tensors = []
     for index, layer in enumerate(cache.layers):
         if type(layer) is not DynamicLayer:
-            raise ValueError(f"layer {index} of the cache is a {type(layer).__name__}: only a DynamicCache is supported")
+            raise ValueError(
+                f"layer {index} of the cache is a {type(layer).__name__}: only a DynamicCache is supported"
+            )
         if layer.get_seq_length() == 0:
             raise ValueError(f"layer {index} of the cache holds no tokens")
         if layer.keys.shape[0] != 1:

@@ -58,7 +58,9 @@ class WeightWatch:
         return self._state() != self._first
 
     def _state(self) -> list[tuple[int, torch.dtype]]:
-        return [(0 if parameter.is_inference() else parameter._version, parameter.dtype) for parameter in self._parameters]
+        return [
+            (0 if parameter.is_inference() else parameter._version, parameter.dtype) for parameter in self._parameters
+        ]
 
 
 def _weight_files(name: str) -> list[Path]:

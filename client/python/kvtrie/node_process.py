@@ -1,0 +1,41 @@
+"""Runs `kvtrie serve` as a child process, for the demo, the benchmarks and the tests."""
+
+import re
+import subprocess
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import Self
+
+PROGRAM = Path(sysconfig.get_path("scripts")) / "kvtrie"
+
+
+class NodeProcess:
+    """Listening once it is made. Leaving its `with` block stops it."""
+
+    def __init__(self, *arguments: str | Path, listen: str = "127.0.0.1:0") -> None:
+        self._log = tempfile.NamedTemporaryFile(prefix="kvtrie-node-")  # noqa: SIM115 - `stop` closes it.
+        self.process = subprocess.Popen([PROGRAM, "serve", "--listen", listen, *arguments], stderr=self._log)
+        while not (listening := re.search(r"listening on (\S+)\n", self._logged())):
+            if self.process.poll() is not None:
+                with self._log:
+                    raise OSError(self._logged().strip())
+            time.sleep(0.02)
+        self.address = listening[1]
+
+    def stop(self) -> int:
+        """Sends SIGTERM, and returns the exit status."""
+        self.process.terminate()
+        with self._log:
+            return self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._log.closed:
+            self.stop()
+
+    def _logged(self) -> str:
+        return Path(self._log.name).read_text()

@@ -1,0 +1,18 @@
+# tests/kernels is added by kernels/, which builds alone.
+find_package(nlohmann_json CONFIG REQUIRED)
+
+kvtrie_add_test(service_test
+  SOURCES
+    client/exact_test.cpp
+    client/faults_test.cpp
+    client/lossy_test.cpp
+    client/profiles_test.cpp
+    common/frame_test.cpp
+    common/keys_test.cpp
+    services/capacity_test.cpp
+    services/index_test.cpp
+    services/rpc_test.cpp
+    services/storage_test.cpp
+    support/rig.cpp
+  LIBRARIES kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
+target_compile_definitions(service_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")

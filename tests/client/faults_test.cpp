@@ -1,0 +1,160 @@
+// Whatever happens between a client and a node, a read gives the right KV or less of it.
+#include <latch>
+#include <thread>
+
+#include "client/pipeline/frame_encoder.h"
+#include "kernels/backend/choice.h"
+#include "kernels/codecs/choice.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+constexpr const char* kFailures = "kvtrie_client_failures_total";
+
+using Frames = std::vector<FetchedFrame>;
+
+class Faults : public Rig {
+ protected:
+  Frames FetchAll(Quality quality, const std::vector<Token>& prompt) {
+    Frames all;
+    Get(*ConnectReader(quality, {.fetched = [&all](Frames& frames) { all = frames; }}), prompt);
+    return all;
+  }
+
+  // With three blocks of two frames stored, a reader that gets `meddle`d frames must keep just the first block.
+  void ExpectOnlyFirstBlock(const std::function<void(Frames&)>& meddle, const std::string& cause) {
+    const auto writer = Connect(Quality::kHigh);
+    Put(*writer, tokens);
+    const auto reader = ConnectReader(Quality::kHigh, {.fetched = meddle});
+    const Loaded hit = Get(*reader, tokens);
+    EXPECT_TRUE(Fails(hit.reason, Code::kDamaged, cause));
+    EXPECT_EQ(hit.tokens, 256);
+    EXPECT_LT(LargestError(hit.kv, model.Prefill(tokens), {0, 256}), ToyModel::Tolerance(Quality::kHigh));
+    EXPECT_EQ(CounterValue(*reader, kFailures, "damaged"), 1);
+    EXPECT_THAT(Log(), testing::HasSubstr("get stopped at token 256 of 700 (damaged)"));
+
+    EXPECT_EQ(node->metrics().integrity_failures.Value(), 1);
+    EXPECT_GT(Put(*writer, tokens).bytes, 0);
+    ExpectHit(*writer, tokens, 700);
+  }
+
+  std::vector<Token> tokens = ToyModel::Text(1, 700);
+};
+
+TEST_F(Faults, AFlippedByteEndsTheHitAndIsReportedAndHealed) {
+  ExpectOnlyFirstBlock([](Frames& frames) { frames[3].bytes[500] ^= 4; }, "checksum");
+}
+
+TEST_F(Faults, ASoundFrameInAnothersPlaceIsCaught) {
+  ExpectOnlyFirstBlock([](Frames& frames) { frames[2].bytes = frames[0].bytes; }, "other tokens");
+}
+
+TEST_F(Faults, ASoundFrameOfAnotherPromptIsCaught) {
+  const std::vector<Token> other = Branch(tokens, 500, 700);
+  Put(*Connect(Quality::kLow), other);
+  const Frames foreign = FetchAll(Quality::kLow, other);
+  ExpectOnlyFirstBlock([&foreign](Frames& frames) { frames[2].bytes = foreign[2].bytes; }, "another prompt");
+}
+
+TEST_F(Faults, AMissingLayerGroupEndsTheHitBeforeItsBlock) {
+  ExpectOnlyFirstBlock([](Frames& frames) { frames.erase(frames.begin() + 3); }, "lacks some of its layers");
+}
+
+TEST_F(Faults, ALayerGroupSentTwiceDoesNotStandInForAnother) {
+  ExpectOnlyFirstBlock([](Frames& frames) { frames[3] = frames[2]; }, "layers and heads");
+}
+
+TEST_F(Faults, ASkippedBlockEndsTheHit) {
+  ExpectOnlyFirstBlock([](Frames& frames) { frames.erase(frames.begin() + 2, frames.begin() + 4); }, "other tokens");
+}
+
+TEST_F(Faults, APayloadThatIsBadUnderASoundChecksumIsCaught) {
+  const auto truncate = [](Frames& frames) {
+    frames[3].bytes.resize(frames[3].bytes.size() - 100);
+    SealFrame(frames[3].bytes);
+  };
+  ExpectOnlyFirstBlock(truncate, "entropy stream");
+}
+
+TEST_F(Faults, AnExactReaderRefusesALossyFrameEvenUnderItsOwnKeys) {
+  Put(*Connect(Quality::kHigh), tokens);
+  const auto client = Connect();
+  Put(*client, tokens);
+  const ProfileFile file = Must(ReadProfile(Options(Quality::kHigh).profile));
+  const FrameEncoder lossy = {
+      Must(MakeCodec(CodecId::kPredictive, Quality::kHigh, file.profile, *AvailableBackends().front())), file};
+  const KeyChain keys = Must(KeyChain::Make(RootOf(Options().model, Quality::kExact, ""), tokens));
+  const OwnedKv kv = model.Prefill(tokens);
+  const Bytes frame =
+      Must(lossy.Encode(keys, {&model.geometry(), &kv.view(), model.geometry().Layers(0, 2), {0, 256}, tokens}));
+
+  const Loaded hit =
+      Get(*ConnectReader(Quality::kExact, {.fetched = [&frame](Frames& frames) { frames[0].bytes = frame; }}), tokens);
+  EXPECT_TRUE(Fails(hit.reason, Code::kDamaged, "lossy"));
+  EXPECT_TRUE(hit.kv.Untouched({0, 700}));
+}
+
+TEST_F(Faults, ABlockLostBetweenLookupAndFetchShortensTheHitAndAPutRepairsJustIt) {
+  const auto client = Connect();
+  const uint64_t all_bytes = Put(*client, tokens).bytes;
+  const Frames frames = FetchAll(Quality::kExact, tokens);
+  ExpectHit(*ConnectReader(Quality::kExact,
+                           {.after_lookup = [&] { Must(Wire()->ReportDamage(frames[1].segment_id, Soon())); }}),
+            tokens, 256);
+
+  EXPECT_EQ(Put(*client, tokens).bytes, frames[1].bytes.size());
+  ExpectHit(*client, tokens, 700);
+  EXPECT_EQ(Get(*client, tokens).bytes, all_bytes);
+}
+
+TEST_F(Faults, APutWhosePrefixGoesAfterItsLookupStartsOver) {
+  Put(*Connect(), Branch(tokens, 100, 100));
+  const uint64_t prefix = FetchAll(Quality::kExact, tokens)[0].segment_id;
+  const auto writer =
+      ConnectReader(Quality::kExact, {.after_lookup = [&] { Must(Wire()->ReportDamage(prefix, Soon())); }});
+  EXPECT_EQ(Put(*writer, tokens).tokens, 700);
+  ExpectHit(*writer, tokens, 700);
+}
+
+TEST_F(Faults, AnUnreachableNodeIsAMissUntilItAppears) {
+  StopNode();
+  const auto client = Connect(Quality::kHigh);
+  EXPECT_EQ(Put(*client, tokens).reason.code(), Code::kUnavailable);
+  ExpectHit(*client, tokens, 0);
+  EXPECT_EQ(CounterValue(*client, kFailures, "unavailable"), 2);
+  EXPECT_THAT(Log(), testing::HasSubstr("put stopped at token 0 of 700 (unavailable)"));
+
+  StartNode();
+  EXPECT_EQ(Put(*client, tokens).tokens, 700);
+  ExpectHit(*client, tokens, 700);
+}
+
+TEST_F(Faults, PastItsDeadlineACallTouchesNothing) {
+  const auto client = Connect();
+  Put(*client, tokens);
+  const Deadline deadline = After(std::chrono::milliseconds(300));
+  const auto slow = ConnectReader(
+      Quality::kExact, {.fetched = [deadline](Frames& /*frames*/) { std::this_thread::sleep_until(deadline); }});
+  const OwnedKv kv(model.geometry(), 700);
+  const Outcome outcome = Must(slow->Get({{{tokens}, kv.view()}}, deadline).get()[0]);
+  EXPECT_EQ(outcome.reason.code(), Code::kDeadlineExceeded);
+  EXPECT_EQ(outcome.tokens, 0);
+  EXPECT_TRUE(kv.Untouched({0, 700}));
+  EXPECT_EQ(Must(client->Put({{{Branch(tokens, 0, 700)}, kv.view()}}, deadline).get()[0]).reason.code(),
+            Code::kDeadlineExceeded);
+}
+
+TEST_F(Faults, CallsReturnAtOnceAndThoseBeyondTheBoundAreTurnedAway) {
+  std::latch release(1);
+  const auto client = ConnectReader(Quality::kExact, {.after_lookup = [&release] { release.wait(); }});
+  std::vector<Client::Batch> calls(Client::kMaxCalls);
+  for (Client::Batch& call : calls) call = client->Lookup({{tokens}}, Soon());
+  const Result<Outcome> refused = client->Lookup({{tokens}}, Soon()).get()[0];
+  release.count_down();
+  EXPECT_TRUE(Fails(refused->reason, Code::kExhausted, "64 calls"));
+  for (Client::Batch& call : calls) EXPECT_EQ(Must(call.get()[0]).reason.code(), Code::kNotFound);
+}
+
+}  // namespace
+}  // namespace kvtrie::test

@@ -1,0 +1,123 @@
+// The client against a real node, at the lossy qualities.
+#include "tests/support/random.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+constexpr const char* kFallbacks = "kvtrie_client_fallback_frames_total";
+
+using Lossy = Rig;
+
+// The KV of a conversation that was loaded and then carried on.
+OwnedKv CarriedOn(const ToyModel& model, const std::vector<Token>& tokens, const Loaded& hit) {
+  OwnedKv kv = model.Prefill(tokens);
+  for (uint32_t token = 0; token < hit.tokens; ++token) kv.SetBits(token, hit.kv.Bits({token, token + 1}));
+  return kv;
+}
+
+TEST_F(Lossy, AReaderWithNoProfileGetsEachQualityWholeOrCutShort) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 600);
+  uint64_t finer = Put(*Connect(), tokens).bytes / 4;
+  for (const Quality quality : kLossyQualities) {
+    const auto reader = ConnectReader(quality);
+    ExpectHit(*reader, tokens, 0);
+    const Outcome sent = Put(*Connect(quality), tokens);
+    EXPECT_LT(sent.bytes, finer);
+    finer = sent.bytes;
+    const Loaded hit = Get(*reader, tokens);
+    EXPECT_EQ(hit.bytes, sent.bytes);
+    EXPECT_EQ(hit.provenance.quality, quality);
+    ExpectHit(*reader, tokens, 600);
+    ExpectHit(*reader, Branch(tokens, 310, 600), 304);
+  }
+}
+
+TEST_F(Lossy, KvFromALossyHitCannotBeStoredAsBetter) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 40);
+  Put(*Connect(Quality::kMedium), tokens);
+  const Loaded hit = Get(*ConnectReader(Quality::kMedium), tokens);
+  for (const Quality better : {Quality::kExact, Quality::kHigh}) {
+    const auto client = Connect(better);
+    EXPECT_TRUE(Fails(client->Put({{{tokens}, hit.kv.view(), hit.provenance}}, Soon()).get()[0], Code::kInvalidArgument,
+                      "lossy quality medium"));
+    ExpectHit(*client, tokens, 0);
+  }
+  EXPECT_EQ(Put(*Connect(Quality::kLow), tokens, hit.kv, hit.provenance).tokens, 40);
+}
+
+TEST_F(Lossy, AConversationDoesNotDriftOverFiftyTurns) {
+  const std::vector<Token> conversation = ToyModel::Text(1, 2000);
+  const auto client = Connect(Quality::kLow);
+  Random random(1);
+  Bytes before;
+  uint32_t length = 0;
+  for (int turn = 0; turn < 50; ++turn) {
+    const uint32_t stored = length;
+    length += random.Between(1U, turn % 2 == 0 ? 3U : 40U);
+    const std::vector<Token> tokens = Branch(conversation, length, length);
+    const Loaded hit = Get(*client, tokens);
+    ASSERT_EQ(hit.tokens, stored);
+    const Bytes now = hit.kv.Bits({0, stored});
+    ASSERT_TRUE(std::equal(before.begin(), before.end(), now.begin())) << "turn " << turn;
+    before = now;
+    Put(*client, tokens, CarriedOn(model, tokens, hit), hit.provenance);
+  }
+  ExpectHit(*client, Branch(conversation, length, length), length);
+  EXPECT_EQ(CounterValue(*client, kFallbacks), 0);
+}
+
+TEST_F(Lossy, DecodedTokensThatTheNodeHasLostAreStoredAgainWithNoMoreError) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 400);
+  const auto client = Connect(Quality::kLow);
+  Put(*client, Branch(tokens, 300, 300));
+  const Loaded hit = Get(*client, tokens);
+  settings.data_dir.clear();
+  StartNode();
+
+  Put(*client, tokens, CarriedOn(model, tokens, hit), hit.provenance);
+  EXPECT_TRUE(Get(*client, tokens).kv.Bits({0, 300}) == hit.kv.Bits({0, 300}));
+  ExpectHit(*client, tokens, 400);
+  EXPECT_EQ(CounterValue(*client, kFallbacks), 2);
+}
+
+TEST_F(Lossy, AGroupWithValuesThatAreNotFiniteIsStoredExactly) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 300);
+  OwnedKv kv = model.Prefill(tokens);
+  std::vector<float> row = kv.Row(270);
+  row[3] = INFINITY;
+  kv.SetRow(270, row);
+  const auto client = Connect(Quality::kHigh);
+  Put(*client, tokens, kv);
+  const Loaded hit = Get(*client, tokens);
+  ASSERT_EQ(hit.tokens, 300);
+  EXPECT_TRUE(std::equal(row.begin(), row.begin() + 256, hit.kv.Row(270).begin()));
+  EXPECT_EQ(CounterValue(*client, kFallbacks), 1);
+}
+
+TEST_F(Lossy, ABlockThatHoldsAnImageIsStoredExactly) {
+  const Prompt prompt = {ToyModel::Text(1, 300), "", {{{260, 280}, {7}}}};
+  const OwnedKv kv = model.Prefill(prompt.tokens);
+  const OwnedKv back(model.geometry(), 300);
+  const auto client = Connect(Quality::kHigh);
+  Must(client->Put({{prompt, kv.view()}}, Soon()).get()[0]);
+  EXPECT_EQ(Must(client->Get({{prompt, back.view()}}, Soon()).get()[0]).tokens, 300);
+  EXPECT_TRUE(back.Bits({256, 300}) == kv.Bits({256, 300}));
+  EXPECT_EQ(Stored(*client, prompt.tokens), 256);
+}
+
+TEST_F(Lossy, APutNeedsAProfileUnlessRawIsForced) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 40);
+  const OwnedKv kv = model.Prefill(tokens);
+  EXPECT_TRUE(Fails(ConnectReader(Quality::kHigh)->Put({{{tokens}, kv.view()}}, Soon()).get()[0],
+                    Code::kInvalidArgument, "needs a profile"));
+  EXPECT_EQ(node->metrics().entries.Value(), 0);
+  ClientOptions options = Options(Quality::kHigh);
+  options.profile.clear();
+  options.codec = CodecId::kRaw;
+  Put(*Must(Client::Connect(options)), tokens);
+  EXPECT_TRUE(Get(*ConnectReader(Quality::kHigh), tokens).kv.Bits({0, 40}) == kv.Bits({0, 40}));
+}
+
+}  // namespace
+}  // namespace kvtrie::test

@@ -1,0 +1,94 @@
+// Profile files, and how a profile gets from a writer to a reader.
+#include <fstream>
+
+#include "client/profiles/profile_file.h"
+#include "common/net/wire.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+using Profiles = Rig;
+
+TEST_F(Profiles, OneOfAnotherCheckpointOrRopeIsRefusedAtConnect) {
+  ClientOptions options = Options(Quality::kHigh);
+  options.model.geometry.layers[0].rope.frequencies[1] = 0.5F;
+  EXPECT_TRUE(Fails(Client::Connect(options), Code::kInvalidArgument, "other RoPE settings"));
+  options.model.weights = "fine-tuned";
+  EXPECT_TRUE(
+      Fails(Client::Connect(options), Code::kInvalidArgument, "another checkpoint (toy) than this model (fine-tuned)"));
+}
+
+TEST_F(Profiles, AFileThatIsNoProfileSaysWhy) {
+  constexpr Code kBad = Code::kInvalidArgument;
+  EXPECT_TRUE(Fails(ReadProfile(folder.path() / "absent"), kBad, "No such file"));
+  EXPECT_TRUE(Fails(ReadProfile(folder.path()), kBad, "directory"));
+  EXPECT_TRUE(Fails(ParseProfile({}), kBad, "not a safetensors file"));
+  EXPECT_TRUE(Fails(ParseProfile({2, 0, 0, 0, 0, 0, 0, 0, '{', '}'}), kBad, "not one that `kvtrie calibrate` made"));
+  EXPECT_TRUE(Fails(ParseProfile({1, 0, 0, 0, 0, 0, 0, 0, '{'}), kBad, "malformed"));
+  EXPECT_TRUE(Fails(ParseProfile(SafetensorsOf(model.tensors(), "toy", "2")), kBad,
+                    "format 2, and this release reads format 1"));
+  Bytes bytes = SafetensorsOf(model.tensors(), "toy");
+  bytes.pop_back();
+  EXPECT_TRUE(Fails(ParseProfile(bytes), kBad, "cut short"));
+}
+
+TEST_F(Profiles, ADownloadThatBreaksOffIsAMissAndResumes) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 300);
+  Put(*Connect(Quality::kHigh), tokens);
+  std::vector<size_t> starts;
+  const auto break_first = [&starts](Bytes& so_far, size_t resumed_at) {
+    starts.push_back(resumed_at);
+    if (starts.size() > 1) return Status();
+    so_far.resize(2 * kPieceBytes);
+    return Error(Code::kUnavailable, "the link broke");
+  };
+  const auto reader = ConnectReader(Quality::kHigh, {.fetched_profile = break_first});
+  ExpectHit(*reader, tokens, 0);
+  ExpectHit(*reader, tokens, 300);
+  ExpectHit(*reader, tokens, 300);
+  EXPECT_THAT(starts, testing::ElementsAre(0, 2 * kPieceBytes));
+}
+
+TEST_F(Profiles, OneThatArrivesAlteredIsNotUsed) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 300);
+  Put(*Connect(Quality::kHigh), tokens);
+  const auto flip = [](Bytes& bytes, size_t /*resumed_at*/) {
+    bytes.back() ^= 1;
+    return Status();
+  };
+  EXPECT_TRUE(
+      Fails(Get(*ConnectReader(Quality::kHigh, {.fetched_profile = flip}), tokens).reason, Code::kDamaged, "hash"));
+}
+
+TEST_F(Profiles, AReadersCachedCopyIsCheckedAndReplaced) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 40);
+  Put(*Connect(Quality::kHigh), tokens);
+  ClientOptions options = Options(Quality::kHigh);
+  const std::filesystem::path original = std::exchange(options.profile, {});
+  options.profile_cache = folder.path() / "cache";
+  ExpectHit(*Must(Client::Connect(options)), tokens, 40);
+  const std::filesystem::path cached = std::filesystem::directory_iterator(options.profile_cache)->path();
+
+  model.SetTensor<float>("high.step", {1}, {5});
+  std::ofstream(cached) << AsText(SafetensorsOf(model.tensors(), ToyModel::kCheckpoint));
+  ExpectHit(*Must(Client::Connect(options)), tokens, 40);
+  EXPECT_EQ(Must(ReadProfile(cached)).profile->hash(), Must(ReadProfile(original)).profile->hash());
+}
+
+TEST_F(Profiles, OneMovesOnceAndTwoCanServeOnePrompt) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 600);
+  const auto old_writer = Connect(Quality::kHigh);
+  Put(*old_writer, Branch(tokens, 100, 100));
+  Put(*old_writer, Branch(tokens, 300, 300));
+  EXPECT_EQ(node->metrics().abandoned_writes.Value(), 0);  // A second upload would have been discarded.
+
+  model.SetTensor<float>("high.step", {1}, {0.07F});
+  std::ofstream(Options(Quality::kHigh).profile) << AsText(SafetensorsOf(model.tensors(), ToyModel::kCheckpoint));
+  Put(*Connect(Quality::kHigh), tokens);
+  ExpectHit(*ConnectReader(Quality::kHigh), tokens, 600);
+  ExpectHit(*old_writer, tokens, 600);
+}
+
+}  // namespace
+}  // namespace kvtrie::test

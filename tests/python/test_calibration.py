@@ -1,0 +1,159 @@
+"""`kvtrie calibrate` on a small random model."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors import safe_open
+from support import prompt
+from transformers import AutoTokenizer
+
+from kvtrie import _native
+from kvtrie.calibration.command import run
+from kvtrie.calibration.procedure import PROMISES, round_trip
+from kvtrie.calibration.runner import Runner, Sample
+from kvtrie.calibration.scoring import Bound, Scorer
+from kvtrie.calibration.search import find_step
+from kvtrie.calibration.statistics import group_layers
+from kvtrie.calibration.text import read_pieces, text_files
+from kvtrie.calibration.tuning import frequencies_of
+from kvtrie.calibration.turboquant import quantise_rows, quantise_vectors
+from kvtrie.calibration.windows import WindowShape, draw_split
+from kvtrie.node_process import PROGRAM
+from kvtrie.transformers import connect
+from kvtrie.transformers.layout import Layer, Layout, Rope
+
+
+@pytest.fixture
+def read(model_folder):
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    return lambda path: list(read_pieces(text_files(path), tokenizer))
+
+
+@torch.no_grad()
+def test_each_quality_keeps_its_promise_on_new_text(model, profile):
+    runner = Runner(model)
+    windows = [prompt(768, seed=100 + seed) for seed in range(16)]
+    scorer = Scorer(runner, [Sample(tokens, runner.prefill(tokens[:640])) for tokens in windows])
+    codec = _native.LocalCodec(runner.geometry, profile.read_bytes())
+    for quality, (bits, cap) in PROMISES.items():
+        ours = scorer(lambda sample, quality=quality: round_trip(runner, codec, quality, sample)[0], quality).mean(1)
+        theirs = scorer(lambda sample, bits=bits: quantise_rows(runner, sample.rows, bits), "TurboQuant").mean(1)
+        assert 0.3 < float((ours / theirs.clamp(max=cap)).max()) < 1.05
+
+
+def test_with_no_text_the_command_samples_its_own(model_folder, model, tmp_path):
+    output = tmp_path / "sampled.kvprofile"
+    command = [PROGRAM, "calibrate", model_folder, "--output", output, "--max-tokens", "10000"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Sampling text: 100%" in finished.stderr
+    assert "medium" in finished.stdout
+    with safe_open(output, "pt") as file:
+        assert json.loads(file.metadata()["notes"])["held_out"]["high"]["ratio"] > 2
+    connect("127.0.0.1:1", model, "high", output)
+
+
+def test_too_little_text_is_refused_and_an_old_profile_survives(model_folder, tmp_path):
+    text, output = tmp_path / "short.txt", tmp_path / "old.kvprofile"
+    text.write_text("w1 w2 w3 " * 1000)
+    output.write_text("old")
+    command = [PROGRAM, "calibrate", model_folder, "--text", text, "--output", output]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 1
+    assert "too little calibration text: the text fills 3 windows of 768 tokens" in finished.stderr
+    assert "Traceback" not in finished.stderr
+    assert output.read_text() == "old"
+
+
+def test_other_bad_arguments_name_their_cause(model_folder, text_file, tmp_path):
+    good = {"name": str(model_folder), "text": text_file, "output": tmp_path / "p", "device": None, "max_tokens": None}
+    for change, cause in [
+        ({"name": str(tmp_path)}, "cannot load the model"),
+        ({"text": tmp_path / "absent.txt"}, "does not exist"),
+        ({"text": tmp_path}, "holds no .txt or .jsonl"),
+        ({"text": model_folder / "config.json"}, "is not a .txt or .jsonl"),
+        ({"output": tmp_path / "absent" / "p"}, "cannot write the profile"),
+        ({"device": "abacus"}, "device abacus"),
+        ({"max_tokens": 100}, "too little calibration text: --max-tokens"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            run(**good | change)
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_as_people_save_it_reads_the_same(read, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "a.TXT").write_bytes("\ufeffone\r\ntwó\r\n\r\n".encode())
+    (tmp_path / "._a.txt").write_bytes(b"\xff\x00")
+    (tmp_path / "ignored.md").write_text("no")
+    chat = [{"Role": "User", "content": [{"type": "text", "text": "hi"}]}, {"role": "assistant", "content": None}]
+    lines = ['\ufeff{"Text": "a\u2028b"}', "", "  ", json.dumps({"messages": chat}), '{"text": ""}']
+    (tmp_path / "deep" / "b.Jsonl").write_bytes("\r\n".join(lines).encode())
+    assert read(tmp_path) == ["one\ntwó", "a\u2028b", "user: hi\nassistant:"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b'{"text": "a"}\n\n{"text": ', "line 3: it is not JSON"),
+        (b'{"body": "a"}', 'line 1: it needs a "text" string or a "messages" list'),
+        (b'["a"]', "line 1: it needs"),
+        (b'{"messages": ["a"]}', "line 1: each message needs"),
+        (b'{"text": "a", "TEXT": "b"}', "more than one spelling"),
+        (b'{"text": "\\ud800"}', "line 1: .*surrogates"),
+        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named(read, tmp_path, contents, cause):
+    (tmp_path / "text.jsonl").write_bytes(contents)
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path / "text.jsonl")
+
+
+def test_a_long_text_is_sampled_evenly_with_nothing_held_out_fitted():
+    split = draw_split(([index] for index in range(100_000)), WindowShape(8, 2), 2000)
+    drawn = [window[0] for window in split.fitting + split.held_out]
+    assert (len(set(drawn)), len(split.held_out)) == (200, 32)
+    assert 40_000 < sum(drawn) / len(drawn) < 60_000
+
+
+@pytest.mark.parametrize(("bits", "error"), [(2, 0.1175), (3, 0.0345), (4, 0.0095)])
+def test_the_yardstick_has_the_gaussian_error(bits, error):
+    vectors = torch.randn(400, 512, generator=torch.Generator().manual_seed(1))
+    assert float((quantise_vectors(vectors, bits) - vectors).square().mean()) == pytest.approx(error, rel=0.04)
+
+
+def test_the_search_returns_only_a_step_that_it_saw_pass():
+    for first in (0.01, 1.0, 30.0):
+        assert 0.93 <= find_step(first, lambda step: step**1.2) ** 1.2 <= 1
+    assert find_step(1.0, lambda step: 1.1 + step) is None
+
+
+def test_noisy_scores_must_stay_further_below_the_bound():
+    bound = Bound(torch.ones(2, 4), cap=10)
+    assert bound.strain(torch.full((2, 4), 0.9)) == pytest.approx(0.9)
+    assert bound.strain(torch.tensor([[0.5] * 4, [0.6, 1.2, 0.7, 1.1]])) == pytest.approx(
+        0.9 + 2.353 * 0.1472, rel=0.01
+    )
+    assert Bound(torch.ones(2, 4), cap=0.45).strain(torch.full((2, 4), 0.9)) == pytest.approx(2)
+
+
+def test_tables_fill_their_slots_whatever_the_counts():
+    counts = torch.zeros(_native.TABLES, _native.LETTERS)
+    counts[0, _native.ZERO_LETTER], counts[1], counts[2, 5] = 1e9, 1e6, 1e4
+    tables = frequencies_of(counts)
+    assert tables.sum(1).tolist() == [_native.SLOTS] * _native.TABLES
+    assert tables[:, _native.ESCAPE_LETTER].min() == 1
+    assert tables[0, _native.ZERO_LETTER] == _native.SLOTS - 1
+
+
+def test_layers_are_grouped_up_to_a_width():
+    layers = tuple(Layer(1, width, 0, Rope()) for width in (5000, 2000, 2000, 97, 3999, 1))
+    groups = group_layers(Layout(torch.float32, layers, ()))
+    assert [(x.layer_end, x.columns.start, x.columns.stop) for x in groups] == [
+        (1, 0, 5000),
+        (3, 5000, 9000),
+        (5, 9000, 13096),
+        (6, 13096, 13097),
+    ]

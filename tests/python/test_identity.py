@@ -1,0 +1,145 @@
+"""Which models share KV, and which must not."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import prefill, prompt, tiny_config
+from transformers import AutoModelForCausalLM
+
+from kvtrie.transformers import connect
+from kvtrie.transformers.layout import probe
+
+VECTORS = Path(__file__).parents[1] / "common" / "key_vectors.json"
+TOKENS = prompt(40)
+
+PRINT_LINKS = """
+import json, sys
+from kvtrie import _native as n
+for v in json.load(open(sys.argv[1])):
+    geometry = n.Geometry(v["dtype"], [n.LayerGeometry(**layer) for layer in v["layers"]])
+    model = n.ModelIdentity(v["weights"], v["settings"], v["adapter"], geometry)
+    print(*n.links(model, v["quality"], v["salt"], v["tokens"]))
+"""
+
+
+def load(folder, **changes):
+    return AutoModelForCausalLM.from_pretrained(folder, **{"dtype": torch.float32} | changes)
+
+
+@pytest.fixture
+def stored(node, model):
+    """How much of a prompt that `model` has stored another model finds."""
+    connect(node.address, model).put(TOKENS, prefill(model, TOKENS))
+    return lambda other, **options: connect(node.address, other, **options).get(TOKENS).tokens
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_fresh_process_has_the_keys_that_cpp_is_tested_with(hash_seed):
+    command = [sys.executable, "-c", PRINT_LINKS, VECTORS]
+    printed = subprocess.check_output(command, env={"PYTHONHASHSEED": hash_seed}, text=True)
+    assert [line.split() for line in printed.splitlines()] == [x["links"] for x in json.loads(VECTORS.read_text())]
+
+
+def test_a_copy_of_the_checkpoint_elsewhere_hits(stored, model_folder, tmp_path):
+    assert stored(load(shutil.copytree(model_folder, tmp_path / "copy"), attn_implementation="eager")) == 40
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dtype": torch.bfloat16},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 20000.0}},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}},
+        {"rms_norm_eps": 0.01},
+        {"num_hidden_layers": 2},
+    ],
+)
+def test_the_same_checkpoint_loaded_another_way_misses(stored, model_folder, change):
+    assert stored(load(model_folder, **change)) == 0
+
+
+def test_another_quality_or_weights_id_misses(stored, model):
+    assert (stored(model), stored(model, quality="high"), stored(model, weights_id="step 2")) == (40, 0, 0)
+
+
+def test_two_models_under_one_name_share_nothing(node, model_folder, tmp_path, profile):
+    folder = shutil.copytree(model_folder, tmp_path / "served")
+    first = load(folder)
+    connect(node.address, first).put(TOKENS, prefill(first, TOKENS))
+    AutoModelForCausalLM.from_config(tiny_config()).to(torch.bfloat16).save_pretrained(folder)
+    second = load(folder)
+    assert connect(node.address, second).get(TOKENS).tokens == 0
+    with pytest.raises(ValueError, match="profile is for another checkpoint"):
+        connect(node.address, second, "high", profile)
+
+    # The first model is still loaded, while its folder now holds the second.
+    other = prompt(40, seed=1)
+    connect(node.address, first).put(other, prefill(first, other))
+    assert connect(node.address, second).get(other).tokens == 0
+
+
+def test_models_with_no_files_are_told_apart_by_their_parameters(node):
+    one, other = (AutoModelForCausalLM.from_config(tiny_config()) for _ in range(2))
+    connect(node.address, one).put(TOKENS, prefill(one, TOKENS))
+    assert [connect(node.address, model).get(TOKENS).tokens for model in (one, other)] == [40, 0]
+
+
+def test_nothing_old_is_served_after_a_live_update(node, stored, model, caplog):
+    earlier = connect(node.address, model)
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight[17, 3] += 1
+    assert (earlier.get(TOKENS).tokens, earlier.put(TOKENS, prefill(model, TOKENS)).reason) == (0, "stale")
+    assert "weights have changed" in caplog.text
+    assert (stored(model), stored(model, weights_id="step 2")) == (0, 0)
+
+
+def test_an_adapter_needs_a_name(stored, model):
+    model.peft_config = {"default": object()}
+    with pytest.raises(ValueError, match="adapter: pass a weights_id"):
+        stored(model)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {
+            "rope_type": "longrope",
+            "factor": 2.0,
+            "short_factor": [1.0] * 12,
+            "long_factor": [2.0] * 12,
+            "original_max_position_embeddings": 384,
+        },
+    ],
+)
+def test_a_position_scheme_that_depends_on_length_is_refused(model_folder, rope):
+    with pytest.raises(ValueError, match=f"{rope['rope_type']} RoPE.*unsafe to reuse"):
+        connect("127.0.0.1:1", load(model_folder, rope_parameters=rope | {"rope_theta": 10000.0}))
+
+
+def test_a_sliding_window_is_refused():
+    model = AutoModelForCausalLM.from_config(tiny_config(transformers.MistralConfig, sliding_window=32))
+    with pytest.raises(ValueError, match="only full attention"):
+        connect("127.0.0.1:1", model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("config", "pairs", "neighbours"),
+    [
+        (tiny_config(), 12, False),
+        (tiny_config(transformers.CohereConfig), 12, True),
+        (tiny_config(transformers.GPTNeoXConfig), 3, False),
+        (transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=300), 0, False),
+    ],
+)
+def test_the_probe_finds_each_layers_rotation(config, pairs, neighbours, dtype):
+    torch.manual_seed(0)
+    layout = probe(AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
+    assert {(len(layer.rope.frequencies), layer.rope.neighbours) for layer in layout.layers} == {(pairs, neighbours)}

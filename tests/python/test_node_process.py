@@ -1,0 +1,152 @@
+"""`kvtrie serve` as a process, among processes that die."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+from support import prefill, prompt, same_bits, series, values
+
+from kvtrie import _native
+from kvtrie.node_process import PROGRAM, NodeProcess
+from kvtrie.transformers import connect
+
+# One segment of 64 MiB, in 64 frames.
+WRITER = """
+import sys, numpy as np
+from kvtrie import _native as n
+geometry = n.Geometry("float32", [n.LayerGeometry(8, 64, 64, [], False, 1.0)] * 64)
+client = n.Client(n.ClientOptions(sys.argv[1], n.ModelIdentity("w", "", "", geometry), "exact", None))
+plane, tokens = np.ones((8, 256, 64), np.float32), list(range(256))
+print(client.lookup(tokens, "", 60).tokens, flush=True)
+print(client.put(tokens, "", [(plane, plane)] * 64, n.Provenance("exact", 0), 60).tokens)
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Relay:
+    """Passes one connection on to a node, until the client has sent `limit` bytes."""
+
+    def __init__(self):
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.listener.settimeout(60)
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+
+    def pass_on(self, address, limit):
+        host, port = address.split(":")
+        self.client, self.node = self.listener.accept()[0], socket.create_connection((host, int(port)))
+        while limit > 0:
+            readable = select.select([self.client, self.node], [], [], 60)[0]
+            assert readable
+            for source in readable:
+                data = source.recv(1 << 16)
+                assert data
+                (self.node if source is self.client else self.client).sendall(data)
+                limit -= len(data) if source is self.client else 0
+
+    def close(self):
+        for open_socket in (self.listener, self.client, self.node):
+            open_socket.close()
+
+
+def test_a_writer_killed_halfway_leaves_nothing(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        metrics = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def gauge(name):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics") as reply:
+            return series(reply.read().decode(), name)
+
+    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics) as node:
+        relay = Relay()
+        with subprocess.Popen([sys.executable, "-c", WRITER, relay.address], stdout=subprocess.DEVNULL) as writer:
+            relay.pass_on(node.address, 32 << 20)
+            wait_until(lambda: gauge("kvtrie_stored_bytes") > 16 << 20)
+            writer.kill()
+        relay.close()
+
+        wait_until(lambda: gauge("kvtrie_stored_bytes") == gauge("kvtrie_memory_bytes") == 0)
+        assert gauge("kvtrie_abandoned_writes_total") == 1
+        for found_before in (b"0", b"256"):
+            printed = subprocess.check_output([sys.executable, "-c", WRITER, node.address])
+            assert printed.split() == [found_before, b"256"]
+
+
+def test_sigterm_stops_a_node_cleanly_and_it_keeps_its_contents(tmp_path, model):
+    tokens = prompt(600)
+    cache = prefill(model, tokens)
+    with NodeProcess("--data-dir", tmp_path, "--memory", "16MiB", "--disk", "1gb") as node:
+        store = connect(node.address, model)
+        store.put(tokens, cache)
+        assert node.stop() == 0
+    with NodeProcess("--data-dir", tmp_path, listen=node.address):
+        assert same_bits(values(store.get(tokens).cache), values(cache))
+
+
+def test_a_crash_keeps_what_had_reached_the_disk(tmp_path, model):
+    tokens = prompt(200)
+    cache = prefill(model, tokens)
+    with NodeProcess("--data-dir", tmp_path) as node:
+        store = connect(node.address, model)
+        store.put(tokens, cache)
+        # The node flushes by itself; the manifest names a file once that is complete.
+        database = tmp_path / "rocksdb"
+        manifest = max(database.glob("MANIFEST-*"))
+        size = manifest.stat().st_size
+        wait_until(lambda: any(database.glob("*.blob")) and manifest.stat().st_size > size)
+        node.process.kill()
+    with NodeProcess("--data-dir", tmp_path, listen=node.address):
+        assert same_bits(values(store.get(tokens).cache), values(cache))
+
+
+def test_a_frozen_node_costs_a_miss_and_not_a_hang(node, model):
+    tokens = prompt(40)
+    cache, store = prefill(model, tokens), connect(node.address, model, timeout=1)
+    wait_until(lambda: store.put(tokens, cache).tokens == 40)
+    node.process.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(node.process.pid, os.WUNTRACED)
+        assert (store.get(tokens).reason, store.put(tokens, cache).reason) == ("deadline_exceeded",) * 2
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: store.get(tokens).tokens == 40)
+
+
+def test_a_folder_in_use_is_refused(node, tmp_path):
+    with pytest.raises(OSError, match="in use by another node"):
+        NodeProcess("--data-dir", tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--listen", "7420"], "HOST:PORT"),
+        (["--memory", "lots"], "--memory"),
+        (["--memory", "-1GiB"], "--memory"),
+        (["--memory", "1KiB"], "--memory must be at least 4MiB"),
+        (["--disk", "1GiB"], "requires --data-dir"),
+    ],
+)
+def test_a_bad_flag_stops_the_node_and_is_named(arguments, cause):
+    finished = subprocess.run([PROGRAM, "serve", *arguments], capture_output=True, text=True, timeout=60, check=False)
+    assert finished.returncode != 0
+    assert cause in finished.stderr
+
+
+def test_the_extension_exports_one_symbol_and_does_not_link_rocksdb():
+    exported = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", _native.__file__])
+    assert exported.split() == [b"PyInit__native"]
+    libraries = subprocess.check_output(["ldd", _native.__file__])
+    assert b"grpc" in libraries
+    assert b"rocksdb" not in libraries

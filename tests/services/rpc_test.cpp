@@ -1,0 +1,143 @@
+// The node's gRPC surface, through raw stubs.
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+
+#include <future>
+
+#include "common/net/wire.h"
+#include "kvtrie/v1/cache.grpc.pb.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+class Rpc : public Rig {
+ protected:
+  Rpc()
+      : channel(grpc::CreateChannel(settings.listen, grpc::InsecureChannelCredentials())),
+        stub(v1::CacheService::NewStub(channel)) {}
+
+  // One request and one reply, as bytes, for services whose messages we do not compile.
+  std::string Call(const std::string& method, const std::string& request) {
+    const grpc::Slice slice(request);
+    const grpc::ByteBuffer bytes(&slice, 1);
+    grpc::ByteBuffer reply;
+    grpc::ClientContext context;
+    std::promise<grpc::Status> done;
+    grpc::GenericStub(channel).UnaryCall(&context, method, {}, &bytes, &reply,
+                                         [&done](const grpc::Status& status) { done.set_value(status); });
+    Must(FromWire(done.get_future().get()));
+    grpc::Slice whole;
+    Must(FromWire(reply.DumpToSingleSlice(&whole)));
+    return {whole.begin(), whole.end()};
+  }
+
+  Status Send(const std::vector<v1::PutRequest>& messages) {
+    grpc::ClientContext context;
+    v1::PutResponse response;
+    const auto writer = stub->Put(&context, &response);
+    for (const v1::PutRequest& message : messages) writer->Write(message);
+    writer->WritesDone();
+    return FromWire(writer->Finish());
+  }
+
+  // The first of the two frames of a segment, and the second.
+  static v1::PutRequest First() {
+    const KeyChain keys = Must(KeyChain::Make({}, ToyModel::Text(1, 20)));
+    v1::PutRequest message = Second();
+    ToWire(SegmentKey{BlockPath::To(keys, 20), 0, keys.At(0), {0, 2, 0, 1}, std::nullopt}, *message.mutable_segment());
+    ToWire(Part{0, 1, 0, 1}, *message.mutable_frame()->mutable_part());
+    return message;
+  }
+
+  static v1::PutRequest Second() {
+    v1::PutRequest message;
+    ToWire(Part{1, 2, 0, 1}, *message.mutable_frame()->mutable_part());
+    message.mutable_frame()->set_size(5);
+    message.set_data("frame");
+    return message;
+  }
+
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<v1::CacheService::Stub> stub;
+};
+
+TEST_F(Rpc, HealthAndReflectionAnswer) {
+  const std::string serving = "\x08\x01";
+  EXPECT_EQ(Call("/grpc.health.v1.Health/Check", ""), serving);
+  EXPECT_EQ(Call("/grpc.health.v1.Health/Check", "\x0A\x16kvtrie.v1.CacheService"), serving);
+  const std::string list_services = "\x3A\x01*";
+  EXPECT_THAT(Call("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", list_services),
+              testing::HasSubstr("kvtrie.v1.CacheService"));
+}
+
+TEST_F(Rpc, AMalformedPutGetsItsCauseAndLeavesNothing) {
+  const auto first_with = [](const std::function<void(v1::PutRequest&)>& change) {
+    v1::PutRequest message = First();
+    change(message);
+    return std::vector{message, Second()};
+  };
+  using Request = v1::PutRequest;
+  const std::vector<std::pair<std::vector<Request>, std::string>> cases = {
+      {{First()}, "do not cover"},
+      {{First(), First()}, "do not cover"},
+      {{Second()}, "outside a segment"},
+      {first_with([](Request& request) { request.set_data("fra"); }), "inside another frame"},
+      {first_with([](Request& request) { request.set_data("frames"); }), "more bytes"},
+      {first_with([](Request& request) { request.mutable_frame()->set_size(kMaxFrameBytes + 1); }),
+       "limit of 1073741824"},
+      {first_with([](Request& request) { request.mutable_frame()->mutable_part()->set_layer_end(3); }),
+       "outside its segment"},
+      {first_with([](Request& request) { request.mutable_segment()->set_layers(kMaxLayers + 1); }), "1 to 512 layers"},
+      {first_with([](Request& request) { request.mutable_segment()->set_begin(20); }), "outside its path"},
+      {first_with([](Request& request) { request.mutable_segment()->set_parent("short"); }), "5 bytes"},
+      {first_with([](Request& request) { request.mutable_segment()->mutable_path()->set_end(40); }), "3 links"},
+      {first_with([](Request& request) { request.mutable_segment()->mutable_path()->set_end(300); }),
+       "not the start of a block"},
+  };
+  for (const auto& [messages, cause] : cases) EXPECT_TRUE(Fails(Send(messages), Code::kInvalidArgument, cause));
+  EXPECT_TRUE(
+      Fails(Send(first_with([](Request& request) { request.mutable_segment()->set_profile(std::string(32, 'p')); })),
+            Code::kNotFound, "profile"));
+  EXPECT_EQ(node->metrics().stored_bytes.Value(), 0);
+
+  EXPECT_TRUE(Send({First(), Second()}).ok());
+  EXPECT_EQ(node->metrics().entries.Value(), 1);
+}
+
+TEST_F(Rpc, ASegmentIsInvisibleUntilItsLastPartArrives) {
+  v1::LookupRequest lookup;
+  *lookup.add_blocks() = First().segment().path();
+  const auto stored = [&] {
+    grpc::ClientContext context;
+    v1::LookupResponse response;
+    Must(FromWire(stub->Lookup(&context, lookup, &response)));
+    return response.blocks(0).end();
+  };
+  grpc::ClientContext context;
+  v1::PutResponse response;
+  const auto slow = stub->Put(&context, &response);
+  slow->Write(First());
+  for (const Deadline deadline = Soon(); node->metrics().stored_bytes.Value() == 0;) ASSERT_FALSE(Passed(deadline));
+  EXPECT_EQ(stored(), 0);
+
+  // A second writer overtakes the first, whose segment is then discarded.
+  Must(Send({First(), Second()}));
+  EXPECT_EQ(stored(), 20);
+  const double bytes_of_both = node->metrics().stored_bytes.Value();
+  slow->Write(Second());
+  slow->WritesDone();
+  Must(FromWire(slow->Finish()));
+  EXPECT_EQ(response.conflicts(), 1);
+  EXPECT_LT(node->metrics().stored_bytes.Value(), bytes_of_both);
+}
+
+TEST_F(Rpc, AProfileMustHaveTheHashThatItIsStoredUnder) {
+  EXPECT_TRUE(Fails(Wire()->PutProfile({1}, AsBytes("contents"), Soon()), Code::kDamaged, "hash"));
+  Bytes bytes;
+  EXPECT_TRUE(Fails(Wire()->FetchProfile({1}, bytes, Soon()), Code::kNotFound, "profile 0100"));
+  EXPECT_EQ(node->metrics().stored_bytes.Value(), 0);
+}
+
+}  // namespace
+}  // namespace kvtrie::test

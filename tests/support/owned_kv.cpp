@@ -1,0 +1,137 @@
+#include "tests/support/owned_kv.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "tests/support/random.h"
+
+namespace kvtrie::test {
+namespace {
+
+constexpr uint32_t kPageTokens = 12;
+
+Rope RopeOf(size_t pairs, RopePairing pairing) {
+  Rope rope = {.frequencies = std::vector<float>(pairs), .pairing = pairing};
+  for (size_t pair = 0; pair < pairs; ++pair) rope.frequencies[pair] = std::pow(0.7F, static_cast<float>(pair));
+  return rope;
+}
+
+}  // namespace
+
+Geometry AwkwardGeometry(DType dtype) {
+  return {dtype,
+          {{2, 64, 32, RopeOf(32, RopePairing::kSplitHalves)},
+           {1, 45, 19, RopeOf(19, RopePairing::kNeighbours)},
+           {3, 7, 5, {}},
+           {1, 40, 0, RopeOf(17, RopePairing::kSplitHalves)}}};
+}
+
+OwnedKv::OwnedKv(Geometry geometry, uint32_t tokens, Layout layout)
+    : geometry_(std::move(geometry)), view_{.dtype = geometry_.dtype, .tokens = tokens} {
+  const bool paged = layout != Layout::kHeadsFirst;
+  const int64_t page_tokens = paged ? kPageTokens : tokens;
+  if (paged) {
+    view_.page_tokens = kPageTokens;
+    view_.pages.resize((tokens + kPageTokens - 1) / kPageTokens);
+    std::iota(view_.pages.begin(), view_.pages.end(), 0U);
+    std::shuffle(view_.pages.begin(), view_.pages.end(), Random(tokens).engine());
+  }
+  const auto add_plane = [&](int64_t heads, int64_t dim, bool transposed) {
+    Plane plane = {.token_stride = dim, .head_stride = page_tokens * dim, .page_stride = heads * page_tokens * dim};
+    if (transposed) {
+      plane.token_stride = 1;
+      plane.dim_stride = page_tokens;
+    } else if (layout == Layout::kPaged) {
+      plane.token_stride = heads * dim;
+      plane.head_stride = dim;
+    }
+    const size_t elements = static_cast<size_t>(plane.page_stride) * (paged ? view_.pages.size() : 1);
+    plane.data = memory_.emplace_back(elements * ElementBytes(view_.dtype), kUntouched).data();
+    return plane;
+  };
+  for (const LayerGeometry& layer : geometry_.layers) {
+    view_.layers.push_back({add_plane(layer.heads, layer.key_dim, layout == Layout::kPagedKeysTransposed),
+                            add_plane(layer.heads, layer.value_dim, false)});
+  }
+}
+
+KvView OwnedKv::First(uint32_t tokens) const {
+  KvView view = view_;
+  view.tokens = tokens;
+  return view;
+}
+
+std::vector<float> OwnedKv::Row(uint32_t token) const {
+  std::vector<float> row;
+  const Bytes bits = Bits({token, token + 1});
+  for (FieldReader reader(bits); !reader.rest().empty();) {
+    if (view_.dtype == DType::kFloat32) {
+      row.push_back(reader.Read<float>());
+    } else {
+      row.push_back((view_.dtype == DType::kBFloat16 ? BFloat16ToFloat : Float16ToFloat)(reader.Read<uint16_t>()));
+    }
+  }
+  return row;
+}
+
+void OwnedKv::SetRow(uint32_t token, const std::vector<float>& row) {
+  Bytes bits;
+  for (const float value : row) {
+    if (view_.dtype == DType::kFloat32) {
+      AppendField(bits, value);
+    } else {
+      AppendField(bits, (view_.dtype == DType::kBFloat16 ? FloatToBFloat16 : FloatToFloat16)(value));
+    }
+  }
+  SetBits(token, bits);
+}
+
+Bytes OwnedKv::Bits(TokenRange range) const {
+  Bytes bits;
+  for (uint32_t token = range.begin; token < range.end; ++token) {
+    ForEachElement(token, [&](const uint8_t* element) { AppendBytes(bits, {element, ElementBytes(view_.dtype)}); });
+  }
+  return bits;
+}
+
+void OwnedKv::SetBits(uint32_t token, ByteSpan row) {
+  FieldReader reader(row);
+  ForEachElement(token, [&](uint8_t* element) { std::ranges::copy(reader.Take(ElementBytes(view_.dtype)), element); });
+}
+
+bool OwnedKv::Untouched(TokenRange range) const {
+  return std::ranges::all_of(Bits(range), [](uint8_t byte) { return byte == kUntouched; });
+}
+
+void OwnedKv::ForEachElement(uint32_t token, const std::function<void(uint8_t*)>& visit) const {
+  const int64_t page = view_.pages.empty() ? 0 : view_.pages[token / kPageTokens];
+  const int64_t slot = view_.pages.empty() ? token : token % kPageTokens;
+  const auto size = static_cast<int64_t>(ElementBytes(view_.dtype));
+  for (size_t index = 0; index < view_.layers.size(); ++index) {
+    const LayerGeometry& layer = geometry_.layers[index];
+    for (const auto& [plane, dims] :
+         {std::pair(view_.layers[index].keys, layer.key_dim), {view_.layers[index].values, layer.value_dim}}) {
+      for (int64_t head = 0; head < layer.heads; ++head) {
+        const int64_t start = page * plane.page_stride + slot * plane.token_stride + head * plane.head_stride;
+        for (int64_t dim = 0; dim < dims; ++dim)
+          visit(static_cast<uint8_t*>(plane.data) + size * (start + dim * plane.dim_stride));
+      }
+    }
+  }
+}
+
+float LargestError(const OwnedKv& one, const OwnedKv& other, TokenRange range) {
+  float largest = 0;
+  for (uint32_t token = range.begin; token < range.end; ++token) {
+    const std::vector<float> left = one.Row(token);
+    const std::vector<float> right = other.Row(token);
+    for (size_t column = 0; column < left.size(); ++column) {
+      const float error = std::abs(left[column] - right[column]);
+      largest = std::isnan(error) ? INFINITY : std::max(largest, error);
+    }
+  }
+  return largest;
+}
+
+}  // namespace kvtrie::test

@@ -1,0 +1,72 @@
+// A real node on loopback, with RocksDB in a temporary folder, and clients of the toy model.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "client/api/client.h"
+#include "client/transport/transport.h"
+#include "services/rpc/node.h"
+#include "tests/support/checks.h"
+#include "tests/support/folder.h"
+#include "tests/support/toy_model.h"
+
+namespace kvtrie::test {
+
+inline Deadline Soon() { return After(std::chrono::seconds(60)); }
+
+// Hooks into the traffic between a client and the node.
+struct Meddling {
+  std::function<void()> after_lookup;
+  std::function<void(std::vector<FetchedFrame>&)> fetched;  // May change, drop or reorder the frames.
+  std::function<Status(Bytes& so_far, size_t resumed_at)> fetched_profile;
+};
+
+// KV that a get has loaded.
+struct Loaded : Outcome {
+  OwnedKv kv;
+};
+
+Bytes SafetensorsOf(const TensorMap& tensors, const std::string& checkpoint, const std::string& version = "1");
+
+// The value of a client's series, summed over the children that have `label_value`, if one is given.
+double CounterValue(const Client& client, const std::string& name, const std::string& label_value = "");
+
+class Rig : public testing::Test {
+ protected:
+  Rig();
+
+  // Starts the node, or starts it again on the same port and folder.
+  void StartNode();
+  void StopNode() { node.reset(); }
+
+  // For a lossy quality it is a writer's, with the toy profile.
+  ClientOptions Options(Quality quality = Quality::kExact);
+  std::unique_ptr<Client> Connect(Quality quality = Quality::kExact) { return Must(Client::Connect(Options(quality))); }
+  std::unique_ptr<Client> ConnectReader(Quality quality, Meddling meddling = {});
+  std::unique_ptr<Transport> Wire() const;
+
+  Outcome Put(Client& client, const std::vector<Token>& tokens);
+  static Outcome Put(Client& client, const std::vector<Token>& tokens, const OwnedKv& kv, Provenance provenance = {});
+  Loaded Get(Client& client, const std::vector<Token>& tokens, Layout layout = Layout::kHeadsFirst);
+  static uint32_t Stored(Client& client, const std::vector<Token>& tokens);
+
+  // Gets the prompt, and checks that the hit has this length and is the model's KV, bit for bit or within the quality.
+  void ExpectHit(Client& client, const std::vector<Token>& tokens, uint32_t length);
+
+  std::string Log();
+
+  ToyModel model;
+  TemporaryFolder folder;
+  NodeSettings settings;
+  std::unique_ptr<Node> node;
+
+ private:
+  std::mutex log_mutex_;
+  std::string log_;
+};
+
+// `tokens` up to `shared`, then other tokens up to `length`.
+std::vector<Token> Branch(std::vector<Token> tokens, size_t shared, size_t length, uint32_t seed = 99);
+
+}  // namespace kvtrie::test
