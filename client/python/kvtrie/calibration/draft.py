@@ -20,7 +20,7 @@ _SENT_ABOVE = 0.3
 
 
 def columns_by_level(deviation: torch.Tensor, step: float) -> list[int]:
-    """How many columns a token sends at each level. Levels that no position gets send no more than the finest that one does."""
+    """How many columns a token sends at each level. Unused levels add none, which keeps the matrices small."""
     finest = _native.STEP_SIXTEENTHS[max(HEAD_LEVELS + TAIL_LEVELS)]
     steps = [step * max(sixteenths, finest) / _native.STEP_SIXTEENTHS[0] for sixteenths in _native.STEP_SIXTEENTHS]
     counts = [int((deviation > _SENT_ABOVE * own_step).sum()) for own_step in steps]

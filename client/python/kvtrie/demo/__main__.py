@@ -90,7 +90,7 @@ def _report(number: int, question: str, written: engine.Prefilled, read: engine.
         "Prompt": f"{written.tokens:,} tokens, of which the decoder fetched {read.hit_tokens:,}",
         "Reused": f"{written.already_stored:,} tokens were stored already, so neither computed nor sent",
         "Sent": sent,
-        "First token": f"{cached * 1000:,.0f} ms, against {uncached * 1000:,.0f} ms recomputing (ratio {uncached / cached:.1f}x)",
+        "First token": f"{cached:.3f} s, against {uncached:.3f} s recomputing (ratio {uncached / cached:.1f}x)",
     }
     print(f"\nQuestion {number}: {question}")
     for label, text in rows.items():

@@ -100,7 +100,7 @@ def _load(job: Job) -> tuple[Any, Any, list[list[int]]]:
     needed, positions = max(map(len, prompts)) + _ANSWER_TOKENS, getattr(model.config, "max_position_embeddings", None)
     if positions and needed > positions:
         raise ValueError(
-            f"the prompt and its answer need {needed} tokens, and {job.model} takes {positions}: pass a shorter --prompt"
+            f"prompt and answer need {needed} tokens, and {job.model} takes {positions}: pass a shorter --prompt"
         )
     return model, tokenizer, prompts
 

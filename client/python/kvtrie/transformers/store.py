@@ -126,7 +126,7 @@ def connect(
         codec: "raw" or "predictive", in place of the one that the quality implies.
         transport: "auto" or "grpc".
         near_duplicates: not available in this release.
-        weights_id: a name for weights that were updated in place or carry an adapter. It joins their digest in the keys.
+        weights_id: a name for weights that were updated in place or carry an adapter, to join their digest.
         timeout: the seconds that one `put` or `get` may take.
     """
     if transport not in ("auto", "grpc"):
