@@ -82,6 +82,9 @@ class Backend {
   virtual void Dequantise(const CoefficientPlan& plan, MatrixView<const int16_t> symbols,
                           MatrixView<int16_t> quarters) const = 0;
 
+  // out = quarters >> kRefinementBits, rounded half up. Both have kRefinedColumns columns.
+  virtual void Shrink(MatrixView<const int16_t> quarters, MatrixView<int16_t> out) const = 0;
+
   // out[r] = the sum over c of weights[c] * symbols(r, c)^2. The columns are a multiple of rans::kLanes.
   virtual void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) const = 0;
 

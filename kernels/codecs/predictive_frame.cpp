@@ -13,7 +13,7 @@ struct Workspace {
   MatrixBuffer<int16_t> residuals;
   MatrixBuffer<int32_t> sums;
   MatrixBuffer<int16_t> symbols;
-  MatrixBuffer<int16_t> quarters;
+  MatrixBuffer<int16_t> factors;
 };
 
 Workspace& ThreadWorkspace() {
@@ -87,7 +87,7 @@ Status Frame::Analyse() {
   }
   for (size_t row = 0; row < kv_.rows(); ++row) row_scale_[row] /= QuarterStep(row);
   coefficients_ = {sums, row_scale_.data(), model_->analysis.scale.data()};
-  if (!backend_->Quantise(plan(), coefficients_, symbols_, quarters_)) {
+  if (!backend_->Quantise(plan(), coefficients_, symbols_, quarters())) {
     return Invalid("the KV lies far outside what the profile was calibrated on");
   }
   for (const Run& run : runs_) ClassifyEnergy(run);
@@ -124,11 +124,13 @@ Status Frame::ReadStream(ByteSpan bytes, uint32_t stored_tokens) {
 Status Frame::Synthesise() {
   const Result<Prediction> prediction = Predict();
   KVTRIE_RETURN_IF_ERROR(prediction.status());
-  backend_->Dequantise(plan(), symbols_, quarters_);
+  backend_->Dequantise(plan(), symbols_, quarters());
+  backend_->Shrink(quarters().FirstColumns(kRefinedColumns), factors_.FirstColumns(kRefinedColumns));
   const MatrixView<int32_t> sums = ThreadWorkspace().sums.Shape(kv_.rows(), kv_.width());
   for (const Run& run : runs_) {
-    backend_->Multiply(quarters_.Rows(run.first, run.count).FirstColumns(run.columns),
-                       model_->synthesis.weights.Rows(0, run.columns), sums.Rows(run.first, run.count));
+    const size_t inner = kRefinedColumns + run.columns;
+    backend_->Multiply(factors_.Rows(run.first, run.count).FirstColumns(inner),
+                       model_->synthesis.weights.Rows(0, inner), sums.Rows(run.first, run.count));
   }
   for (size_t row = 0; row < kv_.rows(); ++row) row_scale_[row] = QuarterStep(row);
   backend_->ScatterRows({sums, row_scale_.data(), model_->synthesis.scale.data()}, *prediction, kv_);
@@ -148,7 +150,7 @@ void Frame::PlanTokens() {
     widest = std::max<size_t>(widest, plan.columns);
   }
   symbols_ = ThreadWorkspace().symbols.Shape(kv_.rows(), widest);
-  quarters_ = ThreadWorkspace().quarters.Shape(kv_.rows(), widest);
+  factors_ = ThreadWorkspace().factors.Shape(kv_.rows(), kRefinedColumns + widest);
 }
 
 // About half of a block's tokens are repeats, and those reuse the row of their match.

@@ -57,6 +57,7 @@ class Frame {
   void ClassifyEnergy(const Run& run);
   void AppendSymbolRows(std::vector<rans::Row>& rows) const;
   [[nodiscard]] float QuarterStep(size_t row) const;
+  [[nodiscard]] MatrixView<int16_t> quarters() const { return factors_.ColumnsFrom(kRefinedColumns); }
 
   const Backend* backend_;
   const Profile* profile_;
@@ -74,7 +75,7 @@ class Frame {
   std::vector<uint32_t> row_of_token_;
   std::vector<float> row_scale_;
   MatrixView<int16_t> symbols_;
-  MatrixView<int16_t> quarters_;
+  MatrixView<int16_t> factors_;  // What the synthesis multiplies: the refinements, then the quarters.
   ScaledSums coefficients_;
 };
 

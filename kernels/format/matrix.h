@@ -17,6 +17,8 @@ struct MatrixView {
   [[nodiscard]] MatrixView Rows(size_t first, size_t count) const { return {Row(first), count, columns, stride}; }
   [[nodiscard]] MatrixView FirstColumns(size_t count) const { return {data, rows, count, stride}; }
 
+  [[nodiscard]] MatrixView ColumnsFrom(size_t first) const { return {data + first, rows, columns - first, stride}; }
+
   operator MatrixView<const T>() const { return {data, rows, columns, stride}; }
 };
 

@@ -15,12 +15,18 @@ inline constexpr std::array<int32_t, kLevels> kStepSixteenths = {16, 13, 11, 10,
 // A coefficient is rebuilt as a whole number of quarters of its token's step. The limits on that number, on the
 // columns and on the weights keep a row's product with a matrix inside 32 bits.
 inline constexpr int32_t kQuartersPerStep = 4;
-inline constexpr int32_t kMaxQuarters = 8191;
+inline constexpr int32_t kMaxQuarters = 8000;
 inline constexpr uint32_t kMaxColumns = 4096;
 
 // Without VNNI, x86 adds pairs of 8-bit products in 16 bits and saturates. Seven-bit weights cannot reach that.
 inline constexpr int kMinWeight = -64;
 inline constexpr int kMaxWeight = 63;
+
+// The first columns hold nine tenths of the energy, so the rounding of their synthesis rows would add a sixth to the
+// codec's error. Each has a second row with what the rounding left, magnified by this shift, and the product gives
+// that row the column's quarters, shrunk by the same.
+inline constexpr uint32_t kRefinedColumns = 32;
+inline constexpr int kRefinementBits = 5;
 
 // A coefficient is guessed from the token before, a running average and the latest repeat, each times its tap.
 inline constexpr int kContexts = 3;

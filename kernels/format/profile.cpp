@@ -99,16 +99,17 @@ void Profile::ReadGroups(TensorReader& reader) {
     reader.Require(width <= kMaxLayerValues, "group_ends", "makes a group too wide");
 
     const std::string prefix = Concat("group", groups_.size(), '.');
-    const ScaledMatrix synthesis = ReadScaled(reader, prefix + "synthesis", kAny, width);
-    const size_t columns = synthesis.weights.rows;
-    reader.Require(columns <= predictive::kMaxColumns, prefix + "synthesis", "has too many rows");
-    groups_.push_back({.layer_begin = begin,
-                       .layer_end = end,
-                       .mean = ReadFinite(reader, prefix + "mean", width),
-                       .predictor = ReadScaled(reader, prefix + "predictor", token_features_.columns, width),
-                       .input_scale = ReadFinite(reader, prefix + "input_scale", width),
-                       .analysis = ReadScaled(reader, prefix + "analysis", width, columns),
-                       .synthesis = synthesis});
+    const ScaledMatrix analysis = ReadScaled(reader, prefix + "analysis", width, kAny);
+    const size_t columns = analysis.weights.columns;
+    reader.Require(columns <= predictive::kMaxColumns, prefix + "analysis", "has too many columns");
+    groups_.push_back(
+        {.layer_begin = begin,
+         .layer_end = end,
+         .mean = ReadFinite(reader, prefix + "mean", width),
+         .predictor = ReadScaled(reader, prefix + "predictor", token_features_.columns, width),
+         .input_scale = ReadFinite(reader, prefix + "input_scale", width),
+         .analysis = analysis,
+         .synthesis = ReadScaled(reader, prefix + "synthesis", predictive::kRefinedColumns + columns, width)});
     begin = end;
   }
   reader.Require(begin == geometry_.layers.size(), "group_ends", "does not reach the last layer");
@@ -119,7 +120,7 @@ Status Profile::ReadTuning(TensorReader& reader, Quality quality) {
   std::vector<GroupTuning> groups;
   for (const GroupModel& model : groups_) {
     const std::string name = Concat(prefix, "group", groups.size(), '.');
-    const size_t columns = model.synthesis.weights.rows;
+    const size_t columns = model.analysis.weights.columns;
     const std::span<const int32_t> by_level = reader.Vector<int32_t>(name + "columns", predictive::kLevels);
     const auto sendable = [columns](uint32_t count) {
       return count > 0 && count <= columns && count % rans::kLanes == 0;

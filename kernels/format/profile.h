@@ -29,7 +29,7 @@ struct GroupModel {
   ScaledMatrix predictor;              // [features, width]: a token's features to its expected row, less the mean.
   std::span<const float> input_scale;  // [width]: applied to a residual before the analysis.
   ScaledMatrix analysis;               // [width, columns]
-  ScaledMatrix synthesis;              // [columns, width]
+  ScaledMatrix synthesis;              // [kRefinedColumns + columns, width]: the refinements come first.
 };
 
 // How one quality codes one group.

@@ -93,6 +93,15 @@ class Reference final : public Backend {
     }
   }
 
+  void Shrink(MatrixView<const int16_t> quarters, MatrixView<int16_t> out) const override {
+    constexpr int kBits = predictive::kRefinementBits;
+    for (size_t row = 0; row < out.rows; ++row) {
+      for (size_t column = 0; column < out.columns; ++column) {
+        out.Row(row)[column] = static_cast<int16_t>((quarters.Row(row)[column] + (1 << (kBits - 1))) >> kBits);
+      }
+    }
+  }
+
   void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) const override {
     for (size_t row = 0; row < symbols.rows; ++row) {
       out[row] = 0;

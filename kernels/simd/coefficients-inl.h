@@ -82,6 +82,15 @@ inline void Dequantise(const CoefficientPlan& plan, MatrixView<const int16_t> sy
   }
 }
 
+inline void Shrink(MatrixView<const int16_t> quarters, MatrixView<int16_t> out) {
+  constexpr int kBits = predictive::kRefinementBits;
+  for (size_t row = 0; row < out.rows; ++row) {
+    for (size_t column = 0; column < out.columns; column += kWidth) {
+      Put(hn::ShiftRight<kBits>(Get(quarters.Row(row) + column) + Splat(1 << (kBits - 1))), out.Row(row) + column);
+    }
+  }
+}
+
 inline void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) {
   for (size_t row = 0; row < symbols.rows; ++row) {
     FloatVector energy = Splat(0.0F);

@@ -57,6 +57,10 @@ class Vectorised final : public Backend {
     HWY_NAMESPACE::Dequantise(plan, symbols, quarters);
   }
 
+  void Shrink(MatrixView<const int16_t> quarters, MatrixView<int16_t> out) const override {
+    HWY_NAMESPACE::Shrink(quarters, out);
+  }
+
   void WeighEnergy(MatrixView<const int16_t> symbols, const float* weights, float* out) const override {
     HWY_NAMESPACE::WeighEnergy(symbols, weights, out);
   }

@@ -40,9 +40,9 @@ TEST(Keys, EqualTheCheckedInVectors) {
 TEST(Keys, EveryFieldOfTheModelChangesTheRoot) {
   const std::vector<std::function<void(ModelIdentity&)>> changes = {
       [](ModelIdentity& /*model*/) {},
-      [](ModelIdentity& model) { model.weights += "2"; },
+      [](ModelIdentity& model) { model.weights.push_back('2'); },
       [](ModelIdentity& model) { model.settings += " fp8 scale 0.5"; },
-      [](ModelIdentity& model) { model.adapter = "a"; },
+      [](ModelIdentity& model) { model.adapter = "adapter"; },
       [](ModelIdentity& model) { model.geometry.dtype = DType::kFloat16; },
       [](ModelIdentity& model) { model.geometry.layers.pop_back(); },
       [](ModelIdentity& model) { model.geometry.layers[2] = {1, 21, 15, {}}; },

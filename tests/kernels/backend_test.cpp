@@ -142,6 +142,16 @@ TEST_P(Arithmetic, QuantisesToWithinTheDeadZoneOfWhatTheReferenceRebuilds) {
   EXPECT_FALSE(backend().Quantise(plan.plan(), coefficients, MatrixOf(symbols, kRows), MatrixOf(ours, kRows)));
 }
 
+TEST_P(Arithmetic, ShrinksToTheNearestWithHalvesUp) {
+  std::vector<int16_t> quarters = {15, 16, -16, -17, kMaxQuarters};
+  std::vector<int16_t> expected = {0, 1, 0, -1, kMaxQuarters / 32};
+  quarters.resize(size_t{2} * predictive::kRefinedColumns, 100);
+  expected.resize(quarters.size(), 3);
+  std::vector<int16_t> shrunk(quarters.size());
+  backend().Shrink(MatrixOf(quarters, 2), MatrixOf(shrunk, 2));
+  EXPECT_EQ(shrunk, expected);
+}
+
 TEST_P(Arithmetic, WeighsEnergy) {
   std::vector<int16_t> symbols(size_t{2} * 64, 2);
   symbols[64 + 63] = -10;

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from kvtrie import _native
 from kvtrie.calibration.command import run
 from kvtrie.calibration.procedure import PROMISES, round_trip
+from kvtrie.calibration.rounding import round_for_inputs, round_nearest, round_with_refinement
 from kvtrie.calibration.runner import Runner, Sample
 from kvtrie.calibration.scoring import Bound, Scorer
 from kvtrie.calibration.search import find_step
@@ -40,7 +41,7 @@ def test_each_quality_keeps_its_promise_on_new_text(model, profile):
     for quality, (bits, cap) in PROMISES.items():
         ours = scorer(lambda sample, quality=quality: round_trip(runner, codec, quality, sample)[0], quality).mean(1)
         theirs = scorer(lambda sample, bits=bits: quantise_rows(runner, sample.rows, bits), "TurboQuant").mean(1)
-        assert 0.3 < float((ours / theirs.clamp(max=cap)).max()) < 1.05
+        assert 0.3 < max(ours[0] / theirs[0], ours.max() / cap) < 1.05
 
 
 def test_with_no_text_the_command_samples_its_own(model_folder, model, tmp_path):
@@ -133,10 +134,10 @@ def test_the_search_returns_only_a_step_that_it_saw_pass():
 def test_noisy_scores_must_stay_further_below_the_bound():
     bound = Bound(torch.ones(2, 4), cap=10)
     assert bound.strain(torch.full((2, 4), 0.9)) == pytest.approx(0.9)
-    assert bound.strain(torch.tensor([[0.5] * 4, [0.6, 1.2, 0.7, 1.1]])) == pytest.approx(
+    assert bound.strain(torch.tensor([[0.6, 1.2, 0.7, 1.1], [2.0] * 4])) == pytest.approx(
         0.9 + 2.353 * 0.1472, rel=0.01
     )
-    assert Bound(torch.ones(2, 4), cap=0.45).strain(torch.full((2, 4), 0.9)) == pytest.approx(2)
+    assert Bound(torch.ones(2, 4), cap=0.45).strain(torch.tensor([[0.1] * 4, [0.9] * 4])) == pytest.approx(2)
 
 
 def test_tables_fill_their_slots_whatever_the_counts():
@@ -146,6 +147,17 @@ def test_tables_fill_their_slots_whatever_the_counts():
     assert tables.sum(1).tolist() == [_native.SLOTS] * _native.TABLES
     assert tables[:, _native.ESCAPE_LETTER].min() == 1
     assert tables[0, _native.ZERO_LETTER] == _native.SLOTS - 1
+
+
+def test_rounding_for_correlated_inputs_or_with_refinement_leaves_less_error():
+    torch.manual_seed(0)
+    matrix = torch.randn(200, 50)
+    inputs = torch.randn(2000, 5) @ torch.randn(5, 200) + 0.1 * torch.randn(2000, 200)
+    plain, shaped = round_nearest(matrix), round_for_inputs(matrix, inputs.T.cov())
+    assert (inputs @ (shaped.real() - matrix)).norm() < 0.3 * (inputs @ (plain.real() - matrix)).norm()
+
+    refinement, rows = round_with_refinement(matrix).real().split([32, 200])
+    assert (rows[:32] + refinement / 32 - matrix[:32]).norm() < 0.05 * (plain.real() - matrix)[:32].norm()
 
 
 def test_layers_are_grouped_up_to_a_width():

@@ -1,4 +1,5 @@
 #include <map>
+#include <utility>
 
 #include "services/eviction/lru.h"
 #include "services/index/catalog.h"
@@ -34,6 +35,16 @@ uint32_t StoredEnd(const std::map<EntryId, std::vector<Token>>& stored, const st
   return static_cast<uint32_t>(best);
 }
 
+// Whether more prompts end in a short link here than a lookup lists.
+bool Crowded(const std::map<EntryId, std::vector<Token>>& stored, const std::vector<Token>& prompt, uint32_t end) {
+  const auto ends_here = [&prompt, full = end / kLinkTokens * kLinkTokens](const auto& entry) {
+    const std::vector<Token>& tokens = entry.second;
+    return tokens.size() > full && tokens.size() < full + kLinkTokens &&
+           std::equal(prompt.begin(), prompt.begin() + full, tokens.begin());
+  };
+  return std::cmp_greater(std::ranges::count_if(stored, ends_here), PrefixTrie::kMaxShortLinks);
+}
+
 TEST(PrefixTrie, AgreesWithAListOfPromptsUnderRandomInsertsAndRemovals) {
   Random random(1);
   PrefixTrie trie;
@@ -50,7 +61,8 @@ TEST(PrefixTrie, AgreesWithAListOfPromptsUnderRandomInsertsAndRemovals) {
 
     const KeyChain keys = Must(KeyChain::Make({}, prompt));
     const uint32_t end = StoredEnd(trie, keys);
-    ASSERT_EQ(end, StoredEnd(stored, prompt)) << id;
+    const uint32_t expected = StoredEnd(stored, prompt);
+    ASSERT_TRUE(end == expected || (end / kLinkTokens == expected / kLinkTokens && Crowded(stored, prompt, end))) << id;
     if (end > 0) {
       // The segments of a fetch hold this prompt's tokens, each up to where the next takes over.
       const std::vector<PrefixTrie::Step> steps = trie.Walk(BlockPath::To(keys, end));

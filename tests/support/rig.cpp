@@ -71,6 +71,7 @@ Bytes SafetensorsOf(const TensorMap& tensors, const std::string& checkpoint, con
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');
   Bytes file;
+  file.reserve(sizeof(uint64_t) + text.size() + data.size());
   AppendField(file, uint64_t{text.size()});
   AppendBytes(file, AsBytes(text));
   AppendBytes(file, data);

@@ -11,6 +11,8 @@
 namespace kvtrie::test {
 namespace {
 
+using predictive::kRefinedColumns;
+
 constexpr size_t kFeatures = 21;
 constexpr float kPredictorScale = 5e-5F;
 constexpr float kMean = 0.5F;
@@ -117,9 +119,13 @@ void ToyModel::AddGroup(size_t group, size_t width) {
   std::iota(order.begin(), order.end(), size_t{0});
   std::shuffle(order.begin(), order.end(), random.engine());
   std::vector<int8_t> analysis(width * columns);
-  std::vector<int8_t> synthesis(columns * width);
+  std::vector<int8_t> synthesis((kRefinedColumns + columns) * width);
   for (size_t column = 0; column < width; ++column) {
-    analysis[order[column] * columns + column] = synthesis[column * width + order[column]] = column % 3 == 0 ? -50 : 50;
+    const int8_t weight = analysis[order[column] * columns + column] = column % 3 == 0 ? -50 : 50;
+    // A refined column's own row is off by two, which its refinement makes up for.
+    const bool refined = column < kRefinedColumns;
+    synthesis[(kRefinedColumns + column) * width + order[column]] = static_cast<int8_t>(refined ? weight + 2 : weight);
+    if (refined) synthesis[column * width + order[column]] = -2 * (1 << predictive::kRefinementBits);
   }
   SetTensor(name + "mean", {width}, std::vector(width, kMean));
   SetTensor(name + "predictor", {kFeatures, width}, predictor);
@@ -127,7 +133,7 @@ void ToyModel::AddGroup(size_t group, size_t width) {
   SetTensor(name + "input_scale", {width}, std::vector(width, 2.0F));
   SetTensor(name + "analysis", {width, columns}, analysis);
   SetTensor(name + "analysis_scale", {columns}, std::vector(columns, 1.0F / 100));
-  SetTensor(name + "synthesis", {columns, width}, synthesis);
+  SetTensor(name + "synthesis", {kRefinedColumns + columns, width}, synthesis);
   SetTensor(name + "synthesis_scale", {width}, std::vector(width, 1.0F / 50));
 
   constexpr size_t kTapRows = size_t{predictive::kMatchLengths} * predictive::kContexts;

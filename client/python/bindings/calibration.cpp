@@ -101,6 +101,8 @@ void BindFormat(nb::module_& module) {
   module.attr("STEP_SIXTEENTHS") = std::vector(predictive::kStepSixteenths.begin(), predictive::kStepSixteenths.end());
   module.attr("MAX_COLUMNS") = predictive::kMaxColumns;
   module.attr("MAX_WEIGHT") = predictive::kMaxWeight;
+  module.attr("REFINED_COLUMNS") = predictive::kRefinedColumns;
+  module.attr("REFINEMENT_BITS") = predictive::kRefinementBits;
   module.attr("CONTEXTS") = predictive::kContexts;
   module.attr("TAP_BITS") = predictive::kTapBits;
   module.attr("MATCH_LENGTHS") = predictive::kMatchLengths;

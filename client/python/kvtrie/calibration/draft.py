@@ -13,7 +13,7 @@ from kvtrie.calibration.statistics import Group
 
 # Attention dwells on the start of a prompt and on its end, so those tokens get finer steps.
 HEAD_LEVELS = [4] * 16 + [2] * 48
-TAIL_LEVELS = [4] * 16 + [2] * 48
+TAIL_LEVELS = [6] * 16 + [4] * 48
 
 # A column is not worth its table's smallest cost, or its multiplications, below this many steps of deviation.
 _SENT_ABOVE = 0.3
@@ -91,7 +91,7 @@ class Draft:
             f"{name}.input_scale": transform.input_scale,
             f"{name}.analysis": transform.analysis.weights[:, :kept],
             f"{name}.analysis_scale": transform.analysis.scale[:kept],
-            f"{name}.synthesis": transform.synthesis.weights[:kept],
+            f"{name}.synthesis": transform.synthesis.weights[: _native.REFINED_COLUMNS + kept],
             f"{name}.synthesis_scale": transform.synthesis.scale,
         }
         for quality, tuning in self.tunings.items():

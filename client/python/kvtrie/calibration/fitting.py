@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvtrie import _native
+from kvtrie.calibration.rounding import SevenBit, round_for_inputs, round_nearest, round_with_refinement
 from kvtrie.calibration.statistics import Moments
 
 _FEATURES = 256
@@ -33,22 +34,6 @@ class Metric:
 
     def transposed(self) -> "Metric":
         return Metric([block.mT for block in self._blocks])
-
-
-@dataclass(frozen=True)
-class SevenBit:
-    """A matrix as the codec multiplies by it: small integers, and a scale for each column."""
-
-    weights: torch.Tensor
-    scale: torch.Tensor
-
-    @classmethod
-    def round(cls, matrix: torch.Tensor) -> "SevenBit":
-        scale = (matrix.abs().amax(0) / _native.MAX_WEIGHT).clamp(min=1e-30)
-        return cls((matrix / scale).round().to(torch.int8), scale)
-
-    def real(self) -> torch.Tensor:
-        return self.weights * self.scale
 
 
 @dataclass(frozen=True)
@@ -82,7 +67,7 @@ def fit_predictor(moments: Moments, metric: Metric) -> TokenPredictor:
     matrix = directions.T @ explained / balance[:, None]
     return TokenPredictor(
         (features * gain).round().to(torch.int8),
-        SevenBit.round(matrix / gain),
+        round_nearest(matrix / gain),
         moments.row_mean(),
         to_features @ matrix,
     )
@@ -94,7 +79,7 @@ class Basis:
 
     analysis: torch.Tensor  # [row, direction]
     synthesis: torch.Tensor  # [direction, row]
-    row_deviation: torch.Tensor  # Of what the token predictor leaves, in each column of a row.
+    covariance: torch.Tensor  # [row, row]: of what the token predictor leaves.
 
 
 def fit_basis(moments: Moments, group: int, predictor: TokenPredictor, metric: Metric) -> Basis:
@@ -108,9 +93,7 @@ def fit_basis(moments: Moments, group: int, predictor: TokenPredictor, metric: M
     _, vectors = torch.linalg.eigh(weighed / weighed.diagonal().max())
     directions = vectors.flip(1)[:, : _native.MAX_COLUMNS].T
     directions = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % _native.LANES))
-    return Basis(
-        metric.transposed()(directions).T, metric.inverse()(directions), residual.diagonal().clamp(min=0).sqrt()
-    )
+    return Basis(metric.transposed()(directions).T, metric.inverse()(directions), residual)
 
 
 @dataclass(frozen=True)
@@ -126,8 +109,11 @@ class Transform:
         analysis = basis.analysis[:, :columns]
         # The encoder rounds both the residuals and these weights. The least error is left when each column of a row
         # is scaled to stand as high among the residuals as it does among the weights.
-        norms, deviation = analysis.norm(dim=1), basis.row_deviation
+        norms, deviation = analysis.norm(dim=1), basis.covariance.diagonal().clamp(min=0).sqrt()
         input_scale = ((norms + 1e-4 * norms.mean()) / (deviation + 1e-2 * deviation.mean())).sqrt()
+        covariance = basis.covariance * torch.outer(input_scale, input_scale)
         return cls(
-            input_scale, SevenBit.round(analysis / input_scale[:, None]), SevenBit.round(basis.synthesis[:columns])
+            input_scale,
+            round_for_inputs(analysis / input_scale[:, None], covariance),
+            round_with_refinement(basis.synthesis[:columns]),
         )

@@ -45,20 +45,21 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Bound:
-    """What a quality promises: no more KL than TurboQuant on the same hits, and never more than a cap."""
+    """What a quality promises: whole hits have no more KL than TurboQuant's, and no hits more than a cap."""
 
     turboquant: torch.Tensor  # [whole or cut, sample]
     cap: float
 
     def strain(self, scores: torch.Tensor) -> float:
         """The upper confidence limit of the scores, as a share of the bound. At most 1 keeps the promise."""
-        means, yardstick = scores.mean(1), self.turboquant.mean(1)
-        paired = scores - self.turboquant * (means / yardstick)[:, None]
-        return float(torch.cat([(means + _margin(paired)) / yardstick, (means + _margin(scores)) / self.cap]).max())
+        whole, yardstick = scores[0], self.turboquant[0]
+        ratio = whole.mean() / yardstick.mean()
+        against_turboquant = ratio + _margin(whole - ratio * yardstick) / yardstick.mean()
+        return max(float(against_turboquant), float((scores.mean(1) + _margin(scores)).max()) / self.cap)
 
 
 def _margin(scores: torch.Tensor) -> torch.Tensor:
     """How far above its mean each row's true mean may lie, with 95% confidence."""
-    samples = scores.shape[1]
+    samples = scores.shape[-1]
     student = 1.645 + 1.53 / (samples - 1) + 1.8 / (samples - 1) ** 2  # Within 1% of the t distribution from 4 samples.
-    return student * scores.std(1) / math.sqrt(samples)
+    return student * scores.std(-1) / math.sqrt(samples)

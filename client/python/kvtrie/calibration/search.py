@@ -11,6 +11,9 @@ _AIM = 0.97
 _USUAL_TRIALS = 4
 _MOST_TRIALS = 10
 
+# The sensitivities predict a half. The dead zone, the margin and errors that agree between heads add the rest.
+_NATS_PER_SQUARED_ERROR = 0.9
+
 # KL grows about as this power of the step.
 _USUAL_EXPONENT = 1.5
 
@@ -18,7 +21,7 @@ _USUAL_EXPONENT = 1.5
 def estimate_step(deviation: torch.Tensor, divergence: float) -> float:
     """The step at which rounding and dropping columns of these deviations should cost `divergence` nats."""
     steps = torch.logspace(-6, 1, 281) * float(deviation.max())
-    costs = torch.minimum(deviation.cpu().square(), steps[:, None].square() / 12).sum(1) / 2
+    costs = torch.minimum(deviation.cpu().square(), steps[:, None].square() / 12).sum(1) * _NATS_PER_SQUARED_ERROR
     return float(steps[(costs - divergence).abs().argmin()])
 
 

@@ -1,0 +1,57 @@
+"""Rounds matrices to the seven-bit weights that the codec multiplies by."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvtrie import _native
+
+# As a share of the inputs' mean variance. It bounds how far one row is moved to make up for the others.
+_DAMPING = 0.01
+
+_BLOCK_ROWS = 64
+
+
+@dataclass(frozen=True)
+class SevenBit:
+    weights: torch.Tensor
+    scale: torch.Tensor  # For each column.
+
+    def real(self) -> torch.Tensor:
+        return self.weights * self.scale
+
+
+def round_nearest(matrix: torch.Tensor) -> SevenBit:
+    scale = _scale_of(matrix)
+    return SevenBit((matrix / scale).round().to(torch.int8), scale)
+
+
+def round_with_refinement(matrix: torch.Tensor) -> SevenBit:
+    """Puts what the rounding left of the first rows, magnified, ahead of all rows."""
+    rounded, first = round_nearest(matrix), slice(_native.REFINED_COLUMNS)
+    left = (matrix[first] / rounded.scale - rounded.weights[first]) * 2**_native.REFINEMENT_BITS
+    return SevenBit(torch.cat([left.round().to(torch.int8), rounded.weights]), rounded.scale)
+
+
+def round_for_inputs(matrix: torch.Tensor, covariance: torch.Tensor) -> SevenBit:
+    """Rounds row after row, each making up for the errors before it as far as its input is correlated with theirs.
+
+    KV is strongly correlated, so this leaves a fraction of the error in a product that plain rounding does.
+    """
+    scale = _scale_of(matrix)
+    wanted = matrix / scale
+    damped = covariance.double() + _DAMPING * covariance.diagonal().mean() * torch.eye(len(matrix), device=scale.device)
+    # With covariance = UU' and U upper triangular, the error of a product is |U'E|, whose row i needs only rows to i.
+    upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
+    feedback = (upper / upper.diagonal()).T.contiguous()
+    errors = torch.zeros_like(wanted)
+    for start in range(0, len(wanted), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        for row, target in enumerate(wanted[block] - feedback[block, :start] @ errors[:start], start):
+            chosen = (target - feedback[row, start:row] @ errors[start:row]).round()
+            errors[row] = chosen.clamp(-_native.MAX_WEIGHT, _native.MAX_WEIGHT) - wanted[row]
+    return SevenBit((wanted + errors).round().to(torch.int8), scale)
+
+
+def _scale_of(matrix: torch.Tensor) -> torch.Tensor:
+    return (matrix.abs().amax(0) / _native.MAX_WEIGHT).clamp(min=1e-30)
