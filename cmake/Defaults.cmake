@@ -12,6 +12,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(KVTRIE_BUILD_TESTS "Build the tests" ON)
+# The headers of gRPC and GoogleTest take most of the time of both the compiler and clang-tidy.
+option(CMAKE_UNITY_BUILD "Compile several source files at a time" ON)
 option(KVTRIE_WERROR "Treat warnings as errors" OFF)
 
 get_filename_component(KVTRIE_ROOT "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
@@ -31,6 +33,7 @@ endif()
 function(kvtrie_add_test name)
   cmake_parse_arguments(TEST "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${TEST_SOURCES})
+  target_compile_options(${name} PRIVATE -O0)  # Optimising assertions would double the build.
   target_link_libraries(${name} PRIVATE ${TEST_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()

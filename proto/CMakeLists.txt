@@ -8,6 +8,7 @@ function(kvtrie_add_proto target proto)
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     VERBATIM)
   add_library(${target} STATIC ${outputs})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_include_directories(${target} SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
   target_link_libraries(${target} PUBLIC gRPC::grpc++ protobuf::libprotobuf ${ARGN})
 endfunction()

@@ -63,11 +63,15 @@ class Writer {
 
   Status Store(const Holdings& holdings) {
     if (keys_->size() > 0 && encoder_->profile && !holdings.has_profile) {
-      const ProfileFile& file = *encoder_->profile;
-      KVTRIE_RETURN_IF_ERROR(context_->transport->PutProfile(file.profile->hash(), file.bytes, deadline_));
+      KVTRIE_RETURN_IF_ERROR(context_->profiles->Upload(*encoder_->profile, deadline_));
     }
     const std::vector<PlannedSegment> segments = Plan(holdings);
     if (segments.empty()) return {};
+    if (const uint32_t prefix = holdings.prefix(); prefix % kLinkTokens != 0) {
+      // The node could not know which short link was ours, so it has not marked that segment as used. What is
+      // appended to it would be as near eviction as it is.
+      KVTRIE_RETURN_IF_ERROR(context_->transport->Lookup(PathsTo(*keys_, prefix), std::nullopt, deadline_).status());
+    }
     const std::unique_ptr<PutStream> stream = context_->transport->BeginPut(deadline_);
     const Status sent = Send(segments, *stream);
     const Result<uint32_t> conflicts = stream->Finish();

@@ -43,6 +43,14 @@ Result<std::shared_ptr<const Profile>> ProfileCache::Get(const Digest& hash, Dea
   return file->profile;
 }
 
+Status ProfileCache::Upload(const ProfileFile& file, Deadline deadline) {
+  const std::unique_lock uploading(uploading_mutex_, deadline);
+  if (!uploading) return Error(Code::kDeadlineExceeded, "the profile is still being uploaded");
+  const Result<LookupReply> reply = transport_->Lookup({}, file.profile->hash(), deadline);
+  if (!reply.ok() || reply->has_profile) return reply.status();
+  return transport_->PutProfile(file.profile->hash(), file.bytes, deadline);
+}
+
 std::shared_ptr<const Profile> ProfileCache::FindLoaded(const Digest& hash) {
   if (own_ && own_->hash() == hash) return own_;
   const std::scoped_lock lock(loaded_mutex_);

@@ -9,7 +9,8 @@
 
 namespace kvtrie {
 
-// Finds the profile that a frame names: in memory, in a local folder, or at the node. Any thread may call.
+// Finds the profile that a frame names: in memory, in a local folder, or at the node, where writers put it.
+// Any thread may call.
 class ProfileCache {
  public:
   // `folder` may be empty. `own` is the client's own profile, or null.
@@ -19,6 +20,9 @@ class ProfileCache {
   // A download that fails goes on from there at the next call.
   Result<std::shared_ptr<const Profile>> Get(const Digest& hash, Deadline deadline);
 
+  // Gives the node a profile unless it has it. Calls that find it missing together send it once.
+  Status Upload(const ProfileFile& file, Deadline deadline);
+
  private:
   std::shared_ptr<const Profile> FindLoaded(const Digest& hash);
   Result<ProfileFile> Download(const Digest& hash, Deadline deadline);
@@ -26,6 +30,8 @@ class ProfileCache {
   Transport* transport_;
   const std::filesystem::path folder_;
   const std::shared_ptr<const Profile> own_;
+
+  std::timed_mutex uploading_mutex_;
 
   std::mutex loaded_mutex_;
   std::list<std::shared_ptr<const Profile>> loaded_;  // Most recently used first.

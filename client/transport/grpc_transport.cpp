@@ -52,8 +52,10 @@ class Call {
   [[nodiscard]] Stub& stub() const { return *stub_; }
   grpc::ClientContext* context() { return &context_; }
 
+  // A connection whose host has vanished gives no error for many minutes, only silence.
   Status End(const grpc::Status& status) {
-    if (status.error_code() == grpc::StatusCode::UNAVAILABLE) connection_->Discard(stub_);
+    const bool silent = status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED && Passed(suspect_after_);
+    if (silent || status.error_code() == grpc::StatusCode::UNAVAILABLE) connection_->Discard(stub_);
     return FromWire(status);
   }
 
@@ -71,7 +73,8 @@ class Call {
  private:
   Connection* connection_;
   std::shared_ptr<Stub> stub_;
-  grpc::ClientContext context_;  // Destroying it cancels a call that is still open.
+  Deadline suspect_after_ = After(std::chrono::seconds(1));  // A shorter deadline may be the caller's own haste.
+  grpc::ClientContext context_;                              // Destroying it cancels a call that is still open.
 };
 
 class GrpcPutStream final : public PutStream {

@@ -7,19 +7,30 @@ namespace kvtrie {
 namespace {
 
 void AddServeOptions(CLI::App& serve, NodeSettings& settings, std::string& data_dir) {
+  // By itself the parser would wrap a negative size round to a huge one.
+  const CLI::Validator whole(
+      [](const std::string& text) {
+        return text.find_first_of("-.,") == std::string::npos ? "" : "write a whole, positive size, such as 1536MiB";
+      },
+      "");
   const CLI::Validator size = CLI::AsSizeValue(true).description("");
+  const CLI::Validator named([](const std::string& text) { return text.empty() ? "the folder's name is empty" : ""; },
+                             "");
   serve.add_option("--listen", settings.listen, "Where to serve; port 0 takes a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();
   CLI::Option* folder =
       serve.add_option("--data-dir", data_dir, "The disk tier's folder; without one, nothing outlasts the node")
+          ->check(named)
           ->type_name("DIR");
   serve.add_option("--memory", settings.memory_bytes, "The limit on memory, index included")
       ->transform(size)
+      ->transform(whole)
       ->type_name("SIZE")
       ->default_str("1GiB");
   serve.add_option("--disk", settings.disk_bytes, "The limit on the data folder, garbage included")
       ->transform(size)
+      ->transform(whole)
       ->type_name("SIZE")
       ->default_str("10GiB")
       ->needs(folder);

@@ -16,7 +16,8 @@ constexpr int kMaxCalls = 256;
 // A peer that stops answering pings loses its connection, and with it the room of its unfinished writes.
 constexpr int kKeepaliveMilliseconds = 10'000;
 
-constexpr auto kShutdownGrace = std::chrono::seconds(5);
+// For the calls under way. An idle client takes all of it too, since it is slow to acknowledge the goodbye.
+constexpr auto kShutdownGrace = std::chrono::seconds(1);
 
 }  // namespace
 

@@ -19,7 +19,7 @@ namespace kvtrie {
 class CacheService;
 class CacheStore;
 
-// A running cache node. Destroying it finishes the calls under way and writes everything to disk.
+// A running cache node. Destroying it gives the calls under way a moment to end, and writes everything to disk.
 class Node {
  public:
   // Returns once the data folder has been read and the node is listening.

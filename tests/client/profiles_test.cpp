@@ -79,7 +79,11 @@ TEST_F(Profiles, AReadersCachedCopyIsCheckedAndReplaced) {
 TEST_F(Profiles, OneMovesOnceAndTwoCanServeOnePrompt) {
   const std::vector<Token> tokens = ToyModel::Text(1, 600);
   const auto old_writer = Connect(Quality::kHigh);
-  Put(*old_writer, Branch(tokens, 100, 100));
+  const OwnedKv kv = model.Prefill(Branch(tokens, 100, 100));
+  std::vector<Client::Batch> calls;
+  for (const char* salt : {"", "a", "b", "c"})
+    calls.push_back(old_writer->Put({{{Branch(tokens, 100, 100), salt}, kv.view()}}, Soon()));
+  for (Client::Batch& call : calls) EXPECT_EQ(Must(call.get()[0]).tokens, 100);
   Put(*old_writer, Branch(tokens, 300, 300));
   EXPECT_EQ(node->metrics().abandoned_writes.Value(), 0);  // A second upload would have been discarded.
 

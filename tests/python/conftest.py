@@ -15,7 +15,6 @@ from kvtrie.node_process import NodeProcess
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
     os.environ["KVTRIE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 @pytest.fixture(scope="session")

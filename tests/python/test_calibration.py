@@ -156,7 +156,7 @@ def test_rounding_for_correlated_inputs_or_with_refinement_leaves_less_error():
     plain, shaped = round_nearest(matrix), round_for_inputs(matrix, inputs.T.cov())
     assert (inputs @ (shaped.real() - matrix)).norm() < 0.3 * (inputs @ (plain.real() - matrix)).norm()
 
-    refinement, rows = round_with_refinement(matrix).real().split([32, 200])
+    refinement, rows = round_with_refinement(matrix, 200).real().split([32, 200])
     assert (rows[:32] + refinement / 32 - matrix[:32]).norm() < 0.05 * (plain.real() - matrix)[:32].norm()
 
 

@@ -13,6 +13,7 @@ from support import prefill, prompt, tiny_config
 from transformers import AutoModelForCausalLM
 
 from kvtrie.transformers import connect
+from kvtrie.transformers.identity import checkpoint_digest
 from kvtrie.transformers.layout import probe
 
 VECTORS = Path(__file__).parents[1] / "common" / "key_vectors.json"
@@ -88,6 +89,25 @@ def test_models_with_no_files_are_told_apart_by_their_parameters(node):
     one, other = (AutoModelForCausalLM.from_config(tiny_config()) for _ in range(2))
     connect(node.address, one).put(TOKENS, prefill(one, TOKENS))
     assert [connect(node.address, model).get(TOKENS).tokens for model in (one, other)] == [40, 0]
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda model: model.resize_token_embeddings(310, mean_resizing=False),
+        lambda model: model.model.layers[0].register_parameter("added", torch.nn.Parameter(torch.randn(4))),
+    ],
+)
+def test_weights_that_the_files_do_not_hold_are_part_of_the_name(model_folder, grow):
+    models = [load(model_folder) for _ in range(3)]
+    for model in models[1:]:
+        grow(model)
+    assert len({checkpoint_digest(model) for model in models}) == 3
+
+
+def test_a_model_with_dropout_switched_on_is_refused(model_folder):
+    with pytest.raises(ValueError, match="training mode"):
+        connect("127.0.0.1:1", load(model_folder, attention_dropout=0.1).train())
 
 
 def test_nothing_old_is_served_after_a_live_update(node, stored, model, caplog):

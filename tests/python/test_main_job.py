@@ -1,9 +1,12 @@
 """The main job on a real model: calibrate, then prefill in one process and decode in another."""
 
+import hashlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import kvtrie
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
 
@@ -24,9 +27,16 @@ def number(text):
     return float(re.search(r"[\d,.]+", text)[0].replace(",", ""))
 
 
-def test_a_real_model_answers_from_predictive_kv():
+def installed_code_digest():
+    files = sorted(path for path in Path(kvtrie.__file__).parent.rglob("*") if path.suffix in (".py", ".so"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+def test_a_real_model_answers_from_predictive_kv(monkeypatch, pytestconfig):
+    # Calibration takes minutes, so its profile is kept until the package changes.
+    monkeypatch.setenv("KVTRIE_CACHE_DIR", str(pytestconfig.cache.mkdir(f"demo-{installed_code_digest()}")))
     printed = demo("--prompt", LICENCE)
-    assert "Making a quick, small profile" in printed
+    assert "quick, small profile" in printed
     assert number(rows(printed, "Sent")[0].split("ratio")[1]) > 12
     tokens, reused = number(rows(printed, "Prompt")[1]), number(rows(printed, "Reused")[1])
     assert 2000 < tokens - 40 < reused < tokens

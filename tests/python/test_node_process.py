@@ -123,6 +123,21 @@ def test_a_frozen_node_costs_a_miss_and_not_a_hang(node, model):
     wait_until(lambda: store.get(tokens).tokens == 40)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_misses_and_can_drop_its_store(node, model):
+    tokens = prompt(40)
+    stores = [connect(node.address, model)]
+    stores[0].put(tokens, prefill(model, tokens))
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(30)
+            os._exit(stores.pop().get(tokens).reason != "stale")
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert stores[0].get(tokens).tokens == 40
+
+
 def test_a_folder_in_use_is_refused(node, tmp_path):
     with pytest.raises(OSError, match="in use by another node"):
         NodeProcess("--data-dir", tmp_path / "data")
@@ -133,7 +148,9 @@ def test_a_folder_in_use_is_refused(node, tmp_path):
     [
         (["--listen", "7420"], "HOST:PORT"),
         (["--memory", "lots"], "--memory"),
-        (["--memory", "-1GiB"], "--memory"),
+        (["--memory", "-1"], "--memory: write a whole, positive size"),
+        (["--memory", "1.5GiB"], "such as 1536MiB"),
+        (["--data-dir", ""], "name is empty"),
         (["--memory", "1KiB"], "--memory must be at least 4MiB"),
         (["--disk", "1GiB"], "requires --data-dir"),
     ],

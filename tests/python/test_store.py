@@ -109,6 +109,16 @@ def test_a_conversation_does_not_drift_over_fifty_turns(node, model, profile):
     assert series(store.metrics(), "kvtrie_client_fallback_frames_total") == 0
 
 
+def test_a_lossy_hit_that_is_cropped_and_carried_on_is_still_compressed(node, model, profile):
+    tokens, store = prompt(300), connect(node.address, model, "high", profile)
+    store.put(tokens, prefill(model, tokens))
+    cache = store.get(tokens).cache
+    cache.crop(-300 + 32)
+    branch = tokens[:32] + prompt(200, seed=1)
+    assert store.put(branch, prefill(model, branch, cache)).tokens == 232
+    assert series(store.metrics(), "kvtrie_client_fallback_frames_total") == 0
+
+
 def test_an_unreachable_node_is_a_miss_that_is_counted_and_logged(node, model, caplog):
     tokens = prompt(40)
     store = connect(node.address, model)
@@ -165,6 +175,8 @@ def test_other_bad_arguments_name_their_cause(node, model):
     for batch in ([tokens], torch.tensor([tokens]), torch.tensor([[1], [2]]), "text", [1.5]):
         with pytest.raises(TypeError, match="flat list of ints"):
             store.get(batch)
+    with pytest.raises(TypeError, match="salt must be a string"):
+        store.get(tokens, salt=0)
     for stranger in (-1, 300):
         with pytest.raises(ValueError, match="vocabulary of 300"):
             store.get([stranger])

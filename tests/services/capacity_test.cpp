@@ -88,6 +88,17 @@ TEST_F(Capacity, APromptLargerThanTheNodeKeepsItsHead) {
   ExpectHit(*client, tokens, sent.tokens);
 }
 
+TEST_F(Capacity, ExtendingAnOldPromptFromAShortLinkEvictsOthers) {
+  Limit(4 * kMiB, 0);
+  const std::vector<Token> tokens = ToyModel::Text(0, 2048);
+  const auto client = Connect();
+  Put(*client, Branch(tokens, 260, 260));
+  for (uint32_t seed = 1; seed <= 50; ++seed) Fill(*client, ToyModel::Text(seed, 90));
+  ASSERT_EQ(node->metrics().evictions.Value(), 0);
+  EXPECT_EQ(Put(*client, tokens).tokens, 2048);
+  ExpectHit(*client, tokens, 2048);
+}
+
 TEST_F(Capacity, AFrameThatCouldNeverFitEvictsNothing) {
   Limit(4 * kMiB, 64 * kMiB);
   const std::vector<Token> tokens = ToyModel::Text(1, 256);

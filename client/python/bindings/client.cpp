@@ -4,7 +4,10 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <unistd.h>
+
 #include <mutex>
+#include <tuple>
 
 #include "client/python/bindings/bindings.h"
 #include "kernels/codecs/choice.h"
@@ -27,6 +30,14 @@ class BlockingClient {
     };
     const nb::gil_scoped_release release;
     client_ = Checked(Client::Connect(std::move(options)));
+  }
+
+  BlockingClient(const BlockingClient&) = delete;
+  BlockingClient& operator=(const BlockingClient&) = delete;
+
+  // After a fork the client's threads are gone, and its destructor would wait for them for ever.
+  ~BlockingClient() {
+    if (getpid() != process_) std::ignore = client_.release();
   }
 
   Outcome Lookup(std::vector<Token> tokens, std::string salt, double seconds) {
@@ -66,6 +77,7 @@ class BlockingClient {
     return Checked(batch.get().front());
   }
 
+  pid_t process_ = getpid();
   Geometry geometry_;
   std::mutex log_mutex_;
   LogLines log_;

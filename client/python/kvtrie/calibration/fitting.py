@@ -98,22 +98,25 @@ def fit_basis(moments: Moments, group: int, predictor: TokenPredictor, metric: M
 
 @dataclass(frozen=True)
 class Transform:
-    """The first columns of a basis, rounded."""
+    """A basis, rounded."""
 
     input_scale: torch.Tensor
     analysis: SevenBit
     synthesis: SevenBit
 
     @classmethod
-    def round(cls, basis: Basis, columns: int) -> "Transform":
-        analysis = basis.analysis[:, :columns]
+    def round(cls, basis: Basis, likely_columns: int) -> "Transform":
+        """The scales suit the columns that are likely to be sent. The weakest ones would only coarsen them."""
         # The encoder rounds both the residuals and these weights. The least error is left when each column of a row
         # is scaled to stand as high among the residuals as it does among the weights.
-        norms, deviation = analysis.norm(dim=1), basis.covariance.diagonal().clamp(min=0).sqrt()
+        norms, deviation = (
+            basis.analysis[:, :likely_columns].norm(dim=1),
+            basis.covariance.diagonal().clamp(min=0).sqrt(),
+        )
         input_scale = ((norms + 1e-4 * norms.mean()) / (deviation + 1e-2 * deviation.mean())).sqrt()
         covariance = basis.covariance * torch.outer(input_scale, input_scale)
         return cls(
             input_scale,
-            round_for_inputs(analysis / input_scale[:, None], covariance),
-            round_with_refinement(basis.synthesis[:columns]),
+            round_for_inputs(basis.analysis / input_scale[:, None], covariance),
+            round_with_refinement(basis.synthesis, likely_columns),
         )

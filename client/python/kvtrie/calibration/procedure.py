@@ -23,7 +23,7 @@ PROMISES = {"high": (4, 0.01), "medium": (3, 0.04), "low": (2, 0.15)}
 
 _TAP_SAMPLES = 12
 
-# The transforms keep enough columns for a step this much finer than the first estimate.
+# The step that the search settles on is seldom finer than this share of the first estimate.
 _STEP_HEADROOM = 0.4
 
 
@@ -112,7 +112,7 @@ def fit(runner: Runner, gathered: Gathered, bounds: dict[str, Bound]) -> Draft:
     groups = []
     for group, basis, deviation in zip(moments.groups, bases, deviations, strict=True):
         columns = max(columns_by_level(deviation, _STEP_HEADROOM * min(steps.values())))
-        groups.append(GroupDraft(group, Transform.round(basis, columns), deviation[:columns]))
+        groups.append(GroupDraft(group, Transform.round(basis, columns), deviation))
     tunings = {quality: tuning.untuned(step, groups) for quality, step in steps.items()}
     draft = Draft(runner, checkpoint_digest(runner.model), predictor, groups, tunings)
     for _ in tqdm(range(2), desc="Fitting taps", unit="pass"):

@@ -21,14 +21,15 @@ class SevenBit:
         return self.weights * self.scale
 
 
-def round_nearest(matrix: torch.Tensor) -> SevenBit:
-    scale = _scale_of(matrix)
-    return SevenBit((matrix / scale).round().to(torch.int8), scale)
+def round_nearest(matrix: torch.Tensor, fitted_rows: int | None = None) -> SevenBit:
+    """The scale fits the first `fitted_rows` rows, or all. Later rows are clipped."""
+    scale = _scale_of(matrix[:fitted_rows])
+    return SevenBit((matrix / scale).round().clamp(-_native.MAX_WEIGHT, _native.MAX_WEIGHT).to(torch.int8), scale)
 
 
-def round_with_refinement(matrix: torch.Tensor) -> SevenBit:
+def round_with_refinement(matrix: torch.Tensor, fitted_rows: int) -> SevenBit:
     """Puts what the rounding left of the first rows, magnified, ahead of all rows."""
-    rounded, first = round_nearest(matrix), slice(_native.REFINED_COLUMNS)
+    rounded, first = round_nearest(matrix, fitted_rows), slice(_native.REFINED_COLUMNS)
     left = (matrix[first] / rounded.scale - rounded.weights[first]) * 2**_native.REFINEMENT_BITS
     return SevenBit(torch.cat([left.round().to(torch.int8), rounded.weights]), rounded.scale)
 

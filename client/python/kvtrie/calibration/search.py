@@ -33,7 +33,7 @@ def find_step(first_step: float, strain_at: Callable[[float], float]) -> float |
         strain = max(strain_at(step), 1e-9)
         trials.append((step, strain))
         passed = [tried for tried, its_strain in trials if its_strain <= 1]
-        if _CLOSE_ENOUGH <= strain <= 1 or (passed and len(trials) >= _USUAL_TRIALS):
+        if _CLOSE_ENOUGH <= strain <= 1 or (0 < len(passed) < len(trials) and len(trials) >= _USUAL_TRIALS):
             break
         exponent = _USUAL_EXPONENT
         if len(trials) > 1 and trials[-2][0] != step:

@@ -1,5 +1,7 @@
 """Between the caches of transformers and the tensors that the native client takes."""
 
+import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -54,10 +56,11 @@ def cache_of(config: Any, layout: Layout, tensors: LayerTensors, tokens: int) ->
     return cache
 
 
-def remember_provenance(cache: Any, provenance: _native.Provenance) -> None:
-    setattr(cache, _PROVENANCE, (provenance.quality, provenance.decoded_tokens))
+def remember_provenance(cache: Any, provenance: _native.Provenance, tokens: list[int]) -> None:
+    setattr(cache, _PROVENANCE, (provenance.quality, tuple(tokens[: provenance.decoded_tokens])))
 
 
-def provenance_of(cache: Any) -> _native.Provenance:
-    quality, decoded_tokens = getattr(cache, _PROVENANCE, ("exact", 0))
-    return _native.Provenance(quality, decoded_tokens)
+def provenance_of(cache: Any, tokens: list[int]) -> _native.Provenance:
+    quality, decoded = getattr(cache, _PROVENANCE, ("exact", ()))
+    # Where the tokens part from those of the hit, the cache has been cropped and computed afresh.
+    return _native.Provenance(quality, sum(itertools.takewhile(bool, map(operator.eq, decoded, tokens))))

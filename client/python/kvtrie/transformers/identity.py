@@ -24,16 +24,23 @@ _IGNORED_SETTINGS = frozenset(
 
 
 def checkpoint_digest(model: Any) -> str:
-    """The digest of the model's weight files, or of its parameters where it has no files or differs from them."""
+    """The digest of the model's weight files, or of its tensors where it has no files or differs from them."""
     files = _weight_files(model.config.name_or_path)
+    tensors = {name: torch.atleast_1d(tensor) for name, tensor in model.base_model.state_dict().items()}
+    stride = max(1, math.ceil(sum(file.stat().st_size for file in files) / _COMPARED_BYTES))
     digest = hashlib.sha256()
-    if files and _loaded_from(model, files):
+    if confirmed := _confirmed_by(files, tensors, model.base_model_prefix, stride):
         for file_digest in sorted(map(_file_digest, files)):
             digest.update(bytes.fromhex(file_digest))
-    else:
-        for name, parameter in model.base_model.named_parameters():
-            digest.update(f"{name}{list(parameter.shape)}".encode())
-            digest.update(parameter.detach().cpu().float().contiguous().numpy().data)
+        # What the files do not vouch for was renamed at load, or added. Rounding keeps its digest the same in float32.
+        tensors = {
+            name: tensor[::stride].bfloat16()
+            for name, tensor in tensors.items()
+            if name not in confirmed and _is_plain(tensor)
+        }
+    for name, tensor in tensors.items():
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(tensor.cpu().float().contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -72,28 +79,30 @@ def _weight_files(name: str) -> list[Path]:
     return []
 
 
-def _loaded_from(model: Any, files: list[Path]) -> bool:
-    """Catches a model that was changed after loading, and a folder or a name that has since moved on."""
-    parameters = dict(model.base_model.named_parameters()) | dict(model.named_parameters())
-    stride = math.ceil(sum(file.stat().st_size for file in files) / _COMPARED_BYTES)
-    compared = 0
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Neither offloaded nor quantised."""
+    return not tensor.is_meta and tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _confirmed_by(files: list[Path], tensors: dict[str, torch.Tensor], prefix: str, stride: int) -> set[str]:
+    """The tensors that equal the files'. Empty if any differs: the model was changed, or its folder has moved on."""
+    confirmed = set()
     for file in files:
         try:
-            with safe_open(file, "pt") as tensors:
-                for name in tensors.keys():  # noqa: SIM118 - it is not a mapping.
-                    loaded = parameters.get(name, parameters.get(name.removeprefix(f"{model.base_model_prefix}.")))
-                    if loaded is None or loaded.is_meta or not loaded.is_floating_point() or loaded.element_size() < 2:
-                        continue  # Renamed, offloaded or quantised at load.
-                    stored = tensors.get_tensor(name)
-                    if stored.shape != loaded.shape:
+            with safe_open(file, "pt") as stored:
+                for stored_name in stored.keys():  # noqa: SIM118 - it is not a mapping.
+                    name = stored_name.removeprefix(f"{prefix}.")
+                    if name not in tensors or not _is_plain(loaded := tensors[name]):
                         continue
-                    rows, loaded_rows = (torch.atleast_1d(x)[::stride] for x in (stored, loaded.detach()))
-                    if not torch.equal(rows.to(loaded.dtype), loaded_rows.cpu()):
-                        return False
-                    compared += 1
+                    saved = torch.atleast_1d(stored.get_tensor(stored_name))
+                    if saved.shape != loaded.shape or not saved[::stride].to(loaded.dtype).equal(
+                        loaded[::stride].cpu()
+                    ):
+                        return set()
+                    confirmed.add(name)
         except SafetensorError:
-            return False
-    return compared > 0
+            return set()
+    return confirmed
 
 
 def _file_digest(path: Path) -> str:

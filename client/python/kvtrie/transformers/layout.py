@@ -70,6 +70,8 @@ def probe(model: Any) -> Layout:
     """Raises ValueError for a model whose KV cannot be reused safely."""
     if model.config.is_encoder_decoder:
         raise ValueError("an encoder-decoder model's KV depends on more than its prefix, so it cannot be cached")
+    if model.training and any("drop" in name and value for name, value in model.config.to_dict().items()):
+        raise ValueError("this model is in training mode, where dropout makes its KV random: call model.eval()")
     _refuse_unsafe_positions(model)
     cache = DynamicCache(config=model.config)
     for index, layer in enumerate(cache.layers):

@@ -1,5 +1,6 @@
 """A model's connection to a node."""
 
+import functools
 import logging
 import operator
 import os
@@ -19,7 +20,7 @@ logger = logging.getLogger("kvtrie")
 
 @dataclass(frozen=True)
 class Sent:
-    tokens: int  # How much of the prompt is now stored, by this call or before it.
+    tokens: int  # At least this much of the prompt is now stored, by this call or before it.
     bytes: int  # Every frame that this call sent.
     reason: str  # "ok", or why `tokens` is short of the prompt.
 
@@ -32,6 +33,18 @@ class Hit:
     reason: str  # "ok", or why `tokens` is short of the prompt.
 
 
+@functools.cache
+def _first_caller() -> int:
+    """The process in which gRPC was started. Its threads do not survive a fork, and it cannot start again."""
+    return os.getpid()
+
+
+def _checked_salt(salt: object) -> str:
+    if not isinstance(salt, str | None):
+        raise TypeError(f"the salt must be a string, not {type(salt).__name__}")
+    return salt or ""
+
+
 class Store:
     """Made by `connect`. Trouble in the cache never raises: it shortens a hit or a put, and is counted and logged."""
 
@@ -42,36 +55,35 @@ class Store:
         self._layout = layout
         self._timeout = timeout
         self._weights = identity.WeightWatch(model)
-        self._process = os.getpid()
         self._warned_stale = False
         self._forward_log()
 
     def put(self, token_ids: Sequence[int], cache: Any, *, salt: str | None = None) -> Sent:
         """Stores what the node lacks of `cache`, which must hold exactly these tokens. It is readable on return."""
-        tokens = self._checked(token_ids)
+        tokens, salt = self._checked(token_ids), _checked_salt(salt)
         if not tokens and cache.get_seq_length() == 0:
             return Sent(0, 0, "ok")
         tensors = caches.tensors_of(cache)
         if self._is_stale():
             return Sent(0, 0, "stale")
-        outcome = self._client.put(tokens, salt or "", tensors, caches.provenance_of(cache), self._timeout)
+        outcome = self._client.put(tokens, salt, tensors, caches.provenance_of(cache, tokens), self._timeout)
         self._forward_log()
         return Sent(outcome.tokens, outcome.bytes, outcome.reason)
 
     def get(self, token_ids: Sequence[int], *, salt: str | None = None) -> Hit:
         """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last."""
-        tokens = self._checked(token_ids)
+        tokens, salt = self._checked(token_ids), _checked_salt(salt)
         if self._is_stale():
             return Hit(0, caches.cache_of(self._config, self._layout, [], 0), 0, "stale")
         deadline = time.monotonic() + self._timeout
-        found = loaded = self._client.lookup(tokens, salt or "", self._timeout)
+        found = loaded = self._client.lookup(tokens, salt, self._timeout)
         tensors: caches.LayerTensors = []
         if found.tokens > 0:
             tensors = caches.allocate(self._layout, found.tokens)
-            loaded = self._client.get(tokens[: found.tokens], salt or "", tensors, deadline - time.monotonic())
+            loaded = self._client.get(tokens[: found.tokens], salt, tensors, deadline - time.monotonic())
         self._forward_log()
         cache = caches.cache_of(self._config, self._layout, tensors, loaded.tokens)
-        caches.remember_provenance(cache, loaded.provenance)
+        caches.remember_provenance(cache, loaded.provenance, tokens)
         return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)
 
     def metrics(self) -> str:
@@ -82,7 +94,8 @@ class Store:
         if len(token_ids) > _native.MAX_PROMPT_TOKENS:
             raise ValueError(f"a prompt of {len(token_ids)} tokens is past the limit of {_native.MAX_PROMPT_TOKENS}")
         try:
-            tokens = list(map(operator.index, token_ids))
+            # A tensor of one element would pass for an int, so tensors and arrays become lists first.
+            tokens = list(map(operator.index, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
         except TypeError:
             raise TypeError("token_ids must be one flat list of ints, not a batch or text") from None
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
@@ -90,14 +103,14 @@ class Store:
         return tokens
 
     def _is_stale(self) -> bool:
-        if os.getpid() != self._process:
-            cause = "this store was made before a fork"
+        if _first_caller() != os.getpid():
+            cause, cure = "this process was forked from one that had used kvtrie", "start it with spawn"
         elif self._weights.changed():
-            cause = "the model's weights have changed"
+            cause, cure = "the model's weights have changed", "connect again"
         else:
             return False
         if not self._warned_stale:
-            logger.warning("%s, so nothing is stored or loaded until you connect again", cause)
+            logger.warning("%s, so nothing is stored or loaded: %s", cause, cure)
         self._warned_stale = True
         return True
 
