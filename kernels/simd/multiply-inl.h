@@ -47,6 +47,32 @@ inline void AddExcess(std::span<const Excess> excess, size_t columns, int32_t* s
   }
 }
 
+// What takes kByteOffset back out of each column's product. oneDNN can do that itself, but then runs 15% slower.
+inline std::vector<int32_t> OffsetCorrections(MatrixView<const int8_t> right) {
+  constexpr size_t kRowsAtOnce = 8;
+  const hn::Repartition<int16_t, Ints> shorts;
+  const hn::Half<decltype(shorts)> half;
+  const hn::Rebind<int8_t, decltype(shorts)> narrow;
+  std::vector<int32_t> corrections(right.columns);
+  int32_t* sums = corrections.data();
+  for (size_t first = 0; first < right.rows; first += kRowsAtOnce) {
+    const MatrixView<const int8_t> rows = right.Rows(first, std::min(kRowsAtOnce, right.rows - first));
+    size_t column = 0;
+    for (; column + 2 * kWidth <= rows.columns; column += 2 * kWidth) {
+      auto total = hn::Zero(shorts);
+      for (size_t row = 0; row < rows.rows; ++row)
+        total += hn::PromoteTo(shorts, hn::LoadU(narrow, rows.Row(row) + column));
+      Put(Get(sums + column) + hn::PromoteTo(Ints(), hn::LowerHalf(half, total)), sums + column);
+      Put(Get(sums + column + kWidth) + hn::PromoteTo(Ints(), hn::UpperHalf(half, total)), sums + column + kWidth);
+    }
+    for (; column < rows.columns; ++column) {
+      for (size_t row = 0; row < rows.rows; ++row) sums[column] += rows.Row(row)[column];
+    }
+  }
+  for (int32_t& correction : corrections) correction *= -kByteOffset;
+  return corrections;
+}
+
 inline void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> right, MatrixView<int32_t> out) {
   thread_local MatrixBuffer<uint8_t> buffer;
   const MatrixView<uint8_t> bytes = buffer.Shape(left.rows, left.columns);
@@ -56,7 +82,7 @@ inline void Multiply(MatrixView<const int16_t> left, MatrixView<const int8_t> ri
     SplitRow(left.Row(row), right, bytes.Row(row), excess);
     row_starts.push_back(excess.size());
   }
-  MultiplyBytes(bytes, right, out);
+  MultiplyBytes(bytes, right, OffsetCorrections(right).data(), out);
   for (size_t row = 0; row < left.rows; ++row) {
     const std::span<const Excess> own(excess.data() + row_starts[row], excess.data() + row_starts[row + 1]);
     if (!own.empty()) AddExcess(own, right.columns, out.Row(row));

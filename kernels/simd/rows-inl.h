@@ -55,80 +55,105 @@ HWY_INLINE FloatVector Predicted(const Prediction& prediction, const int32_t* su
   return hn::MulAdd(ToFloats(Get(sums + column)), Get(prediction.scale + column), Get(prediction.mean + column));
 }
 
-inline void LoadRow(const KvRows& kv, size_t row, float* values) {
+// Heads lie a power of two apart in most layouts, so one token's all fall in the same cache sets, and they are too
+// many for the prefetcher. Going head by head through a few tokens at a time makes long runs instead.
+inline constexpr size_t kTileRows = 16;
+
+inline void LoadTile(const KvRows& kv, size_t first, MatrixView<float> tile) {
   const DType dtype = kv.dtype();
-  for (const HeadSlot& slot : kv.slots()) {
-    const uint8_t* source = kv.At(slot, row);
-    float* head = values + slot.column;
+  for (const HeadSlot slot : kv.slots()) {
     const size_t dims = VectorDims(slot);
-    for (size_t dim = 0; dim < dims; dim += kWidth) Put(LoadElements(dtype, source, dim), head + dim);
-    if (dims < slot.dim) scalar::LoadHead(kv, slot, row, dims, head);
-    if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kUndoRope, head);
+    for (size_t row = first; row < first + tile.rows; ++row) {
+      const uint8_t* source = kv.At(slot, row);
+      float* head = tile.Row(row - first) + slot.column;
+      for (size_t dim = 0; dim < dims; dim += kWidth) Put(LoadElements(dtype, source, dim), head + dim);
+      if (dims < slot.dim) scalar::LoadHead(kv, slot, row, dims, head);
+      if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kUndoRope, head);
+    }
   }
 }
 
-inline void StoreRow(float* values, const KvRows& kv, size_t row) {
+inline void StoreTile(MatrixView<float> tile, const KvRows& kv, size_t first) {
   const DType dtype = kv.dtype();
-  for (const HeadSlot& slot : kv.slots()) {
-    uint8_t* target = kv.At(slot, row);
-    float* head = values + slot.column;
-    if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kApplyRope, head);
+  for (const HeadSlot slot : kv.slots()) {
     const size_t dims = VectorDims(slot);
-    for (size_t dim = 0; dim < dims; dim += kWidth) StoreElements(Get(head + dim), dtype, target, dim);
-    if (dims < slot.dim) scalar::StoreHead(head, dims, kv, slot, row);
+    for (size_t row = first; row < first + tile.rows; ++row) {
+      uint8_t* target = kv.At(slot, row);
+      float* head = tile.Row(row - first) + slot.column;
+      if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kApplyRope, head);
+      for (size_t dim = 0; dim < dims; dim += kWidth) StoreElements(Get(head + dim), dtype, target, dim);
+      if (dims < slot.dim) scalar::StoreHead(head, dims, kv, slot, row);
+    }
   }
 }
 
-// The structs come by value here and below: vector stores may alias anything, which would reload their fields.
-inline bool GatherResiduals(const KvRows& kv, const Prediction prediction, const float* input_scale,
+// The rows from `first` on. They are padded by a cache line, so that they do not share sets either.
+inline MatrixView<float> TileAt(const KvRows& kv, size_t first) {
+  thread_local MatrixBuffer<float> buffer;
+  return buffer.Shape(std::min<size_t>(kTileRows, kv.rows() - first), kv.width() + 16).FirstColumns(kv.width());
+}
+
+// Turns a row into its scaled residual, and returns the sum of that one's squares. The structs come by value here and
+// below: vector stores may alias anything, which would reload their fields.
+inline float SubtractPrediction(const Prediction prediction, const float* input_scale, size_t row,
+                                std::span<float> values) {
+  const int32_t* predicted = prediction.sums.Row(prediction.row_of_token[row]);
+  FloatVector squares = Splat(0.0F);
+  size_t column = 0;
+  for (; column + kWidth <= values.size(); column += kWidth) {
+    const FloatVector residual =
+        (Get(&values[column]) - Predicted(prediction, predicted, column)) * Get(input_scale + column);
+    Put(residual, &values[column]);
+    squares = hn::MulAdd(residual, residual, squares);
+  }
+  float energy = Total(squares);
+  for (; column < values.size(); ++column) {
+    values[column] = (values[column] - scalar::Predicted(prediction, row, column)) * input_scale[column];
+    energy += values[column] * values[column];
+  }
+  return energy;
+}
+
+inline void Round(std::span<const float> values, float gain, int16_t* out) {
+  size_t column = 0;
+  for (; column + kWidth <= values.size(); column += kWidth)
+    Put(hn::NearestInt(Get(&values[column]) * Splat(gain)), out + column);
+  for (; column < values.size(); ++column) out[column] = static_cast<int16_t>(std::nearbyint(values[column] * gain));
+}
+
+inline void AddPrediction(const ScaledSums residuals, const Prediction prediction, size_t row,
+                          std::span<float> values) {
+  const int32_t* predicted = prediction.sums.Row(prediction.row_of_token[row]);
+  size_t column = 0;
+  for (; column + kWidth <= values.size(); column += kWidth) {
+    Put(Scaled(residuals, row, column) + Predicted(prediction, predicted, column), &values[column]);
+  }
+  for (; column < values.size(); ++column) {
+    values[column] = scalar::Scaled(residuals, row, column) + scalar::Predicted(prediction, row, column);
+  }
+}
+
+inline bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale,
                             MatrixView<int16_t> out, float* row_scale) {
-  std::vector<float> buffer(kv.width());
-  float* values = buffer.data();
-  const size_t width = kv.width();
-  const size_t whole = width / kWidth * kWidth;
-  for (size_t row = 0; row < kv.rows(); ++row) {
-    LoadRow(kv, row, values);
-    const int32_t* predicted = prediction.sums.Row(prediction.row_of_token[row]);
-    FloatVector squares = Splat(0.0F);
-    for (size_t column = 0; column < whole; column += kWidth) {
-      const FloatVector residual =
-          (Get(values + column) - Predicted(prediction, predicted, column)) * Get(input_scale + column);
-      Put(residual, values + column);
-      squares = hn::MulAdd(residual, residual, squares);
-    }
-    float energy = Total(squares);
-    for (size_t column = whole; column < width; ++column) {
-      values[column] = (values[column] - scalar::Predicted(prediction, row, column)) * input_scale[column];
-      energy += values[column] * values[column];
-    }
-    if (!std::isfinite(energy)) return false;
-
-    row_scale[row] = ResidualScale(energy, kv.width());
-    const float gain = 1 / row_scale[row];
-    int16_t* rounded = out.Row(row);
-    for (size_t column = 0; column < whole; column += kWidth) {
-      Put(hn::NearestInt(Get(values + column) * Splat(gain)), rounded + column);
-    }
-    for (size_t column = whole; column < width; ++column) {
-      rounded[column] = static_cast<int16_t>(std::nearbyint(values[column] * gain));
+  for (size_t first = 0; first < kv.rows(); first += kTileRows) {
+    const MatrixView<float> tile = TileAt(kv, first);
+    LoadTile(kv, first, tile);
+    for (size_t row = first; row < first + tile.rows; ++row) {
+      const std::span values(tile.Row(row - first), tile.columns);
+      const float energy = SubtractPrediction(prediction, input_scale, row, values);
+      if (!std::isfinite(energy)) return false;
+      row_scale[row] = ResidualScale(energy, kv.width());
+      Round(values, 1 / row_scale[row], out.Row(row));
     }
   }
   return true;
 }
 
-inline void ScatterRows(const ScaledSums residuals, const Prediction prediction, const KvRows& kv) {
-  std::vector<float> buffer(kv.width());
-  float* values = buffer.data();
-  const size_t width = kv.width();
-  for (size_t row = 0; row < kv.rows(); ++row) {
-    const int32_t* predicted = prediction.sums.Row(prediction.row_of_token[row]);
-    size_t column = 0;
-    for (; column + kWidth <= width; column += kWidth) {
-      Put(Scaled(residuals, row, column) + Predicted(prediction, predicted, column), values + column);
-    }
-    for (; column < width; ++column) {
-      values[column] = scalar::Scaled(residuals, row, column) + scalar::Predicted(prediction, row, column);
-    }
-    StoreRow(values, kv, row);
+inline void ScatterRows(const ScaledSums& residuals, const Prediction& prediction, const KvRows& kv) {
+  for (size_t first = 0; first < kv.rows(); first += kTileRows) {
+    const MatrixView<float> tile = TileAt(kv, first);
+    for (size_t row = 0; row < tile.rows; ++row)
+      AddPrediction(residuals, prediction, first + row, {tile.Row(row), tile.columns});
+    StoreTile(tile, kv, first);
   }
 }

@@ -15,8 +15,9 @@ from kvtrie.calibration.statistics import Group
 HEAD_LEVELS = [4] * 16 + [2] * 48
 TAIL_LEVELS = [6] * 16 + [4] * 48
 
-# A column is not worth its table's smallest cost, or its multiplications, below this many steps of deviation.
-_SENT_ABOVE = 0.3
+# A column is sent if its deviation is above this many steps. At 0.3 frames are a tenth smaller at equal KL, but the
+# decoder multiplies 40% more.
+_SENT_ABOVE = 0.5
 
 
 def columns_by_level(deviation: torch.Tensor, step: float) -> list[int]:

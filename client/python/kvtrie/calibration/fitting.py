@@ -22,7 +22,7 @@ class Metric:
         self._blocks = blocks
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        pieces = rows.split([block.shape[0] * block.shape[1] for block in self._blocks], dim=1)  # type: ignore[no-untyped-call]
+        pieces = rows.split([block.shape[0] * block.shape[1] for block in self._blocks], dim=1)
         products = [
             torch.einsum("thi,hij->thj", piece.unflatten(1, block.shape[:2]), block).flatten(1)
             for piece, block in zip(pieces, self._blocks, strict=True)

@@ -34,7 +34,7 @@ class Runner:
     def layers(self, rows: torch.Tensor) -> LayerTensors:
         """Views of each layer's keys and values."""
         shapes = [(layer.heads, dim) for layer in self.layout.layers for dim in (layer.key_dim, layer.value_dim)]
-        pieces = rows.split([heads * dim for heads, dim in shapes], dim=1)  # type: ignore[no-untyped-call]
+        pieces = rows.split([heads * dim for heads, dim in shapes], dim=1)
         planes = [piece.unflatten(1, shape).transpose(0, 1) for piece, shape in zip(pieces, shapes, strict=True)]
         return list(zip(planes[::2], planes[1::2], strict=True))
 

@@ -53,7 +53,7 @@ class Sensitivity:
         # Ordinary text seldom makes a model look anything up, so a second continuation repeats part of the prefix.
         repeated = int(torch.randint(_SINK_TOKENS, prefix - continuation, ()))
         for start in (prefix, repeated):
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 kv = rows[:prefix].float().requires_grad_()
                 predicted = self._runner.log_probs(kv, tokens[start : start + continuation])
                 drawn = torch.multinomial(predicted.detach().exp(), 1)

@@ -44,7 +44,7 @@ def fit_taps(draft: Draft, samples: Sequence[Sample]) -> None:
                     products[:, context, :, : trace.columns] += torch.tensordot(
                         lengths, both * known[:, context, None], 1
                     )
-            gram, cross = products.permute(0, 3, 1, 2).split(contexts, dim=-1)  # type: ignore[no-untyped-call]
+            gram, cross = products.permute(0, 3, 1, 2).split(contexts, dim=-1)
             solved = torch.linalg.solve(gram + _TAP_RIDGE * torch.eye(contexts), cross)[..., 0]
             taps.copy_((solved.mT.flatten(0, 1) * 2**_native.TAP_BITS).round().clamp(-128, 127))
 
