@@ -22,7 +22,7 @@ from kvtrie.transformers.layout import probe
 
 PREFIX, CONTINUATION, LINK = 1024, 128, 16
 
-# The same places, sentences and draws as the study that the codec's design comes from, so that figures compare.
+# The published recall figures depend on these places, and on the sentences and the seed below.
 PLACES = ("harbour", "library", "garden", "station")
 
 

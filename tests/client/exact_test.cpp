@@ -121,6 +121,7 @@ TEST_F(Exact, RacingWritersOfBranchingPromptsAreAllReadableOnReturn) {
       kvs.push_back(model.Prefill(prompts.back()));
     }
     std::vector<Client::Batch> calls;
+    calls.reserve(prompts.size());
     for (size_t writer = 0; writer < prompts.size(); ++writer)
       calls.push_back(client->Put({{{prompts[writer]}, kvs[writer].view()}}, Soon()));
     for (size_t writer = 0; writer < prompts.size(); ++writer) {

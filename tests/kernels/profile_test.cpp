@@ -58,8 +58,8 @@ TEST(Profile, FitsItsModelInAnyDtypeAndNoOther) {
 
 TEST(Profile, GivesFinerLevelsToBothEndsOfAPrompt) {
   const auto profile = Must(ToyModel().MakeProfile());
-  std::vector<int> levels;
-  for (uint32_t position = 0; position < 9; ++position) levels.push_back(profile->LevelAt(position, 9));
+  std::vector<int> levels(9);
+  for (uint32_t position = 0; position < 9; ++position) levels[position] = profile->LevelAt(position, 9);
   EXPECT_THAT(levels, testing::ElementsAre(7, 4, 4, 2, 1, 0, 3, 5, 6));
 }
 

@@ -106,10 +106,10 @@ std::vector<EntryId> Drain(EvictionPolicy& policy) {
 
 TEST(LruPolicy, EvictsTheOldestPromptTailFirst) {
   LruPolicy policy;
-  for (const EntryId head : {1, 11, 21}) {
-    policy.Add(head, kNoEntry);
-    policy.Add(head + 1, head);
-    policy.Add(head + 2, head + 1);
+  for (const EntryId entry : {1, 11, 21}) {
+    policy.Add(entry, kNoEntry);
+    policy.Add(entry + 1, entry);
+    policy.Add(entry + 2, entry + 1);
   }
   policy.Touch(std::vector<EntryId>{1, 2});
   EXPECT_THAT(Drain(policy), testing::ElementsAre(3, 13, 12, 11, 23, 22, 21, 2, 1));

@@ -146,7 +146,7 @@ def _settle_step(draft: Draft, quality: str, scorer: Scorer, bound: Bound) -> to
         )
         return bound.strain(scores[step])
 
-    step = find_step(draft.tunings[quality].step, strain_at)
+    step = find_step(draft.tunings[quality].step, strain_at, bound.turboquant.shape[1])
     if step is None:
         raise ValueError(f"no step keeps the quality {quality} on this model and text: calibrate on more text")
     draft.tunings[quality].step = step

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-# Within this share of the bound, another trial would save under 4% of the bytes.
-_CLOSE_ENOUGH = 0.93
-_AIM = 0.97
+# One window's scores vary by about this share. Coming nearer the bound than their mean is known gains nothing.
+_WINDOW_NOISE = 0.4
+
 _USUAL_TRIALS = 4
 _MOST_TRIALS = 10
 
@@ -25,18 +25,19 @@ def estimate_step(deviation: torch.Tensor, divergence: float) -> float:
     return float(steps[(costs - divergence).abs().argmin()])
 
 
-def find_step(first_step: float, strain_at: Callable[[float], float]) -> float | None:
+def find_step(first_step: float, strain_at: Callable[[float], float], windows: int) -> float | None:
     """A step whose strain was measured to be at most 1, or None if none that was tried is."""
+    slack = _WINDOW_NOISE / math.sqrt(windows)
     trials: list[tuple[float, float]] = []
     step = first_step
     while len(trials) < _MOST_TRIALS:
         strain = max(strain_at(step), 1e-9)
         trials.append((step, strain))
         passed = [tried for tried, its_strain in trials if its_strain <= 1]
-        if _CLOSE_ENOUGH <= strain <= 1 or (0 < len(passed) < len(trials) and len(trials) >= _USUAL_TRIALS):
+        if 1 - slack <= strain <= 1 or (0 < len(passed) < len(trials) and len(trials) >= _USUAL_TRIALS):
             break
         exponent = _USUAL_EXPONENT
         if len(trials) > 1 and trials[-2][0] != step:
             exponent = min(max(math.log(strain / trials[-2][1]) / math.log(step / trials[-2][0]), 1), 2)
-        step *= min(max((_AIM / strain) ** (1 / exponent), 1 / 3), 3)
+        step *= min(max(((1 - 0.42 * slack) / strain) ** (1 / exponent), 1 / 3), 3)
     return max(passed, default=None)

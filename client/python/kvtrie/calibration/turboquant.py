@@ -1,4 +1,4 @@
-"""TurboQuant's mean-squared-error quantiser (Zandieh et al., arXiv 2504.19874), by which the qualities are defined.
+"""TurboQuant's mean-squared-error quantiser, by which the qualities are defined.
 
 It is a yardstick, and is never on the data path.
 """

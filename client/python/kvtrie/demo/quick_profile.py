@@ -15,7 +15,7 @@ from kvtrie.calibration.command import run
 from kvtrie.files import cache_folder
 from kvtrie.transformers.identity import checkpoint_digest, settings
 
-_TOKENS = 24_000
+_TOKENS = 18_500
 _SOURCE_FILES = ("argparse.py", "difflib.py")
 
 
@@ -33,7 +33,7 @@ def quick_profile(name: str) -> Path:
 
     print(
         f"Making a quick, small profile from {_TOKENS:,} tokens of Python's own manual and source. This happens once, "
-        f"and takes about 3 minutes for the default model on 2 cores.\n{advice}.",
+        f"and takes about 4 minutes for the default model on 2 cores.\n{advice}.",
         flush=True,
     )
     library = Path(sysconfig.get_path("stdlib"))
