@@ -52,7 +52,7 @@ Bytes StampOf(BlobKey key, ByteSpan contents) {
   return stamp;
 }
 
-rocksdb::Slice SliceOf(ByteSpan bytes) { return {AsText(bytes).data(), bytes.size()}; }
+rocksdb::Slice SliceOf(ByteSpan bytes) { return AsText(bytes); }
 
 Status Checked(const rocksdb::Status& status) {
   if (status.ok()) return {};
