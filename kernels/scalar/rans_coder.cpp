@@ -1,6 +1,7 @@
 #include "kernels/scalar/rans_coder.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace kvtrie::scalar {
 namespace {
@@ -41,9 +42,9 @@ size_t TableOf(const rans::Row& row, size_t index) {
 rans::Stream EncodeSymbols(const rans::Tables& tables, std::span<const rans::Row> rows) {
   rans::Stream stream;
   stream.states.fill(rans::kLowestState);
-  for (auto row = rows.rbegin(); row != rows.rend(); ++row) {
-    for (size_t index = row->count; index-- > 0;) {
-      EncodeSymbol(tables.by_letter() + TableOf(*row, index) * rans::kLetters, row->symbols[index],
+  for (const rans::Row& row : std::views::reverse(rows)) {
+    for (size_t index = row.count; index-- > 0;) {
+      EncodeSymbol(tables.by_letter() + TableOf(row, index) * rans::kLetters, row.symbols[index],
                    stream.states[index % rans::kLanes], stream);
     }
   }

@@ -1,5 +1,7 @@
 #include "services/eviction/lru.h"
 
+#include <ranges>
+
 namespace kvtrie {
 
 // A writer looks its prefix up first, so just ahead of the parent is as recent as a child may be.
@@ -9,8 +11,8 @@ void LruPolicy::Add(EntryId entry, EntryId parent) {
 }
 
 void LruPolicy::Touch(std::span<const EntryId> path) {
-  for (auto entry = path.rbegin(); entry != path.rend(); ++entry) {
-    if (const auto place = places_.find(*entry); place != places_.end())
+  for (const EntryId entry : std::views::reverse(path)) {
+    if (const auto place = places_.find(entry); place != places_.end())
       order_.splice(order_.end(), order_, place->second);
   }
 }
