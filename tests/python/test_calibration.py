@@ -128,6 +128,7 @@ def test_the_yardstick_has_the_gaussian_error(bits, error):
 def test_the_search_returns_only_a_step_that_it_saw_pass():
     for first in (0.01, 1.0, 30.0):
         assert 0.92 <= find_step(first, lambda step: step**1.2, 32) ** 1.2 <= 1
+    assert 0.85 <= find_step(2.9, lambda step: step**8, 32) ** 8 <= 1
     assert find_step(1.0, lambda step: 1.1 + step, 32) is None
 
 

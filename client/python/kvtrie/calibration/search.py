@@ -33,11 +33,17 @@ def find_step(first_step: float, strain_at: Callable[[float], float], windows: i
     while len(trials) < _MOST_TRIALS:
         strain = max(strain_at(step), 1e-9)
         trials.append((step, strain))
-        passed = [tried for tried, its_strain in trials if its_strain <= 1]
-        if 1 - slack <= strain <= 1 or (0 < len(passed) < len(trials) and len(trials) >= _USUAL_TRIALS):
+        passed = max((trial for trial in trials if trial[1] <= 1), default=None)
+        failed = min((trial for trial in trials if trial[1] > 1), default=None)
+        hurried = len(trials) >= _USUAL_TRIALS
+        if passed and passed[1] >= 1 - slack * (2 if hurried else 1):
             break
+        if hurried and passed and failed:
+            # KL is far from a power of the step here, as where one more group of columns is sent.
+            step = math.sqrt(passed[0] * failed[0])
+            continue
         exponent = _USUAL_EXPONENT
         if len(trials) > 1 and trials[-2][0] != step:
             exponent = min(max(math.log(strain / trials[-2][1]) / math.log(step / trials[-2][0]), 1), 2)
         step *= min(max(((1 - 0.42 * slack) / strain) ** (1 / exponent), 1 / 3), 3)
-    return max(passed, default=None)
+    return passed[0] if passed else None
