@@ -19,9 +19,3 @@ if(KVTRIE_CUDA AND CUDAToolkit_FOUND AND TARGET CUDA::cublasLt)
 else()
   message(STATUS "Without a CUDA toolkit of release 12.8 or later, kvtrie takes only KV in the host's memory")
 endif()
-
-# One test for a whole program, which is skipped where there is no GPU.
-function(kvtrie_add_gpu_test name)
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES LABELS cuda SKIP_RETURN_CODE 77 TIMEOUT 600)
-endfunction()

@@ -77,7 +77,12 @@ if(TARGET kvtrie_cuda)
   target_link_libraries(gpu_client_test PRIVATE gpu_client_tests kvtrie_gpu_support kvtrie_gpu_memory)
   set_target_properties(gpu_client_test PROPERTIES BUILD_RPATH "$<TARGET_FILE_DIR:kvtrie_cuda>")
   add_dependencies(gpu_client_test kvtrie_cuda)
-  kvtrie_add_gpu_test(gpu_client_test)
+
+  add_executable(gpu_node_benchmark benchmarks/gpu_node.cpp)
+  target_compile_options(gpu_node_benchmark PRIVATE -O1)
+  target_compile_definitions(gpu_node_benchmark PRIVATE KVTRIE_PROGRAM="kvtrie")
+  target_link_libraries(gpu_node_benchmark PRIVATE kvtrie_client kvtrie_test_support kvtrie_gpu_memory nlohmann_json::nlohmann_json)
+  set_target_properties(gpu_node_benchmark PROPERTIES BUILD_RPATH "$<TARGET_FILE_DIR:kvtrie_cuda>")
 endif()
 
 if(KVTRIE_SANITIZE STREQUAL thread)

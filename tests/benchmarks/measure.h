@@ -1,7 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <span>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "common/base/deadline.h"
@@ -12,6 +16,21 @@ inline double Seconds(const std::function<void()>& work) {
   const Deadline start = Clock::now();
   work();
   return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+inline double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values.at(values.size() / 2);
+}
+
+// A program's arguments, which are positive numbers that replace the first of `counts`.
+template <size_t N>
+std::array<uint32_t, N> Counts(std::span<char*> arguments, std::array<uint32_t, N> counts) {
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    counts.at(index) = static_cast<uint32_t>(std::stoul(arguments[index]));
+    if (counts[index] == 0) throw std::invalid_argument("each argument must be positive");
+  }
+  return counts;
 }
 
 // Medians, and the quartiles of first / second.

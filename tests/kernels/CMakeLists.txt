@@ -1,4 +1,9 @@
-add_library(kvtrie_test_support STATIC ../support/owned_kv.cpp ../support/toy_model.cpp ../support/toy_profile.cpp)
+add_library(kvtrie_test_support STATIC
+  ../support/owned_kv.cpp
+  ../support/real_shapes.cpp
+  ../support/toy_model.cpp
+  ../support/toy_profile.cpp)
+set_source_files_properties(../support/real_shapes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(kvtrie_test_support PRIVATE -O1)
 target_link_libraries(kvtrie_test_support PUBLIC kvtrie_kernels GTest::gmock)
 

@@ -5,6 +5,8 @@ import time
 import torch
 from transformers import DynamicCache, LlamaConfig
 
+from kvtrie.transformers.releases import with_cache
+
 WORDS = [f"w{index}" for index in range(300)]
 
 
@@ -33,7 +35,8 @@ def prompt(length, seed=0):
 def prefill(model, tokens, cache=None):
     """Extends `cache`, or a new one, to all of `tokens`."""
     cache = DynamicCache(config=model.config) if cache is None else cache
-    model.base_model(input_ids=torch.tensor([tokens[cache.get_seq_length() :]]), cache=cache, use_cache=True)
+    ids = torch.tensor([tokens[cache.get_seq_length() :]], device=model.device)
+    model.base_model(input_ids=ids, **with_cache(cache))
     return cache
 
 

@@ -1,4 +1,4 @@
-"""KV on a GPU, from Python: under emulation, on a machine without a driver, and on a GPU where there is one."""
+"""KV on a GPU, from Python: under emulation, and where the GPU cannot be opened. on_gpu.py has the rest."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from unittest.mock import Mock, call
 
 import pytest
 import torch
-from support import prefill, prompt, relative_error, same_bits, series, values
+from support import prefill, prompt
 
 from kvtrie import _native
 from kvtrie.transformers import connect, place
@@ -34,12 +34,11 @@ def test_the_extension_needs_no_cuda_library():
     assert not any(name in libraries for name in (b"cuda", b"cublas", b"nccl"))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_driver_a_store_says_so_and_works_on_the_host(node, model, caplog):
+def test_where_the_gpu_cannot_be_opened_a_store_says_so_and_works_on_the_host(node, model, caplog):
     store = connect(node.address, model)
-    assert place.choose(store._client, [torch.device("cuda", 0)] * 3) == place.HOST
+    assert place.choose(store._client, [torch.device("cuda", 99)] * 3) == place.HOST
     has_kernels = Path(_native.__file__).with_name("libkvtrie_cuda.so").exists()
-    assert ("there is no GPU to use" if has_kernels else "the CUDA part of kvtrie did not load") in caplog.text
+    assert ("there is no GPU" if has_kernels else "the CUDA part of kvtrie did not load") in caplog.text
     assert store.put(prompt(20), prefill(model, prompt(20))).tokens == 20
 
 
@@ -58,17 +57,3 @@ def test_a_cap_that_is_no_number_of_bytes_is_refused(model):
     for cap in (0, -1, 2.0, "2GiB"):
         with pytest.raises(ValueError, match="gpu_memory"):
             connect("127.0.0.1:1", model, gpu_memory=cap)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("quality", ["exact", "high"])
-def test_a_model_on_a_gpu_stores_and_loads_there(node, model, profile, quality):
-    tokens = prompt(300)
-    store = connect(node.address, model.cuda(), quality, profile if quality == "high" else None)
-    with torch.device("cuda"):
-        cache = prefill(model, tokens)
-    assert store.put(tokens, cache).tokens == 300
-    loaded = values(store.get(tokens).cache)
-    assert loaded.is_cuda
-    assert same_bits(loaded, values(cache)) if quality == "exact" else relative_error(loaded, values(cache)) < 0.3
-    assert series(store.metrics(), "kvtrie_client_host_frames_total") == 0

@@ -1,4 +1,4 @@
-# The same tests run twice: on the emulation, and on a GPU if there is one.
+# The same tests run on the emulation, under CTest, and on a GPU, by kernels/check-on-gpu.
 add_library(kvtrie_gpu_support OBJECT ../../support/cpu_collective.cpp ../../support/gpu_main.cpp)
 target_link_libraries(kvtrie_gpu_support PUBLIC kvtrie_test_support)
 
@@ -11,7 +11,7 @@ if(KVTRIE_EMULATE_CUDA)
   kvtrie_add_test(emulated_test SOURCES launcher_test.cpp LIBRARIES gpu_tests kvtrie_gpu_support kvtrie_cuda_emulated LABEL cuda)
   target_compile_options(emulated_test PRIVATE -fsanitize=address)  # For the poison between pieces of scratch.
 
-  add_executable(emulated_benchmark EXCLUDE_FROM_ALL ../../benchmarks/gpu.cpp ../../benchmarks/gpu_model.cpp)
+  add_executable(emulated_benchmark ../../benchmarks/gpu.cpp)
   target_compile_options(emulated_benchmark PRIVATE -O1 -fsanitize=address)
   target_link_libraries(emulated_benchmark PRIVATE kvtrie_test_support kvtrie_cuda_emulated)
   set_target_properties(emulated_benchmark PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
@@ -21,13 +21,11 @@ if(TARGET kvtrie_cuda)
   add_library(kvtrie_gpu_memory OBJECT ../../support/gpu_memory.cpp)
   target_link_libraries(kvtrie_gpu_memory PUBLIC kvtrie_base CUDA::cudart_static)
 
-  add_executable(gpu_test launcher_test.cpp)
+  add_executable(gpu_test launcher_test.cpp real_shapes_test.cpp)
   target_compile_options(gpu_test PRIVATE -O0)
   target_link_libraries(gpu_test PRIVATE gpu_tests kvtrie_gpu_support kvtrie_gpu_memory kvtrie_cuda_static)
-  set_target_properties(gpu_test PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  kvtrie_add_gpu_test(gpu_test)
 
-  add_executable(gpu_benchmark EXCLUDE_FROM_ALL ../../benchmarks/gpu.cpp ../../benchmarks/gpu_model.cpp)
+  add_executable(gpu_benchmark ../../benchmarks/gpu.cpp)
   target_compile_options(gpu_benchmark PRIVATE -O1)
   target_link_libraries(gpu_benchmark PRIVATE kvtrie_test_support kvtrie_gpu_memory kvtrie_cuda_static)
 endif()

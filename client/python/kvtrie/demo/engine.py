@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.utils import logging as transformers_logging
 
 from kvtrie.transformers import Store, connect
+from kvtrie.transformers.releases import with_cache
 
 _ANSWER_TOKENS = 40
 _NEW_TOKENS = 64
@@ -98,7 +99,7 @@ def _prefill(model: Any, store: Store, prompt: list[int]) -> Prefilled:
     tokens = prompt[:-1]
     hit = store.get(tokens)
     if hit.tokens < len(tokens):
-        model.base_model(input_ids=torch.tensor([tokens[hit.tokens :]]), cache=hit.cache, use_cache=True)
+        model.base_model(input_ids=torch.tensor([tokens[hit.tokens :]]), **with_cache(hit.cache))
     start = time.perf_counter()
     sent = store.put(tokens, hit.cache)
     seconds = time.perf_counter() - start
@@ -135,7 +136,7 @@ def _answer(model: Any, tokenizer: Any, prompt: list[int], store: Store | None, 
     hit_tokens = cache.get_seq_length()
     pending, answer, times = prompt[hit_tokens:], list[int](), []
     while len(answer) < length and tokenizer.eos_token_id not in answer:
-        logits = model(input_ids=torch.tensor([pending]), cache=cache, use_cache=True, logits_to_keep=1).logits
+        logits = model(input_ids=torch.tensor([pending]), **with_cache(cache), logits_to_keep=1).logits
         pending = [int(logits[0, -1].argmax())]
         answer += pending
         times.append(time.perf_counter() - start)

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from kvtrie.evaluation.baselines.base import require_full_attention
 from kvtrie.evaluation.rows import NotApplicableError
 from kvtrie.offline.runner import Runner
+from kvtrie.transformers.releases import with_cache
 
 CANDIDATES = 16
 POSITIONS = 16
@@ -75,7 +76,6 @@ def _kv_with_branches(
         input_ids=torch.cat([tokens, branches])[None],
         position_ids=places[None],
         attention_mask=mask[None, None],
-        cache=cache,
-        use_cache=True,
+        **with_cache(cache),
     )
     return runner.rows_of(cache)

@@ -12,6 +12,7 @@ import torch
 from kvtrie import _native
 from kvtrie.transformers.caches import cache_of, states_of, tensors_of
 from kvtrie.transformers.layout import LayerTensors, probe, split_rows
+from kvtrie.transformers.releases import with_cache
 
 # KV is kept and coded in this type, whatever the model computes in.
 STORED_DTYPE = torch.bfloat16
@@ -84,7 +85,7 @@ class Runner:
         # On the CPU, an index serves hidden states on any device.
         chosen = {} if positions is None else {"logits_to_keep": torch.tensor(positions, dtype=torch.long)}
         with self._saving_copies() if self.layout.states else contextlib.nullcontext():
-            output = self.model(input_ids=self._batch(tokens), cache=cache, use_cache=True, **chosen)
+            output = self.model(input_ids=self._batch(tokens), **with_cache(cache), **chosen)
         logits: torch.Tensor = output.logits[0]
         return logits.float().log_softmax(-1).to(self.model.device)
 
@@ -103,7 +104,7 @@ class Runner:
         cache = cache_of(self.model.config, self.layout, [], 0)
         for layer in self.layout.layers[self.layout.full_layers :]:
             cache.layers[layer.index].activate_past_recording()
-        self.model.base_model(input_ids=self._batch(tokens), cache=cache, use_cache=True)
+        self.model.base_model(input_ids=self._batch(tokens), **with_cache(cache))
         return cache
 
     def _saving_copies(self) -> torch.autograd.graph.saved_tensors_hooks:

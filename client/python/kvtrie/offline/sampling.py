@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from kvtrie.offline.runner import Runner
 from kvtrie.offline.windows import WindowShape
+from kvtrie.transformers.releases import with_cache
 
 # Left to itself a model writes one kind of text, so each sample starts from one of these.
 _OPENINGS = (
@@ -55,7 +56,7 @@ def _continue(model: Any, openings: list[list[int]], length: int, end: int | Non
     cache = DynamicCache(config=model.config)
     for position in range(length - 1):
         tokens = torch.tensor([[sample[position]] for sample in samples], device=model.device)
-        logits = model(input_ids=tokens, cache=cache, use_cache=True).logits[:, -1].float()
+        logits = model(input_ids=tokens, **with_cache(cache)).logits[:, -1].float()
         if end is not None:
             logits[:, end] = -math.inf
         likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1]))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kvtrie.transformers.releases import with_cache
+
 # Each has a logit for the whole vocabulary.
 _TOKENS_AT_ONCE = 512
 
@@ -31,6 +33,6 @@ def _log_probs(model: Any, tokens: list[int], cache: Any) -> list[float]:
     values = [-math.log(len(embeddings))] if tokens else []
     for begin in range(0, len(tokens) - 1, _TOKENS_AT_ONCE):
         piece = ids[begin : begin + _TOKENS_AT_ONCE + 1]
-        logits = model(input_ids=piece[None, :-1], cache=cache, use_cache=True).logits[0]
+        logits = model(input_ids=piece[None, :-1], **with_cache(cache)).logits[0]
         values += logits.float().log_softmax(-1).gather(1, piece[1:, None].to(logits.device))[:, 0].tolist()
     return values

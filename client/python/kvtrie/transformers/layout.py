@@ -11,6 +11,7 @@ from transformers import DynamicCache, cache_utils
 
 from kvtrie import _native
 from kvtrie.transformers.adapted_cache import AdaptedCache, Float8
+from kvtrie.transformers.releases import COUNTS_RECURRENT_TOKENS, EMPTY_LAYERS, with_cache
 from kvtrie.transformers.rope import PROBE_POSITION, Rope, candidate_ropes, matching_rope, refuse_unsafe_positions
 
 __all__ = ["KNOWN_LAYERS", "Layer", "LayerTensors", "Layout", "Rope", "State", "probe", "split_rows"]
@@ -25,7 +26,7 @@ KNOWN_LAYERS = (
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.DummyLayer,
+    *EMPTY_LAYERS,
 )
 
 # How far rounding may move a token's values when only the token after it changes.
@@ -112,7 +113,7 @@ def probe(model: Any) -> Layout:
 
     # A lone token attends only to itself, so moving it changes nothing in any layer but the rotation of its keys.
     _feed(model, cache, [[0], [0]], [[0], [PROBE_POSITION]])
-    used = [(index, x) for index, x in enumerate(cache.layers) if type(x) is not cache_utils.DummyLayer]
+    used = [(index, x) for index, x in enumerate(cache.layers) if type(x) not in EMPTY_LAYERS]
     if not used or any(x.get_seq_length() != 1 or getattr(x, "cumulative_length_linear", 1) != 1 for _, x in used):
         raise ValueError("this model does not keep each token once in each layer of a DynamicCache")
 
@@ -139,13 +140,15 @@ def _empty_cache(model: Any) -> AdaptedCache:
                 f"layer {index} of this model keeps a {type(layer).__name__}: only full, sliding-window and chunked "
                 "attention, convolutions and recurrences are supported"
             )
+        if isinstance(layer, cache_utils.LinearAttentionLayer) and not COUNTS_RECURRENT_TOKENS:
+            raise ValueError(f"layer {index} of this model is recurrent, which needs transformers 5.25 or later")
     return cache
 
 
 def _feed(model: Any, cache: DynamicCache, tokens: list[list[int]], positions: list[list[int]]) -> None:
     """`tokens` count from the middle of the vocabulary, away from the special ones."""
     ids = torch.tensor(tokens, device=model.device) + model.get_input_embeddings().weight.shape[0] // 2
-    model.base_model(input_ids=ids, position_ids=ids.new_tensor(positions), cache=cache, use_cache=True)
+    model.base_model(input_ids=ids, position_ids=ids.new_tensor(positions), **with_cache(cache))
 
 
 def _refuse_looking_ahead(model: Any, layers: Sequence[Layer]) -> None:

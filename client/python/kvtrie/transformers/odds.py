@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from kvtrie import _native
 from kvtrie.transformers import caches
 from kvtrie.transformers.layout import Layout
+from kvtrie.transformers.releases import with_cache
 
 # As [token, ID_BITS]: what the native codec keeps of each token's distribution.
 Odds = NDArray[np.float32]
@@ -108,7 +109,7 @@ class Predictor:
 
     def _logits(self, tokens: Sequence[int], cache: Any) -> NDArray[np.float32]:
         with feeding(self._model, tokens) as ids, _InFloat32() if self._widens else nullcontext():
-            logits = self._model(input_ids=ids, cache=cache, use_cache=True).logits
+            logits = self._model(input_ids=ids, **with_cache(cache)).logits
         return logits[0].float().cpu().contiguous().numpy()  # type: ignore[no-any-return]
 
 

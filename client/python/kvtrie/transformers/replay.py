@@ -11,6 +11,7 @@ from kvtrie import _native
 from kvtrie.transformers import caches
 from kvtrie.transformers.layout import LayerTensors, Layout
 from kvtrie.transformers.odds import Odds, Predictor, feeding, unknown_odds
+from kvtrie.transformers.releases import with_cache
 from kvtrie.transformers.results import Hit
 
 CODECS = ("tokens", "token_ids")
@@ -39,7 +40,7 @@ class Replayer:
         cache = caches.cache_of(self._model.config, self._layout, [], 0)
         if tokens:
             with feeding(self._model, tokens) as ids:
-                self._model.base_model(input_ids=ids, cache=cache, use_cache=True)
+                self._model.base_model(input_ids=ids, **with_cache(cache))
         return cache
 
     def put(self, client: _native.Client, tokens: list[int], salt: str, timeout: float, ttl: float) -> _native.Outcome:

@@ -11,6 +11,7 @@ from kvtrie.evaluation.baselines.base import FittedBaseline, require_equal_layer
 from kvtrie.evaluation.rows import Coded, Row
 from kvtrie.offline.runner import Runner, Sample
 from kvtrie.offline.work import Tensors
+from kvtrie.transformers.releases import with_cache
 
 _PASSAGE_TOKENS = 64
 _AVERAGED_PASSAGES = 30
@@ -82,6 +83,6 @@ class KvSharer(FittedBaseline):
         model = self.runner.model
         passages = [window[:_PASSAGE_TOKENS] for window in self.windows[:_TESTED_PASSAGES]]
         cache = _SharingCache(model.config, _sources(pairs, self._layers))
-        output = model.base_model(input_ids=torch.tensor(passages, device=model.device), cache=cache, use_cache=True)
+        output = model.base_model(input_ids=torch.tensor(passages, device=model.device), **with_cache(cache))
         states: torch.Tensor = output.last_hidden_state
         return states.flatten(1).float()

@@ -1,10 +1,9 @@
-#include "tests/benchmarks/gpu_model.h"
+#include "tests/support/real_shapes.h"
 
 #include <cmath>
 
 #include "kernels/format/ladder.h"
 #include "kernels/format/predictive.h"
-#include "tests/support/checks.h"
 #include "tests/support/random.h"
 #include "tests/support/toy_model.h"
 
@@ -21,17 +20,18 @@ constexpr size_t kSpanWidth = 16384;
 constexpr size_t kFeatures = 256;
 constexpr int32_t kChained = 320;
 
+constexpr size_t kVocabulary = 128256;
 constexpr float kWeightRms = 37;
 
 class ProfileMaker {
  public:
-  ProfileMaker(const Geometry& geometry, uint32_t vocabulary) : geometry_(&geometry), vocabulary_(vocabulary) {
+  explicit ProfileMaker(const Geometry& geometry) : geometry_(&geometry) {
     memory_->push_back(random_.Many<uint8_t>(kGroupWidth * (predictive::kMaxColumns + 64), 0, 127));
   }
 
-  std::shared_ptr<const Profile> Make() {
+  ProfileSource Make() {
     AddLayers();
-    Set("token_features", {vocabulary_, kFeatures}, random_.Many<int8_t>(vocabulary_ * kFeatures, -127, 127));
+    Set("token_features", {kVocabulary, kFeatures}, random_.Many<int8_t>(kVocabulary * kFeatures, -127, 127));
     std::vector<int32_t> group_ends;
     std::vector<int32_t> span_ends;
     const auto layers = static_cast<uint32_t>(geometry_->layers.size());
@@ -53,7 +53,7 @@ class ProfileMaker {
       Set(Concat(QualityName(quality), ".frequencies"), {predictive::kTables, rans::kLetters},
           LaplaceTables(predictive::kTables, predictive::kUnitTable));
     }
-    return Must(Profile::Make({{1}, "benchmark", tensors_, memory_}));
+    return {{1}, "random", tensors_, memory_};
   }
 
  private:
@@ -108,8 +108,8 @@ class ProfileMaker {
     SetWeights(name + "token_importance", kFeatures, kHiddenUnits, 1.0F / 73);
     Fill(name + "position_importance", kHiddenUnits, 0.0F);
     SetWeights(name + "signature", first_width, kSignatureUnits, 1);
-    SetWeights(name + "token_signatures", kSignatureUnits, vocabulary_, 1);
-    Fill(name + "token_penalty", vocabulary_, 0);
+    SetWeights(name + "token_signatures", kSignatureUnits, kVocabulary, 1);
+    Fill(name + "token_penalty", kVocabulary, 0);
   }
 
   void AddGroup(size_t group, size_t width, size_t chained_groups) {
@@ -163,7 +163,6 @@ class ProfileMaker {
   }
 
   const Geometry* geometry_;
-  size_t vocabulary_;
   Random random_{1};
   std::shared_ptr<std::vector<Bytes>> memory_ = std::make_shared<std::vector<Bytes>>();
   TensorMap tensors_;
@@ -171,8 +170,19 @@ class ProfileMaker {
 
 }  // namespace
 
-std::shared_ptr<const Profile> BenchmarkProfile(const Geometry& geometry, uint32_t vocabulary) {
-  return ProfileMaker(geometry, vocabulary).Make();
+Geometry RealShape::MakeGeometry(uint32_t most_layers) const {
+  Rope rope;
+  for (uint32_t pair = 0; pair < key_dim / 2; ++pair)
+    rope.frequencies.push_back(std::pow(5e5F, -2 * static_cast<float>(pair) / static_cast<float>(key_dim)));
+  return {DType::kBFloat16, std::vector<LayerGeometry>(std::min(layers, most_layers), {heads, key_dim, value_dim, rope})};
+}
+
+ProfileSource RandomProfile(const Geometry& geometry) { return ProfileMaker(geometry).Make(); }
+
+std::vector<Token> RepetitiveTokens(uint32_t count) {
+  std::vector<Token> tokens = Random(1).Many<Token>(count, 0, kVocabulary - 1);
+  for (size_t token = 40; token < count; token += 2) tokens[token] = tokens[token - token % 37 - 1];
+  return tokens;
 }
 
 }  // namespace kvtrie::test

@@ -1,0 +1,76 @@
+"""A PyTorch model's KV on a real GPU, through a real node. kernels/check-on-gpu runs these tests."""
+
+import statistics
+import time
+
+import pytest
+import torch
+from support import prefill, prompt, relative_error, same_bits, series, values
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from kvtrie.calibration.command import run
+from kvtrie.node_process import NodeProcess
+from kvtrie.transformers import connect
+
+
+@pytest.fixture(scope="module")
+def gpu_profile(model_folder, text_file, tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "tiny.kvprofile"
+    run(str(model_folder), text_file, path, "cuda", None)
+    return path
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("quality", ["exact", "high"])
+def test_a_model_stores_and_loads_on_its_gpu_and_a_cpu_reads_the_same(node, model_folder, gpu_profile, quality, dtype):
+    on_cpu, on_gpu = (AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype).eval() for _ in range(2))
+    store = connect(node.address, on_gpu.cuda(), quality, gpu_profile if quality == "high" else None)
+    tokens = prompt(700)
+    cache = prefill(on_gpu, tokens)
+    assert store.put(tokens, cache).tokens == 700
+    loaded, read_by_cpu = (values(x.get(tokens).cache) for x in (store, connect(node.address, on_cpu, quality)))
+    assert loaded.is_cuda
+    if quality == "exact":
+        assert same_bits(loaded, values(cache))
+        assert same_bits(read_by_cpu, loaded.cpu())
+    else:
+        assert 0 < relative_error(loaded, values(cache)) < 0.3
+        assert relative_error(read_by_cpu, loaded.cpu()) < 0.005
+    assert series(store.metrics(), "kvtrie_client_host_frames_total") == 0
+
+
+def milliseconds(work):
+    times = []
+    for turn in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work(str(turn))
+        torch.cuda.synchronize()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def test_random_weights_of_llama_8bs_shape_get_their_kv_back_bit_for_bit():
+    config = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192, vocab_size=1024)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tokens = prompt(8000)
+    with NodeProcess("--memory", "12GiB") as node:
+        store = connect(node.address, model)
+        cache = store.new_cache()
+        with torch.cuda.stream(torch.cuda.Stream()), store.hand_off(tokens, cache) as hand_off:
+            prefill(model, tokens, cache)
+        torch.cuda.synchronize()
+        assert hand_off.sent.tokens == len(tokens)
+        assert same_bits(values(store.get(tokens).cache), values(cache))
+
+        def put(salt):
+            assert store.put(tokens, cache, salt=salt).tokens == len(tokens)
+
+        def get(salt):
+            assert store.get(tokens, salt=salt).tokens == len(tokens)
+
+        for name, work in {"prefill": lambda _: prefill(model, tokens), "put": put, "get": get}.items():
+            print(f"{name} of {len(tokens)} tokens: {milliseconds(work):.0f} ms")
+        assert same_bits(values(store.get(tokens, salt="0").cache), values(cache))
+        assert series(store.metrics(), "kvtrie_client_host_frames_total") == 0
