@@ -25,6 +25,7 @@ target_link_libraries(kvtrie_eviction
 
 add_library(kvtrie_services STATIC
   access/gate.cpp
+  access/socket_owner.cpp
   access/tenants.cpp
   cluster/dns_membership.cpp
   cluster/enrolment.cpp
@@ -56,6 +57,7 @@ add_library(kvtrie_services STATIC
   store/tombstones.cpp
   store/visits.cpp
   tiers/blob_memory.cpp
+  tiers/disk/bad_sectors.cpp
   tiers/disk/blob_file.cpp
   tiers/disk/data_folder.cpp
   tiers/disk/database.cpp
@@ -67,7 +69,7 @@ add_library(kvtrie_services STATIC
   tiers/tiered_store.cpp)
 target_compile_options(kvtrie_services PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_services
-  PUBLIC kvtrie_eviction kvtrie_transport kvtrie_node_proto absl::btree absl::flat_hash_map spdlog::spdlog
+  PUBLIC kvtrie_eviction kvtrie_transport kvtrie_node_proto absl::btree absl::flat_hash_map absl::strings spdlog::spdlog
   PRIVATE kvtrie_etcd_proto gRPC::grpc++_reflection RocksDB::rocksdb-shared prometheus-cpp::pull
           tomlplusplus::tomlplusplus)
 

@@ -40,9 +40,9 @@ struct NodeSettings {
   std::chrono::milliseconds stop_hand_over{};
   std::chrono::milliseconds stop_grace = std::chrono::seconds(5);
 
-  uint32_t direct_connections = 128;   // Through shared memory and UCX together. Zero leaves only gRPC.
-  std::string ucx_transports = "tcp";  // As in UCX_TLS.
-  std::string ucx_devices;             // For RDMA, as in UCX_NET_DEVICES.
+  uint32_t direct_connections = 128;  // Through shared memory and UCX together. Zero leaves only gRPC.
+  std::string ucx_transports;         // As in UCX_TLS. Empty for no UCX.
+  std::string ucx_devices;            // For RDMA, as in UCX_NET_DEVICES.
 
   // How long a writer on a direct connection may stall inside a frame. Between frames it may be waiting for a prefill.
   std::chrono::milliseconds writer_patience = std::chrono::seconds(20);
@@ -59,6 +59,9 @@ struct NodeSettings {
   std::optional<double> weight;  // Empty for its capacity in GiB.
   std::chrono::milliseconds member_timeout = std::chrono::seconds(10);
   uint64_t move_bytes_per_second = 100 * kMiB;
+
+  // How long a read must keep failing before its place on the disk counts as damaged.
+  std::chrono::milliseconds bad_sector_patience = std::chrono::seconds(20);
 
   // For a program that embeds a node, and wants to stand between it and its disk.
   std::function<std::unique_ptr<Tier>(std::unique_ptr<Tier>)> wrap_disk;

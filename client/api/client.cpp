@@ -1,12 +1,32 @@
 #include "client/api/client.h"
 
+#include <tuple>
 #include <utility>
 
 #include "client/api/session.h"
 #include "client/near/nearest.h"
 #include "client/pipeline/explain.h"
+#include "common/base/fork.h"
 
 namespace kvtrie {
+namespace {
+
+// In a forked child that may not call, each request is a miss.
+template <typename Start>
+Client::Batch UnlessForked(size_t requests, const Start& start) {
+  const Status refusal = NoteCall();
+  if (refusal.ok()) return start();
+  std::promise<std::vector<Result<Outcome>>> misses;
+  misses.set_value({requests, Outcome{.reason = refusal}});
+  return misses.get_future();
+}
+
+Client::Batch Ask(Session& session, Session::Operation operation, std::vector<Prompt> prompts, HandOffs hand_offs,
+                  Deadline deadline) {
+  return UnlessForked(prompts.size(), [&] { return session.Ask(operation, std::move(prompts), hand_offs, deadline); });
+}
+
+}  // namespace
 
 Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options, TransportMaker make_transport) {
   Result<std::unique_ptr<Session>> session = Session::Open(std::move(options), std::move(make_transport));
@@ -16,43 +36,49 @@ Result<std::unique_ptr<Client>> Client::Connect(ClientOptions options, Transport
 
 Client::Client(std::unique_ptr<Session> session) : session_(std::move(session)) {}
 
-Client::~Client() = default;
+Client::~Client() {
+  if (ForkedAfterFirstCall()) std::ignore = session_.release();
+}
 
 Client::Batch Client::Lookup(std::vector<Prompt> prompts, Deadline deadline, HandOffs hand_offs) {
-  return session_->Ask(Session::Operation::kLookup, std::move(prompts), hand_offs, deadline);
+  return Ask(*session_, Session::Operation::kLookup, std::move(prompts), hand_offs, deadline);
 }
 
 Client::Batch Client::Get(std::vector<GetRequest> requests, Deadline deadline, HandOffs hand_offs) {
-  return session_->Get(std::move(requests), hand_offs, deadline);
+  return UnlessForked(requests.size(), [&] { return session_->Get(std::move(requests), hand_offs, deadline); });
 }
 
 Client::Batch Client::Put(std::vector<PutRequest> requests, Deadline deadline) {
-  return session_->Put(std::move(requests), nullptr, deadline);
+  return UnlessForked(requests.size(), [&] { return session_->Put(std::move(requests), nullptr, deadline); });
 }
 
 std::unique_ptr<HandOff> Client::BeginHandOff(PutRequest request, Deadline deadline) {
   const auto readiness = std::make_shared<Readiness>();
   std::vector<PutRequest> requests;
   requests.push_back(std::move(request));
-  return std::make_unique<HandOff>(readiness, session_->context().share->layers(),
-                                   session_->Put(std::move(requests), readiness, deadline));
+  if (ForkedAfterFirstCall()) readiness->Announce(false);
+  return std::make_unique<HandOff>(readiness, session_->context().share->layers(), UnlessForked(1, [&] {
+                                     return session_->Put(std::move(requests), readiness, deadline);
+                                   }));
 }
 
 Client::Batch Client::Pin(std::vector<Prompt> prompts, Deadline deadline) {
-  return session_->Ask(Session::Operation::kPin, std::move(prompts), HandOffs::kIgnore, deadline);
+  return Ask(*session_, Session::Operation::kPin, std::move(prompts), HandOffs::kIgnore, deadline);
 }
 
 Client::Batch Client::Unpin(std::vector<Prompt> prompts, Deadline deadline) {
-  return session_->Ask(Session::Operation::kUnpin, std::move(prompts), HandOffs::kIgnore, deadline);
+  return Ask(*session_, Session::Operation::kUnpin, std::move(prompts), HandOffs::kIgnore, deadline);
 }
 
 Result<Explanation> Client::Explain(Prompt prompt, Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
   const Result<PromptKeys> keys = session_->KeysOf(std::move(prompt));
   KVTRIE_RETURN_IF_ERROR(keys.status());
   return ExplainPrompt(session_->context(), *keys, deadline);
 }
 
 Result<Nearness> Client::Nearest(NearestRequest request, Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
   const Result<PromptKeys> keys = session_->KeysOf(std::exchange(request.prompt, {}));
   KVTRIE_RETURN_IF_ERROR(keys.status());
   return near::FindNearest(session_->context(), *keys, request, deadline);
@@ -82,7 +108,7 @@ Status Client::JoinTeam(int ordinal, std::shared_ptr<Collective> collective, Dea
   return session_->device().Join(ordinal, std::move(collective), deadline, options.team_timeout);
 }
 
-Status Client::Step(void* stream) { return session_->device().Step(stream); }
+Status Client::Step(void* stream) { return ForkedAfterFirstCall() ? NoteCall() : session_->device().Step(stream); }
 
 const prometheus::Registry& Client::metrics() const { return session_->metrics(); }
 

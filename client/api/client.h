@@ -30,6 +30,8 @@ class Transport;
 // is wrong in itself, which has then done nothing, and otherwise an outcome, whatever state the cache is in. The
 // future is ready by the deadline, or as soon after it as the frames that are being coded take. The memory of the
 // views and states must stay as it is until then, and is never touched afterwards.
+//
+// In a process that was forked after its parent's first call, every request of any client is a miss with kUnavailable.
 class Client {
  public:
   using Batch = std::future<std::vector<Result<Outcome>>>;

@@ -1,10 +1,12 @@
 #include "client/api/hand_off.h"
 
 #include "client/pipeline/readiness.h"
+#include "common/base/fork.h"
 
 namespace kvtrie {
 
 HandOff::~HandOff() {
+  if (ForkedAfterFirstCall()) return;
   Cancel();
   call_.wait();
 }

@@ -11,6 +11,7 @@
 #include "client/gpu/joint_write.h"
 #include "client/pipeline/lookup.h"
 #include "client/transport/choice.h"
+#include "common/base/fork.h"
 #include "common/keys/model_label.h"
 #include "kernels/backends.h"
 #include "kernels/codecs/replay.h"
@@ -98,7 +99,9 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   KVTRIE_RETURN_IF_ERROR(turbo.status());
   Result<std::optional<ProfileFile>> profile = OwnProfile(options);
   KVTRIE_RETURN_IF_ERROR(profile.status());
-  if (options.greeting_timeout.count() > 0) {
+  if (ForkedAfterFirstCall()) {
+    (*log)(LogLevel::kWarning, NoteCall().message());
+  } else if (options.greeting_timeout.count() > 0) {
     const Status greeted = Survey::Greet(**router, After(options.greeting_timeout));
     if (greeted.code() == Code::kIncompatible) return greeted;
   }

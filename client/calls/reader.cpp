@@ -27,7 +27,7 @@ class RowUnpacker final : public Unpacker {
   }
 
   Result<bool> Accept(const FetchedFrame& fetched) override {
-    if (!fault_ && !near::IsTie(fetched.bytes)) Blame(fetched.path, fetched.segment_id, StartDecoding(fetched));
+    if (!fault_ && !near::IsTie(fetched.bytes)) Blame({fetched.path, fetched.segment_id, StartDecoding(fetched)});
     if (fault_) return fault_->status;
     return EndOf(fetched.path, &Segment::arrived) == paths_[fetched.path]->range.end;
   }
@@ -41,7 +41,7 @@ class RowUnpacker final : public Unpacker {
       for (const Segment& segment : segments_[path]) {
         if (!segment.decoded()) spoiled[path] = std::min(spoiled[path], segment.usable.begin);
         if (sent_all && !segment.arrived())
-          Blame(path, segment.id, Damaged("a segment lacks some of its layers or heads"));
+          Blame({path, segment.id, Damaged("a segment lacks some of its layers or heads")});
       }
     }
     return {std::move(ends), std::move(fault_), std::move(spoiled)};
@@ -71,6 +71,7 @@ class RowUnpacker final : public Unpacker {
       return Damaged("the frame's layers and heads do not fit the model's");
     }
     Result<std::shared_ptr<const Codec>> codec = decoder_.CodecFor(frame->header());
+    Blame({fetched.path, fetched.segment_id, codec.status(), /*undecodable=*/true});
     KVTRIE_RETURN_IF_ERROR(codec.status());
     segment->missing_area -= AreaInShare(part);
     ++segment->undecoded;
@@ -107,12 +108,12 @@ class RowUnpacker final : public Unpacker {
   }
 
   void Settle(const Settled& decoded) {
-    Blame(decoded.path, decoded.segment_id, decoded.status);
+    Blame({decoded.path, decoded.segment_id, decoded.status, /*undecodable=*/true});
     if (decoded.status.ok()) --std::ranges::find(segments_[decoded.path], decoded.segment_id, &Segment::id)->undecoded;
   }
 
-  void Blame(uint32_t path, uint64_t segment_id, Status status) {
-    if (!status.ok() && (!fault_ || path < fault_->path)) fault_ = {path, segment_id, std::move(status)};
+  void Blame(Fault fault) {
+    if (!fault.status.ok() && (!fault_ || fault.path < fault_->path)) fault_ = std::move(fault);
   }
 
   const RowRead* read_;

@@ -126,7 +126,7 @@ class JointReader {
       FetchProfiles();
     }
     for (const Catch::Caught* caught : std::exchange(damaged_, {}))
-      ReportDamage(*caught->node, caught->arrival.segment_id,
+      ReportDamage(*caught->node, caught->arrival.segment_id, /*undecodable=*/true,
                    std::min(deadline_, After(context_->router->lookup_timeout())));
     return {};
   }

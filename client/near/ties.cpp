@@ -5,6 +5,7 @@
 #include "client/near/address.h"
 #include "client/near/gather.h"
 #include "common/frame/checksum.h"
+#include "common/frame/frame.h"
 #include "common/net/wire.h"
 
 namespace kvtrie::near {
@@ -27,9 +28,8 @@ struct Ties {
 };
 
 std::vector<Bytes> UnpackTie(ByteSpan frame) {
-  if (!IsTie(frame) || frame.size() < sizeof(Checksum)) return {};
+  if (!IsTie(frame) || !CheckSeal(frame).ok()) return {};
   FieldReader reader(frame.first(frame.size() - sizeof(Checksum)));
-  if (FieldReader(frame.last(sizeof(Checksum))).Read<Checksum>() != ChecksumOf(reader.rest())) return {};
   reader.Take(kTieMagic.size());
   if (reader.Read<uint8_t>() != kTieVersion) return {};
   std::vector<Bytes> addresses;

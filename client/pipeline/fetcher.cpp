@@ -222,7 +222,7 @@ class Fetcher {
     }
     unpacked = unpacker->Finish(ending.ok());
     if (unpacked.fault && unpacked.fault->status.code() == Code::kDamaged) {
-      ReportDamage(attempt.node->channel(), unpacked.fault->segment_id,
+      ReportDamage(attempt.node->channel(), unpacked.fault->segment_id, unpacked.fault->undecodable,
                    std::min(deadline_, After(context_->router->lookup_timeout())));
     }
     return ending;
@@ -324,9 +324,10 @@ class Fetcher {
 
 }  // namespace
 
-void ReportDamage(Channel& node, uint64_t segment_id, Deadline deadline) {
+void ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline) {
   v1::ReportDamageRequest report;
   report.set_segment_id(segment_id);
+  report.set_undecodable(undecodable);
   node.Ask<v1::ReportDamageResponse>(report, deadline).wait();
 }
 

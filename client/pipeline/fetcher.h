@@ -20,6 +20,7 @@ class Unpacker {
     uint32_t path = 0;
     uint64_t segment_id = 0;
     Status status;
+    bool undecodable = false;  // Its frame was whole and in its place.
   };
 
   struct Unpacked {
@@ -50,8 +51,8 @@ struct FetchJob {
   std::function<std::unique_ptr<Unpacker>(std::vector<const BlockPath*>, NodeLink&, std::stop_token)> make_unpacker;
 };
 
-// Has the node drop the segment. If the report is lost, the next reader makes it again.
-void ReportDamage(Channel& node, uint64_t segment_id, Deadline deadline);
+// Has the node check the segment. If the report is lost, the next reader makes it again.
+void ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline);
 
 // The outcome's tokens are the end of what was loaded without a gap, and its reason is set only by trouble.
 Outcome Fetch(const PipelineContext& context, const FetchJob& job, Deadline deadline);

@@ -19,9 +19,12 @@ constexpr size_t kProfilesInMemory = 3;
 // A failure is of no account: the next process downloads the profile again.
 void Save(const fs::path& path, ByteSpan bytes) {
   std::error_code error;
-  fs::create_directories(path.parent_path(), error);
+  if (fs::create_directories(path.parent_path(), error))
+    fs::permissions(path.parent_path(), fs::perms::owner_all, error);
   const fs::path unfinished = Concat(path.string(), '.', std::random_device()());
-  if (std::ofstream(unfinished, std::ios::binary) << AsText(bytes) << std::flush) fs::rename(unfinished, path, error);
+  std::ofstream file(unfinished, std::ios::binary);
+  fs::permissions(unfinished, fs::perms::owner_read | fs::perms::owner_write, error);
+  if (!error && file << AsText(bytes) << std::flush) fs::rename(unfinished, path, error);
   fs::remove(unfinished, error);
 }
 

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <utility>
 #include <vector>
 
 #include "client/routing/node_link.h"
+#include "common/base/fork.h"
 
 namespace kvtrie {
 
@@ -17,7 +16,7 @@ class LeaseSet {
   LeaseSet& operator=(const LeaseSet&) = delete;
 
   ~LeaseSet() {
-    if (getpid() != process_) return;  // gRPC does not survive a fork.
+    if (ForkedAfterFirstCall()) return;
     for (const auto& [node, lease] : leases_) {
       v1::ReleaseRequest request;
       request.add_leases(lease);
@@ -31,7 +30,6 @@ class LeaseSet {
   }
 
  private:
-  const pid_t process_ = getpid();
   std::mutex mutex_;
   std::vector<std::pair<SharedLink, uint64_t>> leases_;
 };

@@ -48,16 +48,18 @@ Result<v1::TicketResponse> AskForTicket(Channel& node, const v1::TicketRequest& 
   return box->Await(stop);
 }
 
-Result<std::unique_ptr<Pipe>> JoinPipe(const v1::TicketResponse& ticket, const Ip& node) {
-  if (ticket.has_segment()) return JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret()));
+// Joining by UCX opens a port in this process too, so no node may bring that about unasked.
+Result<std::unique_ptr<Pipe>> JoinPipe(const v1::TicketResponse& ticket, const std::optional<Ip>& by_ucx) {
+  if (!by_ucx && ticket.has_segment()) return JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret()));
   const v1::TicketResponse::Ucx& ucx = ticket.ucx();
-  if (ucx.port() == 0 || ucx.port() > UINT16_MAX) return Damaged("the ticket names no way to the node");
-  return JoinUcxPipe(node, static_cast<uint16_t>(ucx.port()), {ucx.transports(), ucx.devices()});
+  if (!by_ucx || ucx.port() == 0 || ucx.port() > UINT16_MAX)
+    return Damaged("the ticket names no way that was asked for");
+  return JoinUcxPipe(*by_ucx, static_cast<uint16_t>(ucx.port()), {ucx.transports(), ucx.devices()});
 }
 
-Result<std::unique_ptr<Connection>> Redeem(const v1::TicketResponse& ticket, const Ip& node,
+Result<std::unique_ptr<Connection>> Redeem(const v1::TicketResponse& ticket, const std::optional<Ip>& by_ucx,
                                            const std::stop_token& stop) {
-  Result<std::unique_ptr<Pipe>> pipe = JoinPipe(ticket, node);
+  Result<std::unique_ptr<Pipe>> pipe = JoinPipe(ticket, by_ucx);
   KVTRIE_RETURN_IF_ERROR(pipe.status());
   auto connection = std::make_unique<Connection>(*std::move(pipe), Connection::Side::kClient);
   const Wait wait = {After(kTicketLife), stop};
@@ -75,23 +77,24 @@ Result<std::unique_ptr<Connection>> Redeem(const v1::TicketResponse& ticket, con
 }  // namespace
 
 Result<std::unique_ptr<Connection>> Dial(Channel& node, bool shared_memory, const std::stop_token& stop) {
-  const Result<std::vector<Ip>> ips = ResolveUnlessStopped(node.node().host, stop);
-  KVTRIE_RETURN_IF_ERROR(ips.status());
   v1::TicketRequest request;
   *request.mutable_greeting() = GreetingFor("");
-  request.set_memory_domain(shared_memory ? MemoryDomain() : 0);
-  request.set_ip(ips->front().text());
-  for (;;) {
-    const Result<v1::TicketResponse> ticket = AskForTicket(node, request, stop);
-    KVTRIE_RETURN_IF_ERROR(ticket.status());
-    Result<std::unique_ptr<Connection>> connection = Redeem(*ticket, ips->front(), stop);
-    if (connection.ok()) return connection;
-    if (!ticket->has_segment() || request.memory_domain() == 0) {
-      return Error(Code::kNotFound, node.node().ToString(), ": ", ticket->has_ucx() ? "no UCX connection: " : "",
-                   connection.status().message());
-    }
-    request.clear_memory_domain();
+  std::optional<Ip> by_ucx;
+  if (shared_memory) {
+    request.set_memory_domain(MemoryDomain());
+  } else {
+    const Result<std::vector<Ip>> ips = ResolveUnlessStopped(node.node().host, stop);
+    KVTRIE_RETURN_IF_ERROR(ips.status());
+    request.set_ip(by_ucx.emplace(ips->front()).text());
   }
+  const Result<v1::TicketResponse> ticket = AskForTicket(node, request, stop);
+  KVTRIE_RETURN_IF_ERROR(ticket.status());
+  if (ticket->way_case() == v1::TicketResponse::WAY_NOT_SET)
+    return Error(Code::kIncompatible, "the node shares no memory with this process");
+  Result<std::unique_ptr<Connection>> connection = Redeem(*ticket, by_ucx, stop);
+  if (connection.ok()) return connection;
+  return Error(Code::kNotFound, node.node().ToString(), ": ", by_ucx ? "no UCX connection: " : "",
+               connection.status().message());
 }
 
 }  // namespace kvtrie

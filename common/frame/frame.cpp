@@ -33,14 +33,16 @@ size_t PayloadOffset(TokenRange range) {
 
 void SealFrame(Bytes& frame) { AppendField(frame, ChecksumOf(frame)); }
 
-Result<OpenedFrame> OpenFrame(ByteSpan bytes) {
+Status CheckSeal(ByteSpan bytes) {
   if (bytes.size() < sizeof(Checksum)) return Damaged("the frame is cut short");
-  const ByteSpan body = bytes.first(bytes.size() - sizeof(Checksum));
-  if (FieldReader(bytes.last(sizeof(Checksum))).Read<Checksum>() != ChecksumOf(body)) {
-    return Damaged("the frame's checksum does not match");
-  }
+  const Checksum own = ChecksumOf(bytes.first(bytes.size() - sizeof(Checksum)));
+  if (FieldReader(bytes.last(sizeof(Checksum))).Read<Checksum>() == own) return {};
+  return Damaged("the frame's checksum does not match");
+}
 
-  FieldReader reader(body);
+Result<OpenedFrame> OpenFrame(ByteSpan bytes) {
+  KVTRIE_RETURN_IF_ERROR(CheckSeal(bytes));
+  FieldReader reader(bytes.first(bytes.size() - sizeof(Checksum)));
   if (reader.Read<Magic>() != kMagic) return Damaged("the bytes are not a frame");
   if (const auto version = reader.Read<uint16_t>(); version != kFrameVersion) {
     return Error(Code::kIncompatible, "the frame is of format ", version, ", and this release reads format ",

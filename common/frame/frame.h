@@ -22,6 +22,7 @@ struct FrameHeader {
 // Returns the start of a frame. Append the payload to it, then seal it.
 Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys);
 void SealFrame(Bytes& frame);
+Status CheckSeal(ByteSpan bytes);
 
 // The length of that start.
 size_t PayloadOffset(TokenRange range);

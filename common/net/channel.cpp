@@ -5,8 +5,10 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <thread>
+#include <tuple>
 #include <unordered_set>
 
+#include "common/base/fork.h"
 #include "common/net/keyring.h"
 #include "common/net/wire.h"
 
@@ -117,6 +119,7 @@ std::shared_ptr<Channel> Channel::ActingFor(std::string tenant) const {
 }
 
 Channel::Line Channel::Open() {
+  std::ignore = NoteCall();
   // A shorter deadline may be the caller's own haste.
   const Deadline suspect_after = After(std::chrono::seconds(1));
   const std::scoped_lock lock(wiring_->mutex);

@@ -11,8 +11,6 @@ namespace kvtrie {
 struct UcxOptions {
   std::string transports = "tcp";  // As in UCX_TLS.
   std::string devices;             // For RDMA, as in UCX_NET_DEVICES.
-
-  bool operator==(const UcxOptions&) const = default;
 };
 
 struct UcxOffer {

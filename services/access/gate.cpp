@@ -1,22 +1,35 @@
 #include "services/access/gate.h"
 
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <algorithm>
 
 #include "common/net/address.h"
-#include "common/net/ip.h"
+#include "services/access/socket_owner.h"
 
 namespace kvtrie {
 namespace {
 
-Status CheckLoopback(const std::string& listen) {
+Result<std::vector<Ip>> LoopbackIpsOf(const std::string& listen) {
   const Result<Address> address = ParseAddress(listen);
-  const Result<std::vector<Ip>> ips = address.ok() ? Ip::Resolve(address->host) : address.status();
+  Result<std::vector<Ip>> ips = address.ok() ? Ip::Resolve(address->host) : address.status();
   if (!ips.ok()) return Invalid("cannot listen on ", listen, ": ", ips.status().message());
-  if (std::ranges::all_of(*ips, &Ip::is_loopback)) return {};
+  if (std::ranges::all_of(*ips, &Ip::is_loopback)) return ips;
   return Invalid("--listen ", listen, " would let anyone who reaches it read and drop everything: give ",
                  "--tls-cert, --tls-key and --tls-ca, or else --allow-anonymous");
+}
+
+// UCX over TCP, which every connection of UCX begins with, lets any peer write to the process's memory.
+Status CheckUcxSettings(const NodeSettings& settings) {
+  if (settings.ucx_transports.empty())
+    return settings.ucx_devices.empty() ? Status() : Invalid("--ucx-devices needs --ucx-transports");
+  if (!settings.tenants.empty()) {
+    return Invalid("--ucx-transports cannot be combined with --tenants: ",
+                   "by UCX or RDMA, one tenant could reach the frames of all");
+  }
+  if (settings.tls == Credentials() || settings.allow_plaintext_ucx) return {};
+  return Invalid("with TLS, --ucx-transports needs --allow-plaintext-ucx");
 }
 
 Status CheckAccessSettings(const NodeSettings& settings) {
@@ -25,30 +38,34 @@ Status CheckAccessSettings(const NodeSettings& settings) {
   if (encrypts && (tls.tls_ca.empty() || tls.tls_cert.empty() || tls.tls_key.empty())) {
     return Invalid("TLS needs all of --tls-cert, --tls-key and --tls-ca");
   }
-  if (!encrypts && !settings.allow_anonymous) KVTRIE_RETURN_IF_ERROR(CheckLoopback(settings.listen));
-  if (settings.tenants.empty()) return {};
-  if (!encrypts) return Invalid("--tenants needs TLS: give --tls-cert, --tls-key and --tls-ca");
-  if (settings.allow_anonymous) return Invalid("--allow-anonymous cannot be combined with --tenants");
-  if (!settings.alone() && tls.tls_server_name.empty()) {
-    return Invalid("a cluster with --tenants needs --tls-server-name, by which nodes know each other from tenants");
+  if (!settings.tenants.empty()) {
+    if (!encrypts) return Invalid("--tenants needs TLS: give --tls-cert, --tls-key and --tls-ca");
+    if (settings.allow_anonymous) return Invalid("--allow-anonymous cannot be combined with --tenants");
   }
-  return {};
+  if (encrypts && !settings.allow_anonymous && !settings.alone() && tls.tls_server_name.empty()) {
+    return Invalid("a cluster with TLS needs --tls-server-name, by which nodes know each other from other callers");
+  }
+  return CheckUcxSettings(settings);
 }
 
 }  // namespace
 
 Result<std::unique_ptr<Gate>> Gate::Open(const NodeSettings& settings, NodeMetrics& metrics) {
   KVTRIE_RETURN_IF_ERROR(CheckAccessSettings(settings));
+  const bool own_user_only = settings.tls == Credentials() && !settings.allow_anonymous;
+  Result<std::vector<Ip>> loopback = own_user_only ? LoopbackIpsOf(settings.listen) : std::vector<Ip>();
+  KVTRIE_RETURN_IF_ERROR(loopback.status());
   Result<Tenants> tenants =
       settings.tenants.empty() ? Tenants() : Tenants::Read(settings.tenants, settings.tls.tls_server_name);
   if (!tenants.ok()) return Invalid("--tenants: ", tenants.status().message());
-  return std::unique_ptr<Gate>(new Gate(settings, metrics, *std::move(tenants)));
+  return std::unique_ptr<Gate>(new Gate(settings, metrics, *std::move(tenants), *std::move(loopback)));
 }
 
-Gate::Gate(const NodeSettings& settings, NodeMetrics& metrics, Tenants tenants)
+Gate::Gate(const NodeSettings& settings, NodeMetrics& metrics, Tenants tenants, std::vector<Ip> loopback)
     : file_(settings.tenants),
       node_name_(CanonicalName(settings.tls.tls_server_name)),
       authenticates_(settings.tls != Credentials() && !settings.allow_anonymous),
+      loopback_(std::move(loopback)),
       metrics_(&metrics),
       tenants_(std::make_shared<const Tenants>(std::move(tenants))) {
   metrics.tenants_file_valid.Set(1);
@@ -69,7 +86,25 @@ Result<Caller> Gate::Admit(const Proof& proof, Rights wanted, Deadline deadline)
   const auto share = known->shares.find(grant->tenant);
   Caller caller = {grant->tenant, deadline, grant->rights, share == known->shares.end() ? 0 : share->second};
   if (caller.HasAny(wanted)) return caller;
+  if (file_.empty()) return Deny(caller, "call this without a certificate that has the nodes' --tls-server-name");
   return Deny(caller, wanted == kIsNode ? "act as a node" : "call this without the right " + NamesOf(wanted));
+}
+
+Result<bool> Gate::IsOwnUser(std::string_view peer) const {
+  if (loopback_.empty()) return false;
+  const Result<Address> address = ParseAddress(std::string(peer));
+  const Result<Ip> ip = address.ok() ? Ip::Parse(address->host) : address.status();
+  if (!ip.ok()) return false;
+  bool found = false;
+  for (const Ip& own : loopback_) {
+    if (own.is_v6() != ip->is_v6()) continue;
+    const Result<uid_t> owner = OwnerOfSocket({*ip, address->port}, {own, port_});
+    if (owner.status().code() == Code::kNotFound) continue;
+    KVTRIE_RETURN_IF_ERROR(owner.status());
+    if (*owner != geteuid()) return false;
+    found = true;
+  }
+  return found;
 }
 
 Status Gate::Deny(const Caller& caller, std::string_view what) {
@@ -87,9 +122,14 @@ Result<Grant> Gate::Identify(const Proof& proof, const Tenants& tenants) const {
   if (authenticates_ && proof.names.empty()) {
     return refuse("the node needs a client certificate", file_.empty() ? "" : " or a token");
   }
-  if (file_.empty() || (!node_name_.empty() && std::ranges::count(proof.names, node_name_) > 0)) {
+  KVTRIE_RETURN_IF_ERROR(proof.is_own_user.status());
+  if (!loopback_.empty() && !*proof.is_own_user) {
+    return refuse("without TLS, only the user that runs the node may call it, unless it has --allow-anonymous");
+  }
+  if (!authenticates_ || (!node_name_.empty() && std::ranges::count(proof.names, node_name_) > 0)) {
     return Grant{IsTenantName(proof.acts_for) ? proof.acts_for : kDefaultTenant, kAllRights};
   }
+  if (file_.empty()) return Grant{kDefaultTenant, kMayRead | kMayWrite};
   Grant grant;
   for (const std::string& name : proof.names) {
     const auto found = tenants.by_certificate.find(name);

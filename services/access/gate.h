@@ -1,10 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "common/net/ip.h"
 #include "services/access/tenants.h"
 #include "services/metrics.h"
 #include "services/settings.h"
@@ -16,6 +18,7 @@ struct Proof {
   std::vector<std::string> names;  // Of a certificate that TLS has verified.
   std::optional<Digest> token;
   std::string acts_for;  // The tenant whose blocks a node moves. It counts only from one with all rights.
+  Result<bool> is_own_user = false;
 };
 
 // Says who a caller is, and what it may do. Any thread may call.
@@ -27,6 +30,11 @@ class Gate {
   // It fails unless the caller has one of the rights.
   Result<Caller> Admit(const Proof& proof, Rights wanted, Deadline deadline);
 
+  // Whether the connection from this HOST:PORT is of the user that runs the node. It is asked only where nothing else
+  // identifies a caller, and is false until the node has said its port.
+  [[nodiscard]] Result<bool> IsOwnUser(std::string_view peer) const;
+  void SetPort(uint16_t port) { port_ = port; }
+
   // Counts a refusal.
   Status Deny(const Caller& caller, std::string_view what);
 
@@ -37,7 +45,7 @@ class Gate {
   Shares shares() { return tenants()->shares; }
 
  private:
-  Gate(const NodeSettings& settings, NodeMetrics& metrics, Tenants tenants);
+  Gate(const NodeSettings& settings, NodeMetrics& metrics, Tenants tenants, std::vector<Ip> loopback);
 
   std::shared_ptr<const Tenants> tenants();
   [[nodiscard]] Result<Grant> Identify(const Proof& proof, const Tenants& tenants) const;
@@ -45,6 +53,8 @@ class Gate {
   const std::filesystem::path file_;
   const std::string node_name_;
   const bool authenticates_;
+  const std::vector<Ip> loopback_;  // Where it listens, if only its own user may call.
+  std::atomic<uint16_t> port_ = 0;
   NodeMetrics* metrics_;
   std::string complaint_;  // About the file, as it was last logged.
 

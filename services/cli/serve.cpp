@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -20,6 +21,7 @@ namespace {
 // Runs a node until SIGTERM or SIGINT.
 Status Serve(const NodeSettings& settings, const LogSettings& log) {
   StartLogging(log, settings.name.empty() ? settings.listen : settings.name);
+  umask(S_IRWXG | S_IRWXO);  // KV reveals its text, and RocksDB would let everyone read its files.
 #ifdef __GLIBC__
   // Frames are freed by other threads than made them. With an arena for each thread, every arena would grow to the
   // limit.
@@ -74,12 +76,12 @@ void AddAccessOptions(CLI::App& serve, NodeSettings& settings) {
   AddPath(serve, "--tls-ca", settings.tls.tls_ca, "Who signs the certificates of nodes and callers");
   serve
       .add_option("--tls-server-name", settings.tls.tls_server_name,
-                  "The name in every node's certificate, and in no other")
+                  "The name in the certificates of nodes and operators, and in no other")
       ->type_name("NAME");
   AddPath(serve, "--tenants", settings.tenants, "The tenants, with their callers, rights and quotas");
   serve.add_flag("--allow-anonymous", settings.allow_anonymous, "Give every right to anyone who reaches --listen");
   serve.add_flag("--allow-plaintext-ucx", settings.allow_plaintext_ucx,
-                 "With TLS, still offer UCX, which is not encrypted");
+                 "Allow --ucx-transports beside TLS, which UCX goes around");
 }
 
 void AddProcessOptions(CLI::App& serve, NodeSettings& settings, LogSettings& log) {
@@ -113,10 +115,11 @@ void AddTransportOptions(CLI::App& serve, NodeSettings& settings) {
       ->check(CLI::Range(0, 4096))
       ->type_name("N")
       ->capture_default_str();
-  serve.add_option("--ucx-transports", settings.ucx_transports, "As in UCX_TLS; rc,tcp for RDMA")
+  serve
+      .add_option("--ucx-transports", settings.ucx_transports,
+                  "Turns UCX on, for a trusted network; as in UCX_TLS: tcp, or rc,tcp for RDMA")
       ->check(NotEmpty("it is empty"))
-      ->type_name("LIST")
-      ->capture_default_str();
+      ->type_name("LIST");
   serve.add_option("--ucx-devices", settings.ucx_devices, "The RDMA devices, as in UCX_NET_DEVICES")->type_name("LIST");
 }
 

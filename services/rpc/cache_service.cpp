@@ -66,11 +66,11 @@ grpc::Status CacheService::Fetch(grpc::ServerContext* context, const v1::FetchRe
 grpc::Status CacheService::ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,
                                         v1::ReportDamageResponse* /*response*/) {
   return ServeIf(*gate_, *context, kMayRead, [&](const Caller& caller) {
-    if (request->orphaned()) {
-      store_->DropOrphan(caller, request->segment_id());
-    } else {
-      store_->DropDamaged(caller, request->segment_id(), "a reader reported it as damaged");
-    }
+    const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kRead);
+    KVTRIE_RETURN_IF_ERROR(slot.status());
+    if (!request->orphaned()) store_->DropIfDamaged(caller, request->segment_id());
+    if ((request->orphaned() || request->undecodable()) && caller.HasAny(kMayWrite))
+      store_->Evict(caller, request->segment_id());
     return Status();
   });
 }

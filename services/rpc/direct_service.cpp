@@ -19,12 +19,11 @@ Result<std::unique_ptr<DirectService>> DirectService::Make(const NodeSettings& s
   std::unique_ptr<DirectService> service(
       new DirectService(settings, own.ok() ? *std::move(own) : std::vector<Ip>(), gate, data, metrics));
   // Settings for RDMA that cannot work should stop the node, not slow its clients.
-  if (service->ucx_ != UcxOptions() && !service->own_.empty()) {
-    if (!service->allows_ucx_)
-      return Invalid("with TLS, --ucx-transports and --ucx-devices need --allow-plaintext-ucx");
+  if (!settings.ucx_transports.empty() && !service->own_.empty()) {
     const Ip& first = service->own_.front();
     const Status usable = OfferUcxPipe(first.is_wildcard() ? *Ip::Parse("127.0.0.1") : first, service->ucx_).status();
     if (!usable.ok()) return Invalid("--ucx-transports and --ucx-devices cannot be used: ", usable.message());
+    spdlog::warn("whoever reaches UCX's ports can write to the memory of this node and of its UCX clients");
   }
   return service;
 }
@@ -34,7 +33,6 @@ DirectService::DirectService(const NodeSettings& settings, std::vector<Ip> own, 
     : most_(settings.direct_connections),
       writer_patience_(settings.writer_patience),
       ucx_{settings.ucx_transports, settings.ucx_devices},
-      allows_ucx_(settings.tls == Credentials() || settings.allow_plaintext_ucx),
       own_(std::move(own)),
       gate_(&gate),
       data_(&data),
@@ -55,12 +53,13 @@ void DirectService::Close(Deadline grace) {
 grpc::Status DirectService::Ticket(grpc::ServerContext* context, const v1::TicketRequest* request,
                                    v1::TicketResponse* response) {
   return ServeIf(*gate_, *context, kMayRead | kMayWrite,
-                 [&](const Caller& caller) { return Issue(caller, ProofOf(*context), *request, *response); });
+                 [&](const Caller& caller) { return Issue(caller, ProofOf(*gate_, *context), *request, *response); });
 }
 
 Status DirectService::Issue(const Caller& caller, Proof proof, const v1::TicketRequest& request,
                             v1::TicketResponse& ticket) {
   KVTRIE_RETURN_IF_ERROR(CheckGreeting(request.greeting(), request.greeting().cluster()));
+  if (!SharesMemoryWith(request) && request.ip().empty()) return {};
   Secret secret{};
   if (getentropy(secret.data(), secret.size()) != 0) return Error(Code::kNotFound, "the node has no random numbers");
   ticket.set_secret(std::string(AsText(secret)));
@@ -92,15 +91,19 @@ Status DirectService::Issue(const Caller& caller, Proof proof, const v1::TicketR
   return {};
 }
 
+bool DirectService::SharesMemoryWith(const v1::TicketRequest& request) const {
+  return memory_domain_ != 0 && request.memory_domain() == memory_domain_;
+}
+
 Result<std::unique_ptr<Pipe>> DirectService::Offer(const v1::TicketRequest& request, const Secret& secret,
                                                    v1::TicketResponse& ticket) const {
-  if (memory_domain_ != 0 && request.memory_domain() == memory_domain_) {
-    if (Result<SharedOffer> offer = OfferSharedPipe(secret); offer.ok()) {
-      ticket.set_segment(offer->segment);
-      return std::move(offer->pipe);
-    }
+  if (SharesMemoryWith(request)) {
+    Result<SharedOffer> offer = OfferSharedPipe(secret);
+    KVTRIE_RETURN_IF_ERROR(offer.status());
+    ticket.set_segment(offer->segment);
+    return std::move(offer->pipe);
   }
-  if (!allows_ucx_) return Error(Code::kNotFound, "UCX is not encrypted, and the node has no --allow-plaintext-ucx");
+  if (ucx_.transports.empty()) return Error(Code::kNotFound, "the node has no --ucx-transports");
   const Result<Ip> ip = Ip::Parse(request.ip());
   KVTRIE_RETURN_IF_ERROR(ip.status());
   if (std::ranges::none_of(own_, [&ip](const Ip& own) { return own.is_wildcard() || own == *ip; })) {

@@ -40,13 +40,13 @@ class DirectService final : public v1::DirectService::Service {
   DirectService(const NodeSettings& settings, std::vector<Ip> own, Gate& gate, DataPlane& data, NodeMetrics& metrics);
 
   Status Issue(const Caller& caller, Proof proof, const v1::TicketRequest& request, v1::TicketResponse& ticket);
+  [[nodiscard]] bool SharesMemoryWith(const v1::TicketRequest& request) const;
   Result<std::unique_ptr<Pipe>> Offer(const v1::TicketRequest& request, const Secret& secret,
                                       v1::TicketResponse& ticket) const;
 
   const size_t most_;
   const Clock::duration writer_patience_;
   const UcxOptions ucx_;
-  const bool allows_ucx_;
   const std::vector<Ip> own_;
   const uint64_t memory_domain_ = MemoryDomain();
   Gate* gate_;

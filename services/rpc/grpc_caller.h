@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/strings/str_replace.h>
 #include <grpcpp/server_context.h>
 
 #include <algorithm>
@@ -9,8 +10,10 @@
 
 namespace kvtrie {
 
-inline Proof ProofOf(const grpc::ServerContext& context) {
-  Proof proof;
+inline Proof ProofOf(const Gate& gate, const grpc::ServerContext& context) {
+  // As ipv4:HOST:PORT, or with an IPv6 address between escaped brackets.
+  const std::string peer = absl::StrReplaceAll(context.peer(), {{"%5B", "["}, {"%5D", "]"}});
+  Proof proof = {.is_own_user = gate.IsOwnUser(std::string_view(peer).substr(peer.find(':') + 1))};
   for (const grpc::string_ref& name : context.auth_context()->GetPeerIdentity()) {
     proof.names.push_back(CanonicalName({name.data(), name.size()}));
   }
@@ -31,7 +34,7 @@ inline Deadline DeadlineOf(const grpc::ServerContext& context) {
 // Every handler runs inside this. `handle` takes a Caller that has one of the rights, and returns a Status.
 template <typename Handler>
 grpc::Status ServeIf(Gate& gate, const grpc::ServerContext& context, Rights wanted, const Handler& handle) {
-  const Result<Caller> caller = gate.Admit(ProofOf(context), wanted, DeadlineOf(context));
+  const Result<Caller> caller = gate.Admit(ProofOf(gate, context), wanted, DeadlineOf(context));
   return ToWire(caller.ok() ? handle(*caller) : caller.status());
 }
 

@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "common/base/fork.h"
 #include "common/net/wire.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
 #include "services/rpc/admission.h"
@@ -16,6 +17,19 @@ namespace {
 
 // A peer that stops answering pings loses its connection, and with it the room of its unfinished writes.
 constexpr int kKeepaliveMilliseconds = 10'000;
+
+// gRPC takes in a whole message before any handler has seen who sent it. Past these bounds it has callers wait, and
+// then ends their calls.
+struct Bounds {
+  int message_bytes = 0;
+  int threads = 0;  // Also the streams of one connection.
+  size_t memory_bytes = 0;
+};
+constexpr Bounds kCacheBounds = {kMaxMessageBytes, Admission::kThreads, 256 * kMiB};
+constexpr Bounds kHealthBounds = {4096, 16, 16 * kMiB};
+
+// So a certificate that has expired, or whose authority is no longer trusted, stops working. Calls under way go on.
+constexpr int kLongestConnectionMilliseconds = 3'600'000;
 
 // gRPC adds health and reflection to all servers of a process, unless one opts out.
 class NoIntrospection final : public grpc::HealthCheckServiceServerBuilderOption {
@@ -63,6 +77,7 @@ std::shared_ptr<grpc::ServerCredentials> ServeTlsWith(Keyring& keyring) {
 }
 
 Result<std::unique_ptr<grpc::Server>> Listen(Listener& listener) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -71,8 +86,14 @@ Result<std::unique_ptr<grpc::Server>> Listen(Listener& listener) {
   builder.AddListeningPort(listener.address.ToString(), listener.tls ? listener.tls : grpc::InsecureServerCredentials(),
                            &port);
   for (grpc::Service* service : listener.services) builder.RegisterService(service);
-  builder.SetMaxReceiveMessageSize(listener.services.empty() ? 4096 : kMaxMessageBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(listener.services.empty() ? 16 : Admission::kThreads));
+  const Bounds bounds = listener.services.empty() ? kHealthBounds : kCacheBounds;
+  builder.SetMaxReceiveMessageSize(bounds.message_bytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(bounds.threads).Resize(bounds.memory_bytes));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, bounds.threads);
+  if (listener.tls) {
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, kLongestConnectionMilliseconds);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS, kLongestConnectionMilliseconds);
+  }
   // Otherwise a second node on the same port would start, and take half of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);

@@ -93,11 +93,13 @@ Status Node::Serve() {
 
   const std::array<grpc::Service*, 3> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get()};
   if (keyring_) tls_ = ServeTlsWith(*keyring_);
+  gate_->SetPort(address_.port);
   Listener listener = {address_, tls_, !gate_->authenticates(), services};
   Result<std::unique_ptr<grpc::Server>> server = Listen(listener);
   KVTRIE_RETURN_IF_ERROR(server.status());
   server_ = *std::move(server);
   address_ = listener.address;
+  gate_->SetPort(address_.port);  // If it was zero.
   if (!settings_.alone()) roster_->Start(Enrol(settings_, address_.port));
   ShowReadiness();
   keeper_ = std::jthread([this](const std::stop_token& stop) { KeepUp(stop); });

@@ -1,6 +1,8 @@
 // CacheStore: opening and writing.
 #include "services/store/cache_store.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 #include "services/tiers/disk/rocksdb_tier.h"
@@ -19,14 +21,25 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
   }
 
   if (settings.disk_bytes < kMinDiskBytes) return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB");
-  const RocksDbLimits limits = {settings.disk_bytes, std::min(settings.memory_bytes / 8, 256 * kMiB)};
-  Result<std::unique_ptr<Tier>> disk = OpenRocksDbTier(settings.data_dir, limits);
-  KVTRIE_RETURN_IF_ERROR(disk.status());
-  if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
-  auto store = std::make_unique<CacheStore>(memory_bytes - limits.memory_bytes, *std::move(disk), metrics, settings.ttl,
-                                            learning, shares);
-  KVTRIE_RETURN_IF_ERROR(store->Recover());
-  return store;
+  const RocksDbLimits limits = {settings.disk_bytes, std::min(settings.memory_bytes / 8, 256 * kMiB),
+                                settings.bad_sector_patience};
+  const auto open = [&]() -> Result<std::unique_ptr<CacheStore>> {
+    Result<std::unique_ptr<Tier>> disk = OpenRocksDbTier(settings.data_dir, limits);
+    KVTRIE_RETURN_IF_ERROR(disk.status());
+    if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
+    auto store = std::make_unique<CacheStore>(memory_bytes - limits.memory_bytes, *std::move(disk), metrics,
+                                              settings.ttl, learning, shares);
+    KVTRIE_RETURN_IF_ERROR(store->Recover());
+    return store;
+  };
+  // By the last attempt an error has either passed, or shown itself as a bad sector, or is the operator's to mend.
+  constexpr int kAttemptsInPatience = 10;
+  for (int attempt = 0;; ++attempt) {
+    Result<std::unique_ptr<CacheStore>> store = open();
+    if (store.status().code() != Code::kUnavailable || attempt == 2 * kAttemptsInPatience) return store;
+    spdlog::warn("trying again: {}", store.status().message());
+    std::this_thread::sleep_for(settings.bad_sector_patience / kAttemptsInPatience);
+  }
 }
 
 CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics,

@@ -67,10 +67,11 @@ class CacheStore {
   // Fails if a hand-off was given up or overtaken.
   Status EndWatch(Watch& watch);
 
-  // An entry that turns out to be unreadable is dropped.
+  // An entry that turns out to be damaged or lost is dropped. After any other failure it stays.
   Result<SharedBlob> Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify = Verify::kHere);
   void DropDamaged(const Caller& caller, EntryId id, std::string_view cause);
-  void DropOrphan(const Caller& caller, EntryId id);
+  void DropIfDamaged(const Caller& caller, EntryId segment);  // It reads all frames.
+  void Evict(const Caller& caller, EntryId id);
 
   // Writing: see Arrivals. Append commits a segment that it makes whole, and then returns whether it was stored.
   Result<SharedArrival> BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,

@@ -47,10 +47,14 @@ Status Inventory::Recover(Tombstones& tombstones) {
   KVTRIE_RETURN_IF_ERROR(blobs.status());
   if (const auto listed = blobs->extract(kNodeRecord)) {
     // Without it, the node carries out again every drop that it hears of.
-    if (Bytes own(listed.mapped()); tiers_.lasting()->Read(kNodeRecord, own).ok()) tombstones.Restore(own);
+    Bytes own(listed.mapped());
+    const Status read = tiers_.lasting()->Read(kNodeRecord, own);
+    if (read.code() == Code::kUnavailable) return read;
+    if (read.ok()) tombstones.Restore(own);
   }
   // A rebuilt tier may list erased entries again. So drops are checked anew, and no id is used twice.
-  next_id_ = static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count());
+  next_id_ = std::max(static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count()),
+                      tombstones.first_free_entry());
   std::map<std::pair<std::string, std::string>, EntryId> dropped_below;
   const auto was_dropped = [&](EntryId id, const Record& record) {
     const auto [below, is_new] = dropped_below.try_emplace({record.tenant, record.label ? record.label->id : ""});
@@ -65,6 +69,7 @@ Status Inventory::Recover(Tombstones& tombstones) {
     const auto last = blobs->upper_bound({id, BlobKey::kRecord});
     next_id_ = std::max(next_id_, id + 1);
     if (const Status status = RecoverEntry(id, {first, last}, was_dropped); !status.ok()) {
+      if (status.code() == Code::kUnavailable) return status;
       ++causes[status.message()];
       std::for_each(first, last, [&unwanted](const auto& blob) { unwanted.push_back(blob.first); });
     }

@@ -1,6 +1,7 @@
 // CacheStore: finding and reading what it holds.
 #include <spdlog/spdlog.h>
 
+#include "common/frame/frame.h"
 #include "services/store/cache_store.h"
 #include "services/store/route.h"
 
@@ -20,6 +21,15 @@ void AddListedSegments(const PrefixTrie& trie, std::span<const BlockPath> paths,
       if (!steps.empty()) found.push_back(steps.back().segment);
     }
   }
+}
+
+// What a node can tell without the codecs. Of another format than it knows, it checks only the checksum.
+Status CheckStoredFrame(ByteSpan bytes, const SegmentKey& key) {
+  KVTRIE_RETURN_IF_ERROR(CheckSeal(bytes));
+  const Result<OpenedFrame> frame = OpenFrame(bytes);
+  if (!frame.ok() || (frame->header.range == key.range() && std::ranges::equal(frame->links, key.own_links())))
+    return {};
+  return Damaged("a frame is not of its segment's tokens");
 }
 
 }  // namespace
@@ -132,13 +142,33 @@ Status CacheStore::EndWatch(Watch& watch) {
 
 Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify) {
   Result<SharedBlob> bytes = inventory_.tiers().Get({id, blob.index}, blob.size, caller.deadline, verify);
-  if (bytes.ok() || bytes.status().code() == Code::kExhausted) return bytes;
+  const Code code = bytes.status().code();
+  if (code != Code::kDamaged && code != Code::kNotFound) return bytes;
   {
     const std::scoped_lock lock(mutex_);
     if (!inventory_.catalog().Has(id)) return EvictedMeanwhile();
   }
-  DropDamaged(caller, id, bytes.status().message());
+  // What is not found is what the disk did not take, or a rebuild left out. Both were counted then.
+  code == Code::kDamaged ? DropDamaged(caller, id, bytes.status().message()) : Evict(caller, id);
   return bytes;
+}
+
+void CacheStore::DropIfDamaged(const Caller& caller, EntryId segment) {
+  std::unique_lock lock(mutex_);
+  if (!inventory_.catalog().Has(caller.tenant, segment)) return;
+  const Record record = inventory_.RecordOf(segment);
+  const Digest* const profile = record.needed_profile();
+  const bool lacks_profile =
+      profile != nullptr && inventory_.catalog().FindProfile(caller.tenant, *profile) == kNoEntry;
+  lock.unlock();
+  if (record.segment() == nullptr) return;
+  Status status = lacks_profile ? Damaged("its profile is gone") : Status();
+  for (auto blob = record.blobs.begin(); status.ok() && blob != record.blobs.end(); ++blob) {
+    const Result<SharedBlob> bytes = Read(caller, segment, *blob, Verify::kByReader);
+    if (!bytes.ok()) return;
+    status = CheckStoredFrame((*bytes)->bytes(), *record.segment());
+  }
+  if (!status.ok()) DropDamaged(caller, segment, status.message());
 }
 
 void CacheStore::DropDamaged(const Caller& caller, EntryId id, std::string_view cause) {
@@ -149,7 +179,7 @@ void CacheStore::DropDamaged(const Caller& caller, EntryId id, std::string_view 
   inventory_.Remove(id, v1::FATE_DAMAGED);
 }
 
-void CacheStore::DropOrphan(const Caller& caller, EntryId id) {
+void CacheStore::Evict(const Caller& caller, EntryId id) {
   const std::scoped_lock lock(mutex_);
   if (inventory_.catalog().Has(caller.tenant, id)) Count(metrics_->evictions, inventory_.Remove(id, v1::FATE_EVICTED));
 }

@@ -62,6 +62,12 @@ EntryId Tombstones::DroppedBelow(const std::string& tenant, const ModelLabel* la
   return below;
 }
 
+EntryId Tombstones::first_free_entry() const {
+  EntryId first = kNoEntry;
+  for (const auto& [name, drop] : drops_) first = std::max(first, drop.first_later_entry);
+  return first;
+}
+
 std::string Tombstones::Serialise() const {
   records::v1::NodeRecord record;
   for (const auto& [name, drop] : drops_) {

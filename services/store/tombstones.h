@@ -29,6 +29,9 @@ class Tombstones {
   // The entries below this id, of that tenant and model, have been dropped.
   [[nodiscard]] EntryId DroppedBelow(const std::string& tenant, const ModelLabel* label) const;
 
+  // No entry below this id may be made any more, or a restart would take it for dropped.
+  [[nodiscard]] EntryId first_free_entry() const;
+
   // As the node's own record. One that does not parse leaves none.
   [[nodiscard]] std::string Serialise() const;
   void Restore(ByteSpan record);

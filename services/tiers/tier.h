@@ -28,7 +28,7 @@ class Tier {
   // The size of every blob that it holds.
   [[nodiscard]] virtual Result<std::map<BlobKey, uint64_t>> List() const = 0;
 
-  // Fills `out`, which must have the blob's size. kExhausted says nothing about the blob.
+  // Fills `out`, which must have the blob's size. Only kDamaged and kNotFound say anything about the blob.
   virtual Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const = 0;
   Status Read(BlobKey key, std::span<uint8_t> out) const { return Read(key, out, Verify::kHere); }
 

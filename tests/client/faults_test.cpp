@@ -3,6 +3,8 @@
 #include <thread>
 
 #include "client/pipeline/frame_encoder.h"
+#include "common/frame/checksum.h"
+#include "common/frame/frame.h"
 #include "kernels/backends.h"
 #include "kernels/codecs/choice.h"
 #include "tests/support/rig.h"
@@ -23,7 +25,8 @@ class Faults : public Rig {
   }
 
   // With three blocks of two frames stored, a reader that gets `meddle`d frames must keep just the first block.
-  void ExpectOnlyFirstBlock(const std::function<void(Frames&)>& meddle, const std::string& cause) {
+  void ExpectOnlyFirstBlock(const std::function<void(Frames&)>& meddle, const std::string& cause,
+                            bool is_evicted = false) {
     const auto writer = Connect(Quality::kHigh);
     Put(*writer, tokens);
     const auto reader = ConnectReader(Quality::kHigh, {.fetched = meddle});
@@ -34,15 +37,16 @@ class Faults : public Rig {
     EXPECT_EQ(CounterValue(*reader, kFailures, "damaged"), 1);
     EXPECT_THAT(Log(), testing::HasSubstr("get stopped at token 256 of 700 (damaged)"));
 
-    EXPECT_EQ(node->metrics().integrity_failures.Value(), 1);
-    EXPECT_GT(Put(*writer, tokens).bytes, 0);
+    // The node's own frames are sound, whatever the reader has reported.
+    EXPECT_EQ(node->metrics().integrity_failures.Value(), 0);
+    EXPECT_EQ(Put(*writer, tokens).bytes > 0, is_evicted);
     ExpectHit(*writer, tokens, 700);
   }
 
   std::vector<Token> tokens = ToyModel::Text(1, 700);
 };
 
-TEST_F(Faults, AFlippedByteEndsTheHitAndIsReportedAndHealed) {
+TEST_F(Faults, AByteFlippedOnTheWayEndsTheHit) {
   ExpectOnlyFirstBlock([](Frames& frames) { frames[3].bytes[500] ^= 4; }, "checksum");
 }
 
@@ -55,6 +59,29 @@ TEST_F(Faults, ASoundFrameOfAnotherPromptIsCaught) {
   Put(*Connect(Quality::kLow), other);
   const Frames foreign = FetchAll(Quality::kLow, other);
   ExpectOnlyFirstBlock([&foreign](Frames& frames) { frames[2].bytes = foreign[2].bytes; }, "another prompt");
+}
+
+TEST_F(Faults, AStoredFrameThatNoReaderCanUseIsDroppedAndHealed) {
+  const auto reseal = [](Bytes& frame) {
+    frame.resize(frame.size() - sizeof(Checksum));
+    SealFrame(frame);
+  };
+  const size_t payload = PayloadOffset({0, 100});
+  // The last is whole and in its place, so the node evicts it on a writer's word.
+  const std::vector<std::pair<std::function<void(Bytes&)>, int>> faults = {
+      {[](Bytes& frame) { frame[500] ^= 4; }, 1},
+      {[&](Bytes& frame) { frame[payload - 1] ^= 1, reseal(frame); }, 2},
+      {[&](Bytes& frame) { frame[payload + 1] ^= 1, reseal(frame); }, 2}};
+  const auto client = Connect();
+  uint32_t seed = 0;
+  for (const auto& [fault, failures] : faults) {
+    const std::vector<Token> prompt = ToyModel::Text(++seed, 100);
+    Put(*Connect(Options(), {.sent = fault}), prompt);
+    EXPECT_EQ(Get(*client, prompt).reason.code(), Code::kDamaged);
+    EXPECT_EQ(node->metrics().integrity_failures.Value(), failures);
+    EXPECT_GT(Put(*client, prompt).bytes, 0);
+    ExpectHit(*client, prompt, 100);
+  }
 }
 
 TEST_F(Faults, AMissingLayerGroupEndsTheHitBeforeItsBlock) {
@@ -83,7 +110,8 @@ TEST_F(Faults, APayloadThatIsBadUnderASoundChecksumIsCaught) {
     frames[3].bytes.resize(frames[3].bytes.size() - 100);
     SealFrame(frames[3].bytes);
   };
-  ExpectOnlyFirstBlock(truncate, "cut short");
+  // A node cannot decode, so on the word of a caller who may write, it makes room for a new copy.
+  ExpectOnlyFirstBlock(truncate, "cut short", /*is_evicted=*/true);
 }
 
 TEST_F(Faults, AnExactReaderRefusesALossyFrameEvenUnderItsOwnKeys) {

@@ -190,7 +190,7 @@ TEST_F(NearDuplicates, ABaseThatIsLostDuringThePutIsDoneWithout) {
   ExpectNearHit(*reader, edited, edited.size());
 }
 
-TEST_F(NearDuplicates, ADamagedBaseIsAMissAndIsDropped) {
+TEST_F(NearDuplicates, ABaseThatArrivesDamagedIsAMiss) {
   PutBoth();
   const auto damage_bases = [](std::vector<CaughtFrame>& frames) {
     for (CaughtFrame& frame : frames) {
@@ -198,7 +198,7 @@ TEST_F(NearDuplicates, ADamagedBaseIsAMissAndIsDropped) {
     }
   };
   ExpectNearHit(*ConnectReader(Quality::kHigh, {.fetched = damage_bases}), edited, 0);
-  EXPECT_EQ(Stored(*reader, original), 0);
+  EXPECT_EQ(Stored(*reader, original), original.size());
   Put(*writer, edited);
   ExpectNearHit(*reader, edited, edited.size());
 }

@@ -126,13 +126,19 @@ TEST_F(States, ADamagedStateGivesTheHitBeforeItAndIsHealed) {
       [](Fetched& pieces) { pieces.pop_back(); },
       [](Fetched& pieces) { pieces.push_back(pieces.back()); },
   };
-  for (const auto& fault : faults) {
-    EXPECT_GT(PutState(*writer, First(70), kSize).bytes, kSize);
-    EXPECT_EQ(ExpectState(*Meddled(Recurrent(), 2, fault), tokens, 30, kSize).reason.code(), Code::kDamaged);
-  }
   PutState(*writer, First(70), kSize);
-  StartNode();
+  for (const auto& fault : faults)
+    EXPECT_EQ(ExpectState(*Meddled(Recurrent(), 2, fault), tokens, 30, kSize).reason.code(), Code::kDamaged);
   ExpectState(*writer, tokens, 70, kSize);
+
+  const auto spoil_state = [](Bytes& frame) {
+    if (frame.size() > kStatePieceBytes) frame[500] ^= 1U;
+  };
+  PutState(*Connect(Recurrent(), {.sent = spoil_state}), First(90), kSize);
+  EXPECT_EQ(ExpectState(*writer, tokens, 70, kSize).reason.code(), Code::kDamaged);
+  EXPECT_GT(PutState(*writer, First(90), kSize).bytes, kSize);
+  StartNode();
+  ExpectState(*writer, tokens, 90, kSize);
 }
 
 TEST_F(States, ASoundStateOfAnotherPositionIsCaught) {

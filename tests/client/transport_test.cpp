@@ -1,5 +1,6 @@
 // One suite for every transport, and the choice between them.
 #include <dlfcn.h>
+#include <grpcpp/server.h>
 #include <netdb.h>
 
 #include <atomic>
@@ -16,6 +17,8 @@
 #include "common/direct/shared_pipe.h"
 #include "common/net/wire.h"
 #include "common/ucx/ucx_pipe.h"
+#include "kvtrie/v1/direct.grpc.pb.h"
+#include "services/rpc/listener.h"
 #include "services/rpc/node.h"
 #include "tests/support/checks.h"
 #include "tests/support/node_process.h"
@@ -75,7 +78,7 @@ class Transports : public testing::Test {
   }
 
   TemporaryFolder folder;
-  NodeSettings settings = {.listen = "127.0.0.1:0", .memory_bytes = 64 * kMiB};
+  NodeSettings settings = {.listen = "127.0.0.1:0", .memory_bytes = 64 * kMiB, .ucx_transports = "tcp"};
   std::unique_ptr<Node> node;
   RpcLoop loop;
   std::vector<std::string> said;
@@ -357,11 +360,11 @@ TEST_F(Transports, AutoTakesSharedMemoryAndStartsNothingBeforeItsFirstCall) {
 }
 
 TEST_F(Transports, ItFallsBackToGrpcAndSaysSoOnce) {
-  // UCX would listen on the device's first address too, which the operator did not give.
-  const std::vector<std::tuple<std::string, uint32_t, std::string>> obstacles = {
-      {"127.0.0.1:0", 0, "limit of 0 direct connections"}, {"127.0.0.2:0", 8, "not the first address"}};
-  for (const auto& [listen, connections, cause] : obstacles) {
-    settings = {.listen = listen, .direct_connections = connections};
+  const std::vector<std::pair<NodeSettings, std::string>> obstacles = {
+      {{.listen = "127.0.0.1:0"}, "no --ucx-transports"},
+      {{.listen = "127.0.0.1:0", .direct_connections = 0, .ucx_transports = "tcp"}, "limit of 0 direct connections"}};
+  for (const auto& [own, cause] : obstacles) {
+    settings = own;
     StartNode();
     said.clear();
     transport = MakeDirectTransport(ChannelTo(settings.listen), {false, kAmple, say});
@@ -371,8 +374,38 @@ TEST_F(Transports, ItFallsBackToGrpcAndSaysSoOnce) {
 }
 
 TEST_F(Transports, ANodeRefusesUcxSettingsThatCannotWork) {
+  // UCX would listen on the device's first address too, which the operator did not give.
+  EXPECT_TRUE(Fails(Node::Start({.listen = "127.0.0.2:0", .ucx_transports = "tcp"}), Code::kInvalidArgument,
+                    "not the first address"));
+  EXPECT_TRUE(Fails(Node::Start({.listen = "127.0.0.1:0", .ucx_devices = "mlx5_0:1"}), Code::kInvalidArgument,
+                    "needs --ucx-transports"));
   settings.ucx_transports = "no_such";
   EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "transports no_such"));
+}
+
+TEST_F(Transports, ANodeOffersUcxOnlyToACallerThatAsksForIt) {
+  StartNode();
+  v1::TicketRequest request;
+  *request.mutable_greeting() = GreetingFor("");
+  request.set_memory_domain(MemoryDomain() + 2);
+  const v1::TicketResponse ticket = Must(ChannelTo(settings.listen)->Ask<v1::TicketResponse>(request, Soon()).get());
+  EXPECT_EQ(ticket.way_case(), v1::TicketResponse::WAY_NOT_SET);
+  EXPECT_EQ(node->metrics().direct_connections.Value(), 0);
+}
+
+TEST_F(Transports, AutoTakesNoTicketForUcx) {
+  struct : v1::DirectService::Service {
+    grpc::Status Ticket(grpc::ServerContext* /*context*/, const v1::TicketRequest* /*request*/,
+                        v1::TicketResponse* response) override {
+      response->mutable_ucx()->set_port(1);
+      return grpc::Status::OK;
+    }
+  } service;
+  const std::array<grpc::Service*, 1> services = {&service};
+  Listener listener = {.address = Must(ParseAddress("127.0.0.1:0")), .services = services};
+  const std::unique_ptr<grpc::Server> server = Must(Listen(listener));
+  EXPECT_TRUE(Fails(Dial(*ChannelTo(listener.address.ToString()), true, {}), Code::kNotFound, "that was asked for"));
+  server->Shutdown(ToWire(Clock::now()));
 }
 
 TEST_F(Transports, AConnectionNeedsItsTicket) {

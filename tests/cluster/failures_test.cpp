@@ -95,13 +95,16 @@ TEST_F(Failures, AReadFromANodeThatFreezesIsHedged) {
 
 TEST_F(Failures, AReadRepairsADamagedReplica) {
   Start(2);
-  Store(*Via(0), 1, 200);
   std::atomic<bool> spoiled = false;
-  const auto spoil_once = [&spoiled](std::vector<CaughtFrame>& frames) {
-    if (!frames.empty() && !spoiled.exchange(true)) frames[0].bytes[300] ^= 1;
+  const auto spoil_once = [&spoiled](Bytes& frame) {
+    if (!spoiled.exchange(true)) frame[300] ^= 1;
   };
-  ExpectAllHit(*Connect(OptionsVia(0), {.fetched = spoil_once}));
-  EXPECT_EQ(Total("integrity_failures_total"), 1);
+  Store(*Connect(OptionsVia(0), {.sent = spoil_once}), 1, 200);
+  // Each client prefers a replica of its own.
+  EXPECT_TRUE(Eventually([this] {
+    ExpectAllHit(*Via(0));
+    return Total("integrity_failures_total") == 1;
+  }));
   EXPECT_TRUE(Eventually([this] { return Total("segments") == 2; }));
 }
 

@@ -154,7 +154,7 @@ class MessageTarget final : public FuzzTarget {
     return FromWire(response, static_cast<size_t>(response.ends_size())).ok() && view.ok() && ending.ok();
   }
 
-  const NodeSettings settings_ = {.memory_bytes = kMinMemoryBytes};
+  const NodeSettings settings_ = {.memory_bytes = kMinMemoryBytes, .allow_anonymous = true};
   prometheus::Registry registry_;
   NodeMetrics metrics_{registry_};
   const std::unique_ptr<Gate> gate_ = Must(Gate::Open(settings_, metrics_));

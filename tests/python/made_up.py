@@ -11,12 +11,13 @@ _DIM = 64
 class MadeUpModel:
     """One layer, with 512 bytes for each token and head."""
 
-    def __init__(self, address, name="made-up", *, weights=None, heads=1, dtype="float32", **caller):
+    def __init__(self, address, name="made-up", *, weights=None, heads=1, dtype="float32", transport="auto", **caller):
         geometry = _native.Geometry(dtype, [_native.LayerGeometry(heads, _DIM, _DIM, [], False, 1.0)])
         options = _native.ClientOptions(
             address, _native.ModelIdentity(weights or name, "", "", geometry), "exact", "raw"
         )
         options.model_name = name
+        options.set_transport(transport)
         credentials.apply(options, **caller)
         self.client = _native.Client(options)
         self._heads = heads

@@ -17,7 +17,7 @@ TOKENS = prompt(600)
 @pytest.fixture(scope="module")
 def addresses():
     first, second, third = peers = free_addresses(3)
-    flags = ("--peers", ",".join(peers))
+    flags = ("--peers", ",".join(peers), "--ucx-transports", "tcp")
     with NodeProcess(*flags, listen=first), NodeProcess(*flags, listen=second), NodeProcess(*flags, listen=third):
         yield peers
 

@@ -113,7 +113,7 @@ def watched(tmp_path):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics") as reply:
             return series(reply.read().decode(), name)
 
-    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics) as node:
+    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics, "--ucx-transports", "tcp") as node:
         yield node, gauge
 
 

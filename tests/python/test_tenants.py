@@ -286,7 +286,7 @@ def test_settings_that_would_not_protect_are_refused(authority):
         (["--tenants", authority.tenants], "--tenants needs TLS"),
         (["--tls-ca", authority.folder / "ca.pem"], "TLS needs all of"),
         ([*tls[:-1], other_key], "other.key is not the key of"),
-        ([*tls, "--ucx-transports", "rc,tcp"], "need --allow-plaintext-ucx"),
+        ([*tls, "--ucx-transports", "rc,tcp"], "needs --allow-plaintext-ucx"),
         ([*authority.node_flags(), "--allow-anonymous"], "cannot be combined"),
     ]:
         with pytest.raises(OSError, match=cause):

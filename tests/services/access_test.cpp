@@ -10,6 +10,8 @@
 #include "common/cluster/greeting.h"
 #include "common/direct/connection.h"
 #include "common/direct/shared_pipe.h"
+#include "common/frame/checksum.h"
+#include "common/frame/frame.h"
 #include "common/net/keyring.h"
 #include "common/ucx/ucx_pipe.h"
 #include "kvtrie/v1/cluster.pb.h"
@@ -147,8 +149,20 @@ class Access : public testing::Test {
     return MakeDirectTransport(As(credentials), {shared_memory, std::chrono::seconds(60)});
   }
 
+  std::string MethodsOpenTo(const Credentials& credentials) {
+    const std::shared_ptr<Channel> caller = As(credentials);
+    std::string open;
+    for (const std::string& method : EveryMethod()) {
+      if (CallWithBytes(*caller, method) != grpc::StatusCode::PERMISSION_DENIED)
+        open += method.substr(method.rfind('/'));
+    }
+    return open;
+  }
+
   void AllowUcx() {
+    settings.tenants.clear();
     settings.allow_plaintext_ucx = true;
+    settings.ucx_transports = "tcp";
     node = Must(Node::Start(settings));
   }
 
@@ -217,20 +231,12 @@ TEST_F(Access, ACallerRefusesANodeOfAnotherNameOrAuthority) {
 }
 
 TEST_F(Access, EachRightOpensItsOwnMethods) {
-  const auto open_to = [this](const Credentials& credentials) {
-    const std::shared_ptr<Channel> caller = As(credentials);
-    std::string open;
-    for (const std::string& method : EveryMethod()) {
-      if (CallWithBytes(*caller, method) != grpc::StatusCode::PERMISSION_DENIED)
-        open += method.substr(method.rfind('/'));
-    }
-    return open;
-  };
-  EXPECT_EQ(open_to(WithToken("read")), "/Lookup/Release/Fetch/ReportDamage/Repair/Explain/FetchProfile/Report/Ticket");
-  EXPECT_EQ(open_to(WithToken("write")), "/Release/Put/Repair/PutProfile/Report/Ticket");
-  EXPECT_EQ(open_to(WithToken("admin")), "/Report/Drop");
-  EXPECT_EQ(open_to(WithToken("operator")), "/Report/Drop/Drain");
-  EXPECT_THAT(open_to(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
+  EXPECT_EQ(MethodsOpenTo(WithToken("read")),
+            "/Lookup/Release/Fetch/ReportDamage/Repair/Explain/FetchProfile/Report/Ticket");
+  EXPECT_EQ(MethodsOpenTo(WithToken("write")), "/Release/Put/Repair/PutProfile/Report/Ticket");
+  EXPECT_EQ(MethodsOpenTo(WithToken("admin")), "/Report/Drop");
+  EXPECT_EQ(MethodsOpenTo(WithToken("operator")), "/Report/Drop/Drain");
+  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
 
   v1::LookupRequest pin;
   pin.add_pins(1);
@@ -249,35 +255,70 @@ TEST_F(Access, OnlyANodeActsForATenant) {  // A3
   v1::PutRequest move = value.Header(0);
   move.mutable_terms()->mutable_move();
   EXPECT_TRUE(Fails(Send(*MakeGrpcTransport(As(Certified("b"))), move, value.frames[0]), Code::kDenied, "only a node"));
-
-  v1::ReportDamageRequest report;
-  for (uint64_t id = 0; id < 10; ++id) {
-    report.set_segment_id(id);
-    Must(As(Certified("b"))->Ask<v1::ReportDamageResponse>(report, Soon()).get().status());
-  }
-  EXPECT_EQ(node->metrics().segments.Value(), 1);
 }
 
 TEST_F(Access, ADirectConnectionHasTheTenantAndTheRightsOfItsTicket) {  // A3
-  EXPECT_TRUE(Fails(TicketFor(*As(Certified("a")), 0), Code::kNotFound, "--allow-plaintext-ucx"));
-  AllowUcx();
-  std::vector<std::unique_ptr<Transport>> readers;
-  for (const bool shared_memory : {true, false}) {
-    Must(Store(*Direct(Certified("a"), shared_memory)));
-    EXPECT_EQ(Must(CountFrames(*Direct(Certified("b"), shared_memory), value.fetch)), 0);
-    EXPECT_TRUE(Fails(CountFrames(*Direct(WithToken("write"), shared_memory), value.fetch), Code::kDenied, "read"));
-    readers.push_back(Direct(WithToken("read"), shared_memory));
-    EXPECT_TRUE(Fails(Store(*readers.back()), Code::kDenied, "write"));
-    EXPECT_EQ(Must(CountFrames(*readers.back(), value.fetch)), 1);
-  }
+  Must(Store(*Direct(Certified("a"), true)));
+  EXPECT_EQ(Must(CountFrames(*Direct(Certified("b"), true), value.fetch)), 0);
+  EXPECT_TRUE(Fails(CountFrames(*Direct(WithToken("write"), true), value.fetch), Code::kDenied, "read"));
+  const std::unique_ptr<Transport> reader = Direct(WithToken("read"), true);
+  EXPECT_TRUE(Fails(Store(*reader), Code::kDenied, "write"));
+  EXPECT_EQ(Must(CountFrames(*reader, value.fetch)), 1);
   EXPECT_EQ(node->metrics().shared_memory_transfers.Value(), 5);
-  EXPECT_EQ(node->metrics().tcp_transfers.Value(), 5);
 
   std::ofstream(settings.tenants) << "[tenants.a]\ncallers = []";
-  for (const std::unique_ptr<Transport>& reader : readers) {
-    EXPECT_TRUE(
-        Eventually([&] { return CountFrames(*reader, value.fetch).status().code() == Code::kUnauthenticated; }));
+  EXPECT_TRUE(Eventually([&] { return CountFrames(*reader, value.fetch).status().code() == Code::kUnauthenticated; }));
+}
+
+TEST_F(Access, UcxIsRefusedBesideTenantsAndNeedsAFlagBesideTls) {
+  settings.allow_plaintext_ucx = true;
+  node = Must(Node::Start(settings));
+  EXPECT_TRUE(Fails(TicketFor(*As(Certified("a")), 0), Code::kNotFound, "no --ucx-transports"));
+  for (const char* transports : {"tcp", "rc,tcp"}) {
+    settings.ucx_transports = transports;
+    EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "cannot be combined with --tenants"));
   }
+  settings.tenants.clear();
+  settings.allow_plaintext_ucx = false;
+  EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "needs --allow-plaintext-ucx"));
+}
+
+TEST_F(Access, WithoutTenantsAnOrdinaryCertificateOnlyReadsAndWrites) {
+  settings.tenants.clear();
+  node = Must(Node::Start(settings));
+  EXPECT_EQ(MethodsOpenTo(Certified("a")),
+            "/Lookup/Release/Put/Fetch/ReportDamage/Repair/Explain/PutProfile/FetchProfile/Report/Ticket");
+  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
+  Must(Store(*MakeGrpcTransport(As(Certified("node"))->ActingFor("other"))));
+  EXPECT_EQ(Must(CountFrames(*MakeGrpcTransport(As(Certified("a"))->ActingFor("other")), value.fetch)), 0);
+
+  settings.peers = settings.listen = "127.0.0.1:7420";
+  settings.tls.tls_server_name.clear();
+  EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "needs --tls-server-name"));
+}
+
+TEST_F(Access, AReaderCannotHaveASegmentEvictedOnItsWord) {
+  Bytes frame(1000 - sizeof(Checksum));
+  SealFrame(frame);
+  Must(Send(*MakeGrpcTransport(As(Certified("a"))), value.Header(0), std::string(AsText(frame))));
+  v1::ReportDamageRequest report;
+  const auto note_id = [&report](const FetchedFrame& fetched) {
+    report.set_segment_id(fetched.segment_id);
+    return Status();
+  };
+  Must(MakeGrpcTransport(As(Certified("a")))->Fetch(value.fetch, note_id, Soon(), {}));
+  const auto segments_after_report = [&](const Credentials& caller) {
+    Must(As(caller)->Ask<v1::ReportDamageResponse>(report, Soon()).get().status());
+    return node->metrics().segments.Value();
+  };
+  EXPECT_EQ(segments_after_report(Certified("a")), 1);
+  report.set_undecodable(true);
+  EXPECT_EQ(segments_after_report(WithToken("read")), 1);
+  report.set_orphaned(true);
+  EXPECT_EQ(segments_after_report(WithToken("read")), 1);
+  EXPECT_EQ(segments_after_report(Certified("b")), 1);
+  EXPECT_EQ(segments_after_report(Certified("a")), 0);
+  EXPECT_EQ(node->metrics().integrity_failures.Value(), 0);
 }
 
 TEST_F(Access, ATicketThatHasExpiredOpensNothing) {  // A2

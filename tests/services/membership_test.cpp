@@ -178,7 +178,7 @@ TEST(EtcdMembership, FailsOverFromAMemberThatIsFrozenOrDead) {
 }
 
 TEST(EtcdMembership, ReachesEtcdOverIpv6) {
-  if (FreePortOf("[::1]") == 0) GTEST_SKIP() << "this machine has no IPv6 loopback";
+  ASSERT_NE(FreePortOf("[::1]"), 0) << "this machine has no IPv6 loopback";
   const Etcd etcd(1, "[::1]");
   EXPECT_EQ(Listed(*Register(etcd, "a:1")), Names{"a:1"});
 }

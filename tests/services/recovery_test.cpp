@@ -1,73 +1,15 @@
 // Damage to the data folder, RocksDB's own files included.
-#include <spdlog/sinks/ostream_sink.h>
-#include <spdlog/spdlog.h>
-
 #include <fstream>
 
-#include "services/tiers/disk/blob_file.h"
 #include "services/tiers/disk/rocksdb_tier.h"
 #include "tests/support/damage.h"
-#include "tests/support/folder.h"
-#include "tests/support/made_up_blocks.h"
+#include "tests/support/stored_prompts.h"
 
 namespace kvtrie::test {
 namespace {
 
-class Recovery : public testing::Test {
+class Recovery : public StoredPrompts {
  protected:
-  static constexpr uint64_t kFiles = 4;
-  static constexpr uint64_t kPromptsAFile = 40;
-  static constexpr uint64_t kPrompts = kFiles * kPromptsAFile;
-
-  Recovery() {
-    spdlog::set_default_logger(
-        std::make_shared<spdlog::logger>("", std::make_shared<spdlog::sinks::ostream_sink_mt>(log)));
-    Open();
-    for (uint64_t file = 0; file < kFiles; ++file) Write(file * kPromptsAFile, kPromptsAFile);
-    store.reset();
-    std::filesystem::copy(data, original, std::filesystem::copy_options::recursive);
-  }
-
-  void TearDown() override {
-    store.reset();
-    spdlog::set_default_logger(std::make_shared<spdlog::logger>(""));
-  }
-
-  void Open() {
-    store.reset();
-    log.str("");
-    store = Must(CacheStore::Open({.data_dir = data, .memory_bytes = 16 * kMiB, .disk_bytes = 64 * kMiB}, metrics));
-  }
-
-  void Restore() {
-    store.reset();
-    std::filesystem::remove_all(data);
-    std::filesystem::copy(original, data, std::filesystem::copy_options::recursive);
-  }
-
-  void Write(uint64_t first, uint64_t count) {
-    MadeUpWriter writer(*store, 2);
-    for (uint64_t prompt = first; prompt < first + count; ++prompt) writer.Write(prompt, 0);
-    Must(store->Sync(After(std::chrono::minutes(1))));
-  }
-
-  // How many of these prompts are read whole. Wrong bytes fail the test.
-  uint64_t Readable(uint64_t first = 0, uint64_t count = kPrompts) {
-    uint64_t whole = 0;
-    for (uint64_t prompt = first; prompt < first + count; ++prompt) {
-      const BlockPath path = MadeUpPath(prompt, 0);
-      for (const Delivery& segment : store->Resolve(PatientCaller(), {&path, 1}, nullptr)) {
-        const auto is_right = [&](const Delivery& frame) {
-          const Result<SharedBlob> bytes = store->Read(PatientCaller(), frame.segment, frame.blob);
-          EXPECT_TRUE(!bytes.ok() || std::ranges::equal((*bytes)->bytes(), path.home));
-          return bytes.ok();
-        };
-        whole += std::ranges::count_if(Must(store->FramesOf(segment)), is_right) == 2 ? 1U : 0U;
-      }
-    }
-    return whole;
-  }
-
   // Frames of a MiB, until the folder has been compacted several times.
   static void Churn(Tier& disk, EntryId first) {
     const Bytes bytes(kMiB, 7);
@@ -77,15 +19,6 @@ class Recovery : public testing::Test {
       static_cast<void>(disk.Erase({entry, 0}));
     }
   }
-
-  const TemporaryFolder folder;
-  const std::filesystem::path data = folder.path() / "data";
-  const std::filesystem::path database = data / "kvtrie-rocksdb-1";
-  const std::filesystem::path original = folder.path() / "original";
-  std::ostringstream log;
-  prometheus::Registry registry;
-  NodeMetrics metrics{registry};
-  std::unique_ptr<CacheStore> store;
 };
 
 class RecoveryFrom : public Recovery, public testing::WithParamInterface<Harm> {};
@@ -207,6 +140,30 @@ TEST_F(Recovery, WhatWasDroppedDoesNotComeBackWithARebuild) {
   EXPECT_EQ(Readable(), 0);
   EXPECT_EQ(Readable(kPrompts, 3), 3);
   EXPECT_THAT(log.str(), testing::HasSubstr("dropping 160 entries: its model or its tenant was dropped"));
+}
+
+TEST_F(Recovery, WritesAfterADropUnderAFastClockOutlastARestart) {
+  v1::Tombstones drop;
+  drop.add_tombstones()->set_tenant(PatientCaller().tenant);
+  const std::chrono::microseconds ahead = WallNow().time_since_epoch() + std::chrono::hours(1);
+  Tombstones dropped;
+  dropped.Merge(drop, static_cast<EntryId>(ahead.count()));
+  {
+    const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(data, {64 * kMiB, 2 * kMiB}));
+    Must(disk->Write(Inventory::kNodeRecord, AsBytes(dropped.Serialise())));
+    Must(disk->Flush());
+  }
+  Open();
+  EXPECT_EQ(Readable(), 0);
+  Write(0, 10);
+  Open();
+  EXPECT_EQ(Readable(), 10);
+}
+
+TEST_F(Recovery, AFolderThatOthersCouldReadIsMadePrivate) {
+  std::filesystem::permissions(data, std::filesystem::perms::all);
+  Open();
+  EXPECT_EQ(std::filesystem::status(data).permissions(), std::filesystem::perms::owner_all);
 }
 
 TEST_F(Recovery, DamageThatACompactionMeetsIsMendedWithoutARestart) {

@@ -185,7 +185,7 @@ TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
 }
 
 // W5
-TEST_F(Rpc, AReadErrorOfTheDiskIsAMissThatTheNextPutHeals) {
+TEST_F(Rpc, AReadErrorOfTheDiskIsAMissAndLosesNothing) {
   const std::vector<Token> tokens = ToyModel::Text(1, 200);
   const auto client = Connect();
   Put(*client, tokens);
@@ -198,7 +198,9 @@ TEST_F(Rpc, AReadErrorOfTheDiskIsAMissThatTheNextPutHeals) {
   const Loaded miss = Get(*client, tokens);
   EXPECT_EQ(miss.tokens, 0);
   EXPECT_TRUE(miss.kv.Untouched({0, 200}));
-  EXPECT_GT(Put(*client, tokens).bytes, 0);
+  EXPECT_EQ(node->metrics().integrity_failures.Value(), 0);
+  settings.wrap_disk = nullptr;
+  StartNode();
   ExpectHit(*client, tokens, 200);
 }
 

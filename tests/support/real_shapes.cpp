@@ -174,7 +174,8 @@ Geometry RealShape::MakeGeometry(uint32_t most_layers) const {
   Rope rope;
   for (uint32_t pair = 0; pair < key_dim / 2; ++pair)
     rope.frequencies.push_back(std::pow(5e5F, -2 * static_cast<float>(pair) / static_cast<float>(key_dim)));
-  return {DType::kBFloat16, std::vector<LayerGeometry>(std::min(layers, most_layers), {heads, key_dim, value_dim, rope})};
+  return {DType::kBFloat16,
+          std::vector<LayerGeometry>(std::min(layers, most_layers), {heads, key_dim, value_dim, rope})};
 }
 
 ProfileSource RandomProfile(const Geometry& geometry) { return ProfileMaker(geometry).Make(); }

@@ -14,6 +14,24 @@ std::unique_ptr<Transport> TransportUnder(const Meddling& meddling, const std::s
   return MakeDirectTransport(channel, {meddling.transport == TransportChoice::kAuto, std::chrono::seconds(60)});
 }
 
+class MeddlingStream final : public PutStream {
+ public:
+  MeddlingStream(std::unique_ptr<PutStream> real, std::function<void(Bytes&)> change)
+      : real_(std::move(real)), change_(std::move(change)) {}
+
+  bool Send(const v1::PutRequest& header, ByteSpan frame) override {
+    Bytes changed(frame.begin(), frame.end());
+    if (!changed.empty()) change_(changed);
+    return real_->Send(header, changed);
+  }
+  void Close() override { real_->Close(); }
+  Result<v1::PutResponse> Finish() override { return real_->Finish(); }
+
+ private:
+  std::unique_ptr<PutStream> real_;
+  std::function<void(Bytes&)> change_;
+};
+
 class MeddlingTransport final : public Transport {
  public:
   MeddlingTransport(const std::shared_ptr<Channel>& channel, std::shared_ptr<Meddling> meddling)
@@ -42,7 +60,8 @@ class MeddlingTransport final : public Transport {
 
   std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) override {
     if (meddling_->before_transfer) meddling_->before_transfer();
-    return real_->BeginPut(deadline, patience);
+    std::unique_ptr<PutStream> stream = real_->BeginPut(deadline, patience);
+    return meddling_->sent ? std::make_unique<MeddlingStream>(std::move(stream), meddling_->sent) : std::move(stream);
   }
 
  private:
@@ -112,6 +131,7 @@ std::shared_ptr<Channel> Rig::Wire() { return std::make_shared<Channel>(node->ad
 void Rig::Lose(uint64_t segment_id) {
   v1::ReportDamageRequest report;
   report.set_segment_id(segment_id);
+  report.set_undecodable(true);
   Must(Wire()->Ask<v1::ReportDamageResponse>(report, Soon()).get().status());
 }
 

@@ -28,6 +28,7 @@ struct Meddling {
   std::function<void()> before_transfer;
   std::function<void(const Address& sender)> on_frame;
   std::function<void(std::vector<CaughtFrame>&)> fetched;  // May change, drop or reorder the frames.
+  std::function<void(Bytes&)> sent;                        // May change a frame, which the node then stores.
   TransportChoice transport = TransportChoice::kGrpc;
 };
 

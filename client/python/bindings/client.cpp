@@ -1,7 +1,6 @@
 // The client, with blocking calls that let go of the GIL.
-#include <tuple>
-
 #include "client/python/bindings/hosted_client.h"
+#include "common/base/fork.h"
 #include "kernels/codecs/choice.h"
 
 namespace kvtrie::python {
@@ -20,7 +19,6 @@ class BlockingHandOff {
   BlockingHandOff(BlockingHandOff&&) = default;
 
   ~BlockingHandOff() {
-    if (getpid() != process_) std::ignore = hand_off_.release();
     const nb::gil_scoped_release release;
     hand_off_.reset();
   }
@@ -28,7 +26,6 @@ class BlockingHandOff {
   HandOff* operator->() const { return hand_off_.get(); }
 
  private:
-  pid_t process_ = getpid();
   LayerTensors kv_;
   std::optional<StateBytes> state_;
   std::unique_ptr<HandOff> hand_off_;
@@ -154,6 +151,7 @@ void BindNearness(nb::module_& module) {
 void BindClient(nb::module_& module) {
   BindOptions(module);
   BindNearness(module);
+  module.def("forked_after_first_call", ForkedAfterFirstCall, "If so, every request of every client is a miss.");
 
   nb::class_<Provenance>(module, "Provenance")
       .def(

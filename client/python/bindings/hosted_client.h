@@ -2,10 +2,8 @@
 
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
-#include <unistd.h>
 
 #include <mutex>
-#include <tuple>
 
 #include "client/api/checks.h"
 #include "client/api/client.h"
@@ -35,11 +33,7 @@ class HostedClient {
 
   HostedClient(const HostedClient&) = delete;
   HostedClient& operator=(const HostedClient&) = delete;
-
-  // After a fork the client's threads are gone, and its destructor would wait for them for ever.
-  ~HostedClient() {
-    if (getpid() != process_) std::ignore = client_.release();
-  }
+  ~HostedClient() = default;
 
   [[nodiscard]] Client& client() const { return *client_; }
 
@@ -56,7 +50,6 @@ class HostedClient {
   }
 
  private:
-  pid_t process_ = getpid();
   Geometry geometry_;
   std::mutex log_mutex_;
   LogLines log_;

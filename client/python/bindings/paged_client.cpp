@@ -3,6 +3,7 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include "client/python/bindings/hosted_client.h"
+#include "common/base/fork.h"
 
 namespace kvtrie::python {
 namespace {
@@ -61,11 +62,7 @@ class Call {
   Call(Call&&) = default;
 
   ~Call() {
-    if (getpid() != process_) {
-      std::ignore = hand_off_.release();
-      return;
-    }
-    if (done()) return;
+    if (ForkedAfterFirstCall() || done()) return;
     const nb::gil_scoped_release release;
     if (batch_.valid()) batch_.wait();
     hand_off_.reset();
@@ -84,7 +81,6 @@ class Call {
   }
 
  private:
-  pid_t process_ = getpid();
   std::optional<StateBytes> state_;
   std::shared_future<std::vector<Result<Outcome>>> batch_;
   std::unique_ptr<HandOff> hand_off_;

@@ -4,7 +4,7 @@ import re
 import socket
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from kvtrie import _native
@@ -27,7 +27,7 @@ class CounterTap:
         return {series: total - seen.get(series, 0.0) for series, total in totals.items() if total != seen.get(series)}
 
 
-def serve(client: _native.ClientBase, address: str, owner: object) -> None:
+def serve(series: Callable[[], str], address: str, owner: object) -> None:
     """At http://ADDRESS/metrics, for as long as `owner` lives."""
     parts = re.fullmatch(r"\[?(.+?)]?:(\d{1,5})", address)
     if parts is None or int(parts[2]) > 65535:
@@ -42,7 +42,7 @@ def serve(client: _native.ClientBase, address: str, owner: object) -> None:
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(client.metrics().encode())
+            self.wfile.write(series().encode())
             return None
 
         def log_message(self, *_: object) -> None:

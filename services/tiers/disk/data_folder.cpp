@@ -80,6 +80,24 @@ Result<int> FormatOf(const fs::path& path) {
   return std::max(marked, named);
 }
 
+bool MakePrivate(const fs::path& folder) {
+  constexpr fs::perms kOthers = fs::perms::group_all | fs::perms::others_all;
+  std::error_code error;
+  fs::permissions(folder, kOthers, fs::perm_options::remove, error);
+  return (fs::status(folder, error).permissions() & kOthers) == fs::perms::none;
+}
+
+// The root of a mounted volume may belong to another user. The databases in it are the node's own.
+Status KeepOthersOut(const fs::path& path) {
+  if (MakePrivate(path)) return {};
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
+    if (DatabaseName::Of(entry).format > 0 && !MakePrivate(entry))
+      return Invalid("other users can read ", entry.path(), ", and the node may not change that: make it its user's");
+  }
+  return error ? Unusable(path, error) : Status();
+}
+
 }  // namespace
 
 Result<DataFolder> DataFolder::Open(const fs::path& path) {
@@ -99,6 +117,7 @@ Result<DataFolder> DataFolder::Open(const fs::path& path) {
     return Invalid("the data folder ", path, " is of format ", *format, ", which is newer than format ",
                    kDataFolderVersion, " of this release: upgrade kvtrie, or choose another folder");
   }
+  KVTRIE_RETURN_IF_ERROR(KeepOthersOut(path));
   const fs::path marker = path / kMarkerName;
   if (FormatIn(marker) != 0) return folder;
   if (*format != 0) spdlog::warn("{} was lost or damaged, and is written anew", marker.string());

@@ -23,6 +23,15 @@ class NoRocksDbLog final : public rocksdb::Logger {
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
 };
 
+// RocksDB reports some of these as corruption, so only its text tells them apart.
+bool NamesPassingError(std::string_view text) {
+  constexpr std::array kPassing = {EMFILE, ENFILE, ENOMEM, EIO,    EAGAIN, EINTR,    EBUSY,  ETIMEDOUT,
+                                   ESTALE, ENOSPC, EDQUOT, ENODEV, ENXIO,  ENOTCONN, ENOLCK, EREMOTEIO};
+  return std::ranges::any_of(kPassing, [text](int error) {
+    return text.find(": " + std::generic_category().message(error)) != std::string_view::npos;
+  });
+}
+
 // A mistake of the operator's, which is no reason to give up any data.
 Status CheckPermissions(const std::filesystem::path& path) {
   std::error_code error;
@@ -74,8 +83,10 @@ Result<OpenedDatabase> Inspect(const rocksdb::Options& options, const std::files
 
 Status Checked(const rocksdb::Status& status) {
   if (status.ok()) return {};
-  const Code code = status.IsCorruption() || status.IsPathNotFound() ? Code::kDamaged : Code::kUnavailable;
-  return Error(status.IsNotFound() ? Code::kNotFound : code, "RocksDB: ", Printable(status.ToString()));
+  const std::string text = status.ToString();
+  const bool damaged = (status.IsCorruption() || status.IsPathNotFound()) && !NamesPassingError(text);
+  const Code code = damaged ? Code::kDamaged : Code::kUnavailable;
+  return Error(status.IsNotFound() ? Code::kNotFound : code, "RocksDB: ", Printable(text));
 }
 
 rocksdb::Options OptionsFor(RocksDbLimits limits, rocksdb::Env& env) {
@@ -115,7 +126,8 @@ Result<OpenedDatabase> OpenDatabase(const rocksdb::Options& options, const std::
     rocksdb::Options existing = options;
     existing.create_if_missing = false;
     Result<OpenedDatabase> inspected = Inspect(existing, path);
-    if (!inspected.ok()) return Damaged(inspected.status().message());
+    const Status failure = inspected.status();
+    if (!failure.ok()) return {NamesPassingError(failure.message()) ? failure : Damaged(failure.message())};
     database = *std::move(inspected);
   }
   rocksdb::DB* opened = nullptr;

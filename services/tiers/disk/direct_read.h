@@ -6,10 +6,12 @@
 #include <memory>
 #include <span>
 
+#include "common/base/deadline.h"
+
 namespace kvtrie {
 
-// The default file system, except that it heeds DirectRead.
-std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem();
+// The default file system, except that it heeds DirectRead, and reports a bad sector as corruption.
+std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem(Clock::duration bad_sector_patience);
 
 // While it lives, a Get on this thread that would read a value of out's size from a blob file reads it into `out`,
 // unchecked, and then fails. RocksDB still finds the value, checks its tables and keeps the file alive. The Get must

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <set>
 
+#include "services/tiers/disk/bad_sectors.h"
 #include "services/tiers/disk/blob_file.h"
 #include "services/tiers/disk/rows.h"
 
@@ -21,15 +22,18 @@ class Salvage {
   Salvage(rocksdb::DB& db, const std::function<bool(EntryId)>& wanted) : db_(&db), wanted_(&wanted) {}
 
   // Takes the file's place once its rows would outlast a crash.
-  Status Consume(const fs::path& path) {
+  Status Consume(const fs::path& path, Clock::duration bad_sector_patience) {
     std::error_code error;
     const uint64_t size = fs::file_size(path, error);
     std::ifstream file(path, std::ios::binary);
-    if (!file && errno != EIO) return Invalid("cannot read ", path, ": ", std::generic_category().message(errno));
+    if (!file && errno != EIO)
+      return Error(Code::kUnavailable, "cannot read ", path, ": ", std::generic_category().message(errno));
     const Result<uint64_t> lost =
         ReadSoundRows(file, error ? 0 : size,
                       [this](std::string_view key, std::string_view value, uint64_t) { return Add(key, value); });
     KVTRIE_RETURN_IF_ERROR(lost.status());
+    if ((error || !file.is_open() || file.bad()) && !IsBadSector(path, 0, bad_sector_patience))
+      return Error(Code::kUnavailable, "a read of ", path, " has failed");
     if (*lost > 0) spdlog::warn("dropping {} damaged bytes of {}", *lost, path.string());
     KVTRIE_RETURN_IF_ERROR(Checked(db_->Flush({})));
     fs::remove(path, error);
@@ -93,7 +97,7 @@ Result<std::deque<fs::path>> KeepOnlyBlobFiles(std::span<const fs::path> databas
     KVTRIE_RETURN_IF_ERROR(files.status());
     std::set<fs::path> own;
     for (const auto& [number, file] : *files) {
-      if (fs::is_regular_file(file, error)) own.insert(kept.emplace_back(file));
+      if (fs::is_regular_file(file, error) || error == std::errc::io_error) own.insert(kept.emplace_back(file));
     }
     for (const fs::directory_entry& entry : fs::directory_iterator(database, error)) {
       if (!own.contains(entry)) fs::remove_all(entry, error);
@@ -121,6 +125,7 @@ void MakeRoomToCopy(std::deque<fs::path>& files, const fs::path& folder) {
 }  // namespace
 
 Result<OpenedDatabase> RebuildDatabase(const rocksdb::Options& options, const DataFolder& folder,
+                                       Clock::duration bad_sector_patience,
                                        const std::function<bool(EntryId)>& wanted) {
   KVTRIE_RETURN_IF_ERROR(folder.SetDatabaseAside());
   const Result<std::vector<fs::path>> damaged = folder.SetAside();
@@ -131,7 +136,7 @@ Result<OpenedDatabase> RebuildDatabase(const rocksdb::Options& options, const Da
   Result<OpenedDatabase> database = OpenDatabase(options, folder.database());
   KVTRIE_RETURN_IF_ERROR(database.status());
   Salvage salvage(*database->db, wanted);
-  for (const fs::path& file : *files) KVTRIE_RETURN_IF_ERROR(salvage.Consume(file));
+  for (const fs::path& file : *files) KVTRIE_RETURN_IF_ERROR(salvage.Consume(file, bad_sector_patience));
   Result<std::map<BlobKey, uint64_t>> sizes = salvage.Finish();
   KVTRIE_RETURN_IF_ERROR(sizes.status());
   database->sizes = *std::move(sizes);

@@ -52,9 +52,10 @@ class RocksDbTier final : public Tier {
  public:
   RocksDbTier(DataFolder folder, RocksDbLimits limits)
       : folder_(std::move(folder)),
-        env_(rocksdb::NewCompositeEnv(MakeDirectReadFileSystem())),
+        env_(rocksdb::NewCompositeEnv(MakeDirectReadFileSystem(limits.bad_sector_patience))),
         options_(OptionsFor(limits, *env_)),
-        limit_(limits.folder_bytes) {}
+        limit_(limits.folder_bytes),
+        bad_sector_patience_(limits.bad_sector_patience) {}
 
   Status Start() {
     Result<OpenedDatabase> database = OpenOrRebuild([](EntryId /*entry*/) { return true; });
@@ -147,7 +148,7 @@ class RocksDbTier final : public Tier {
     }
     if (database.status().code() != Code::kDamaged) return database;
     spdlog::error("rebuilding {} from its blob files: {}", folder_.database().string(), database.status().message());
-    return RebuildDatabase(options_, folder_, wanted);
+    return RebuildDatabase(options_, folder_, bad_sector_patience_, wanted);
   }
 
   // What was still in the write buffers is lost, erasures too, so those are made again.
@@ -285,6 +286,7 @@ class RocksDbTier final : public Tier {
   std::unique_ptr<rocksdb::Env> env_;
   const rocksdb::Options options_;
   const uint64_t limit_;
+  const Clock::duration bad_sector_patience_;
 
   mutable std::shared_mutex mutex_;  // Readers hold it while they use db_, which only the writer replaces.
   std::unique_ptr<rocksdb::DB> db_;  // Null while it is being opened anew.
@@ -310,9 +312,10 @@ Result<std::unique_ptr<Tier>> OpenRocksDbTier(const std::filesystem::path& path,
   Result<DataFolder> folder = DataFolder::Open(path);
   KVTRIE_RETURN_IF_ERROR(folder.status());
   auto tier = std::make_unique<RocksDbTier>(*std::move(folder), limits);
-  if (const Status status = tier->Start(); !status.ok())
-    return Invalid("cannot open the data folder ", path, ": ", status.message());
-  return {std::move(tier)};
+  const Status status = tier->Start();
+  if (status.ok()) return {std::move(tier)};
+  return Error(status.code() == Code::kUnavailable ? status.code() : Code::kInvalidArgument,
+               "cannot open the data folder ", path, ": ", status.message());
 }
 
 }  // namespace kvtrie

@@ -1,7 +1,7 @@
 // Whole frames at the geometries of real models. They are too large for the emulation, so only gpu_test has them.
+#include "tests/support/real_shapes.h"
 #include "kernels/backends.h"
 #include "tests/kernels/cuda/gpu_rig.h"
-#include "tests/support/real_shapes.h"
 
 namespace kvtrie::test {
 namespace {
@@ -80,8 +80,9 @@ TEST_P(RealShapes, LosslessFramesAreTheCpusByteForByte) {
 }
 
 TEST_P(RealShapes, LossyFramesOfEitherWriterDecodeAsOnTheCpu) {
-  for (const auto& codec : {FastCodec(CodecId::kPredictive, Quality::kHigh, Must(Profile::Make(RandomProfile(geometry)))),
-                            FastCodec(CodecId::kTurbo, Quality::kHigh)}) {
+  for (const auto& codec :
+       {FastCodec(CodecId::kPredictive, Quality::kHigh, Must(Profile::Make(RandomProfile(geometry)))),
+        FastCodec(CodecId::kTurbo, Quality::kHigh)}) {
     SCOPED_TRACE(codec->id() == CodecId::kTurbo ? "turbo" : "predictive");
     const std::vector<Bytes> ours = Encode(*codec, true);
     const std::vector<Bytes> theirs = Encode(*codec, false);

@@ -25,7 +25,7 @@ def quick_profile(name: str) -> Path:
     model = AutoModelForCausalLM.from_pretrained(name)
     key = hashlib.sha256(f"{_native.PROFILE_VERSION} {checkpoint_digest(model)} {settings(model)}".encode())
     del model
-    path = cache_folder() / "demo" / f"{key.hexdigest()[:16]}.kvprofile"
+    path = cache_folder("demo") / f"{key.hexdigest()[:16]}.kvprofile"
     advice = "`kvtrie calibrate` on more text, and on text like yours, gives smaller frames and surer quality"
     if path.exists():
         print(f"Using the quick, small profile from an earlier run, {path}.\n{advice}.", flush=True)

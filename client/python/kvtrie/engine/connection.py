@@ -1,5 +1,6 @@
 """Makes the native client of one process of an engine, and forwards its log."""
 
+import contextlib
 import logging
 import os
 from dataclasses import dataclass
@@ -34,7 +35,8 @@ def client_options(settings: Settings, model: ModelFacts, geometry: _native.Geom
     options.gpu_memory, options.threads = settings.gpu_memory, settings.threads or 0
     options.near_duplicates = settings.near_duplicates
     options.set_transport(settings.transport)
-    options.profile_cache = cache_folder() / "profiles"
+    with contextlib.suppress(OSError):  # A read-only home costs only downloads.
+        options.profile_cache = cache_folder("profiles")
     options.backend = os.environ.get("KVTRIE_BACKEND", "")
     if settings.profile is not None:
         options.profile = Path(settings.profile)

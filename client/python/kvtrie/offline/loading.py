@@ -110,7 +110,7 @@ def _spread_over_devices() -> dict[str, Any]:
     from accelerate.utils import get_max_memory  # Late, since importing it takes a second.
 
     memory = {device: int(free * _WEIGHTS_SHARE_OF_MEMORY) for device, free in get_max_memory().items()}
-    return {"device_map": "auto", "max_memory": memory, "offload_folder": str(cache_folder() / "offload")}
+    return {"device_map": "auto", "max_memory": memory, "offload_folder": str(cache_folder("offload"))}
 
 
 @contextlib.contextmanager

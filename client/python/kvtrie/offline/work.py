@@ -83,7 +83,7 @@ class Work:
     """A `with` block that ends without an exception removes the stages that it named, unless `keep` is set."""
 
     def __init__(self, command: str, *inputs: Any, keep: bool = False) -> None:
-        self.folder = cache_folder() / "work" / f"{command}-{fingerprint(*inputs)}"
+        self.folder = cache_folder("work") / f"{command}-{fingerprint(*inputs)}"
         self._keep = keep
         self._named: set[Path] = set()
 
