@@ -40,9 +40,9 @@ ENTRYPOINT ["/opt/venv/bin/python", "-m", "kvtrie.demo", "--prompt", "/src/LICEN
 FROM debian:12-slim
 ARG DEBIAN_FRONTEND=noninteractive
 COPY --from=build /out/packages /usr/share/doc/kvtrie/packages
-# UCX is loaded at first use, so the program does not name it.
+# UCX is loaded at first use, so the program does not name it. openssl makes the certificates of compose.yaml.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends libucx0 $(cat /usr/share/doc/kvtrie/packages) \
+ && apt-get install --yes --no-install-recommends libucx0 openssl $(cat /usr/share/doc/kvtrie/packages) \
  && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 kvtrie \
  && useradd --uid 10001 --gid 10001 --shell /usr/sbin/nologin kvtrie \

@@ -32,7 +32,7 @@ cache:
   ttl: ""
   # What is evicted first: reuse or lru.
   policy: reuse
-  # The limit on connections through UCX. Each adds 5Mi to the pod's memory, and 0 leaves only gRPC.
+  # The limit on connections through UCX and shared memory. Each adds 5Mi to the pod's memory, or 50Mi with RDMA.
   directConnections: 128
 
 # The disk tier: one volume claim for each node.
@@ -43,8 +43,9 @@ persistence:
   storageClass: ""
   # The limit on the data folder. By default 90% of the size, which leaves the file system its own.
   limit: ""
-  # Retain or Delete: what becomes of the claims on uninstall, and when nodes are taken away.
-  whenDeleted: Retain
+  # Retain or Delete: what becomes of the claims on uninstall, and when nodes are taken away. KV reveals its
+  # prompts, and nothing can drop it from a claim that has no node.
+  whenDeleted: Delete
   whenScaled: Retain
 
 # What a node does on SIGTERM, in this order. The pod's grace period is the sum.
@@ -69,11 +70,11 @@ tls:
   existingSecret: ""
   # A DNS name in that certificate. By default FULLNAME.NAMESPACE.svc. Any certificate with it has every right.
   serverName: ""
-  # With TLS, frames go only by gRPC. This allows UCX and RDMA, which do not encrypt them.
+  # Allows ucx and rdma, which go around TLS.
   allowPlaintextUcx: false
 
 # Who may do what. Nodes pick up a change without a restart. Without any, each caller needs a certificate from the CA,
-# and is the tenant "default" with all rights.
+# and may read and write as the tenant "default".
 tenants: {}
 #  search:
 #    quota: 40%
@@ -83,7 +84,14 @@ tenants: {}
 # The Secret whose keys `tokenKey` names. Each holds one bearer token.
 tokensSecret: ""
 
+# Frames go by gRPC unless one of the next two is enabled. Whoever reaches UCX's ports can write to the memory of the
+# nodes and of their UCX clients, so both are for trusted networks, and are refused beside tenants.
+ucx:
+  # UCX over TCP.
+  enabled: false
+
 rdma:
+  # UCX over RDMA. It has the TCP ports too.
   enabled: false
   # The extended resource of the cluster's device plugin, such as rdma/hca. Nodes and vLLM servers each ask for one.
   resource: ""
@@ -91,7 +99,8 @@ rdma:
   transports: rc,tcp
   devices: ""
 
-# The settings member-timeout, move-rate and weight of `kvtrie serve`, such as {move-rate: 1GiB}.
+# The settings member-timeout, move-rate and weight of `kvtrie serve`, such as {move-rate: 1GiB}. With a disk tier,
+# member-timeout is 60s, so that the others do not copy the share of a pod that is being replaced.
 extraConfig: {}
 
 service:
@@ -143,10 +152,10 @@ podDisruptionBudget:
 
 # Admits only this release's pods and the peers below, each a list as in a NetworkPolicy's `from`. RDMA bypasses it.
 networkPolicy:
-  enabled: false
-  # To the nodes.
+  enabled: true
+  # To the nodes: engines outside this release.
   clients: []
-  # To the nodes' metrics, and to the vLLM servers, whose one port has their API too.
+  # To the nodes' metrics, and to the vLLM servers, whose one port has their API too. The ServiceMonitor needs it.
   monitoring: []
 
 monitoring:
@@ -184,8 +193,10 @@ vllm:
   model: ""
   # A Secret whose key `token` is a Hugging Face token.
   huggingFaceSecret: ""
-  # The connector's settings, such as quality, mode and ttl. The chart adds the address, the profile and the
-  # credentials. The modes "on" and "off" need their quotes.
+  # A Secret whose key `api-key` clients must send. The proxy and the servers both check it.
+  apiKeySecret: ""
+  # The connector's settings, such as quality, mode and ttl. The chart adds the address, the profile, the
+  # credentials and, with ucx or rdma, the transport. The modes "on" and "off" need their quotes.
   connector:
     quality: exact
   # A lossy quality needs a profile: this file, in a claim that pods on several machines can mount. The servers wait
@@ -193,7 +204,7 @@ vllm:
   profile:
     existingClaim: ""
     file: ""
-  # With TLS, as for `test`. The servers never get the nodes' key.
+  # With TLS, as for `test`. Their certificate must not have tls.serverName, which would give them every right.
   credentials:
     tlsSecret: ""
     tokenKey: ""
@@ -234,6 +245,8 @@ vllm:
     replicaCount: 1
     # Of its Service, which is the OpenAI-compatible address.
     port: 8080
+    # In place of apiKeySecret: every pod of the cluster may then use the model.
+    allowAnonymous: false
     # For `kvtrie proxy`.
     extraArgs: []
     resources:
@@ -247,6 +260,8 @@ vllm:
     enabled: false
     # A file or a folder in the profile's claim. Without it the model samples its own text.
     text: ""
+    # A claim of the Job's own for its work, which holds KV of that text. With one, a Job that was interrupted carries on.
+    existingClaim: ""
     # The cluster must have these beyond the pools' own, or the Job never starts.
     gpus: 1
     # For `kvtrie calibrate`.

@@ -10,7 +10,7 @@ from pathlib import Path
 from network import GATEWAY
 from tools import PROGRAM, TOOLS, background, eventually
 
-_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/nsswitch.conf"]
+_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/nsswitch.conf", "/etc/ssl/openssl.cnf"]
 
 
 class Container:

@@ -22,12 +22,12 @@ def expand(text, variables):
 
 def example_secrets(folder):
     """Those that the examples ask for, with the name that docs/kubernetes.md says."""
-    run(CHECKOUT / "tests/support/certify.sh", folder, "ca", "node", f"DNS:cache-kvtrie.{NAMESPACE}.svc")
-    files = {"ca.crt": "ca.pem", "tls.crt": "node.pem", "tls.key": "node.key"}
-    return {
-        "kvtrie-tls": {key: (folder / name).read_text() for key, name in files.items()},
-        "kvtrie-tokens": {key: secrets.token_urlsafe() for key in ("support", "helm-test", "operator")},
-    }
+    made = {"kvtrie-tokens": {key: secrets.token_urlsafe() for key in ("support", "helm-test", "operator")}}
+    for secret, name in (("kvtrie-tls", f"cache-kvtrie.{NAMESPACE}.svc"), ("vllm-tls", "engines.example")):
+        run(CHECKOUT / "tests/support/certify.sh", folder, "ca", secret, f"DNS:{name}")
+        files = {"ca.crt": "ca.pem", "tls.crt": f"{secret}.pem", "tls.key": f"{secret}.key"}
+        made[secret] = {key: (folder / file).read_text() for key, file in files.items()}
+    return made
 
 
 class Release(ExitStack):
@@ -82,6 +82,11 @@ class Release(ExitStack):
 
     def bench(self, *flags, host=None):
         return self.test_pod([*self.manifests.container("Pod", "test")["args"][:2], "--timeout=30s", *flags], host)
+
+    def in_node(self, number, *arguments):
+        """As `kubectl exec POD -- kvtrie ARGUMENTS`, not yet started."""
+        name = f"{self._set['metadata']['name']}-{number}"
+        return self._container(name, pod_of(self._set)["spec"], self._hosts[number], arguments)
 
     def services(self):
         """Those that lead to the nodes."""

@@ -10,6 +10,11 @@ from tools import run
 
 OPEN = {"allowAnonymous": True}
 TLS = {"tls": {"existingSecret": "tls"}, "tokensSecret": "tokens", "test": {"credentials": {"tlsSecret": "test"}}}
+RDMA = {"rdma": {"enabled": True, "resource": "rdma/hca", "devices": "a:1"}}
+UCX = {"ucx": {"enabled": True}}
+PLAINTEXT = TLS | {"tls": {"existingSecret": "tls", "allowPlaintextUcx": True}}
+VLLM = {"enabled": True, "model": "m", "apiKeySecret": "key"}
+PROFILE = {"profile": {"existingClaim": "shared", "file": "f"}}
 AWKWARD = "a \"b\" 'c' $(HOME) $$ `d`; \\ {{ e }} #f: é"
 
 
@@ -36,9 +41,10 @@ def test_strict_lint_passes(example):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "8Gi"}}}, "needs a memory limit of 9856Mi"),
-        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "9.5G"}}}, "needs a memory limit of 9856Mi"),
-        ({"resources": {"limits": {"memory": 2**31}}}, "needs a memory limit of 2688Mi"),
+        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "8Gi"}}}, "needs a memory limit of 10112Mi"),
+        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "9.5G"}}}, "needs a memory limit of 10112Mi"),
+        ({"resources": {"limits": {"memory": 2**31}}}, "needs a memory limit of 2944Mi"),
+        (RDMA | {"resources": {"limits": {"memory": "4Gi"}}}, "needs a memory limit of 8704Mi"),
         ({"persistence": {"enabled": True, "size": "1Ti", "limit": "1025Gi"}}, "does not fit a volume of 1Ti"),
         ({"persistence": {"enabled": True, "size": "100G", "limit": "90Gi"}}, "does not fit a volume of 100G"),
         ({"persistence": {"enabled": True, "size": "10Gi"}, "cache": {"memory": "16Gi"}}, "Raise persistence.size"),
@@ -66,7 +72,17 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
         (TLS | {"tenants": {"a": tenant(tokenKey="a"), "b": tenant(tokenKey="a")}}, "Give each its own"),
         (TLS | {"tenants": {"a": tenant("60%", tokenKey="a"), "b": tenant("41%", tokenKey="b")}}, "add up to 101%"),
         (TLS | {"tenants": {"a": tenant("100%", tokenKey="a"), "b": tenant(tokenKey="b")}}, "leave nothing"),
-        (TLS | {"rdma": {"enabled": True, "resource": "rdma/hca", "devices": "a:1"}}, "does not encrypt"),
+        (TLS | RDMA, "go around TLS"),
+        (TLS | UCX, "go around TLS"),
+        (PLAINTEXT | RDMA | {"tenants": {"a": tenant(tokenKey="a")}}, "could reach the frames of all"),
+        (PLAINTEXT | UCX | {"tenants": {"a": tenant(tokenKey="a")}}, "could reach the frames of all"),
+        (PLAINTEXT, "does not turn UCX on"),
+        (OPEN | UCX | {"cache": {"directConnections": 0}}, "Raise cache.directConnections"),
+        (OPEN | {"vllm": VLLM | {"connector": {"transport": "ucx"}}}, "do not listen for UCX"),
+        (OPEN | {"vllm": VLLM | {"apiKeySecret": ""}}, "Set either vllm.apiKeySecret"),
+        (OPEN | {"vllm": VLLM | {"proxy": {"allowAnonymous": True}}}, "Set either vllm.apiKeySecret"),
+        (OPEN | {"vllm": VLLM | PROFILE | {"calibration": {"existingClaim": "shared"}}}, "the servers do not mount"),
+        (OPEN | {"monitoring": {"serviceMonitor": {"enabled": True}}}, "would keep Prometheus out"),
         (TLS | {"vllm": {"enabled": True, "model": "m"}}, "would refuse the vllm pods"),
         (TLS | {"vllm": {"enabled": True, "model": "m", "credentials": {"tlsSecret": "tls"}}}, "a Secret of its own"),
         (OPEN | {"vllm": {"enabled": True, "model": "m", "connector": {"quality": "high"}}}, "need a profile"),
@@ -80,9 +96,9 @@ def test_a_bad_value_is_refused_with_what_to_change(values, words):
 @pytest.mark.parametrize(
     ("given", "asked", "limit"),
     [
-        ({}, "3200Mi", "3200Mi"),
+        ({}, "3456Mi", "3456Mi"),
         ({"requests": {"memory": "4Gi"}}, "4Gi", "4Gi"),
-        ({"limits": {"memory": "3200Mi"}}, "3200Mi", "3200Mi"),
+        ({"limits": {"memory": "3456Mi"}}, "3456Mi", "3456Mi"),
     ],
 )
 def test_sizes_follow_from_the_cache_and_the_volume(given, asked, limit):
@@ -95,7 +111,7 @@ def test_sizes_follow_from_the_cache_and_the_volume(given, asked, limit):
 
 def test_a_setting_rolls_the_pods_and_a_tenant_does_not():
     def pod(**values):
-        return pod_of(Manifests("replicated-nvme-rdma", values).one("StatefulSet", "node"))
+        return pod_of(Manifests("replicated-nvme-tenants", values).one("StatefulSet", "node"))
 
     before = pod()
     assert pod(tenants={"new": tenant(tokenKey="new")}) == before
@@ -106,6 +122,12 @@ def test_scaling_rolls_no_pod_and_a_hand_over_has_time_for_all_of_memory():
     one, three = (Manifests(values=OPEN | {"replicaCount": count, "cache": {"memory": "32Gi"}}) for count in (1, 3))
     assert pod_of(one.one("StatefulSet", "node")) == pod_of(three.one("StatefulSet", "node"))
     assert int(config(three)["stop-hand-over"].removesuffix("s")) * 100 > 32 * 1024
+
+
+def test_the_others_wait_for_a_pod_with_a_disk_to_be_replaced():
+    disk = OPEN | {"persistence": {"enabled": True}}
+    assert config(Manifests(values=disk))["member-timeout"] == "60s"
+    assert config(Manifests(values=disk | {"extraConfig": {"member-timeout": "5s"}}))["member-timeout"] == "5s"
 
 
 def test_a_server_of_a_pool_ends_its_replies_and_is_evicted_alone():

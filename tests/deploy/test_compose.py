@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 from container import Container
 from prometheus import Prometheus
-from tools import CHECKOUT, TOOLS, eventually, run
+from tools import CHECKOUT, PROGRAM, TOOLS, attempt, eventually, run
 
 
 def services():
@@ -15,7 +15,7 @@ def services():
     return json.loads(text)["services"]
 
 
-def test_the_nodes_form_a_cluster_that_prometheus_scrapes(network, tmp_path):
+def test_the_nodes_form_a_cluster_that_prometheus_scrapes_and_strangers_cannot_call(network, tmp_path):
     described = services()
     hosts = {name: network.add_host() for name in described}
     network.publish({name: [host] for name, host in hosts.items()})
@@ -33,6 +33,13 @@ def test_the_nodes_form_a_cluster_that_prometheus_scrapes(network, tmp_path):
         with container(name, command) as started:
             return started.wait() == 0
 
+    certify = described["certificates"]["entrypoint"] + described["certificates"]["command"]
+    assert succeeds("certificates", certify)
+    keys = {path: path.read_text() for path in tmp_path.rglob("*.key")}
+    assert [path.stat().st_mode & 0o777 for path in keys] == [0o600, 0o600]
+    assert succeeds("certificates", certify)  # As at each `up`.
+    assert {path: path.read_text() for path in keys} == keys
+
     with ExitStack() as running:
         # Its image's own command, but for the folder.
         flags = ["--config.file=/etc/prometheus/prometheus.yml", "--storage.tsdb.path=/dev/shm/series"]
@@ -48,6 +55,10 @@ def test_the_nodes_form_a_cluster_that_prometheus_scrapes(network, tmp_path):
         assert len(prometheus.get("rules")["groups"]) == 2
         demo = dict(word.partition("=")[::2] for word in described["demo"]["command"])
         assert succeeds("demo", ["kvtrie", "bench", demo["--address"], "--prompts=2", "--tokens=256", "--duration=1ms"])
+        drop = ["kvtrie", "drop", demo["--address"], "--tenant=default"]
+        assert not succeeds("demo", drop)
+        assert succeeds("node-1", drop)
+        assert attempt(PROGRAM, "status", f"{hosts['node-1']}:7420", "--timeout=1s").returncode != 0
         targets = {target["labels"]["instance"] for target in prometheus.get("targets")["activeTargets"]}
         assert demo["--metrics-listen"].replace("0.0.0.0", "demo") in targets
 

@@ -40,7 +40,7 @@ def scrape_configs(release):
 
 @contextmanager
 def watched(network, folder, real_delays, engine=None):
-    with Release(Manifests("replicated-nvme-rdma", SMALL), network, folder) as release:
+    with Release(Manifests("replicated-nvme-tenants", SMALL), network, folder) as release:
         release.install()
         rules = release.manifests.one("PrometheusRule", "monitoring")["spec"]
         for rule in (rule for group in rules["groups"] for rule in group["rules"] if not real_delays):
@@ -77,7 +77,7 @@ def test_every_alert_has_a_unit_test_and_advice():
 
 
 def test_the_charts_rules_expect_its_own_number_of_nodes(tmp_path):
-    rules = Manifests("replicated-nvme-rdma").one("PrometheusRule", "monitoring")["spec"]
+    rules = Manifests("replicated-nvme-tenants").one("PrometheusRule", "monitoring")["spec"]
     ours = f'job="cache-kvtrie-nodes", namespace="{NAMESPACE}"'
     series = [
         {"series": f'up{{{ours}, instance="a"}}', "values": "1x30"},

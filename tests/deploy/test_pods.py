@@ -6,7 +6,7 @@ import re
 import signal
 
 import pytest
-from chart import EXAMPLES, Manifests
+from chart import EXAMPLES, Manifests, pod_of
 from release import Release, project
 from tools import eventually
 
@@ -37,8 +37,36 @@ def test_an_examples_nodes_form_a_cluster_and_pass_their_probes_and_helm_test(ne
         assert total(release, "kvtrie_segments") == 4 * min(2, len(release.nodes))
 
 
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_client_gets_ucx_only_if_the_values_turn_it_on(network, tmp_path, enabled):
+    with Release(Manifests("one-node", {"ucx": {"enabled": True}} if enabled else {}), network, tmp_path) as release:
+        release.install()
+        logged = finish(release.bench(*SMALL, "--duration=100ms", "--transport=ucx"))
+        by_ucx = total(release, re.escape('kvtrie_direct_transfers_total{lane="tcp"}'))
+        assert (by_ucx > 0) == enabled, logged
+
+
+def test_an_engine_only_reads_and_writes_and_a_nodes_pod_has_an_operators_rights(network, tmp_path):
+    manifests = Manifests("vllm-pools", {"replicaCount": 2, "test": {"credentials": {"tlsSecret": "vllm-tls"}}})
+    (credentials,) = manifests.one("Pod", "test")["spec"]["volumes"]
+    assert credentials in pod_of(manifests.one("StatefulSet", "decode"))["spec"]["volumes"]
+    with Release(manifests, network, tmp_path) as release:
+        release.install()
+        finish(release.test_pod())
+        address = f"{release.nodes[0].host}:7420"
+        for command in (["drop", address, "--tenant=default"], ["drain", address]):
+            with release.test_pod(command) as pod:
+                assert pod.wait() == 1
+                assert "may not" in pod.logged()
+        assert total(release, "kvtrie_segments") == 8
+
+        finish(release.in_node(0, "drop", "127.0.0.1:7420", "--tenant=default"))
+        assert total(release, "kvtrie_segments") == 0
+        finish(release.in_node(1, "drain", "127.0.0.1:7420"))
+
+
 def test_helm_test_fails_when_the_nodes_refuse_its_token_and_passes_once_they_are_given_it(network, tmp_path):
-    with Release(Manifests("replicated-nvme-rdma", {"replicaCount": 1}), network, tmp_path) as release:
+    with Release(Manifests("replicated-nvme-tenants", {"replicaCount": 1}), network, tmp_path) as release:
         release.install()
         tokens = release.secrets["kvtrie-tokens"]
         tokens["helm-test"] = tokens["helm-test"][::-1]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-TOOLS = CHECKOUT / ".tools/bin"
+TOOLS = CHECKOUT / ".tools/deploy/bin"
 PROGRAM = Path(os.environ.get("KVTRIE_PROGRAM", CHECKOUT / ".venv/bin/kvtrie")).resolve()
 
 

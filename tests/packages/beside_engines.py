@@ -67,6 +67,6 @@ def load_cuda_part(_):
 
 
 if __name__ == "__main__":
-    with NodeProcess() as node:
+    with NodeProcess("--ucx-transports", "tcp") as node:
         for step in sys.argv[1:]:
             globals()[step](node.address)

@@ -26,14 +26,10 @@ def wheel(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def install(pytestconfig, tmp_path_factory):
-    def into_new_environment(package, extra=None):
+def install(tmp_path_factory):
+    def into_new_environment(package):
         environment = Environment(tmp_path_factory.mktemp("with a space"))
         environment.pip("install", package)
-        if extra:
-            if borrowed := pytestconfig.getoption(f"{extra}_from"):
-                (environment.site_packages / "borrowed.pth").write_text(str(borrowed.resolve()))
-            environment.pip("install", f"kvtrie[{extra}]")
         imported = environment.python("-c", "import kvtrie; print(kvtrie.__file__)")
         assert Path(imported).is_relative_to(environment.site_packages)
         return environment

@@ -20,12 +20,18 @@ class Environment:
         self.folder = folder
         self.command = folder / "bin/kvtrie"
         (self.site_packages,) = folder.glob("lib/python*/site-packages")
-        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+        dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        self.variables = {name: value for name, value in os.environ.items() if name not in dropped} | {
             "DO_NOT_TRACK": "1",
             "KVTRIE_CACHE_DIR": str(folder / "cache"),
+            "PIP_COMPILE": "0",  # Python compiles the few modules that are imported.
             "SKBUILD_BUILD_DIR": "build",  # As in scripts/build-wheel, so that ccache can serve one from the other.
             "VLLM_NO_USAGE_STATS": "1",
         }
+
+    def borrow(self, site_packages):
+        """Its packages count as installed, behind this environment's own."""
+        (self.site_packages / "borrowed.pth").write_text(str(site_packages.resolve()))
 
     def python(self, *arguments):
         return run(self.folder / "bin/python", *arguments, cwd=self.folder, env=self.variables)

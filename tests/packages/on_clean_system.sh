@@ -11,7 +11,7 @@ python3 -m venv venv
 venv/bin/pip install ./*.whl
 touch node.log
 metrics=$(venv/bin/python -c 'from kvtrie.node_process import free_addresses; print(*free_addresses(1))')
-venv/bin/kvtrie serve --listen 127.0.0.1:0 --metrics-listen "$metrics" --data-dir data 2>node.log &
+venv/bin/kvtrie serve --listen 127.0.0.1:0 --metrics-listen "$metrics" --data-dir data --ucx-transports tcp 2>node.log &
 node=$!
 until address=$(grep -oP 'listening on \K\S+' node.log); do
   kill -0 $node || { cat node.log; exit 1; }
@@ -27,7 +27,7 @@ wait $node
 if venv/bin/pip install ./source.tar >source.log 2>&1; then exit 1; fi
 grep -A6 'needs system packages' source.log
 read -ra missing < <(grep -m1 -oP 'apt-get install --no-install-recommends \K.*' source.log)
-apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
+apt-get install -qq --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io "${missing[@]}" >/dev/null
 venv/bin/pip install cmake nanobind ninja
 tar -xf source.tar
 PATH=$PWD/venv/bin:$PATH cmake -S kvtrie -B build -G Ninja -DKVTRIE_BUILD_PYTHON=ON -DKVTRIE_BUILD_TESTS=OFF \

@@ -6,14 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from environment import CHECKOUT, run
 
 
 def test_the_wheel_serves_there_and_a_source_install_names_all_that_it_lacks(wheel, tmp_path):
     system = platform.freedesktop_os_release()
-    if system["ID"] != "debian" or not shutil.which("mmdebstrap"):
-        pytest.skip("this needs Debian, with mmdebstrap")
+    assert system["ID"] == "debian", "the root is of this system's release, which must be Debian's"
     shutil.copy(wheel, tmp_path)
     shutil.copy(Path(__file__).with_name("on_clean_system.sh"), tmp_path)
     run("git", "-C", CHECKOUT, "archive", "--prefix=kvtrie/", "--output", tmp_path / "source.tar", "HEAD")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from environment import run
+from environment import CHECKOUT, run
 
 # What every manylinux host has, and rdma-core, which UCX takes where it is installed.
 OF_THE_HOST = r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|rt|stdc\+\+|z|ibverbs|mlx5|nl-3|nl-route-3|.*-rdmav\d+))\.so"
@@ -22,8 +23,19 @@ def bare(install, wheel):
 
 
 @pytest.fixture(scope="module")
-def with_vllm(install, wheel):
-    return install(wheel, "vllm")
+def with_vllm(install, wheel, pytestconfig, tmp_path_factory):
+    """As deploy/Dockerfile.vllm makes it, with vLLM from the index in place of its image."""
+    environment = install(wheel)
+    if borrowed := pytestconfig.getoption("vllm_from"):
+        environment.borrow(borrowed)
+    else:
+        release = re.search(r"vllm-openai:v(\S+)", (CHECKOUT / "deploy/Dockerfile.vllm").read_text())[1]
+        environment.pip("install", f"vllm=={release}")
+    dist = tmp_path_factory.mktemp("dist")
+    shutil.copy(wheel, dist)
+    variables = environment.variables | {"PATH": f"{environment.folder}/bin:{environment.variables['PATH']}"}
+    run("sh", CHECKOUT / "deploy/install-beside-vllm.sh", dist, cwd=environment.folder, env=variables)
+    return environment
 
 
 @pytest.fixture
@@ -36,6 +48,7 @@ def metrics():
 def node(bare, metrics, tmp_path):
     log, data = tmp_path / "log", tmp_path / "data"
     command = [bare.command, "serve", "--listen", "127.0.0.1:0", "--metrics-listen", metrics, "--data-dir", data]
+    command += ["--ucx-transports", "tcp"]
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, env={}) as process:
         while not (listening := re.search(r"listening on (\S+)\n", log.read_text())):
             assert process.poll() is None, log.read_text()
@@ -89,6 +102,11 @@ def test_it_carries_the_licences_of_what_it_bundles(bare):
     names = " ".join(path.stem for path in folder.rglob("*.txt"))
     for part in ("Apache-2.0", "cli11", "cuda-runtime", "grpc", "nanobind", "rocksdb", "ssl", "ucx"):
         assert part in names
+
+
+def test_the_proxy_and_the_calibration_load_beside_vllm(with_vllm):
+    modules = ["kvtrie.proxy.command", "kvtrie.calibration.procedure", "kvtrie.transformers"]
+    with_vllm.python("-c", f"import {', '.join(modules)}")
 
 
 @pytest.mark.parametrize(

@@ -205,8 +205,8 @@ def test_a_request_that_cannot_use_a_hand_off_goes_to_decode_alone(proxy, prefil
     assert [seen.body for seen in seen_by([prefill, *decoders])] == [{"model": "m", "prompt": "hello"} | change]
 
 
-def test_a_client_sets_only_the_key_kvtrie(proxy, prefill, decoders):
-    own = {"kvtrie": "read_only"}
+def test_a_client_sets_only_its_opt_out(proxy, prefill, decoders):
+    own = {"kvtrie": "read_only", "max_offload_tokens": 16}
     params = own | {"do_remote_decode": False, "do_remote_prefill": True, "kvtrie_tokens": 99, "prompt_token_ids": [1]}
     extra = {"kv_transfer_params": params, "vllm_xargs": {"kv_transfer_params": "x", "other": 1}}
     proxy.complete(extra_body=extra)
@@ -220,6 +220,48 @@ def test_a_client_sets_only_the_key_kvtrie(proxy, prefill, decoders):
             decoder.reset()
         proxy.fetch(path, json.dumps(extra))
         assert seen_by(decoders)[0].body == {"kv_transfer_params": own, "vllm_xargs": {"other": 1}}
+
+
+@pytest.mark.parametrize(
+    "opt_out",
+    [
+        {"kv_transfer_params": {"kvtrie": "off"}},
+        {"kv_transfer_params": {"max_offload_tokens": 0}},
+        {"vllm_xargs": {"kvtrie": "off"}},
+    ],
+)
+def test_an_opt_out_reaches_both_stages_and_is_refused_where_vllm_would_drop_it(proxy, prefill, decoders, opt_out):
+    with pytest.raises(openai.BadRequestError, match="use_beam_search cannot be combined"):
+        proxy.complete(extra_body=opt_out | {"use_beam_search": True})
+    proxy.complete(extra_body=opt_out)
+    ((field, wanted),) = opt_out.items()
+    assert [wanted.items() <= seen.body[field].items() for seen in seen_by([prefill, *decoders])] == [True, True]
+
+
+def test_the_key_is_checked_before_the_body_is_read(engines, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    with started(engines) as proxy:
+        for authorization in (None, "Bearer wrong", "Bearer ", "Basic secret", "secret", "Bearer \xe9"):
+            headers = {"Authorization": authorization} if authorization else {}
+            for path in ("/v1/completions", "/tokenize"):
+                # The body never comes, so a proxy that read it would not answer.
+                status, text, replied = proxy.fetch(path, b"", headers | {"Content-Length": "1000"})
+                assert (status, replied["WWW-Authenticate"]) == (401, "Bearer")
+                assert "API key" in json.loads(text)["error"]["message"]
+            assert proxy.fetch("/v1/models", None, headers)[0] == 401
+        assert not seen_by(engines)
+        assert [proxy.fetch(path)[0] for path in ("/health", "/metrics")] == [200, 200]
+        assert proxy.complete().choices[0].text == TEXT
+        assert [seen.headers["authorization"] for seen in seen_by(engines)] == ["Bearer secret"] * 2
+
+
+def test_the_keys_of_the_flag_replace_that_of_the_variable(engines, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "unused")
+    with started(engines, "--api-key", "old", "new") as proxy:
+        replies = [
+            proxy.fetch("/v1/models", None, {"Authorization": f"bearer {key}"}) for key in ("old", "new", "unused")
+        ]
+        assert [status for status, *_ in replies] == [200, 200, 401]
 
 
 def test_only_end_to_end_headers_cross(proxy, prefill, decoders):
@@ -391,6 +433,9 @@ def test_a_bad_body_is_refused_with_its_cause(proxy, engines):
         (b'["a"]', 400, "must be a JSON object"),
         (b'{"kv_transfer_params": "off"}', 400, "kv_transfer_params must be an object"),
         (b'{"kv_transfer_params": {"kvtrie": false}}', 400, "kvtrie must be a string"),
+        (b'{"kv_transfer_params": {"max_offload_tokens": "0"}}', 400, "max_offload_tokens must be a whole number"),
+        (b'{"kv_transfer_params": {"max_offload_tokens": false}}', 400, "max_offload_tokens must be a whole number"),
+        (b'{"kv_transfer_params": {"max_offload_tokens": -1}}', 400, "max_offload_tokens must be a whole number"),
         (json.dumps({"prompt": "a" * 2**21}), 413, "2,097,152 bytes (--max-body-mib)"),
     ]:
         status, text, _ = proxy.fetch("/v1/completions", body)
@@ -445,6 +490,10 @@ def test_bad_flags_are_refused_with_their_cause(prefill, monkeypatch, capsys):
         (["--prefill", "http://me:secret@127.0.0.1"], "must not hold a user name"),
         (["--listen", "8080"], "'8080' is not HOST:PORT"),
         (["--listen", "127.0.0.1:65536"], "is not HOST:PORT"),
+        (["--listen", prefill.url.replace("http://127.0.0.1", "0.0.0.0")], "would let in anyone"),
+        (["--api-key", ""], "is empty"),
+        (["--api-key", "key\n"], "a newline at an end"),
+        (["--api-key", "key", "--allow-anonymous"], "cannot be combined"),
         (["--prefill-timeout", "0"], "'0' is not a number above zero"),
         (["--max-body-mib", "nan"], "is not a number above zero"),
         (["--listen", prefill.url.removeprefix("http://")], "cannot listen on 127.0.0.1"),

@@ -6,6 +6,5 @@ cache:
   memory: 4Gi
 
 networkPolicy:
-  enabled: true
   clients:
     - podSelector: {}

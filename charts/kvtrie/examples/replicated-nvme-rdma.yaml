@@ -1,5 +1,5 @@
-# Three nodes with two copies of each block, on local NVMe and with RDMA, for two teams.
-# It needs the Secrets kvtrie-tls and kvtrie-tokens, the storage class, an RDMA device plugin and the Prometheus Operator.
+# Three nodes with two copies of each block, on local NVMe and with RDMA, for one team on a trusted network.
+# It needs the Secret kvtrie-tls, the storage class, an RDMA device plugin and the Prometheus Operator.
 replicaCount: 3
 
 cache:
@@ -19,38 +19,16 @@ rdma:
   devices: mlx5_0:1
 
 extraConfig:
-  member-timeout: 60s  # Longer than a pod takes to be replaced.
   move-rate: 1GiB
 
 tls:
   existingSecret: kvtrie-tls
-  allowPlaintextUcx: true  # Callers are still authenticated, but frames cross the fabric unencrypted.
-
-tokensSecret: kvtrie-tokens
-tenants:
-  search:
-    quota: 60%
-    callers:
-      - {certificate: engines.search.example, rights: [read, write]}
-  support:
-    callers:
-      - {tokenKey: support, rights: [read, write, admin]}
-  platform:
-    quota: 1%
-    callers:
-      - {tokenKey: helm-test, rights: [read, write]}
-      - {tokenKey: operator, rights: [operator]}
-
-test:
-  credentials:
-    tokenKey: helm-test
+  allowPlaintextUcx: true  # UCX is not encrypted, and whoever reaches its ports can write to a node's memory.
 
 networkPolicy:
-  enabled: true
-  clients:
+  clients:  # Their engines need the transport "ucx".
     - namespaceSelector:
-        matchExpressions:
-          - {key: kubernetes.io/metadata.name, operator: In, values: [search, support]}
+        matchLabels: {kubernetes.io/metadata.name: search}
   monitoring:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -1,6 +1,6 @@
 # Two prefill and two decode servers on GPUs behind the proxy, at the quality "high". A Job makes the profile first.
-# It needs the Secrets kvtrie-tls, vllm-tls and hugging-face, the Prometheus Operator, and a ReadWriteMany claim
-# kvtrie-profiles that holds prompts.jsonl and that user 10001 may write to. The Job takes a fifth GPU.
+# It needs the Secrets kvtrie-tls, vllm-tls, vllm-api-key and hugging-face, the Prometheus Operator, and a ReadWriteMany
+# claim kvtrie-profiles that holds prompts.jsonl and that user 10001 may write to. The Job takes a fifth GPU.
 replicaCount: 3
 
 cache:
@@ -13,6 +13,7 @@ vllm:
   enabled: true
   model: meta-llama/Llama-3.1-8B-Instruct
   huggingFaceSecret: hugging-face
+  apiKeySecret: vllm-api-key
   credentials:
     tlsSecret: vllm-tls
   connector:
@@ -39,7 +40,6 @@ vllm:
     tolerations: *gpu-machines
 
 networkPolicy:
-  enabled: true
   monitoring:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}

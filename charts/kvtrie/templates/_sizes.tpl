@@ -6,9 +6,10 @@
 {{- div (mulf (trimSuffix $unit $text) (get $bytes $unit) | int64) 1048576 }}
 {{- end }}
 
-{{/* In MiB: the cache, its direct connections, and the program with its calls. docs/kubernetes.md has the measurement. */}}
+{{/* In MiB: the cache, its direct connections, gRPC's quota, and the program with its calls. docs/kubernetes.md has the measurement. */}}
 {{- define "kvtrie.podMemory" -}}
-{{ add (include "kvtrie.mebibytes" .Values.cache.memory) (mul 5 .Values.cache.directConnections) 1024 }}
+{{- $connections := mul (.Values.rdma.enabled | ternary 50 5) .Values.cache.directConnections }}
+{{- add (include "kvtrie.mebibytes" .Values.cache.memory) $connections 256 1024 }}
 {{- end }}
 
 {{/* In MiB. */}}

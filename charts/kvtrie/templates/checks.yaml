@@ -86,16 +86,23 @@
 {{- end }}
 {{- end }}
 
-{{- if $v.rdma.enabled }}
-{{- if not (and $v.rdma.resource $v.rdma.devices) }}
+{{- if and $v.rdma.enabled (not (and $v.rdma.resource $v.rdma.devices)) }}
 {{- fail "Set rdma.resource to the device plugin's resource, such as rdma/hca, and rdma.devices, such as mlx5_0:1." }}
 {{- end }}
+{{- if include "kvtrie.usesUcx" . }}
+{{- if $v.tenants }}
+{{- fail "By UCX or RDMA, one tenant could reach the frames of all. Turn ucx and rdma off, or give each tenant a release of its own." }}
+{{- end }}
 {{- if not $v.cache.directConnections }}
-{{- fail "RDMA needs direct connections. Raise cache.directConnections." }}
+{{- fail "UCX and RDMA need direct connections. Raise cache.directConnections." }}
 {{- end }}
 {{- if and $v.tls.existingSecret (not $v.tls.allowPlaintextUcx) }}
-{{- fail "RDMA does not encrypt frames. Set tls.allowPlaintextUcx=true, or turn rdma off." }}
+{{- fail "UCX and RDMA go around TLS. Set tls.allowPlaintextUcx=true, or turn ucx and rdma off." }}
 {{- end }}
+{{- else if $v.tls.allowPlaintextUcx }}
+{{- fail "tls.allowPlaintextUcx does not turn UCX on. Set ucx.enabled=true, or remove it." }}
+{{- else if eq ($v.vllm.connector.transport | default "") "ucx" }}
+{{- fail "The nodes do not listen for UCX. Set ucx.enabled=true, or remove vllm.connector.transport." }}
 {{- end }}
 
 {{- range $key, $_ := $v.extraConfig }}
@@ -105,6 +112,9 @@
 {{- end }}
 {{- if and $v.monitoring.prometheusRule.enabled (not $v.monitoring.serviceMonitor.enabled) }}
 {{- fail "The alerts read the job that the ServiceMonitor makes. Set monitoring.serviceMonitor.enabled=true." }}
+{{- end }}
+{{- if and $v.monitoring.serviceMonitor.enabled $v.networkPolicy.enabled (not $v.networkPolicy.monitoring) }}
+{{- fail "The NetworkPolicy would keep Prometheus out. List its namespace or its pods in networkPolicy.monitoring." }}
 {{- end }}
 
 {{- with $v.vllm }}
@@ -121,6 +131,12 @@
 {{- $predictive := and (ne .connector.quality "exact") (eq (.connector.codec | default "predictive") "predictive") }}
 {{- if and (or $predictive .calibration.enabled .profile.file) (not (and .profile.existingClaim .profile.file)) }}
 {{- fail "A lossy quality and the calibration need a profile. Set both vllm.profile.existingClaim and vllm.profile.file." }}
+{{- end }}
+{{- if and .calibration.existingClaim (eq .calibration.existingClaim .profile.existingClaim) }}
+{{- fail "The calibration's work holds KV of its text. Give vllm.calibration.existingClaim a claim that the servers do not mount." }}
+{{- end }}
+{{- if eq (empty .apiKeySecret) (not .proxy.allowAnonymous) }}
+{{- fail "Every pod of the cluster reaches the proxy. Set either vllm.apiKeySecret, or vllm.proxy.allowAnonymous=true." }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -23,6 +23,7 @@
 {{- /* Not the volume's root, whose lost+found would make it a stranger's folder. */}}
 {{- $_ := set $settings "data-dir" "/var/lib/kvtrie/data" }}
 {{- $_ := set $settings "disk" (printf "%sMiB" (include "kvtrie.diskLimit" .)) }}
+{{- $_ := set $settings "member-timeout" "60s" }}
 {{- end }}
 {{- if .Values.tls.existingSecret }}
 {{- $_ := set $settings "tls-cert" "/etc/kvtrie/tls/tls.crt" }}
@@ -35,10 +36,14 @@
 {{- else }}
 {{- $_ := set $settings "allow-anonymous" true }}
 {{- end }}
+{{- if include "kvtrie.usesUcx" . }}
+{{- /* start-with-rdma.sh replaces it where RDMA can work. */}}
+{{- $_ := set $settings "ucx-transports" "tcp" }}
+{{- end }}
 {{- if .Values.tenants }}
 {{- $_ := set $settings "tenants" "/etc/kvtrie/config/tenants.toml" }}
 {{- end }}
-{{- range $key, $value := merge $settings .Values.extraConfig }}
+{{- range $key, $value := mergeOverwrite $settings .Values.extraConfig }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
 {{- end }}

@@ -15,7 +15,7 @@ spec:
         {{- with .Values.networkPolicy.clients }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {protocol: TCP, port: 7420}
-        {{- if and .Values.cache.directConnections (or .Values.tls.allowPlaintextUcx (not .Values.tls.existingSecret)) }}
+        {{- if include "kvtrie.usesUcx" . }}
         # UCX listens on Linux's ephemeral ports.
         - {protocol: TCP, port: 32768, endPort: 60999}
         {{- end }}

@@ -49,6 +49,13 @@ spec:
               value: $(POD_IP):7420
             - name: KVTRIE_SERVE_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- if .Values.tls.existingSecret }}
+            # For an operator's commands, through `kubectl exec`.
+            - {name: KVTRIE_TLS_CA, value: /etc/kvtrie/tls/ca.crt}
+            - {name: KVTRIE_TLS_CERT, value: /etc/kvtrie/tls/tls.crt}
+            - {name: KVTRIE_TLS_KEY, value: /etc/kvtrie/tls/tls.key}
+            - {name: KVTRIE_TLS_SERVER_NAME, value: {{ include "kvtrie.serverName" . | quote }}}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: cache, containerPort: 7420}

@@ -25,10 +25,6 @@ spec:
         - --concurrency=1
         - --duration=100ms
         - --timeout=30s
-        {{- if .Values.rdma.enabled }}
-        # This pod has no adapter.
-        - --transport=grpc
-        {{- end }}
       env: {{- toYaml $client.env | nindent 8 }}
       resources:
         requests: {cpu: 100m, memory: 256Mi}

@@ -2,11 +2,11 @@
 {{- define "kvtrie.modelPod" -}}
 {{- $calibrates := eq (last .) "calibration" }}
 {{- with (first .).Values.vllm }}
+{{- $workClaim := and $calibrates .calibration.existingClaim }}
 env:
   - {name: HOME, value: /home/kvtrie}
-  {{- if $calibrates }}
-  # From here a Job that was interrupted carries on.
-  - {name: KVTRIE_CACHE_DIR, value: /profiles/.cache}
+  {{- if $workClaim }}
+  - {name: KVTRIE_CACHE_DIR, value: /var/cache/kvtrie}
   {{- end }}
   {{- with .huggingFaceSecret }}
   - name: HF_TOKEN
@@ -17,8 +17,14 @@ volumeMounts:
   - {name: home, mountPath: /home/kvtrie}
   - {name: tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
-  {{- if .profile.file }}
-  - {name: profiles, mountPath: /profiles, readOnly: {{ not $calibrates }}}
+  {{- if $calibrates }}
+  - {name: profiles, mountPath: /profiles}
+  {{- else if .profile.file }}
+  # Only the profile, since the claim also holds the calibration's text.
+  - {name: profiles, mountPath: /profiles/{{ .profile.file }}, subPath: {{ quote .profile.file }}, readOnly: true}
+  {{- end }}
+  {{- if $workClaim }}
+  - {name: work, mountPath: /var/cache/kvtrie}
   {{- end }}
   {{- with .extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 volumes:
@@ -28,7 +34,20 @@ volumes:
   {{- if .profile.file }}
   - {name: profiles, persistentVolumeClaim: {claimName: {{ quote .profile.existingClaim }}}}
   {{- end }}
+  {{- with $workClaim }}
+  - {name: work, persistentVolumeClaim: {claimName: {{ quote . }}}}
+  {{- end }}
   {{- with .extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The `env` that gives a server or the proxy the API key. Takes the root context. */}}
+{{- define "kvtrie.apiKey" -}}
+{{- with .Values.vllm.apiKeySecret -}}
+- name: VLLM_API_KEY
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: api-key}}
+{{- else -}}
+[]
 {{- end }}
 {{- end }}
 
@@ -37,6 +56,7 @@ volumes:
 {{- $root := first . }}
 {{- $settings := set (deepCopy $root.Values.vllm.connector) "address" (include "kvtrie.address" $root) }}
 {{- with $root.Values.vllm.profile.file }}{{ $_ := set $settings "profile" (printf "/profiles/%s" .) }}{{ end }}
+{{- if include "kvtrie.usesUcx" $root }}{{ $_ := merge $settings (dict "transport" "ucx") }}{{ end }}
 {{- toJson (dict
   "kv_connector" "KVTrieConnector"
   "kv_connector_module_path" "kvtrie.vllm"

@@ -16,7 +16,7 @@ spec:
         {{- with .Values.networkPolicy.monitoring }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {protocol: TCP, port: 8000}
-    {{- if and .Values.cache.directConnections (or .Values.tls.allowPlaintextUcx (not .Values.tls.existingSecret)) }}
+    {{- if include "kvtrie.usesUcx" . }}
     # Either end of a UCX connection may open a socket to the other.
     - from:
         - podSelector:

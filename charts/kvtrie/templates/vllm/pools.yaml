@@ -57,7 +57,7 @@ spec:
             - --kv-transfer-config
             - {{ include "kvtrie.transferConfig" $part | include "kvtrie.literal" }}
             {{- with $pool.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
-          env: {{- concat $client.env $model.env | toYaml | nindent 12 }}
+          env: {{- concat $client.env (include "kvtrie.apiKey" $ | fromYamlArray) $model.env | toYaml | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:

@@ -37,7 +37,11 @@ spec:
             - --{{ $role }}=http://{{ $name }}-{{ . }}.{{ $name }}.{{ include "kvtrie.domain" $ }}:8000
             {{- end }}
             {{- end }}
+            {{- if $proxy.allowAnonymous }}
+            - --allow-anonymous
+            {{- end }}
             {{- with $proxy.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          env: {{- include "kvtrie.apiKey" . | nindent 12 }}
           ports:
             - {name: http, containerPort: 8080}
           lifecycle:

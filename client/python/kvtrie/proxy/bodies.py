@@ -7,7 +7,8 @@ from typing import Any
 Body = dict[str, Any]
 
 _PARAMS = "kv_transfer_params"
-_CLIENTS_KEY = "kvtrie"
+_MODE = "kvtrie"
+_LIMIT = "max_offload_tokens"
 _FOR_PREFILL = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -28,16 +29,31 @@ def parse(raw: bytes) -> Body:
         raise ValueError(f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise ValueError("the body must be a JSON object")
-    params = body.pop(_PARAMS, None)
-    if not isinstance(params, dict | None):
-        raise ValueError(f"{_PARAMS} must be an object")
-    if params and (mode := params.get(_CLIENTS_KEY)) is not None:
-        if not isinstance(mode, str):
-            raise ValueError(f'{_PARAMS}.{_CLIENTS_KEY} must be a string, such as "off"')
-        body[_PARAMS] = {_CLIENTS_KEY: mode}
+    if opt_out := _opt_out_in(body.pop(_PARAMS, None)):
+        body[_PARAMS] = opt_out
     if isinstance(extras := body.get("vllm_xargs"), dict):
         extras.pop(_PARAMS, None)  # vLLM merges these with the real ones.
+    if body.get("use_beam_search") and (_opts_out(opt_out) or _opts_out(extras)):
+        raise ValueError(f"use_beam_search cannot be combined with {_MODE} or {_LIMIT}: vLLM drops both from its beams")
     return body
+
+
+def _opt_out_in(params: object) -> Body:
+    """The transfer parameters that are a client's to set. A bad one is refused, since an engine might ignore it."""
+    if params is None:
+        return {}
+    if not isinstance(params, dict):
+        raise ValueError(f"{_PARAMS} must be an object")
+    own = {name: params[name] for name in (_MODE, _LIMIT) if params.get(name) is not None}
+    if not isinstance(own.get(_MODE, ""), str):
+        raise ValueError(f'{_PARAMS}.{_MODE} must be a string, such as "off"')
+    if type(limit := own.get(_LIMIT, 0)) is not int or limit < 0:
+        raise ValueError(f"{_PARAMS}.{_LIMIT} must be a whole number, 0 or more")
+    return own
+
+
+def _opts_out(fields: object) -> bool:
+    return isinstance(fields, dict) and (fields.get(_MODE) not in (None, "on") or _LIMIT in fields)
 
 
 def _finite(text: str) -> float:

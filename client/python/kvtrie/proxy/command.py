@@ -1,13 +1,16 @@
 """`kvtrie proxy`."""
 
 import asyncio
+import ipaddress
 import logging
 import signal
+import socket
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import disable_created_metrics
 
+from kvtrie.proxy.api_keys import ApiKeys
 from kvtrie.proxy.front import application
 from kvtrie.proxy.settings import Settings
 from kvtrie.proxy.stages import Stages
@@ -19,10 +22,26 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(settings: Settings) -> None:
-    """Serves until SIGTERM or SIGINT. Raises OSError if it cannot listen."""
+    """Serves until SIGTERM or SIGINT. Raises OSError if it cannot listen, and ValueError if it must not."""
+    _check_access(settings)
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s] [%(levelname)s] %(message)s")
     disable_created_metrics()  # type: ignore[no-untyped-call]
     asyncio.run(_run(settings))
+
+
+def _check_access(settings: Settings) -> None:
+    if settings.api_key or settings.allow_anonymous:
+        return
+    host, port = settings.listen
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    if not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in addresses):
+        raise ValueError(
+            f"--listen {host}:{port} would let in anyone who reaches it: "
+            "set VLLM_API_KEY or --api-key, or else give --allow-anonymous"
+        )
 
 
 async def _run(settings: Settings) -> None:
@@ -34,8 +53,9 @@ async def _run(settings: Settings) -> None:
         stages = Stages(settings, session)
         await asyncio.gather(*(engine.check(session) for engine in stages.engines))
         watches = [asyncio.create_task(engine.watch(session, settings.health_interval)) for engine in stages.engines]
+        app = application(stages, ApiKeys(settings.api_key), max(1, int(settings.max_body_mib * 2**20)))
         try:
-            await _serve(application(stages, max(1, int(settings.max_body_mib * 2**20))), settings)
+            await _serve(app, settings)
         finally:
             for watch in watches:
                 watch.cancel()

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from kvtrie.proxy import bodies, headers
+from kvtrie.proxy.api_keys import ApiKeys
 from kvtrie.proxy.pool import UPSTREAM_ERRORS, reason_of
 from kvtrie.proxy.stages import Call, NoDecoderError, Stages
 
@@ -29,8 +30,8 @@ _DECODE_POSTS = (
 _REQUEST_ID = "X-Request-Id"
 
 
-def application(stages: Stages, max_body_bytes: int) -> web.Application:
-    front = _Front(stages)
+def application(stages: Stages, keys: ApiKeys, max_body_bytes: int) -> web.Application:
+    front = _Front(stages, keys)
     app = web.Application(client_max_size=max_body_bytes, middlewares=[_explain_routing])
     app.add_routes([web.get("/health", front.health), web.get("/metrics", front.metrics)])
     app.add_routes(web.get(path, front.forward, allow_head=False) for path in _DECODE_GETS)
@@ -58,8 +59,9 @@ async def _explain_routing(request: web.Request, handler: Handler) -> web.Stream
 
 
 class _Front:
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: Stages, keys: ApiKeys) -> None:
         self._stages = stages
+        self._keys = keys
         self._metrics = stages.metrics
 
     async def health(self, _: web.Request) -> web.Response:
@@ -87,6 +89,10 @@ class _Front:
         return response
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
+        if not self._keys.admit(request.headers.get("Authorization", "")):
+            refusal = _error(401, "the API key is missing or wrong: send it as Authorization: Bearer KEY")
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return refusal
         try:
             body = bodies.parse(await request.read()) if request.method == "POST" else None
         except web.HTTPRequestEntityTooLarge:

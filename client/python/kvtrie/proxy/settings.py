@@ -2,9 +2,12 @@
 
 import argparse
 import math
-from dataclasses import dataclass, fields
+import os
+from dataclasses import dataclass, field, fields
 from typing import Self
 from urllib.parse import urlsplit
+
+_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Settings:
     prefill: list[str]
     decode: list[str]
     listen: tuple[str, int]
+    api_key: list[str] = field(repr=False)
+    allow_anonymous: bool
     prefill_timeout: float
     decode_timeout: float
     health_interval: float
@@ -20,7 +25,15 @@ class Settings:
 
     @classmethod
     def of(cls, arguments: argparse.Namespace) -> Self:
-        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
+        """Raises ValueError for a key that no client could send, and for one beside --allow-anonymous."""
+        given = {each.name: getattr(arguments, each.name) for each in fields(cls)}
+        if not given["api_key"] and _KEY_VARIABLE in os.environ:
+            given["api_key"] = [os.environ[_KEY_VARIABLE]]
+        if not all(key and key == key.strip() for key in given["api_key"]):
+            raise ValueError(f"a key of --api-key or {_KEY_VARIABLE} is empty, or has a space or a newline at an end")
+        if given["api_key"] and given["allow_anonymous"]:
+            raise ValueError(f"--allow-anonymous cannot be combined with --api-key or {_KEY_VARIABLE}")
+        return cls(**given)
 
 
 def add_flags(command: argparse.ArgumentParser) -> None:
@@ -34,6 +47,15 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="where to serve; port 0 takes a free one (default: %(default)s)",
     )
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY",
+        help=f"clients must send one of these as a bearer token (default: {_KEY_VARIABLE}, which ps does not show)",
+    )
+    add("--allow-anonymous", action="store_true", help="listen beyond loopback without a key")
     for flag, unit, default, meaning in [
         ("--prefill-timeout", "SECONDS", 60, "after this, decode serves the request alone"),
         ("--decode-timeout", "SECONDS", 600, "how long a decode server may send nothing"),
