@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from kvtrie.calibration.command import run
 from kvtrie.node_process import NodeProcess
 from kvtrie.transformers import connect
+from kvtrie.vllm.weights import checksum_of
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,16 @@ def test_a_model_stores_and_loads_on_its_gpu_and_a_cpu_reads_the_same(node, mode
         assert 0 < relative_error(loaded, values(cache)) < 0.3
         assert relative_error(read_by_cpu, loaded.cpu()) < 0.005
     assert series(store.metrics(), "kvtrie_client_host_frames_total") == 0
+
+
+def test_a_change_of_weights_on_the_gpu_is_noticed(node, model):
+    store, tokens = connect(node.address, model.cuda()), prompt(100)
+    assert store.put(tokens, prefill(model, tokens)).tokens == 100
+    before = checksum_of(model)
+    assert checksum_of(model) == before
+    model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    assert checksum_of(model) != before
+    assert store.get(tokens).tokens == 0
 
 
 def milliseconds(work):
@@ -72,5 +83,6 @@ def test_random_weights_of_llama_8bs_shape_get_their_kv_back_bit_for_bit():
 
         for name, work in {"prefill": lambda _: prefill(model, tokens), "put": put, "get": get}.items():
             print(f"{name} of {len(tokens)} tokens: {milliseconds(work):.0f} ms")
+        print(f"checksum of the weights: {milliseconds(lambda _: checksum_of(model)):.0f} ms")
         assert same_bits(values(store.get(tokens, salt="0").cache), values(cache))
         assert series(store.metrics(), "kvtrie_client_host_frames_total") == 0

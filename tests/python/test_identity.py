@@ -109,21 +109,6 @@ def test_a_model_with_dropout_switched_on_is_refused(model_folder):
         connect("127.0.0.1:1", load(model_folder, attention_dropout=0.1).train())
 
 
-def test_nothing_old_is_served_after_a_live_update(node, stored, model, caplog):
-    earlier = connect(node.address, model)
-    with torch.no_grad():
-        model.model.layers[1].mlp.up_proj.weight[17, 3] += 1
-    assert (earlier.get(TOKENS).tokens, earlier.put(TOKENS, prefill(model, TOKENS)).reason) == (0, "stale")
-    assert "weights have changed" in caplog.text
-    assert (stored(model), stored(model, weights_id="step 2")) == (0, 0)
-
-
-def test_an_adapter_needs_a_name(stored, model):
-    model.peft_config = {"default": object()}
-    with pytest.raises(ValueError, match="adapter: pass a weights_id"):
-        stored(model)
-
-
 @pytest.mark.parametrize(
     "rope",
     [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvtrie import _native
-from kvtrie.transformers import identity
+from kvtrie.transformers import adapters, identity, positions
 from kvtrie.transformers.layout import probe
 from kvtrie.transformers.odds import Predictor
 from kvtrie.transformers.replay import CODECS, Replayer
@@ -26,7 +26,8 @@ class Archiver:
     def __init__(self, model: Any, codec: str = "tokens") -> None:
         if codec not in CODECS:
             raise ValueError(f"an archive's codec is tokens or token_ids, not {codec!r}")
-        self._model = model
+        self._model = model = adapters.unwrapped(model)
+        positions.guard_offsets(model)
         self._layout = probe(model)
         self._replayer = Replayer(model, self._layout, codec)
         self._vocabulary: int = model.get_input_embeddings().weight.shape[0]

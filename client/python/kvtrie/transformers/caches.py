@@ -13,6 +13,7 @@ from kvtrie import _native
 from kvtrie.transformers.adapted_cache import AdaptedCache
 from kvtrie.transformers.layout import KNOWN_LAYERS, Layer, LayerTensors, Layout, split_rows
 from kvtrie.transformers.place import HOST
+from kvtrie.transformers.positions import mark_text_only
 
 __all__ = [
     "LayerTensors",
@@ -20,6 +21,7 @@ __all__ = [
     "cache_of",
     "check",
     "check_kind",
+    "check_like",
     "planes_of",
     "provenance_of",
     "remember_provenance",
@@ -61,6 +63,14 @@ def check(cache: Any, layout: Layout, layers: int, tokens: int) -> None:
         if (tensor := _slots(held, state.convolution).get(state.slot)) is None:
             raise ValueError(f"layer {state.index} of the cache lacks its recurrent state")
         _check_extent(state.index, int(held.cumulative_length_linear), tokens, tensor)
+
+
+def check_like(index: int, held: torch.Tensor, wanted: torch.Tensor) -> None:
+    if (held.shape, held.dtype) != (wanted.shape, wanted.dtype):
+        raise ValueError(
+            f"layer {index} of the cache holds {list(held.shape)} of {held.dtype}, "
+            f"but the model's has {list(wanted.shape)} of {wanted.dtype}"
+        )
 
 
 def _check_extent(index: int, held_tokens: int, tokens: int, tensor: torch.Tensor) -> None:
@@ -128,6 +138,7 @@ def cache_of(
     """
     adapted = layout.float8 or layout.stepwise
     cache = AdaptedCache(config, layout.float8, layout.stepwise) if adapted else DynamicCache(config=config)
+    mark_text_only(cache)
     if tokens == 0:
         return cache
     for layer, device, planes in zip(layout.layers, layout.devices, tensors, strict=True):

@@ -1,17 +1,15 @@
 """Connects a model to a cluster."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kvtrie import _native, credentials, metrics
-from kvtrie.engine.connection import ModelFacts, client_options
+from kvtrie import credentials, metrics
 from kvtrie.engine.settings import Settings
-from kvtrie.transformers import caches, identity, states
-from kvtrie.transformers.adapted_cache import Float8, Scales
-from kvtrie.transformers.layout import probe
+from kvtrie.transformers import adapters
+from kvtrie.transformers.adapted_cache import Scales
+from kvtrie.transformers.session import Sessions
 from kvtrie.transformers.store import Store
 
 
@@ -50,9 +48,9 @@ def connect(
         key_bits, value_bits: 2, 3 or 4, for turbo, in place of the quality's own. A reader must name the same.
         kv_dtype: "float8_e4m3fn" or "float8_e5m2", to keep the cache in fp8. Prefill into `Store.new_cache()`.
         kv_scales: what an fp8 element is multiplied by: one number, or for each layer that of its keys and values.
-        transport: "auto" (shared memory, then UCX, then gRPC), "ucx" or "grpc".
+        transport: "auto" (shared memory, then gRPC), "ucx" or "grpc".
         near_duplicates: store a prompt that is nearly a stored one as a residual against it. Readers need not set it.
-        weights_id: a name for weights that were updated in place or carry an adapter, to join their digest.
+        weights_id: joins the digest of the weights. It names what the hooks inside the model do, if it has any.
         timeout: the seconds that one call, or one hand-off with its prefill, may take.
         gpu_memory: the most bytes that the codecs allocate on the GPU of a model that lies on one.
         tls_ca, tls_cert, tls_key, tls_server_name, token_file: for nodes with TLS. Each defaults to its variable in
@@ -65,21 +63,8 @@ def connect(
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
     if not isinstance(gpu_memory, int) or gpu_memory < 1 << 20:
         raise ValueError(f"gpu_memory must be a whole number of bytes, and a MiB at least, not {gpu_memory!r}")
-    if getattr(model, "peft_config", None) and not weights_id:
-        raise ValueError("this model carries an adapter: pass a weights_id that names the weights and the adapter")
-
-    layout = probe(model)
-    described = identity.settings(model)
-    if kv_dtype is not None:
-        float8 = Float8.parse(kv_dtype, kv_scales, len(caches.cache_of(model.config, layout, [], 0).layers))
-        if float8.is_scaled and quality != "exact" and codec in (None, "predictive"):
-            raise ValueError("a profile describes KV without scales: leave kv_scales at 1, or use exact or turbo")
-        layout = replace(layout, dtype=float8.dtype, float8=float8)
-        described += f" computed in {model.dtype}, kv_scales {float8.scales}"
-    elif kv_scales != 1:
+    if kv_dtype is None and kv_scales != 1:
         raise ValueError("kv_scales needs a kv_dtype")
-    checkpoint = identity.checkpoint_digest(model)
-    facts = ModelFacts(str(model.config.name_or_path), checkpoint, described, states.format_of(layout))
     # Not through `Settings.parse`: an engine's configuration cannot name path objects or the codecs of tokens.
     given: dict[str, Any] = {
         "address": address,
@@ -98,10 +83,8 @@ def connect(
         "tls_server_name": tls_server_name,
         "token_file": token_file,
     }
-    options = client_options(Settings(**given), facts, layout.geometry())
-    options.checkpoint = identity.profile_owner(checkpoint)
-    client = _native.Client(options)
-    store = Store(client, model, layout, timeout, codec)
+    sessions = Sessions(adapters.unwrapped(model), Settings(**given), kv_dtype, kv_scales)
+    store = Store(sessions, timeout)
     if metrics_listen is not None:
-        metrics.serve(client, metrics_listen, store)
+        metrics.serve(sessions.metrics, metrics_listen, store)
     return store

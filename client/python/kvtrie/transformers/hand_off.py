@@ -43,16 +43,21 @@ class Relay:
         )
         self._waiting = {layer.index: slot for slot, layer in enumerate(layout.layers[: len(self._rows)])}
         self._ordered = place.ordered_from_now(device)  # The client waits for that stream alone.
+        self.has_withheld = False
         self.native = begin(self._rows, self._state)
 
     @contextmanager
-    def watching(self, cache: Any) -> Iterator[None]:
+    def watching(self, cache: Any, is_vouched_for: Callable[[], bool]) -> Iterator[None]:
+        """Sends the layers that a pass completes, if `is_vouched_for` that pass."""
         update = cache.update
 
         def update_and_send(keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
             updated = update(keys, values, layer_idx, *args, **kwargs)
             if layer_idx in self._waiting and cache.layers[layer_idx].get_seq_length() == self._tokens:
-                self._send(cache, layer_idx)
+                if is_vouched_for():
+                    self._send(cache, layer_idx)
+                else:
+                    self.has_withheld = True
             return updated
 
         cache.update = update_and_send
@@ -76,14 +81,8 @@ class Relay:
 
     def _send(self, cache: Any, index: int) -> None:
         slot = self._waiting.pop(index)
-        if len(cache.layers[index].keys) != 1:
-            raise ValueError(f"the cache holds a batch of {len(cache.layers[index].keys)} sequences: hand off one")
         for copy, plane in zip(self._rows[slot], caches.planes_of(cache, self._layout.layers[slot]), strict=True):
-            if (plane.shape, plane.dtype) != (copy.shape, copy.dtype):
-                raise ValueError(
-                    f"layer {index} of the cache holds {list(plane.shape)} of {plane.dtype}, "
-                    f"but the model's has {list(copy.shape)} of {copy.dtype}"
-                )
+            caches.check_like(index, plane, copy)
             with self._ordered():
                 copy.copy_(plane)
         self.native.layer_ready(slot)

@@ -1,8 +1,8 @@
 """Names a model by what it holds, not by what it is called."""
 
+import functools
 import hashlib
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -11,32 +11,33 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kvtrie.checkpoint import IGNORED_SETTINGS, files_digest, weight_files
+from kvtrie.transformers.adapters import base_tensors
 
-# How much of a checkpoint is compared with the loaded model. A larger one is compared at evenly spaced rows.
-_COMPARED_BYTES = 1 << 30
+# Of a checkpoint with more bytes, the tensors that its files do not vouch for are summed first, and then hashed.
+_HASHED_BYTES = 1 << 30
+
+# How many elements are summed at once.
+_SUMMED_ELEMENTS = 1 << 22
 
 
 def checkpoint_digest(model: Any) -> str:
     """The digest of the model's weight files, or of its tensors where it has no files or differs from them.
 
-    A digest of the tensors that the files do not vouch for follows, after a plus sign.
+    A digest of the tensors that the files do not vouch for follows, after a plus sign. Adapters have no part in it.
     """
     files = weight_files(model.config.name_or_path)
-    tensors = {name: torch.atleast_1d(tensor) for name, tensor in model.base_model.state_dict().items()}
-    stride = max(1, math.ceil(sum(file.stat().st_size for file in files) / _COMPARED_BYTES))
-    digests = []
-    if confirmed := _confirmed_by(files, tensors, model.base_model_prefix, stride):
+    tensors = {name: torch.atleast_1d(x.detach()) for name, x in base_tensors(model.base_model).items()}
+    digests, shortened = [], None
+    if confirmed := _confirmed_by(files, tensors, model.base_model_prefix):
         digests.append(files_digest(files))
-        # What the files do not vouch for was renamed at load, or added. Rounding keeps its digest the same in float32.
-        tensors = {
-            name: tensor[::stride].bfloat16()
-            for name, tensor in tensors.items()
-            if name not in confirmed and _is_plain(tensor)
-        }
+        # The rest was renamed or quantised at load, or added.
+        tensors = {name: x for name, x in tensors.items() if name not in confirmed and _has_values(x)}
+        is_large = sum(file.stat().st_size for file in files) > _HASHED_BYTES
+        shortened = functools.partial(_shortened, is_large=is_large)
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         digest.update(f"{name}{list(tensor.shape)}".encode())
-        digest.update(tensor.cpu().float().contiguous().numpy().data)
+        digest.update((shortened(tensor) if shortened else tensor.cpu().float()).contiguous().numpy().data)
     return "+".join([*digests, digest.hexdigest()] if tensors else digests)
 
 
@@ -55,28 +56,29 @@ def settings(model: Any) -> str:
     return json.dumps(values, sort_keys=True, default=str)
 
 
-class WeightWatch:
-    """Notices in-place updates and casts of a model's parameters, as far as PyTorch records them."""
-
-    def __init__(self, model: Any) -> None:
-        self._parameters = list(model.parameters())
-        self._first = self._state()
-
-    def changed(self) -> bool:
-        return self._state() != self._first
-
-    def _state(self) -> list[tuple[int, torch.dtype]]:
-        return [
-            (0 if parameter.is_inference() else parameter._version, parameter.dtype) for parameter in self._parameters
-        ]
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Neither offloaded nor quantised."""
     return not tensor.is_meta and tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def _confirmed_by(files: list[Path], tensors: dict[str, torch.Tensor], prefix: str, stride: int) -> set[str]:
+def _has_values(tensor: torch.Tensor) -> bool:
+    """Weights that are here, plain or quantised. Wider integers are indices and counts."""
+    return _is_plain(tensor) or (not tensor.is_meta and (tensor.element_size() == 1 or tensor.dtype == torch.int32))
+
+
+def _shortened(tensor: torch.Tensor, is_large: bool) -> torch.Tensor:
+    """Rounding keeps it the same in float32. Sums of the bits, by row and by column, are far quicker than a hash."""
+    if _is_plain(tensor) and not is_large:
+        return tensor.bfloat16().cpu().float()
+    rows, sums = tensor.reshape(-1, tensor.shape[-1]), []
+    for piece in rows.split(max(1, _SUMMED_ELEMENTS // rows.shape[1])):
+        bits = piece.bfloat16().view(torch.int16) if _is_plain(piece) else piece.contiguous().view(torch.uint8)
+        wide = bits.int()
+        sums += wide.sum(0, dtype=torch.int32), wide.sum(1, dtype=torch.int32)
+    return torch.cat(sums).cpu()
+
+
+def _confirmed_by(files: list[Path], tensors: dict[str, torch.Tensor], prefix: str) -> set[str]:
     """The tensors that equal the files'. Empty if any differs: the model was changed, or its folder has moved on."""
     confirmed = set()
     for file in files:
@@ -87,9 +89,7 @@ def _confirmed_by(files: list[Path], tensors: dict[str, torch.Tensor], prefix: s
                     if name not in tensors or not _is_plain(loaded := tensors[name]):
                         continue
                     saved = torch.atleast_1d(stored.get_tensor(stored_name))
-                    if saved.shape != loaded.shape or not saved[::stride].to(loaded.dtype).equal(
-                        loaded[::stride].cpu()
-                    ):
+                    if saved.shape != loaded.shape or not saved.to(loaded.dtype).equal(loaded.cpu()):
                         return set()
                     confirmed.add(name)
         except SafetensorError:

@@ -14,7 +14,7 @@ from kvtrie.transformers.adapted_cache import AdaptedCache, Float8
 from kvtrie.transformers.releases import COUNTS_RECURRENT_TOKENS, EMPTY_LAYERS, with_cache
 from kvtrie.transformers.rope import PROBE_POSITION, Rope, candidate_ropes, matching_rope, refuse_unsafe_positions
 
-__all__ = ["KNOWN_LAYERS", "Layer", "LayerTensors", "Layout", "Rope", "State", "probe", "split_rows"]
+__all__ = ["KNOWN_LAYERS", "Layer", "LayerTensors", "Layout", "Rope", "State", "probe", "refuse_dropout", "split_rows"]
 
 # Each layer's keys and values, as [head, token, dim].
 LayerTensors = list[tuple[Any, Any]]
@@ -106,8 +106,7 @@ def probe(model: Any) -> Layout:
     """Raises ValueError for a model whose cache cannot be reused safely."""
     if model.config.is_encoder_decoder:
         raise ValueError("an encoder-decoder model's KV depends on more than its prefix, so it cannot be cached")
-    if model.training and any("drop" in name and value for name, value in model.config.to_dict().items()):
-        raise ValueError("this model is in training mode, where dropout makes its KV random: call model.eval()")
+    refuse_dropout(model)
     refuse_unsafe_positions(model)
     cache = _empty_cache(model)
 
@@ -125,6 +124,15 @@ def probe(model: Any) -> Layout:
     states = tuple(itertools.chain.from_iterable(_states(index, x) for index, x in used))
     dtype = keys[0].dtype if keys else model.dtype
     return Layout(dtype, tuple(layers), tuple(x.device for x in keys), states, _needs_steps(model, cache, states))
+
+
+def refuse_dropout(model: Any) -> None:
+    training = [module for module in model.base_model.modules() if module.training]
+    configs = (model.config, model.config.get_text_config(decoder=True)) if training else ()
+    if any(isinstance(module, torch.nn.Dropout) and module.p for module in training) or any(
+        "drop" in name and value for config in configs for name, value in config.to_dict().items()
+    ):
+        raise ValueError("this model is in training mode, where dropout makes its KV random: call model.eval()")
 
 
 def _empty_cache(model: Any) -> AdaptedCache:

@@ -75,12 +75,13 @@ class TokenRelay:
     """Stands in for a `Relay`. It has no layers to send early, so all goes when the prefill has ended."""
 
     has_sent_all = False
+    has_withheld = False
 
     def __init__(self, native: _native.HandOff, fill_odds: Callable[[], None]) -> None:
         self.native = native
         self._fill_odds = fill_odds
 
-    def watching(self, _cache: Any) -> AbstractContextManager[None]:
+    def watching(self, _cache: Any, _is_vouched_for: Callable[[], bool]) -> AbstractContextManager[None]:
         return nullcontext()
 
     def send_rest(self, _cache: Any) -> None:

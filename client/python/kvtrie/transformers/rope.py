@@ -7,8 +7,8 @@ import torch
 
 PROBE_POSITION = 11
 
-# These change their frequencies as a sequence grows, so a prefix's keys depend on what followed it.
-_LENGTH_DEPENDENT = ("dynamic", "longrope")
+# Others, such as dynamic and longrope, change their frequencies as a sequence grows. Axial is for images' patches.
+_FIXED_SCHEMES = ("default", "linear", "yarn", "llama3", "proportional", "axial")
 
 # What a rotation may leave unexplained of the keys' energy. bfloat16 leaves under 1%, and a wrong one over 10%.
 _TOLERANCE = 0.04
@@ -35,11 +35,11 @@ class Rope:
 
 def refuse_unsafe_positions(model: Any) -> None:
     for module in model.modules():
-        named = getattr(module, "rope_type", ())
+        named = vars(module).get("rope_type", {})
         for rope_type in named.values() if isinstance(named, dict) else [named]:
-            if any(unsafe in rope_type for unsafe in _LENGTH_DEPENDENT):
+            if rope_type not in _FIXED_SCHEMES:
                 raise ValueError(
-                    f"this model's position scheme, {rope_type} RoPE, changes with the length of the sequence, "
+                    f"this model's position scheme, {rope_type} RoPE, may change with the length of the sequence, "
                     "so the KV of a prefix is unsafe to reuse"
                 )
 

@@ -1,11 +1,8 @@
 """Stores and loads one model's KV in a cluster."""
 
-import functools
-import itertools
 import logging
 import math
 import operator
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,18 +13,14 @@ import torch
 
 from kvtrie import _native
 from kvtrie.engine.connection import forward_log
-from kvtrie.transformers import caches, identity, information, place, replay, states
+from kvtrie.transformers import caches, information, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
-from kvtrie.transformers.layout import Layout
+from kvtrie.transformers.history import History, remember
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
+from kvtrie.transformers.session import Session, Sessions
+from kvtrie.transformers.verification import Verifier
 
 logger = logging.getLogger("kvtrie")
-
-
-@functools.cache
-def _first_caller() -> int:
-    """The process in which gRPC was started. Its threads do not survive a fork, and it cannot start again."""
-    return os.getpid()
 
 
 def _checked_salt(salt: object) -> str:
@@ -67,24 +60,14 @@ def _checked_log_probs(log_probs: Sequence[float] | None, tokens: int) -> list[f
 class Store:
     """Made by `connect`. Trouble in the cache never raises: it shortens a hit or a put, and is counted and logged."""
 
-    def __init__(self, client: _native.Client, model: Any, layout: Layout, timeout: float, codec: str | None) -> None:
-        self._client = client
-        self._replayer = replay.Replayer(model, layout, codec) if codec in replay.CODECS else None
-        self._model = model
-        self._config = model.config
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._placeholders = identity.media_placeholders(model.config)
-        self._layout = layout
-        self._cache_layers = len(self.new_cache().layers)
+    def __init__(self, sessions: Sessions, timeout: float) -> None:
+        self._sessions = sessions
         self._timeout = timeout
-        self._device = place.HOST if self._replayer else place.choose(client, layout.devices)
-        self._weights = identity.WeightWatch(model)
-        self._warned_stale = False
-        forward_log(self._client)
+        self._verifier = Verifier()
 
     def new_cache(self) -> Any:
         """An empty cache, as a miss returns. With a `kv_dtype`, a prefill must start from one."""
-        return caches.cache_of(self._config, self._layout, [], 0)
+        return self._sessions.last.new_cache()
 
     def put(
         self,
@@ -94,31 +77,38 @@ class Store:
         salt: str | None = None,
         ttl: float | None = None,
         log_probs: Sequence[float] | None = None,
+        verify: bool = True,
     ) -> Sent:
         """Stores what the cluster lacks of `cache`, which must hold exactly these tokens. It is readable on return.
 
         `ttl` is in seconds, and takes the place of the nodes' own time to live. `log_probs` has, for each token, the
         natural logarithm of the probability that the model gave it (0 for the first), as a prior for eviction.
+        A cache that the store did not see computed from these tokens costs a prefill, unless `verify` is False.
         """
         tokens, salt, ttl = self._checked(token_ids), _checked_salt(salt), _checked_ttl(ttl)
         prior = _checked_log_probs(log_probs, len(tokens))
         if not tokens and cache.get_seq_length() == 0:
             return Sent(0, 0, "ok")
-        caches.check(cache, self._layout, self._cache_layers, len(tokens))
-        if refusal := self._refusal(tokens):
-            return Sent(0, 0, refusal)
-        if self._replayer:
-            outcome = self._replayer.put(self._client, tokens, salt, self._timeout, ttl)
-            forward_log(self._client)
+        if isinstance(session := self._session_for(tokens), str):
+            return Sent(0, 0, session)
+        client, layout, salt = session.client, session.layout, session.salted(salt)
+        if session.replayer:
+            session.check(cache, len(tokens))
+            outcome = session.replayer.put(client, tokens, salt, self._timeout, ttl)
+            forward_log(client)
             return Sent(outcome.tokens, outcome.bytes, outcome.reason)
-        tensors, state = caches.tensors_of(cache, self._layout), None
-        if states.is_needed(self._layout, tensors, len(tokens)):
-            state = states.pack(self._layout, tensors, caches.states_of(cache, self._layout), len(tokens))
-            tensors = tensors[: self._layout.full_layers]
-        rows = [(keys.to(self._device), values.to(self._device)) for keys, values in tensors]
-        provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(self._device)
-        outcome = self._client.put(tokens, salt, rows, provenance, self._timeout, state, ttl, stream, prior)
-        forward_log(self._client)
+        if verify is False:
+            session.check(cache, len(tokens))
+        elif isinstance(cache := self._verifier.verified(session, tokens, cache), str):
+            return Sent(0, 0, cache)
+        tensors, state = caches.tensors_of(cache, layout), None
+        if states.is_needed(layout, tensors, len(tokens)):
+            state = states.pack(layout, tensors, caches.states_of(cache, layout), len(tokens))
+            tensors = tensors[: layout.full_layers]
+        rows = [(keys.to(session.device), values.to(session.device)) for keys, values in tensors]
+        provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(session.device)
+        outcome = client.put(tokens, salt, rows, provenance, self._timeout, state, ttl, stream, prior)
+        forward_log(client)
         return Sent(outcome.tokens, outcome.bytes, outcome.reason)
 
     @contextmanager
@@ -130,33 +120,42 @@ class Store:
         If the block raises, the readers that wait for it stop at once.
         """
         tokens, salt, ttl = self._checked(token_ids), _checked_salt(salt), _checked_ttl(ttl)
-        caches.check_kind(cache, self._layout)
-        if (refusal := self._refusal(tokens)) or not tokens:
-            yield HandOff(not refusal, Sent(0, 0, refusal or "ok"))
+        caches.check_kind(cache, self._sessions.last.layout)
+        if isinstance(session := self._session_for(tokens), str):
+            yield HandOff(False, Sent(0, 0, session))
             return
-        provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(self._device)
-        replayed = self._replayer.relay(self._client, tokens, salt, self._timeout, ttl) if self._replayer else None
+        if not tokens:
+            yield HandOff(True, Sent(0, 0, "ok"))
+            return
+        client, salt = session.client, session.salted(salt)
+        provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(session.device)
+        replayed = session.replayer.relay(client, tokens, salt, self._timeout, ttl) if session.replayer else None
         relay = replayed or Relay(
-            self._layout,
+            session.layout,
             len(tokens),
             cache,
-            self._device,
-            lambda rows, state: self._client.hand_off(
-                tokens, salt, rows, provenance, self._timeout, state, ttl, stream
-            ),
+            session.device,
+            lambda rows, state: client.hand_off(tokens, salt, rows, provenance, self._timeout, state, ttl, stream),
         )
+
+        def is_vouched_for() -> bool:
+            history = self._sessions.recorder.history_in_pass(cache)
+            return history is not None and history.vouches_for(tokens, session.identity)
+
         try:
             hand_off = HandOff(relay.native.announced())
-            with relay.watching(cache):
+            with relay.watching(cache, is_vouched_for):
                 yield hand_off
             if not relay.has_sent_all:
-                caches.check(cache, self._layout, self._cache_layers, len(tokens))
-                relay.send_rest(cache)
+                if isinstance(rest := self._rest_of_hand_off(session, tokens, cache, relay.has_withheld), str):
+                    hand_off.sent = Sent(0, 0, rest)
+                    return
+                relay.send_rest(rest)
             outcome = relay.native.wait()
             hand_off.sent = Sent(outcome.tokens, outcome.bytes, outcome.reason)
         finally:
             relay.native.cancel()
-            forward_log(self._client)
+            forward_log(client)
 
     def get(self, token_ids: Sequence[int], *, salt: str | None = None, wait: bool = False) -> Hit:
         """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last.
@@ -164,52 +163,32 @@ class Store:
         With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        if self._is_stale():
-            return Hit(0, self.new_cache(), 0, "stale")
-        if not self._placeholders.isdisjoint(tokens):
-            text = list(itertools.takewhile(lambda token: token not in self._placeholders, tokens))
-            hit = self.get(text, salt=salt, wait=wait)
-            return replace(hit, reason="media") if hit.reason == "ok" else hit
-        if self._replayer:
-            hit = self._replayer.get(self._client, tokens, salt, self._timeout, wait)
-            forward_log(self._client)
-            return hit
-        deadline = time.monotonic() + self._timeout
-        found = loaded = self._client.lookup(tokens, salt, self._timeout, wait)
-        tensors: caches.LayerTensors = []
-        if found.tokens > 0:
-            # A GPU would have to hold the rows that have left a window, which on the host are never touched.
-            outgrown = any(0 < layer.window < found.tokens for layer in self._layout.layers)
-            device = place.HOST if outgrown else self._device
-            tensors, left = caches.allocate(self._layout, found.tokens, device), deadline - time.monotonic()
-            loaded = self._client.get(tokens[: found.tokens], salt, tensors, found, left, place.stream_of(device))
-        forward_log(self._client)
-        recurrent: list[torch.Tensor] = []
-        if len(loaded.state) > 0:
-            if (unpacked := states.unpack(self._layout, loaded.state, loaded.tokens)) is None:
-                logger.warning("the state after token %d does not have this model's size", loaded.tokens)
-                return Hit(0, self.new_cache(), loaded.bytes, "damaged")
-            tensors[self._layout.full_layers :], recurrent = unpacked
-        cache = caches.cache_of(self._config, self._layout, tensors, loaded.tokens, recurrent)
-        caches.remember_provenance(cache, loaded.provenance, tokens)
-        return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)
+        if isinstance(session := self._sessions.current(tokens), str):
+            return Hit(0, self.new_cache(), 0, session)
+        text = session.text_before_media(tokens)
+        if session.replayer:
+            hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
+        else:
+            hit = self._load(session, text, session.salted(salt), wait)
+        forward_log(session.client)
+        return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
 
     def pin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
         """Keeps what is stored of the prompt from eviction and expiry, until any store unpins the same prompt."""
-        return self._keep(self._client.pin, token_ids, salt)
+        return self._keep(_native.Client.pin, token_ids, salt)
 
     def unpin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
-        return self._keep(self._client.unpin, token_ids, salt)
+        return self._keep(_native.Client.unpin, token_ids, salt)
 
     def explain(self, token_ids: Sequence[int], *, salt: str | None = None) -> Explanation:
         """Says why the prompt does not hit in full. It asks every node, so it is not for each request."""
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        if self._is_stale():
-            return Explanation(0, "stale", (), "The weights have changed or the process has forked: connect again.")
-        text = list(itertools.takewhile(lambda token: token not in self._placeholders, tokens))
-        found = self._client.explain(text, salt, self._timeout)
+        if isinstance(session := self._sessions.current(tokens), str):
+            return Explanation(0, session, (), f"Nothing is stored or loaded, because {self._sessions.trouble}.")
+        text = session.text_before_media(tokens)
+        found = session.client.explain(text, session.salted(salt), self._timeout)
         if found.cause == "none" and len(text) < len(tokens):
-            return Explanation(len(text), "media", (), f"Token {len(text)} stands for media, which is never stored.")
+            return Explanation(len(text), "media", (), f"Media is never stored, so a hit ends at token {len(text)}.")
         return Explanation(found.tokens, found.cause, tuple(found.fields), found.text)
 
     def nearest(
@@ -228,10 +207,10 @@ class Store:
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
         if not 1 <= operator.index(count) <= _native.MAX_NEIGHBOURS:
             raise ValueError(f"the count of neighbours is from 1 to {_native.MAX_NEIGHBOURS}, not {count}")
-        if refusal := self._refusal(tokens):
-            return Nearness(0.0, (), (), refusal)
-        surprisals = information.surprisals_of(log_probs, tokens, self._model, self.new_cache())
-        found = self._client.nearest(tokens, salt, surprisals, count, self._timeout)
+        if isinstance(session := self._session_for(tokens), str):
+            return Nearness(0.0, (), (), session)
+        surprisals = information.surprisals_of(log_probs, tokens, session.model, session.new_cache())
+        found = session.client.nearest(tokens, session.salted(salt), surprisals, count, self._timeout)
         prefixes, near_duplicates = (
             tuple(
                 Neighbour(x.tokens, x.bits, tuple(SharedRun(y.own, y.stored, y.length) for y in x.runs)) for x in kind
@@ -242,34 +221,52 @@ class Store:
 
     def metrics(self) -> str:
         """This store's counters, in Prometheus's text format."""
-        return self._client.metrics()
+        return self._sessions.metrics()
 
-    def _keep(
-        self, call: Callable[[list[int], str, float], _native.Outcome], token_ids: Sequence[int], salt: str | None
-    ) -> Kept:
+    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
+        client, layout, deadline = session.client, session.layout, time.monotonic() + self._timeout
+        found = loaded = client.lookup(tokens, salt, self._timeout, wait)
+        tensors: caches.LayerTensors = []
+        if found.tokens > 0:
+            # A GPU would have to hold the rows that have left a window, which on the host are never touched.
+            outgrown = any(0 < layer.window < found.tokens for layer in layout.layers)
+            device = place.HOST if outgrown else session.device
+            tensors, left = caches.allocate(layout, found.tokens, device), deadline - time.monotonic()
+            loaded = client.get(tokens[: found.tokens], salt, tensors, found, left, place.stream_of(device))
+        recurrent: list[torch.Tensor] = []
+        if len(loaded.state) > 0:
+            if (unpacked := states.unpack(layout, loaded.state, loaded.tokens)) is None:
+                logger.warning("the state after token %d does not have this model's size", loaded.tokens)
+                return Hit(0, session.new_cache(), loaded.bytes, "damaged")
+            tensors[layout.full_layers :], recurrent = unpacked
+        cache = caches.cache_of(session.model.config, layout, tensors, loaded.tokens, recurrent)
+        caches.remember_provenance(cache, loaded.provenance, tokens)
+        remember(cache, History(tokens[: loaded.tokens], frozenset([session.epoch])))
+        return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)
+
+    def _rest_of_hand_off(self, session: Session, tokens: list[int], cache: Any, withheld: bool) -> Any:
+        """The cache to send the remaining layers from, or the reason why there is none."""
+        if session.replayer:
+            session.check(cache, len(tokens))
+            return cache
+        if isinstance(now := self._sessions.current(tokens), str) or now.identity != session.identity:
+            return "stale"
+        if withheld and cache.get_seq_length() > len(tokens):
+            return "mismatch"
+        return self._verifier.verified(now, tokens, cache)
+
+    def _keep(self, call: Callable[..., _native.Outcome], token_ids: Sequence[int], salt: str | None) -> Kept:
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        if refusal := self._refusal(tokens):
-            return Kept(0, refusal)
-        outcome = call(tokens, salt, self._timeout)
-        forward_log(self._client)
+        if isinstance(session := self._session_for(tokens), str):
+            return Kept(0, session)
+        outcome = call(session.client, tokens, session.salted(salt), self._timeout)
+        forward_log(session.client)
         return Kept(outcome.tokens, outcome.reason)
 
-    def _refusal(self, tokens: list[int]) -> str | None:
-        if self._is_stale():
-            return "stale"
-        return None if self._placeholders.isdisjoint(tokens) else "media"
+    def _session_for(self, tokens: list[int]) -> Session | str:
+        """Or the reason why these tokens cannot be stored."""
+        session = self._sessions.current(tokens)
+        return session if isinstance(session, str) or session.placeholders.isdisjoint(tokens) else "media"
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
-        return checked_tokens(token_ids, self._vocabulary)
-
-    def _is_stale(self) -> bool:
-        if _first_caller() != os.getpid():
-            cause, cure = "this process was forked from one that had used kvtrie", "start it with spawn"
-        elif self._weights.changed():
-            cause, cure = "the model's weights have changed", "connect again"
-        else:
-            return False
-        if not self._warned_stale:
-            logger.warning("%s, so nothing is stored or loaded: %s", cause, cure)
-        self._warned_stale = True
-        return True
+        return checked_tokens(token_ids, self._sessions.model.get_input_embeddings().weight.shape[0])

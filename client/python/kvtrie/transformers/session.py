@@ -1,0 +1,146 @@
+"""Keeps a store's native client in step with its model."""
+
+import itertools
+import logging
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kvtrie import _native
+from kvtrie.engine.connection import ModelFacts, client_options, forward_log
+from kvtrie.engine.settings import Settings
+from kvtrie.transformers import adapters, caches, identity, place, positions, replay, states
+from kvtrie.transformers.adapted_cache import Float8, Scales
+from kvtrie.transformers.history import Recorder
+from kvtrie.transformers.layout import Layout, probe
+from kvtrie.transformers.watch import Epoch, Identity
+
+logger = logging.getLogger("kvtrie")
+
+# A variant of the model goes into the salt after this, so that one client serves every adapter.
+_VARIANT_MARK = "\0variant\0"
+
+_RETRY_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Session:
+    """All that a call needs for the model as it is in one epoch."""
+
+    model: Any
+    epoch: Epoch
+    identity: Identity
+    client: _native.Client
+    layout: Layout
+    device: torch.device  # Where the client reads and writes.
+    replayer: replay.Replayer | None
+    cache_layers: int
+    placeholders: frozenset[int]
+    keeps_offset: bool  # Such a model places an image rightly only in a pass that starts from an empty cache.
+
+    def new_cache(self) -> Any:
+        return caches.cache_of(self.model.config, self.layout, [], 0)
+
+    def check(self, cache: Any, tokens: int) -> None:
+        caches.check(cache, self.layout, self.cache_layers, tokens)
+
+    def salted(self, salt: str) -> str:
+        if self.identity.variant or salt.startswith(_VARIANT_MARK):  # No caller's salt may pass for a variant.
+            return f"{_VARIANT_MARK}{self.identity.variant}\0{salt}"
+        return salt
+
+    def text_before_media(self, tokens: list[int]) -> list[int]:
+        """The part of a prompt that a get may load."""
+        if self.placeholders.isdisjoint(tokens):
+            return tokens
+        return [] if self.keeps_offset else list(itertools.takewhile(lambda x: x not in self.placeholders, tokens))
+
+
+class Sessions:
+    """Raises ValueError for a model or settings that cannot be served. After that, a change of the model never does."""
+
+    def __init__(self, model: Any, settings: Settings, kv_dtype: str | torch.dtype | None, kv_scales: Scales) -> None:
+        self.model = model
+        self.trouble = ""  # Why `current` last gave no session.
+        self._settings, self._kv_dtype, self._kv_scales = settings, kv_dtype, kv_scales
+        self._lock = threading.Lock()
+        self._refused: tuple[Epoch | None, float] = (None, 0.0)  # An epoch, and when to try it again.
+        self._keeps_offset = positions.guard_offsets(model)
+        layout = probe(model)
+        self.recorder = Recorder.of(model, layout.stepwise)
+        self._placement = self._placement_now()
+        self.last = self._open(self.recorder.watch.epoch([]), layout, settings)
+        self._first = self.last.identity
+
+    def current(self, tokens: list[int]) -> Session | str:
+        """Or the reason why nothing can be stored or loaded now."""
+        if _native.forked_after_first_call():
+            return self._refuse("stale", "this process was forked from one that had used kvtrie: start it with spawn")
+        with self._lock:
+            try:
+                epoch = self.recorder.watch.epoch(tokens)
+                if epoch is not self.last.epoch:
+                    if epoch is self._refused[0] and time.monotonic() < self._refused[1]:
+                        return "unsupported"
+                    self._refused = epoch, time.monotonic() + _RETRY_SECONDS
+                    self.last = self._follow(epoch)
+            except Exception as error:  # Whatever has become of the model, the request can go on without the cache.
+                return self._refuse("unsupported", str(error))
+            session = self.last
+        if (hooks := session.identity.hooks) and not (self._settings.weights_id and hooks == self._first.hooks):
+            cure = "remove it, or connect with a weights_id that names what it does"
+            return self._refuse("unsupported", f"a hook or a new forward of {hooks[0][0]} may change the KV: {cure}")
+        self.trouble = ""
+        return session
+
+    def metrics(self) -> str:
+        return self.last.client.metrics()
+
+    def _refuse(self, reason: str, trouble: str) -> str:
+        if trouble != self.trouble:
+            logger.warning("nothing is stored or loaded, because %s", trouble)
+        self.trouble = trouble
+        return reason
+
+    def _placement_now(self) -> set[tuple[torch.device, torch.dtype]]:
+        """Of the base model's weights, which an adapter in another dtype leaves as they are."""
+        return {(x.device, x.dtype) for x in adapters.base_tensors(self.model.base_model).values()}
+
+    def _follow(self, epoch: Epoch) -> Session:
+        before, now, placement = self.last.identity, self.recorder.watch.identify(epoch), self._placement_now()
+        if (now.checkpoint, now.settings, placement) == (before.checkpoint, before.settings, self._placement):
+            return replace(self.last, epoch=epoch, identity=now)
+        logger.info("the model has changed, so its KV has new keys")
+        settings = self._settings
+        if settings.profile and identity.profile_owner(now.checkpoint) != identity.profile_owner(
+            self._first.checkpoint
+        ):
+            logger.warning("the profile is for the weights as they were, so KV is now stored without loss")
+            settings = replace(settings, profile=None, codec="exact", near_duplicates=False)
+        session = self._open(epoch, probe(self.model), settings)
+        self._placement = placement
+        return session
+
+    def _open(self, epoch: Epoch, layout: Layout, settings: Settings) -> Session:
+        model, drawn = self.model, self.recorder.watch.identify(epoch)
+        described, cache_layers = drawn.settings, len(caches.cache_of(model.config, layout, [], 0).layers)
+        if self._kv_dtype is not None:
+            float8 = Float8.parse(self._kv_dtype, self._kv_scales, cache_layers)
+            if float8.is_scaled and settings.quality != "exact" and settings.codec in (None, "predictive"):
+                raise ValueError("a profile describes KV without scales: leave kv_scales at 1, or use exact or turbo")
+            layout = replace(layout, dtype=float8.dtype, float8=float8)
+            described += f" computed in {model.dtype}, kv_scales {float8.scales}"
+        facts = ModelFacts(str(model.config.name_or_path), drawn.checkpoint, described, states.format_of(layout))
+        options = client_options(settings, facts, layout.geometry())
+        options.checkpoint = identity.profile_owner(drawn.checkpoint)
+        client = _native.Client(options)
+        replayer = replay.Replayer(model, layout, settings.codec) if settings.codec in replay.CODECS else None
+        device = place.HOST if replayer else place.choose(client, layout.devices)
+        forward_log(client)
+        placeholders = identity.media_placeholders(model.config)
+        return Session(
+            model, epoch, drawn, client, layout, device, replayer, cache_layers, placeholders, self._keeps_offset
+        )

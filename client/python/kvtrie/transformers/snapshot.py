@@ -1,0 +1,138 @@
+"""Tells whether a model has changed, quickly enough to be asked before every call and every forward pass."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from kvtrie.transformers.positions import POSITION_OFFSET
+
+# What PyTorch keeps on every module for backward passes and state dicts.
+_NO_PART_IN_FORWARD = frozenset(vars(torch.nn.Module())) - {
+    "training",
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+}
+
+# A write through `.data`, or in inference mode, bumps no version. So this much of each tensor is read as well.
+_RUNS = 4
+_RUN_BYTES = 64
+
+_version_of = operator.attrgetter("_version")
+
+
+class Snapshot:
+    """Of every attribute, hook, submodule and tensor of a module, and of the configurations that those refer to."""
+
+    def __init__(self, root: torch.nn.Module, embeddings: torch.Tensor) -> None:
+        # Flat lists, so that a comparison runs no Python for each entry.
+        self._containers: list[Any] = []
+        self._owners: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._tensors: list[torch.Tensor] = []
+        self._visit(root, set())
+        self._lengths = list(map(len, self._containers))
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._versions = list(map(_version_of, self._versioned))
+        self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
+
+        readable = [tensor for tensor in self._tensors if _is_readable(tensor)]
+        self._host_runs = [run for tensor in readable if tensor.is_cpu for run in _host_runs(tensor)]
+        self._host_sample = b"".join(self._host_runs)
+        # Views of these are not kept, or `model.cpu()` would free nothing.
+        self._on_devices: dict[torch.device, list[torch.Tensor]] = {}
+        for tensor in readable:
+            if not tensor.is_cpu:
+                self._on_devices.setdefault(tensor.device, []).append(tensor)
+        self._device_samples = list(map(_sample, self._on_devices.values()))
+
+        # Single rows of the embeddings are commonly rewritten, and a sample would miss them.
+        self._embeddings = embeddings if _is_readable(embeddings) else None
+        self._first_column = self._column().clone()
+
+    def holds(self, tokens: Sequence[int]) -> bool:
+        """Whether the model is as it was, with the embeddings of these tokens."""
+        try:
+            return (
+                list(map(len, self._containers)) == self._lengths
+                and all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
+                and list(map(_version_of, self._versioned)) == self._versions
+                and list(map(torch.Tensor.data_ptr, self._tensors)) == self._pointers
+                and b"".join(self._host_runs) == self._host_sample
+                and all(map(torch.equal, map(_sample, self._on_devices.values()), self._device_samples))
+                and self._has_embeddings_of(tokens)
+            )
+        except LookupError:
+            return False
+
+    def _has_embeddings_of(self, tokens: Sequence[int]) -> bool:
+        if self._embeddings is None or not tokens:
+            return True
+        rows = torch.from_numpy(np.array(tokens)).to(self._embeddings.device)
+        return self._column().index_select(0, rows).equal(self._first_column.index_select(0, rows))
+
+    def _column(self) -> torch.Tensor:
+        return torch.empty(0) if self._embeddings is None else self._embeddings.detach()[:, 0]
+
+    def _visit(self, value: Any, seen: set[int]) -> None:
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, torch.nn.Module | PreTrainedConfig):
+            names = [name for name in vars(value) if name not in _NO_PART_IN_FORWARD and name != POSITION_OFFSET]
+            self._watch(vars(value), names, seen)
+        elif isinstance(value, dict):
+            self._watch(value, list(value), seen)
+        elif isinstance(value, list):
+            self._watch(value, range(len(value)), seen)
+
+    def _watch(self, container: Any, keys: Sequence[Any], seen: set[int]) -> None:
+        self._containers.append(container)
+        for key in keys:
+            value = container[key]
+            if isinstance(value, torch.Tensor) and value.is_meta:  # Offloaded, and so replaced in every pass.
+                continue
+            self._owners.append(container)
+            self._keys.append(key)
+            self._values.append(value)
+            self._visit(value, seen)
+
+
+def stamp(tensor: torch.Tensor) -> Hashable:
+    """It changes with the tensor, as far as a snapshot can tell."""
+    if tensor.is_meta:
+        return tuple(tensor.shape)
+    sample = _sample([tensor]).cpu().numpy().tobytes() if _is_readable(tensor) else b""
+    return id(tensor), 0 if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor.dtype, sample
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """A subclass that wraps other tensors has no bytes of its own."""
+    return type(tensor.data) is torch.Tensor and tensor.layout == torch.strided and tensor.data_ptr() != 0
+
+
+def _runs(tensor: torch.Tensor) -> torch.Tensor:
+    """A view, as [run, byte], from the start of the tensor's memory to its end."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided([extent], [1]).view(torch.uint8)
+    if len(memory) <= _RUNS * _RUN_BYTES:
+        return memory[None]
+    return memory.unfold(0, _RUN_BYTES, (len(memory) - _RUN_BYTES) // (_RUNS - 1))
+
+
+def _host_runs(tensor: torch.Tensor) -> list[memoryview]:
+    # `Tensor.numpy` would forbid resizing the storage from then on.
+    return [run.data for run in np.from_dlpack(_runs(tensor))]
+
+
+def _sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([_runs(tensor).flatten() for tensor in tensors])
