@@ -111,7 +111,7 @@ def test_no_step_waits_for_a_frozen_node(start, node, monkeypatch):
     engine.drain()
 
 
-def test_saves_to_a_frozen_node_hold_few_blocks_and_the_excess_is_dropped(start, node, monkeypatch):  # S2
+def test_saves_to_a_frozen_node_hold_few_blocks_and_the_excess_is_dropped(start, node, monkeypatch):
     blocks, prompts = 400, 60  # The prompts fill 600 blocks.
     engine = start(node.address, blocks=blocks, timeout=60)
     engine.ask(prompt(100))
@@ -172,26 +172,6 @@ def test_text_before_an_image_hits_and_the_rest_only_with_the_same_image(start, 
     assert [engine.ask(prompt(500), images=[(170, 200, name)]).computed for name in names] == [500, 340, 4]
 
 
-def test_an_adapter_is_known_by_its_weights_and_not_by_its_name(start, node, tmp_path):
-    def adapter(folder, weights):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        (tmp_path / folder / "adapter_model.safetensors").write_bytes(weights)
-        (tmp_path / folder / "adapter_config.json").write_text("{}")
-        return str(tmp_path / folder)
-
-    def computed(*lora):
-        return engine.ask(prompt(100), lora=lora or None).computed
-
-    engine = start(node.address)
-    assert computed("a", 1, adapter("a", b"first")) == 100
-    assert [computed("b", 2, adapter("b", b"second")), computed()] == [100, 100]
-    assert computed("copy", 3, adapter("copy", b"first")) == 4
-    # vLLM may still hold the old weights, or their KV, under this name.
-    assert [computed("a", number, adapter("a", b"new")) for number in (1, 4, 4)] == [100, 100, 100]
-    engine = start(node.address)
-    assert [computed("a", 1, adapter("a", b"new")) for _ in range(2)] == [100, 4]
-
-
 @pytest.mark.parametrize(
     ("mode", "stores", "loads"), [("off", 0, 0), ("shadow", 1, 0), ("read_only", 0, 1), ("ON", 1, 1)]
 )
@@ -244,7 +224,7 @@ def test_a_trace_shows_what_prompts_share_and_no_token(start, node, tmp_path):
 
 def test_what_another_connector_loaded_is_never_stored_nor_what_follows_from_it(start, node):
     engine = start(node.address, caching=True, other_connector=True)
-    engine.ask(prompt(600), params={"other_loads": 320}, new_tokens=100)
+    engine.ask(prompt(600), params={"remote_tokens": 320}, new_tokens=100)
     assert engine.ask(prompt(600)[:500] + prompt(200, 1)).computed == 700 - 480  # From the engine's own cache.
     engine.ask(prompt(300, 2))
     reader = start(node.address)

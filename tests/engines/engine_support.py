@@ -9,6 +9,7 @@ from kvtrie.node_process import NodeProcess, free_addresses
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "LMCACHE_TRACK_USAGE": "false",
     "OMP_NUM_THREADS": "1",
     "OMP_WAIT_POLICY": "passive",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -41,7 +42,7 @@ def cluster(count=3, memory="1GiB"):
         yield [nodes.enter_context(NodeProcess(*flags, listen=address)) for address in addresses]
 
 
-def save_model(folder, config_name="LlamaConfig", **changes):
+def save_model(folder, config_name="LlamaConfig", seed=0, **changes):
     """A small random checkpoint, whose next token depends strongly on its KV."""
     import torch
     import transformers
@@ -49,7 +50,7 @@ def save_model(folder, config_name="LlamaConfig", **changes):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
     sizes |= {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = getattr(transformers, config_name)(**sizes | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from engine_support import VOCABULARY
 
+from kvtrie.vllm.frontend import MEDIA_ARE_HASHED
+
 
 @dataclass(eq=False)
 class Run:
@@ -19,6 +21,9 @@ class Run:
     salt: str | None = None
     lora: tuple[str, int, str] | None = None  # Its name, number and folder.
     images: list[tuple[int, int, str]] = field(default_factory=list)  # The first token of each, its length and name.
+    pixels: str | None = None  # What the images show, if their names are a client's own.
+    xargs: dict = field(default_factory=dict)
+    weights: str = ""  # Those that the engine has when it runs the request.
 
     computed: int = 0
     reply: dict | None = None
@@ -26,14 +31,20 @@ class Run:
 
     def __post_init__(self):
         weights = Path(self.lora[2], "adapter_model.safetensors").read_bytes() if self.lora else b""
-        state = zlib.crc32(weights + repr(self.salt).encode())
+        shift = (self.params or {}).get("mrope_position_delta") or self.xargs.get("steer") or 0
+        state = zlib.crc32(weights + repr((self.salt, self.weights, float(shift))).encode())
         self.tokens, self.states, self.ends = list(self.prompt), [], {}
         for position in range(len(self.prompt) + self.new_tokens + 2):
             if position == len(self.tokens):
                 self.tokens.append(3 + state % (VOCABULARY - 3))
-            shown = [name for first, length, name in self.images if 0 <= position - first < length]
+            shown = [self.pixels or name for first, length, name in self.images if 0 <= position - first < length]
             state = zlib.crc32(repr((self.tokens[position], shown)).encode(), state)
             self.states.append(state)
+
+    @property
+    def extra_args(self):
+        hashed = {MEDIA_ARE_HASHED: self.pixels is None} if self.images else {}
+        return self.xargs | hashed | {"kv_transfer_params": self.params}
 
     @property
     def conversation(self):
@@ -72,11 +83,21 @@ class OracleLayer:
 
 
 class OracleEngine:
-    """What the cases need of an engine. A subclass has `submit`, `abort`, `step`, `is_busy` and `blocks_in_use`."""
+    """What the cases need of an engine.
+
+    A subclass has `submit`, `abort`, `step`, `reset`, `is_busy`, `blocks_in_use` and `worker`, which is vLLM's.
+    """
 
     def ask(self, prompt, **more):
         run = self.submit(Run(prompt, **more))
         self.drain()
+        return run
+
+    def run_to_end(self, run):
+        """Its saves may still be under way."""
+        self.submit(run)
+        while not run.has_finished:
+            self.step()
         return run
 
     def drain(self):

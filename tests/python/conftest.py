@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from kvtrie.calibration.command import run
 from kvtrie.node_process import NodeProcess
 
-pytest.register_assert_rewrite("connector_cases", "oracle")
+pytest.register_assert_rewrite("connector_cases", "promise_cases", "oracle")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,11 +8,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
+from pathlib import Path
 from types import SimpleNamespace as Record
 
 import torch
 from oracle import OracleEngine, OracleLayer
 
+from kvtrie.vllm.identity import Engine
 from kvtrie.vllm.messages import Report
 from kvtrie.vllm.scheduler import SchedulerSide
 from kvtrie.vllm.settings import ConnectorSettings
@@ -34,6 +36,57 @@ class SlidingWindowSpec(FullAttentionSpec):
     pass
 
 
+class Attention(torch.nn.Module):
+    attn_type = "decoder"
+
+    def get_attn_backend(self):
+        return Record(get_name=lambda: "FLASH_ATTN")
+
+
+class Model(torch.nn.Module):
+    def __init__(self, heads):
+        """`heads` has each layer's KV heads. A layer with a negative number does not say how many it has."""
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(10_000), requires_grad=False)
+        self.layers = torch.nn.ModuleList(torch.nn.Module() for _ in heads)
+        for layer, count in zip(self.layers, heads, strict=True):
+            layer.attn = Attention()
+            layer.qkv_proj = Record(total_num_kv_heads=count) if count > 0 else None
+
+    def load_weights(self, weights):
+        for _, tensor in weights:
+            self.weight.copy_(tensor)
+
+
+class Worker:
+    def __init__(self, config, model):
+        self.vllm_config, self._model = config, model
+        adapters = Record(_load_adapter=lambda lora: self.read_adapter())
+        self.model_runner = Record(reload_weights=self._read, lora_manager=adapters)
+        self._read()
+
+    def read_adapter(self):
+        """For a test to replace."""
+
+    def get_model(self):
+        return self._model
+
+    def reload_weights(self, weights_iterator=None, weights_path=None):
+        self.model_runner.reload_weights(weights_iterator, weights_path)
+
+    def apply_model(self, function):
+        return function(self._model)
+
+    def reset_weights(self):
+        self._model.weight.zero_()
+
+    def _read(self, weights_iterator=None, weights_path=None):
+        model = self.vllm_config.model_config
+        model.model = weights_path or model.model
+        stored = torch.tensor(float(sum(Path(model.model, "model.safetensors").read_bytes())))
+        self._model.load_weights(weights_iterator or [("weight", stored)])
+
+
 @dataclass(eq=False)
 class Block:
     block_id: int
@@ -52,7 +105,8 @@ class Pool:
 
     def take(self):
         block = next(iter(self.free))
-        self.cached.pop(block.key, None)
+        if self.cached.get(block.key) is block:
+            del self.cached[block.key]
         self.touch([block])
         return block
 
@@ -83,49 +137,81 @@ class Request(Record):
         """The salt is read when a block is looked for."""
 
 
-def describe(folder, windows, width):
-    """A VllmConfig and a KVCacheConfig. Layer n is in group n modulo their number."""
-    specs = [(SlidingWindowSpec if window else FullAttentionSpec)(max(HEADS // width, 1), window) for window in windows]
-    names = [f"layers.{number}.attn" for number in range(3)]
+def lora_request(name, number, path):
+    return Record(lora_name=name, lora_int_id=number, lora_path=path, is_3d_lora_weight=False)
+
+
+def describe(folder, windows, width, heads=(HEADS,) * 3):
+    """A VllmConfig, a KVCacheConfig and a model. Layer n is in group n modulo their number."""
+    own_heads = max(abs(heads[0]) // width, 1)
+    specs = [(SlidingWindowSpec if window else FullAttentionSpec)(own_heads, window) for window in windows]
+    module = Model(heads)
+    attention = {name: one for name, one in module.named_modules() if name.endswith("attn")}
+    names = list(attention)
     groups = [Record(layer_names=names[at :: len(specs)], kv_cache_spec=spec) for at, spec in enumerate(specs)]
-    module = Record(get_attn_backend=lambda: Record(get_name=lambda: "FLASH_ATTN"))
     unset = ("revision", "model_weights", "quantization", "quantization_config", "multimodal_config")
-    model = Record(**dict.fromkeys((*unset, "disable_sliding_window", "model_class_overrides")))
+    model = Record(**dict.fromkeys((*unset, "disable_sliding_window", "model_class_overrides", "trust_remote_code")))
     model.model = model.served_model_name = str(folder)
-    model.dtype, model.hf_config = torch.bfloat16, Record(to_dict=lambda: {"windows": windows})
-    model.get_total_num_kv_heads, model.using_transformers_backend = lambda: HEADS, lambda: False
+    model.dtype, model.hf_config = torch.bfloat16, Record(model_type="llama", to_dict=lambda: {"windows": windows})
+    model.architecture, model.using_transformers_backend = "LlamaForCausalLM", lambda: False
     config = Record(
         model_config=model,
-        lora_config=None,
+        instance_id=str(time.time_ns()),
+        lora_config=Record(),
         load_config=Record(load_format="auto", download_dir=None),
         parallel_config=Record(tensor_parallel_size=width),
-        compilation_config=Record(static_forward_context=dict.fromkeys(names, module)),
+        compilation_config=Record(static_forward_context=attention),
     )
-    return config, Record(kv_cache_groups=groups)
+    return config, Record(kv_cache_groups=groups), module
 
 
 class MiniVllm(OracleEngine):
     def __init__(
-        self, folder, address, model="full", blocks=400, caching=False, other_connector=False, width=1, **more
+        self,
+        folder,
+        address,
+        model="full",
+        blocks=400,
+        caching=False,
+        other_connector=False,
+        width=1,
+        heads=(HEADS,) * 3,
+        **more,
     ):
         settings = ConnectorSettings.parse({"address": address} | more)
         self._windows = {"full": [0], "windows": [70, 0, 70]}[model]
         self.block_pool, self._caching, self._requests, self._count = Pool(blocks), caching, [], 0
-        self.before_load, self.preemptions = None, 0
-        self._side = SchedulerSide(settings, 128, self, lambda *_: None)
+        self.before_load, self.preemptions, self.workers = None, 0, []
+        self._side = SchedulerSide(settings, 128, self, lambda *_: None, {})
         self.counts: Counter[str] = self._side.counts
-        config, cache_config = describe(folder, self._windows, width)
         self._workers = {}
         for rank in range(width):
+            config, cache_config, module = describe(folder, self._windows, width, heads)
             layers = [
-                OracleLayer(name, pages, number, self._windows[number], rank * HEADS // width)
+                OracleLayer(name, pages, number, self._windows[number], rank * whole // width)
                 for number, group in enumerate(cache_config.kv_cache_groups)
                 for name in group.layer_names
+                for whole in [abs(heads[int(name.split(".")[1])])]
                 for pages in [torch.zeros(blocks, group.kv_cache_spec.num_kv_heads, BLOCK, 2 * DIM).bfloat16()]
             ]
-            place = Place(0, rank, lambda own: [own], None, "mini", other_connector)
+            self.workers.append(Worker(config, module))
+            engine = Engine("mini", has_other_connectors=other_connector)
+            place = Place(0, rank, lambda own: [own], None, self.workers[-1], engine)
             tensors = {layer.name: layer.pages for layer in layers}
             self._workers[start_worker(settings, config, cache_config, tensors, place)] = layers
+        self.worker = self.workers[0]
+
+    def reset(self):
+        return self.reset_prefix_cache()
+
+    def reset_prefix_cache(self):
+        if self.blocks_in_use == 0:
+            self.block_pool.cached.clear()
+        return self.blocks_in_use == 0
+
+    def evict_blocks(self, block_ids):
+        pool = self.block_pool
+        pool.cached = {key: block for key, block in pool.cached.items() if block.block_id not in block_ids}
 
     def close(self):
         for part in (*self._workers, self._side):
@@ -150,9 +236,8 @@ class MiniVllm(OracleEngine):
             run.params,
             run.salt,
         )
-        request.lora_request = run.lora and Record(
-            **dict(zip(("lora_name", "lora_int_id", "lora_path"), run.lora, strict=True))
-        )
+        request.sampling_params = Record(extra_args=run.extra_args, skip_reading_prefix_cache=False)
+        request.lora_request = run.lora and lora_request(*run.lora)
         request.mm_features = [
             Record(identifier=name, mm_position=Record(offset=at, length=count)) for at, count, name in run.images
         ]
@@ -177,7 +262,7 @@ class MiniVllm(OracleEngine):
             for layer in layers:
                 for request, end in ends.items():
                     blocks = [[block.block_id for block in own] for own in request.blocks]
-                    if request.num_computed_tokens == (request.run.params or {}).get("other_loads"):
+                    if request.num_computed_tokens == (request.run.params or {}).get("remote_tokens"):
                         layer.write(request.run, 0, request.num_computed_tokens, blocks)
                     layer.attend(request.run, request.num_computed_tokens, end, blocks)
                 worker.layer_computed(layer.name)
@@ -200,6 +285,8 @@ class MiniVllm(OracleEngine):
             count = min(request.num_tokens - request.num_computed_tokens, CHUNK)
             before = [len(own) for own in request.blocks]
             while not (fits := self._grow(request, request.num_computed_tokens + count)) and request.is_running:
+                if self._side.will_free_blocks:
+                    break
                 victim = [one for one in self._requests if one.is_running and one.request_id not in counts][-1]
                 self._release(victim)
                 victim.num_preemptions += 1
@@ -229,7 +316,7 @@ class MiniVllm(OracleEngine):
             return False
         self.block_pool.touch(hit)
         request.blocks[0].extend(hit)
-        foreign = (request.run.params or {}).get("other_loads")
+        foreign = (request.run.params or {}).get("remote_tokens")
         request.num_computed_tokens = foreign or len(hit) * BLOCK + external
         self._grow(request, request.num_computed_tokens)
         if external and not foreign:
@@ -253,7 +340,7 @@ class MiniVllm(OracleEngine):
         request.num_computed_tokens = end
         for index, block in enumerate(request.blocks[0][: end // BLOCK] if self._caching else ()):
             block.key = self._key(request, index)
-            self.block_pool.cached[block.key] = block
+            self.block_pool.cached.setdefault(block.key, block)
         if end == request.num_tokens:
             request.all_token_ids.append(request.run.tokens[end])
         if request.all_token_ids == request.run.conversation:
@@ -283,4 +370,6 @@ class MiniVllm(OracleEngine):
 
     @staticmethod
     def _key(request, index):
-        return request.cache_salt, request.run.states[(index + 1) * BLOCK - 1]
+        run, end = request.run, (index + 1) * BLOCK
+        images = tuple(image for image in run.images if image[0] < end)
+        return request.cache_salt, run.lora and run.lora[0], images, hash(tuple(request.all_token_ids[:end]))

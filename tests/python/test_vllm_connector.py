@@ -1,7 +1,11 @@
 """The logic of the connector for vLLM, against real nodes."""
 
+import hashlib
 import math
+import re
+import time
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,27 +13,41 @@ import torch
 from connector_cases import *  # noqa: F403
 from connector_cases import HAND_OFF, _slow_model  # noqa: F401
 from engine_support import prompt
-from mini_vllm import MiniVllm, describe
+from mini_vllm import MiniVllm, describe, lora_request
+from oracle import Run
+from promise_cases import *  # noqa: F403
+from promise_cases import overwrite, save_adapter
 
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts
+from kvtrie.vllm import identity, releases
 from kvtrie.vllm.blueprint import Blueprint, Group, Layer
 from kvtrie.vllm.caches import read_caches
 from kvtrie.vllm.costs import Costs
+from kvtrie.vllm.identity import Engine, draw_blueprint
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.messages import Prompt
 from kvtrie.vllm.settings import ConnectorSettings
+from kvtrie.vllm.tracked import Tracked
+from kvtrie.vllm.wishes import Wishes
 
 prefill_seconds = Costs.prefill_seconds
 
 
 @pytest.fixture
-def start(tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(b"weights")
+def checkpoints(tmp_path):
+    for name in ("first", "retrained"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_text(name)
+    return str(tmp_path / "first"), str(tmp_path / "retrained")
+
+
+@pytest.fixture
+def start(checkpoints):
     engines = []
 
     def start_engine(address, model="full", **options):
-        engines.append(MiniVllm(tmp_path, address, model, **options))
+        engines.append(MiniVllm(checkpoints[0], address, model, **options))
         return engines[-1]
 
     yield start_engine
@@ -46,6 +64,119 @@ def test_a_conversation_moves_between_engines_of_other_widths(start, node, model
     second = prefill.ask(prompt(600) + prompt(300, 1), new_tokens=200)
     assert second.computed <= 1099 - 512
     assert decode.ask(second.conversation + prompt(30, 2)).computed <= 1130 - 1024
+
+
+@pytest.mark.parametrize("heads", [(2, 4, 2), (4, 2, 2), (-2, -4, 2)])
+def test_layers_may_differ_in_heads_where_each_rank_holds_one(start, node, heads):
+    start(node.address, width=4, heads=heads).ask(prompt(600))
+    assert start(node.address, width=4, heads=heads).ask(prompt(600)).computed == 8
+
+
+def test_a_change_on_one_rank_keeps_every_rank_from_storing_under_the_old_keys(start, node):
+    engine = start(node.address, width=2)
+    engine.drain()
+    engine.submit(Run(prompt(300), params=HAND_OFF, weights="new"))
+    time.sleep(0.3)  # For its lookup, so that the next step computes it.
+    engine.workers[0].apply_model(overwrite)
+    engine.workers[1].apply_model(lambda model: None)
+    engine.drain()
+    assert (engine.counts["failed_saves"], engine.counts["saved_bytes"]) == (1, 0)
+
+
+@pytest.mark.parametrize("is_during_load", [False, True])
+def test_an_adapter_that_is_rewritten_before_its_first_request_is_left_out(start, node, tmp_path, is_during_load):
+    engine, lora = start(node.address), ("a", 1, save_adapter(tmp_path / "a", b"first"))
+    run = Run(prompt(100), lora=lora)
+
+    def rewrite(*_):
+        time.sleep(0.02)  # A file's times are coarser than the clock.
+        save_adapter(tmp_path / "a", b"second")
+
+    engine.worker.read_adapter = rewrite if is_during_load else engine.worker.read_adapter
+    engine.worker.model_runner.lora_manager._load_adapter(lora_request(*lora))
+    if not is_during_load:
+        rewrite()
+    engine.run_to_end(run)
+    engine.drain()
+    assert start(node.address).ask(prompt(100), lora=lora).computed == 100
+
+
+def test_a_checkpoint_that_was_rewritten_after_the_engine_began_is_refused(checkpoints, monkeypatch):
+    began = time.time_ns() - 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: began)
+    with pytest.raises(ValueError, match="has changed since the engine started"):
+        MiniVllm(checkpoints[0], "127.0.0.1:1")
+
+
+def test_a_kind_of_attention_that_is_not_known_to_be_causal_is_refused(tmp_path):
+    config, cache_config, model = describe(tmp_path, [0], 1)
+    model.layers[1].attn.__class__ = type("PrefillPrefixLMAttention", (type(model.layers[1].attn),), {})
+    tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.zeros(2, 2, 32, 16))
+    with pytest.raises(ValueError, match="does not know a PrefillPrefixLMAttention to be causal"):
+        read_caches(config, cache_config, tensors, model)
+
+
+class TestIdentity:
+    def draw(self, folder, engine=None, **changes):
+        config, cache_config, model = describe(folder, [0], 1)
+        vars(config.model_config).update(changes)
+        tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.zeros(2, 2, 32, 16))
+        caches, settings = read_caches(config, cache_config, tensors, model), ConnectorSettings(address="a:1")
+        summaries = [rows.summary for rows in caches.rows]
+        return draw_blueprint(config, settings, caches.groups, summaries, [""], engine or Engine("0.36.0"))
+
+    def test_a_usual_server_has_the_keys_of_the_first_release(self, checkpoints):
+        facts = self.draw(checkpoints[0]).model
+        assert facts.checkpoint == hashlib.sha256(hashlib.sha256(b"first").digest()).hexdigest()
+        assert facts.settings == (
+            '{"config": {"windows": [0]}, "disable_sliding_window": null, "dtype": "torch.bfloat16", "engine": "vllm",'
+            ' "in_transformers": false, "media_io_kwargs": null, "mm_processor_kwargs": null, "model_class_overrides":'
+            ' null, "quantization": null, "quantization_config": null, "scales": [[1.0, 1.0], [1.0, 1.0], [1.0, 1.0]],'
+            ' "video_pruning_method": null, "video_pruning_rate": null}'
+        )
+
+    def test_all_else_that_decides_the_kv_is_keyed(self, checkpoints):
+        folder = checkpoints[0]
+        drawn = [self.draw(folder), self.draw(folder, architecture="MistralForCausalLM")]
+        drawn += [self.draw(folder, Engine(version, is_tested=False)) for version in ("0.37.0", "0.38.0")]
+        drawn.append(self.draw(folder, Engine("0.36.0", is_batch_invariant=True)))
+        for code in ("one", "other"):
+            Path(folder, "modeling.py").write_text(code)
+            drawn.append(self.draw(folder, trust_remote_code=True, using_transformers_backend=lambda: True))
+        assert len({one.model.settings for one in drawn}) == len(drawn)
+
+    def test_a_processors_settings_key_images_and_not_text(self, checkpoints):
+        drawn = []
+        for size, dtype in ((224, None), (448, None), (448, "fp8")):
+            Path(checkpoints[0], "preprocessor_config.json").write_text(f'{{"size": {size}}}')
+            media = SimpleNamespace(mm_encoder_attn_dtype=dtype, mm_encoder_fp8_scale_path=None)
+            drawn.append(self.draw(checkpoints[0], multimodal_config=media))
+        assert (len({one.media_settings for one in drawn}), len({one.model for one in drawn})) == (3, 1)
+
+
+def test_a_growing_request_has_each_token_read_once():
+    class Tokens(list):
+        read = 0
+
+        def __getitem__(self, part):
+            self.read += len(super().__getitem__(part))
+            return super().__getitem__(part)
+
+    request = SimpleNamespace(all_token_ids=Tokens(range(1000)), num_prompt_tokens=900, mm_features=[])
+    tracked = Tracked(request, Wishes(), "")
+    assert [len(tracked.prompt(length).tokens) for length in (899, 256, 512, 1000)] == [899, 256, 512, 1000]
+    assert request.all_token_ids.read == 1000
+    request.all_token_ids[899], request.num_prompt_tokens = 7, 899
+    assert tracked.prompt(900).tokens[-1] == 7
+
+
+def test_every_attribute_that_is_read_with_a_default_is_one_that_each_release_is_probed_for():
+    probed = {name for release in ((0, 32), (0, 36)) for _, name in releases.reads(release)}
+    asked = {*identity._LORA_OPTIONS, *identity._MEDIA_OPTIONS}
+    for file in Path(releases.__file__).parent.glob("*.py"):
+        asked |= set(re.findall(r'(?:getattr|hasattr)\([^"\n]*?"(\w+)"', file.read_text()))
+    # Without these, a layer counts as having no copies, and a checkpoint as being of the revision that was asked for.
+    assert asked - probed == {"qkv_proj", "_commit_hash"}
 
 
 def test_images_one_bit_apart_share_only_the_text_before_them(node):
@@ -66,17 +197,17 @@ def test_images_one_bit_apart_share_only_the_text_before_them(node):
 
 
 def test_a_cpus_keys_are_read_transposed(tmp_path):
-    config, cache_config = describe(tmp_path, [0], 1)
-    module = config.compilation_config.static_forward_context["layers.0.attn"]
+    config, cache_config, model = describe(tmp_path, [0], 1)
+    module = model.layers[0].attn
     module.get_attn_backend, module.isa = lambda: SimpleNamespace(get_name=lambda: "CPU_ATTN"), "vec"
     tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.arange(2048.0).view(2, 2, 32, 16))
-    rows = read_caches(config, cache_config, tensors).rows[0]
+    rows = read_caches(config, cache_config, tensors, model).rows[0]
     page, head, token, dim = 1, 1, 5, 3
     assert rows.keys[page, head, token, dim] == 1024 + 512 + dim * 32 + token
     assert rows.values[page, head, token, dim] == 1024 + 512 + 256 + token * 8 + dim
     module.isa = "amx"
     with pytest.raises(ValueError, match="packed for amx"):
-        read_caches(config, cache_config, tensors)
+        read_caches(config, cache_config, tensors, model)
 
 
 def test_a_hit_inherits_the_worst_of_its_blocks():
@@ -100,6 +231,14 @@ class TestCosts:
             self.now += 0.63
             costs.step_ended(number)
         return costs
+
+    def test_a_report_that_comes_a_step_early_ends_only_the_oldest_step(self, costs):
+        costs.step_began(3, [(0, 1)])
+        costs.step_began(4, [(0, 600)])
+        for seconds in (0.01, 0.63):
+            self.now += seconds
+            costs.step_ended(4)
+        assert costs.prefill_seconds(0, 600) == pytest.approx(0.63)
 
     def test_later_tokens_cost_more(self, costs):
         assert costs.prefill_seconds(5950, 6050) == pytest.approx(0.2)

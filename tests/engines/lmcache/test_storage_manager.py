@@ -17,6 +17,7 @@ from lmcache.v1.multiprocess.token_hasher import TokenHasher
 from kvtrie.lmcache import KvtrieAdapter
 
 MODEL = "maker/model"
+TRUSTING = {"trust_engines": True, "engine": "test"}
 
 
 def layout(*tensors):
@@ -95,7 +96,7 @@ class Server:
 def server(node, checkpoint):
     @contextmanager
     def start(*others, serde=None, **changes):
-        given = {"address": node.address, "model": MODEL, "checkpoint": str(checkpoint), "engine": "test"} | changes
+        given = {"address": node.address, "model": MODEL, "checkpoint": str(checkpoint)} | TRUSTING | changes
         arguments = ["--l1-size-gb", "0.125", "--no-l1-use-lazy", "--eviction-policy", "LRU"]
         for parameters in (given, *(given | other for other in others)):
             plugin = {"type": "plugin", "module_path": "kvtrie.lmcache", "class_name": "KvtrieAdapter"}
@@ -166,6 +167,19 @@ def test_whatever_changes_the_kv_misses(server, checkpoint, tmp_path):
         assert reader.read(keys_of(1), APART) == []
 
 
+def test_by_default_only_what_kvtries_connector_has_keyed_is_served(server, caplog):
+    with server() as trusting:
+        trusting.write(keys_of(1), APART)
+    with server(trust_engines=False) as writer:
+        assert writer.read(keys_of(1), APART) == []
+        writer.write(keys_of(1, first=1), APART)
+        assert not writer.stored
+        written = writer.write(keys_of(1, cache_salt="kvtrie-1234"), APART)
+    assert "KvtrieLMCacheConnector" in caplog.text
+    with server(trust_engines=False) as reader:
+        assert same(reader.read(keys_of(1, cache_salt="kvtrie-1234"), APART), written)
+
+
 def test_each_rank_reads_its_own_share(server):
     with server() as writer:
         written = [writer.write(keys_of(2, rank=rank, width=2), APART) for rank in range(2)]
@@ -226,7 +240,7 @@ def test_a_serde_stores_nothing_and_says_why(server, caplog):
 
 
 def test_a_task_that_raises_still_signals_a_miss_once(node, checkpoint):
-    adapter = KvtrieAdapter({"address": node.address, "model": str(checkpoint), "engine": "test"})
+    adapter = KvtrieAdapter({"address": node.address, "model": str(checkpoint)} | TRUSTING)
     task = adapter.submit_load_task(keys_of(2), [None, None])
     assert select.select([adapter.get_load_event_fd()], [], [], 10)[0]
     assert adapter.query_load_result(task).popcount() == 0

@@ -3,12 +3,14 @@
 import json
 import shutil
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
 import torch
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
 from sglang.srt.mem_cache.hicache_storage import PoolName
@@ -20,6 +22,9 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.runtime_context import get_context, get_parallel
 
+from kvtrie.sglang import storage
+
+PROCESS_START = storage._process_start()
 SLOTS = 4096
 TOKENS = list(range(1000, 1000 + SLOTS))
 MHA = {"head_num": 2, "head_dim": 64}
@@ -86,7 +91,9 @@ class Rank:
 
 
 @pytest.fixture
-def rank(node, checkpoint):
+def rank(node, checkpoint, monkeypatch):
+    monkeypatch.setattr(storage, "_process_start", time.time_ns)
+
     @contextmanager
     def start(
         shape=MHA, *, page=16, dtype=torch.bfloat16, tensor=(0, 1), settings=None, extra=None, pools=(), **arguments
@@ -248,13 +255,45 @@ def test_a_node_that_dies_between_the_lookup_and_the_load_misses(rank, node):
         assert one.back_up(TOKENS[64:128]) == []
 
 
-def test_updated_weights_neither_read_nor_write(rank, caplog):
+def update_in_place(fails):
+    """Through SGLang's own handler, with no version and no flush."""
+    runner = mock.Mock()
+    runner.weight_updater.load_rejection.return_value = None
+    runner.weight_updater.update_weights_from_disk.return_value = not fails, ""
+    manager = object.__new__(SchedulerWeightUpdaterManager)
+    manager.tp_worker, manager.scheduler = mock.Mock(weight_update_runners=lambda: [("target", runner)]), mock.Mock()
+    manager.draft_worker = manager.metrics_collector = None
+    assert manager.update_weights_from_disk(mock.Mock(weight_version=None, flush_cache=False)).success != fails
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda: get_context().override("test", weight_version="2"),
+        lambda: update_in_place(fails=False),
+        lambda: update_in_place(fails=True),
+    ],
+    ids=["with a version", "without one", "that fails halfway"],
+)
+def test_after_an_update_of_the_weights_and_a_flush_a_server_has_keys_of_its_own(rank, caplog, update):
     with rank() as one:
-        assert one.back_up(TOKENS[:64])
-        get_context().override("test", weight_version="2")
+        before = one.back_up(TOKENS[:64])
+        update()
         assert one.prefetch(TOKENS[:64]) == []
         assert one.back_up(TOKENS[64:128]) == []
-    assert "the weights were updated" in caplog.text
+        assert "the weights were updated" in caplog.text
+        one.controller.reset()
+        assert one.prefetch(TOKENS[:64]) == []
+        after = one.back_up(TOKENS[:64])
+        assert same(one.prefetch(TOKENS[:64]), after)
+    with rank() as other:
+        assert same(other.prefetch(TOKENS[:64]), before)
+
+
+def test_weights_that_were_rewritten_after_the_server_began_are_refused(rank, monkeypatch):
+    monkeypatch.setattr(storage, "_process_start", lambda: PROCESS_START)
+    with pytest.raises(ValueError, match="has changed since the engine started"), rank():
+        pass
 
 
 def test_a_cleared_server_finds_only_what_it_stores_afterwards(rank):

@@ -17,10 +17,19 @@ class Answer:
     tokens: list[int]
     logprobs: list[float]
     params: dict | None
+    cached: int
 
     @property
     def loaded(self):
         return self.params["kvtrie_loaded_tokens"]
+
+
+def _hide_llvmlite_from_vllm():
+    """LMCache imports it. vLLM 0.32 on a CPU reads every global's `__dict__`, which llvmlite takes for a symbol."""
+    from llvmlite.binding import ffi
+
+    find_symbol = type(ffi.lib).__getattr__
+    type(ffi.lib).__getattr__ = lambda library, name: {} if name == "__dict__" else find_symbol(library, name)
 
 
 def _serve(pipe, options):
@@ -32,22 +41,25 @@ def _serve(pipe, options):
         sampling = SamplingParams(
             temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=0, extra_args={"kv_transfer_params": params}
         )
-        (reply,) = llm.generate({"prompt_token_ids": token_ids} | more, sampling, lora_request=lora, use_tqdm=False)
+        prompt = more if token_ids is None else {"prompt_token_ids": token_ids} | more
+        (reply,) = llm.generate(prompt, sampling, lora_request=lora, use_tqdm=False)
         # An engine inside a process steps only while it has requests.
         core = llm.llm_engine.engine_core.engine_core
         while core.scheduler.has_requests():
             core.step_fn()
         output = reply.outputs[0]
         logprobs = [one[token].logprob for token, one in zip(output.token_ids, output.logprobs, strict=True)]
-        return Answer(list(output.token_ids), logprobs, reply.kv_transfer_params)
+        return Answer(list(output.token_ids), logprobs, reply.kv_transfer_params, reply.num_cached_tokens)
 
     try:
+        _hide_llvmlite_from_vllm()
         llm = LLM(**options)
         if "pipeline_parallel_size" in options:
             llm.collective_rpc("execute_dummy_batch")  # Eager mode skips a warm-up that the stages need.
         pipe.send(None)
         while (call := pipe.recv()) is not None:
-            pipe.send(generate(*call[0], **call[1]))
+            name, arguments, more = call
+            pipe.send((generate if name is None else getattr(llm, name))(*arguments, **more))
         llm.llm_engine.engine_core.shutdown()
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
@@ -58,6 +70,7 @@ class Engine:
         usual = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 2048}
         usual |= {"kv_cache_memory_bytes": 64 << 20, "enable_prefix_caching": False, "block_size": 32}
         usual |= {"max_num_batched_tokens": 384, "max_num_seqs": 4}
+        self._has_failed = False
         self._pipe, theirs = _context.Pipe()
         options = usual | options | {"model": model, "kv_transfer_config": kv_transfer_config}
         self._process = _context.Process(target=_serve, args=(theirs, options))
@@ -66,19 +79,24 @@ class Engine:
         self._receive()
 
     def generate(self, token_ids, wish="on", **more):
-        self._pipe.send(((token_ids, wish if isinstance(wish, dict) else {"kvtrie": wish}), more))
+        return self.call(None, token_ids, wish if isinstance(wish, dict) else {"kvtrie": wish}, **more)
+
+    def call(self, name, *arguments, **more):
+        """A method of vLLM's LLM. An exception ends the engine."""
+        self._pipe.send((name, arguments, more))
         return self._receive()
 
     def __enter__(self):
         return self
 
     def __exit__(self, failure, *_):
-        if failure is None:
+        if failure is None and not self._has_failed:
             self._pipe.send(None)
             self._process.join(30)
         self._process.terminate()
 
     def _receive(self):
         if isinstance(answer := self._pipe.recv(), Exception):
+            self._has_failed = True
             raise answer
         return answer

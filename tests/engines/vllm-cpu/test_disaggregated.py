@@ -1,7 +1,6 @@
 """Two vLLM servers with a real model behind `kvtrie proxy`, over three nodes, for the official client."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -96,18 +95,20 @@ class TestExact:
 
 
 def test_at_high_the_predictive_codec_does_the_work(model, tokens, tmp_path):
-    profile = os.environ.get("KVTRIE_TEST_PROFILE")
-    if not profile:
-        profile = str(tmp_path / "model.kvprofile")
-        docs = TEXT.parent / "docs"
-        (tmp_path / "text.txt").write_text("\n\n".join(page.read_text() for page in sorted(docs.glob("*.md"))))
-        calibrate = [os.environ["KVTRIE_CALIBRATING_PROGRAM"], "calibrate", model, "--output", profile]
-        subprocess.run([*calibrate, "--text", tmp_path / "text.txt", "--max-tokens", "20000"], check=True)
+    profile, docs = str(tmp_path / "model.kvprofile"), sorted((TEXT.parent / "docs").glob("*.md"))
+    (tmp_path / "text.txt").write_text("\n\n".join(page.read_text() for page in docs))
+    calibrate = [PROGRAM, "calibrate", model, "--output", profile]
+    subprocess.run([*calibrate, "--text", tmp_path / "text.txt", "--max-tokens", "20000"], check=True)
     with pair(model, quality="high", profile=profile) as (_, prefill, decode, proxy):
         proxy.complete(tokens[:800], 2)
         assert decode.count("kvtrie_loaded_tokens") == 799
         ratio = 799 * RAW_BYTES_OF_TOKEN / decode.count("kvtrie_loaded_bytes")
         assert ratio > 15  # With keys in the wrong order, the guard sends them exactly.
+
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        chat = proxy.client.chat.completions.create(model=NAME, messages=messages, temperature=0, max_tokens=12)
+        assert "Paris" in chat.choices[0].message.content
+        assert decode.count("kvtrie_loaded_tokens") == 799 + chat.usage.prompt_tokens - 1
 
         text = shutil.copy(TEXT, tmp_path / "scored.txt")
         evaluate = [PROGRAM, "evaluate", NAME, "--endpoint", prefill.url, "--text", text, "--documents", "2"]

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 from engine_process import Engine
-from engine_support import connector, prompt, save_model
-from safetensors.torch import save_file
+from engine_support import VOCABULARY, connector, prompt, save_model
+from safetensors.torch import load_file, save_file
 
 from kvtrie.node_process import NodeProcess
 
@@ -98,3 +98,59 @@ def test_an_adapters_kv_is_its_own(node, tmp_path):
         hit = engine.generate(tokens, "measure", lora=one, new_tokens=2)
         assert hit.loaded == 288
         assert_alike(hit, stored, 0.2)
+
+
+def test_reloaded_weights_get_no_kv_of_the_old_ones(node, tmp_path):
+    first, retrained = (save_model(tmp_path / f"{seed}", seed=seed) for seed in (3, 4))
+    with Engine(first, connector(node.address), enable_prefix_caching=True) as engine:
+        tokens = prompt(300, 8)
+        before = engine.generate(tokens)
+        engine.call("collective_rpc", "reload_weights", kwargs={"weights_path": retrained})
+        assert engine.call("reset_prefix_cache")
+        after = engine.generate(tokens)
+        assert (after.cached, after.tokens != before.tokens) == (0, True)
+        hit = engine.generate(tokens, "measure")
+        assert hit.loaded == 288
+        assert_alike(hit, after)
+
+
+def test_an_image_is_shared_by_its_contents_and_never_by_a_clients_name_for_it(node, tmp_path):
+    from PIL import Image
+
+    def loaded(colour, wish, **more):
+        image = {"multi_modal_data": {"image": Image.new("RGB", (112, 112), colour)}}
+        return engine.generate(tokens, wish, new_tokens=1, **image | more).loaded
+
+    model, tokens = save_vision_model(tmp_path), [*prompt(100, 9), VOCABULARY, *prompt(100, 10)]
+    with Engine(model, connector(node.address), skip_tokenizer_init=False) as engine:
+        named = {"multi_modal_uuids": {"image": ["image-0"]}}
+        tuned = named | {"mm_processor_kwargs": {"do_normalize": False}}  # vLLM then hashes the name.
+        for given in (named, tuned):
+            loaded("red", "on", **given)
+            assert loaded("blue", "measure", **given) == 96
+        loaded("red", "on")
+        assert [loaded(colour, "measure") for colour in ("red", "blue")] == [256, 96]
+
+
+def save_vision_model(folder):
+    """A LLaVA whose images take 64 tokens. The last id of its vocabulary stands for one."""
+    import tokenizers
+    import transformers
+
+    small = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text = transformers.LlamaConfig(vocab_size=VOCABULARY + 1, **small)
+    vision = transformers.CLIPVisionConfig(image_size=112, patch_size=14, **small)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=VOCABULARY)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")  # vLLM knows the names of earlier releases of transformers.
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in weights.items()}
+    save_file(renamed, folder / "model.safetensors")
+    words = {f"w{number}": number for number in range(VOCABULARY)} | {"<image>": VOCABULARY}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")),
+        extra_special_tokens={"image_token": "<image>"},
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 112}, crop_size=112)
+    processor = transformers.LlavaProcessor(images, tokenizer, 14, "default", num_additional_image_tokens=1)
+    processor.save_pretrained(folder)
+    return str(folder)

@@ -4,7 +4,7 @@ import pytest
 from engine_support import ENVIRONMENT, save_model
 
 os.environ.update(ENVIRONMENT)
-pytest.register_assert_rewrite("connector_cases", "oracle")
+pytest.register_assert_rewrite("connector_cases", "promise_cases", "oracle")
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +16,12 @@ def models(tmp_path_factory):
         "full": save_model(tmp_path_factory.mktemp("full")),
         "windows": save_model(tmp_path_factory.mktemp("windows"), "Gemma3TextConfig", **windows),
     }
+
+
+@pytest.fixture(scope="session")
+def checkpoints(models, tmp_path_factory):
+    """That of the model `full`, and one that differs in its weights alone."""
+    return models["full"], save_model(tmp_path_factory.mktemp("retrained"), seed=1)
 
 
 @pytest.fixture

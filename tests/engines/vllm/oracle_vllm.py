@@ -25,16 +25,19 @@ from vllm.v1.executor import UniProcExecutor
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.worker.cpu import kv_connector as cpu_hooks
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-from kvtrie.vllm import KVTrieConnector
+from kvtrie.vllm.connector import KVTrieConnector
+from kvtrie.vllm.idle import IdleConnector
 
 
 class OtherConnector(KVConnectorBase_V1, SupportsHMA):
-    """Claims the tokens that a request names in `other_loads`. The engine below writes them."""
+    """Claims the tokens that a request names in `remote_tokens`. The engine below writes them."""
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return max((request.kv_transfer_params or {}).get("other_loads", 0) - num_computed_tokens, 0), False
+        return max((request.kv_transfer_params or {}).get("remote_tokens", 0) - num_computed_tokens, 0), False
 
     def build_connector_meta(self, scheduler_output):
         return KVConnectorMetadata()
@@ -46,6 +49,11 @@ class OtherConnector(KVConnectorBase_V1, SupportsHMA):
         pass
 
     update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
+
+
+def _gpu_hooks(config, tensors):
+    """Unlike the CPU's, they poll for transfers between steps."""
+    return ActiveKVConnector(config, get_kv_transfer_group()._kv_cache_config, tensors, None)
 
 
 class OracleVllm(OracleEngine):
@@ -70,7 +78,7 @@ class OracleVllm(OracleEngine):
         self.config = arguments.create_engine_config()
         try:
             self.core = EngineCore(self.config, UniProcExecutor, True)
-        except ValueError:
+        except Exception:
             self.core = None
             self.close()
             raise
@@ -80,6 +88,13 @@ class OracleVllm(OracleEngine):
 
     def before_layers(self):
         """For a test to replace."""
+
+    @property
+    def worker(self):
+        return self.core.model_executor.driver_worker.worker
+
+    def reset(self):
+        return self.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
 
     def close(self):
         if self.core is not None:
@@ -100,11 +115,10 @@ class OracleVllm(OracleEngine):
     def submit(self, run):
         name = str(len(self._runs))
         self._runs[name] = run
-        extra = {"kv_transfer_params": run.params}
         request = Request(
             name,
             list(run.prompt),
-            SamplingParams(max_tokens=run.new_tokens, ignore_eos=True, extra_args=extra),
+            SamplingParams(max_tokens=run.new_tokens, ignore_eos=True, extra_args=run.extra_args),
             None,
             mm_features=[
                 MultiModalFeatureSpec(None, "image", image, PlaceholderRange(first, length))
@@ -140,6 +154,7 @@ class OracleVllm(OracleEngine):
         patch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)  # For fp8.
         patch.setattr(torch.ops._C, "init_cpu_memory_env", lambda _: None, raising=False)
         patch.setattr(cpu_attn.CPUAttentionBackend, "supported_kv_cache_layouts", lambda *_: (KVCacheLayout[layout],))
+        patch.setattr(cpu_hooks, "ActiveKVConnector", _gpu_hooks)
         register = KVTrieConnector.register_kv_caches
 
         def register_as_backend(connector, tensors):
@@ -150,6 +165,7 @@ class OracleVllm(OracleEngine):
             self._tensors = tensors
 
         patch.setattr(KVTrieConnector, "register_kv_caches", register_as_backend)
+        patch.setattr(IdleConnector, "register_kv_caches", lambda _, tensors: setattr(self, "_tensors", tensors))
         patch.setattr(CPUWorker, "execute_model", lambda worker, scheduled: self._execute(worker, scheduled))
         patch.setattr(CPUWorker, "sample_tokens", lambda *_: self._output)
         # A text model has no encoder for the images.
@@ -176,12 +192,14 @@ class OracleVllm(OracleEngine):
             run.computed += count
         for layer in self._layers():
             for run, begin, end, blocks in work:
-                if begin == (run.params or {}).get("other_loads"):
+                if begin == (run.params or {}).get("remote_tokens"):
                     layer.write(run, 0, begin, blocks)
                 layer.attend(run, begin, end, blocks)
             get_kv_transfer_group().save_kv_layer(layer.name, layer.pages, None)
         self._output = ModelRunnerOutput(list(scheduled.num_scheduled_tokens), sampled_token_ids=sampled)
         self._output.kv_connector_output = hooks.post_forward(scheduled.finished_req_ids)
+        if take_results := hooks.transfer_results_taker():
+            take_results(self._output)
         return None
 
     def _layers(self):

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from unittest.mock import Mock
 
 import prometheus_client
 import pytest
@@ -10,6 +11,8 @@ from connector_cases import *  # noqa: F403
 from connector_cases import HAND_OFF, _slow_model  # noqa: F401
 from engine_support import prompt, save_model
 from oracle import Run
+from promise_cases import *  # noqa: F403
+from promise_cases import LOSSY
 
 
 @pytest.mark.parametrize("layout", ["LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
@@ -33,9 +36,10 @@ def test_an_fp8_cache_is_stored_apart(start, node):
     assert [engine.ask(prompt(600)).computed for _ in range(2)] == [600, 8]
 
 
-@pytest.mark.parametrize("model", ["full", "windows"])
-def test_steps_may_be_scheduled_ahead(start, node, model):
-    engine = start(node.address, model, blocks=120, engine={"async_scheduling": True})
+# With few blocks, requests are preempted. Windowed rows would then be given up.
+@pytest.mark.parametrize(("model", "blocks"), [("full", 120), ("windows", 800)])
+def test_steps_may_be_scheduled_ahead(start, node, model, blocks):
+    engine = start(node.address, model, blocks=blocks, engine={"async_scheduling": True})
     runs = [engine.submit(Run(prompt(300 + seed, seed), new_tokens=400)) for seed in range(6)]
     engine.drain()
     assert min(engine.ask(run.conversation).computed for run in runs) < 20
@@ -66,13 +70,6 @@ def test_the_model_is_known_by_its_contents(start, node, models, tmp_path):
     assert computed(engine={"hf_overrides": {"rms_norm_eps": 0.5}}) == 100
     assert computed(engine={"dtype": "float16"}) == 100
     assert computed(weights_id="second") == 100
-
-
-def test_nothing_is_served_after_a_reset_for_new_weights(start, node):
-    engine = start(node.address)
-    engine.ask(prompt(100))
-    assert engine.core.reset_prefix_cache(reset_connector=True)
-    assert engine.ask(prompt(100)).computed == 100
 
 
 def test_stored_blocks_are_published_under_vllms_own_hashes(start, node):
@@ -115,11 +112,25 @@ def test_beside_another_connector_it_hands_off_and_reports(start, node):
         ({"engine": {"backend": "ROCM_ATTN"}}, "attention backend ROCM_ATTN"),
         ({"engine": {"load_format": "dummy"}}, "weights_id"),
         ({"other_connector": True, "engine": {"policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),
+        ({"other_connector": True} | LOSSY, "share_lossy_kv"),
+        ({"engine": {"attention_config": {"use_non_causal": True}}}, "not causal"),
     ],
 )
 def test_what_it_cannot_serve_is_refused_at_start_up(start, node, options, reason):
     with pytest.raises(ValueError, match=reason):
         start(node.address, **options)
+
+
+def test_a_model_whose_prompt_attends_to_its_own_end_is_refused(start, node, tmp_path):
+    with pytest.raises(ValueError, match=r"HrmText.*non-causal"):
+        start(node.address, save_model(tmp_path, "HrmTextConfig", head_dim=32, num_key_value_heads=4))
+
+
+def test_a_layer_says_how_many_heads_it_has(start, node):
+    from kvtrie.vllm.caches import _heads_of
+
+    layer = start(node.address).worker.get_model().model.layers[0].self_attn
+    assert [_heads_of(layer, 1, width) for width in (2, 8)] == [2, 2]
 
 
 def test_a_step_that_fails_stores_nothing(start, node, monkeypatch):
@@ -137,3 +148,26 @@ def test_a_step_that_fails_stores_nothing(start, node, monkeypatch):
     except torch.OutOfMemoryError:
         hooks.wait_for_save()
     assert start(node.address).ask(prompt(100)).computed == 100
+
+
+class TestFrontEnd:
+    @pytest.fixture
+    def renderer(self, start, node):
+        from vllm.v1.engine.input_processor import InputProcessor
+
+        renderer = Mock(config=start(node.address, mode="off").config)
+        InputProcessor(renderer.config, renderer)
+        return renderer
+
+    def test_naming_the_connector_lets_no_chat_client_replace_its_rendered_prompt(self, renderer):
+        from vllm.renderers import online_renderer
+
+        assert not online_renderer._has_prompt_token_id_reuse_connector(renderer)
+
+    def test_an_opt_out_that_would_not_reach_the_beams_is_refused(self, renderer):
+        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+        asked = {"prompt": "text", "use_beam_search": True, "n": 2}
+        assert CompletionRequest(**asked).to_beam_search_params(8, {}).beam_width == 2
+        with pytest.raises(ValueError, match="opt-out beside use_beam_search"):
+            CompletionRequest(**asked, vllm_xargs={"kvtrie": "off"}).to_beam_search_params(8, {})

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from types import TracebackType
 
 _QUIET_SECONDS = 10.0
@@ -11,8 +12,8 @@ _QUIET_SECONDS = 10.0
 class Containment:
     """A `with` block that swallows any Exception, and logs at most one in ten seconds. Threads may share it."""
 
-    def __init__(self, consequence: str) -> None:
-        self._consequence = consequence
+    def __init__(self, consequence: str, on_error: Callable[[], None] = lambda: None) -> None:
+        self._consequence, self._on_error = consequence, on_error
         self._logged = -math.inf
 
     def __enter__(self) -> None:
@@ -23,6 +24,7 @@ class Containment:
     ) -> bool:
         if not isinstance(error, Exception):
             return False
+        self._on_error()
         if (now := time.monotonic()) - self._logged >= _QUIET_SECONDS:
             self._logged = now
             # A ValueError states its reason. Anything else is a surprise, and needs its traceback.

@@ -10,7 +10,23 @@ from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Parsed:
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Raises ValueError, naming the setting."""
+        kinds = typing.get_type_hints(cls)
+        for name in given.keys() - kinds.keys():
+            near = difflib.get_close_matches(name.lower(), kinds, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(kinds)}"
+            raise ValueError(f"kvtrie has no setting {name!r}: {hint}")
+        for field in fields(cls):
+            if field.default is MISSING and field.name not in given:
+                raise ValueError(f"kvtrie needs the setting {field.name!r}")
+        return cls(**{name: _checked(name, value, kinds[name]) for name, value in given.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Parsed):
     """As the arguments of `kvtrie.transformers.connect`. Every number must be positive."""
 
     address: str
@@ -35,19 +51,6 @@ class Settings:
     @property
     def is_predictive(self) -> bool:
         return self.quality != "exact" and self.codec in (None, "predictive")
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Raises ValueError, naming the setting."""
-        kinds = typing.get_type_hints(cls)
-        for name in given.keys() - kinds.keys():
-            near = difflib.get_close_matches(name.lower(), kinds, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(kinds)}"
-            raise ValueError(f"kvtrie has no setting {name!r}: {hint}")
-        for field in fields(cls):
-            if field.default is MISSING and field.name not in given:
-                raise ValueError(f"kvtrie needs the setting {field.name!r}")
-        return cls(**{name: _checked(name, value, kinds[name]) for name, value in given.items()})
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

@@ -18,7 +18,7 @@ from kvtrie.engine.containment import Containment
 from kvtrie.engine.lossy_keys import LossyKeys
 from kvtrie.engine.stored_model import stored_model
 from kvtrie.lmcache.planes import Heads, Planes
-from kvtrie.lmcache.settings import AdapterSettings
+from kvtrie.lmcache.settings import KEYED_SALT, AdapterSettings
 
 THREADS = 4  # How many may call the same method at once.
 _WINDOW = _native.MAX_CALLS // (2 * THREADS)  # Half of a thread's share: a call counts for a moment after its end.
@@ -130,6 +130,11 @@ class ChunkStore:
         name, _, order = key.model_name.partition(_LAYOUT_MARK)
         if name != self._settings.model:
             raise ValueError(f"this adapter serves the model {self._settings.model!r}, not {name!r}")
+        if not key.cache_salt.startswith(KEYED_SALT) and not self._settings.trust_engines:
+            raise ValueError(
+                "LMCache's own keys leave out LoRA adapters and much else: give vLLM the connector "
+                "KvtrieLMCacheConnector of the module kvtrie.lmcache, or set trust_engines"
+            )
         layout = [Planes(tuple(shape), dtype, self._heads) for shape, dtype in chunk.layout]
         # The rank has the world's size in it.
         identity = [key.cache_salt, key.chunk_hash.hex(), key.kv_rank, key.object_group_id, order]

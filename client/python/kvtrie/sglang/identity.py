@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtrie.checkpoint import files_digest, weight_files
+from kvtrie.checkpoint import check_unchanged, files_digest, weight_files
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
 from kvtrie.engine.stored_model import stored_model
@@ -28,6 +28,7 @@ class Launch:
     version: str
     options: Mapping[str, Any]  # Those of the model, and any other that changes KV.
     adapters: Mapping[str, str]  # The path of each LoRA adapter that was named at launch.
+    began: int  # In nanoseconds, before it read any weights.
 
 
 def model_facts(settings: Settings, launch: Launch, config: Any, pool: Any) -> ModelFacts:
@@ -39,11 +40,12 @@ def model_facts(settings: Settings, launch: Launch, config: Any, pool: Any) -> M
     from_files = options["load_format"] in _FROM_FILES
     weights = weight_files(name, options["revision"], options["download_dir"]) if from_files else []
     model = stored_model(name, weights, settings.weights_id)
+    check_unchanged(weights, launch.began)
     keyed = {
         "engine": ["sglang", launch.version],
         "config": model.config,
         "options": {key: _by_content(value) for key, value in options.items() if not key.startswith(_IGNORED_OPTIONS)},
-        "adapters": {key: _adapter_digest(path, settings) for key, path in launch.adapters.items()},
+        "adapters": {key: _adapter_digest(path, settings, launch) for key, path in launch.adapters.items()},
         "pool": [type(pool).__name__, pool.layout, pool.storage_format_tag, pool.page_size, kv_dtype(config)],
         # Where all ranks hold the same KV, one writes it for all.
         "tensor": [0 if config.is_rank_replicated else config.tp_rank, config.tp_size],
@@ -69,12 +71,14 @@ def _by_content(value: Any) -> Any:
         return value
 
 
-def _adapter_digest(path: str, settings: Settings) -> str:
+def _adapter_digest(path: str, settings: Settings, launch: Launch) -> str:
     """SGLang's keys have only the name and path of such an adapter. One that is loaded later gets a random id."""
     files = [file for pattern in ("*.safetensors", "*.bin", "adapter_config.json") for file in Path(path).glob(pattern)]
     if not files and not settings.weights_id:
         raise ValueError(f"kvtrie finds no files of the LoRA adapter {path!r}: name its folder, or give a 'weights_id'")
-    return files_digest(files)
+    digest = files_digest(files)
+    check_unchanged(files, launch.began)
+    return digest
 
 
 def _check_predictive(settings: Settings, options: Mapping[str, Any], config: Any, pool: Any) -> None:

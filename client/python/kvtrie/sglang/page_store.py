@@ -32,6 +32,7 @@ class PageStore:
         self._pages = _native.Pages(self._client, layers, [0] * len(layers), 1)
         self._lossy = LossyKeys()
         self._salt = ""
+        self._has_other_weights_than_profile = False
         forward_log(self._client)
 
     def count(self, prefix: Sequence[str], keys: Sequence[str]) -> int:
@@ -46,7 +47,8 @@ class PageStore:
 
     def save(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> int:
         chain, settings = [*prefix, *keys], self._settings
-        provenance = _native.Provenance(settings.quality, self._lossy.reach(chain) * self._page_tokens)
+        exact_pages = len(chain) if self._has_other_weights_than_profile else self._lossy.reach(chain)
+        provenance = _native.Provenance(settings.quality, exact_pages * self._page_tokens)
         table = self._table(prefix, keys, slots)
         call = self._client.put(
             self._prompt(chain), self._pages, table, provenance, settings.timeout, ttl=settings.ttl or 0
@@ -56,6 +58,11 @@ class PageStore:
     def part_with_others(self) -> None:
         """From now on, finds only what it stores itself."""
         self._salt = secrets.token_hex()
+
+    def take_up_new_weights(self) -> None:
+        """Nothing says which other servers have the same."""
+        self._has_other_weights_than_profile = self._settings.is_predictive
+        self.part_with_others()
 
     def _prompt(self, chain: Sequence[str]) -> _native.Prompt:
         size = self._page_tokens

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+import psutil
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.fields.model import Model
@@ -16,6 +17,7 @@ from kvtrie.engine.settings import Settings
 from kvtrie.sglang.host_pool import view_pool
 from kvtrie.sglang.identity import Launch, kv_dtype, model_facts
 from kvtrie.sglang.page_store import PageStore
+from kvtrie.sglang.updates import updates
 
 
 class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
@@ -28,7 +30,8 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         _check_interface(given)
         self._config = config
         self._settings = Settings.parse(given["kvtrie"])
-        self._weights = _served_weights()
+        self._updates = updates()
+        self._weights = self._updates.weights
         self._store: PageStore | None = None
         self._contained = Containment("a call from SGLang misses")
 
@@ -84,12 +87,19 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
     def _serve(self, call: Callable[..., int], keys: list[str], extra_info: Any, *slots: torch.Tensor) -> int:
         served = 0
         with self._contained:
-            if _served_weights() != self._weights:
-                raise ValueError("the weights were updated, so kvtrie is off until the server restarts")
             if keys and (store := self._store):
+                self._follow_weights(store)
                 # SGLang passes None for an empty prefix.
                 served = call(store, (extra_info and extra_info.prefix_keys) or [], keys, *slots)
         return served
+
+    def _follow_weights(self, store: PageStore) -> None:
+        if (weights := self._updates.weights) == self._weights:
+            return
+        if weights != self._updates.at_last_flush:
+            raise ValueError("the weights were updated, and SGLang may hold KV of the old ones until /flush_cache")
+        store.take_up_new_weights()
+        self._weights = weights
 
 
 def _check_interface(given: dict[str, Any]) -> None:
@@ -106,8 +116,8 @@ def _check_interface(given: dict[str, Any]) -> None:
         )
 
 
-def _served_weights() -> tuple[str, str]:
-    return runtime_context.get_model().model_path, runtime_context.get_serving().weight_version
+def _process_start() -> int:
+    return int(psutil.Process().create_time() * 1e9)
 
 
 def _launch() -> Launch:
@@ -119,4 +129,4 @@ def _launch() -> Launch:
         "dllm_algorithm_config": diffusion.dllm_algorithm_config,
     }
     adapters = {adapter.lora_name: adapter.lora_path for adapter in runtime_context.get_lora().lora_paths or ()}
-    return Launch(version("sglang"), options, adapters)
+    return Launch(version("sglang"), options, adapters, _process_start())

@@ -39,6 +39,7 @@ class Blueprint:
     tensor_width: int
     shares_engine: bool  # With other connectors.
     adapter_settings: str = ""  # What decides, beside an adapter's files, how it changes the KV.
+    media_settings: str = ""  # Likewise for an image, beside its contents.
 
     @property
     def workers(self) -> int:

@@ -28,6 +28,10 @@ _WINDOWS = {
 }
 _RECURRENT = ("MambaSpec", "MambaManager")
 
+# Their rows depend on earlier tokens alone. A subclass may be anything, as PrefillPrefixLMAttention is.
+_LATENT_MODULES = ("MLAAttention", "MultiHeadLatentAttention")
+_CAUSAL_MODULES = ("Attention", "ChunkedLocalAttention", *_LATENT_MODULES)
+
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
@@ -56,8 +60,9 @@ class Caches:
     state_layout: str = ""
 
 
-def read_caches(config: Any, cache_config: Any, tensors: dict[str, torch.Tensor]) -> Caches:
+def read_caches(config: Any, cache_config: Any, tensors: dict[str, torch.Tensor], model: torch.nn.Module) -> Caches:
     """Takes a VllmConfig, the worker's KVCacheConfig, and what `register_kv_caches` is given."""
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
     caches = Caches()
     modules = config.compilation_config.static_forward_context
     for index, group in enumerate(cache_config.kv_cache_groups):
@@ -68,7 +73,8 @@ def read_caches(config: Any, cache_config: Any, tensors: dict[str, torch.Tensor]
                 caches.state_layout += f"{name} {spec!r} "
             elif not getattr(modules[name], "kv_sharing_target_layer_name", None):
                 is_local = bool(caches.groups[index].window or getattr(modules[name], "sliding_window", None))
-                caches.rows.append(_rows_of(config, name, index, is_local, spec, tensors[name]))
+                parent = parents.get(modules[name])
+                caches.rows.append(_rows_of(config, name, index, is_local, spec, tensors[name], parent))
     caches.rows.sort(key=lambda rows: rows.summary.order)
     if len({(rows.keys.shape[0], rows.keys.shape[2]) for rows in caches.rows}) > 1:
         raise UnsupportedError("layers whose pages differ in size", "try --disable-hybrid-kv-cache-manager")
@@ -100,9 +106,12 @@ def _group_of(group: Any) -> Group:
     return Group(block_tokens, getattr(policy, _WINDOWS[kind]) if kind in _WINDOWS else 0, kind in _RECURRENT)
 
 
-def _rows_of(config: Any, name: str, group: int, is_local: bool, spec: Any, tensor: torch.Tensor) -> Rows:
+def _rows_of(config: Any, name: str, group: int, is_local: bool, spec: Any, tensor: torch.Tensor, parent: Any) -> Rows:
     module = config.compilation_config.static_forward_context[name]
-    if getattr(spec, "non_causal", False) or getattr(module, "attn_type", "decoder") != "decoder":
+    if (kind := type(module).__name__) not in _CAUSAL_MODULES:
+        raise UnsupportedError(f"the layer {name}", f"it does not know a {kind} to be causal")
+    latent = module.kv_lora_rank if kind in _LATENT_MODULES else 0
+    if not latent and module.attn_type != "decoder":
         raise UnsupportedError(f"the layer {name}", "its attention is not causal")
     if spec.kv_quant_mode.name == "FP8_PER_TENSOR" and config.cache_config.cache_dtype in _FLOAT8:
         tensor = tensor.view(_FLOAT8[config.cache_config.cache_dtype])
@@ -110,15 +119,11 @@ def _rows_of(config: Any, name: str, group: int, is_local: bool, spec: Any, tens
         raise UnsupportedError(
             f"the KV cache dtype {config.cache_config.cache_dtype} in {name}", "it knows plain floats and plain fp8"
         )
-    latent = getattr(module, "kv_lora_rank", 0)
     key_dim, value_dim = (latent, spec.head_size - latent) if latent else (spec.head_size, spec.head_size_v)
     if tensor.dim() != 4 or tensor.shape[1::2] != (spec.num_kv_heads, key_dim + value_dim):
         raise UnsupportedError(f"the layer {name}", f"its pages have the unknown shape {list(tensor.shape)}")
 
-    width = config.parallel_config.tensor_parallel_size
-    heads = 1 if latent else spec.num_kv_heads * width
-    if spec.num_kv_heads == 1:
-        heads = min(heads, config.model_config.get_total_num_kv_heads())
+    heads = 1 if latent else _heads_of(parent, spec.num_kv_heads, config.parallel_config.tensor_parallel_size)
     summary = Summary(
         Layer(name, group, heads, key_dim, value_dim),
         (is_local, *map(int, re.findall(r"\d+", name))),
@@ -126,6 +131,15 @@ def _rows_of(config: Any, name: str, group: int, is_local: bool, spec: Any, tens
         (module._k_scale_float, module._v_scale_float) if tensor.element_size() == 1 else (1.0, 1.0),
     )
     return Rows(summary, *_split(module, tensor, key_dim))
+
+
+def _heads_of(parent: Any, own: int, width: int) -> int:
+    """Of the whole layer. Ranks that have one head each are taken for copies only on the layer's own word."""
+    if own == 1:
+        for owner in (getattr(parent, "qkv_proj", None), parent):
+            if isinstance(heads := getattr(owner, "total_num_kv_heads", None), int) and width % heads == 0:
+                return heads
+    return own * width
 
 
 def _split(module: Any, pages: torch.Tensor, key_dim: int) -> tuple[torch.Tensor, torch.Tensor]:

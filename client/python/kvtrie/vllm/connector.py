@@ -1,10 +1,14 @@
 """vLLM's connector interface, passed on to the scheduler's side or a worker's."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-import vllm
+from vllm import envs
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -13,14 +17,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvtrie.vllm import register
+from kvtrie.engine.containment import Containment
+from kvtrie.vllm import register, releases
 from kvtrie.vllm.events import stored_event
+from kvtrie.vllm.identity import Engine
 from kvtrie.vllm.messages import Report, Step
 from kvtrie.vllm.scheduler import SchedulerSide
-from kvtrie.vllm.settings import ConnectorSettings, Wishes
+from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.start import Place, start_worker
 from kvtrie.vllm.stats import Metrics, Stats
-from kvtrie.vllm.support import check_engine, check_policy
+from kvtrie.vllm.support import check_engine, check_neighbours
+from kvtrie.vllm.weights import calling_worker
 from kvtrie.vllm.worker import Arrivals, WorkerSide
 
 register()
@@ -34,12 +41,29 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = ConnectorSettings.parse(self._kv_transfer_config.kv_connector_extra_config)
         if self._settings.mode != "off":
-            check_engine(vllm_config, self._settings)
+            with self._starting():
+                check_engine(vllm_config, self._settings)
         # The default fails a request whose load fails. The scheduler reads it after it has made its connector.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self._worker: WorkerSide | None = None
         self._arrivals = Arrivals()
         self._events: list[Any] = []
+        self._reporting = Containment("kvtrie has lost a metric or an event")
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """In an untested release a refusal may be a misreading, so vLLM starts all the same."""
+        try:
+            yield
+        except Exception as error:
+            if releases.is_tested():
+                raise
+            logging.getLogger("vllm.kvtrie").warning("%s", releases.describe_refusal(error))
+            self._settings = replace(self._settings, mode="off")
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -63,8 +87,10 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        counts = None if self._kv_cache_manager is None else self._scheduler.take_counts()
-        return Stats(counts) if counts else None
+        with self._reporting:
+            if self._kv_cache_manager is not None and (counts := self._scheduler.take_counts()):
+                return Stats(counts)
+        return None
 
     def shutdown(self) -> None:
         if self._worker is not None:
@@ -76,14 +102,15 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         hidden_size = self._vllm_config.model_config.get_hidden_size()
-        self._scheduler = SchedulerSide(self._settings, hidden_size, kv_cache_manager, self._publish)
+        new_arguments = releases.new_request_arguments()
+        self._scheduler = SchedulerSide(self._settings, hidden_size, kv_cache_manager, self._publish, new_arguments)
         super().bind_kv_cache_manager(kv_cache_manager)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._settings.loads and Wishes.parse(request.kv_transfer_params).awaited_tokens > 0
+        return self._scheduler.awaits_hand_off(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
@@ -96,8 +123,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.hear(connector_output.kv_connector_worker_meta)
+        self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """A save holds the blocks that it needs by itself, so vLLM may free the request's."""
@@ -108,40 +134,43 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work
 
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks
+
     def take_events(self) -> list[Any]:
         events, self._events = self._events, []
         return events
 
     def reset_cache(self) -> bool:
-        self._scheduler.stop_using()
+        """The cluster keeps its KV, which is keyed by the weights that made it."""
         return True
 
     def _publish(self, request: Any, begin: int, end: int) -> None:
         pool = self._kv_cache_manager.block_pool
-        if pool.enable_kv_cache_events and (event := stored_event(request, begin, end, pool.hash_block_size)):
-            self._events.append(event)
+        with self._reporting:
+            if pool.enable_kv_cache_events and (event := stored_event(request, begin, end, pool.hash_block_size)):
+                self._events.append(event)
 
     # In a worker. With the mode off, there is none.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        if self._settings.mode == "off":
-            return
-        outermost = get_kv_transfer_group()
-        check_policy(outermost._kv_transfer_config)
-        stages, ranks = get_pp_group(), get_tp_group()
+        if self._settings.mode != "off":
+            with self._starting():
+                self._worker = start_worker(
+                    self._settings, self._vllm_config, self._kv_cache_config, kv_caches, self._find_place()
+                )
+
+    def _find_place(self) -> Place:
+        outermost, stages, ranks = get_kv_transfer_group(), get_pp_group(), get_tp_group()
+        if outermost is not self:
+            check_neighbours(outermost._kv_transfer_config, self._settings)
 
         def gather_stages(own: Any) -> list[Any]:
             return [stages.broadcast_object(own, stage) for stage in range(stages.world_size)]
 
-        place = Place(
-            stages.rank_in_group,
-            ranks.rank_in_group,
-            gather_stages,
-            ranks.broadcast_object,
-            vllm.__version__,
-            shares_engine=outermost is not self,
-        )
-        self._worker = start_worker(self._settings, self._vllm_config, self._kv_cache_config, kv_caches, place)
+        engine = Engine(releases.version(), releases.is_tested(), envs.VLLM_BATCH_INVARIANT, outermost is not self)
+        rank = ranks.rank_in_group
+        return Place(stages.rank_in_group, rank, gather_stages, ranks.broadcast_object, calling_worker(), engine)
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -179,5 +208,5 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._arrivals.failed_blocks
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return None if self._worker is None else self._worker.report()
+    def build_connector_worker_meta(self) -> Report:
+        return Report(is_off=True) if self._worker is None else self._worker.report()

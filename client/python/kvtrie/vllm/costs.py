@@ -43,10 +43,11 @@ class Costs:
         if ranges:
             self._steps[number] = self._clock(), sum(self._work_of(*tokens) for tokens in ranges) if is_prefill else 0
 
-    def step_ended(self, number: int) -> None:
+    def step_ended(self, reported: int) -> None:
+        """Steps end in order. `reported` is the last that a worker has begun, which may be a later one."""
         now = self._clock()
-        if number in self._steps:
-            began, work = self._steps.pop(number)
+        if (oldest := next(iter(self._steps), None)) is not None and oldest <= reported:
+            began, work = self._steps.pop(oldest)
             # A step may be scheduled while the one before it runs.
             self._latest_steps.append(now - max(began, self._last_step_ended))
             if work:

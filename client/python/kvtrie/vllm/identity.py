@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from kvtrie.checkpoint import IGNORED_SETTINGS, files_digest, weight_files
+from kvtrie.checkpoint import IGNORED_SETTINGS, check_unchanged, files_digest, has_changed, weight_files
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
 from kvtrie.vllm.blueprint import Blueprint, Group
@@ -26,13 +28,23 @@ _LORA_OPTIONS = (
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
 
 
+@dataclass(frozen=True)
+class Engine:
+    """What a VllmConfig does not say."""
+
+    version: str
+    is_tested: bool = True
+    is_batch_invariant: bool = False
+    has_other_connectors: bool = False
+
+
 def draw_blueprint(
     config: Any,
     settings: Settings,
     groups: Sequence[Group],
     summaries: Sequence[Summary],
     state_shares: Sequence[str],
-    shares_engine: bool,
+    engine: Engine,
 ) -> Blueprint:
     """`summaries` has the layers of all pipeline stages."""
     summaries = sorted(summaries, key=lambda summary: summary.order)
@@ -42,29 +54,78 @@ def draw_blueprint(
     scales = [summary.scales for summary in summaries]
     if settings.is_predictive and set(scales) - {(1.0, 1.0)}:
         raise UnsupportedError("scaled fp8 KV by the codec predictive", "use the quality exact, or the codec turbo")
-    name = str(config.model_config.served_model_name)
-    model = ModelFacts(name, _checkpoint(config, settings), _describe(config.model_config, scales))
-    layers = tuple(summary.layer for summary in summaries)
-    width = config.parallel_config.tensor_parallel_size
-    lora = json.dumps([getattr(config.lora_config, name, None) for name in _LORA_OPTIONS], default=str)
-    return Blueprint(model, dtypes.pop(), tuple(groups), layers, tuple(state_shares), width, shares_engine, lora)
+    model, media_settings = describe_model(config, settings.weights_id, engine, scales)
+    return Blueprint(
+        model,
+        dtypes.pop(),
+        tuple(groups),
+        tuple(summary.layer for summary in summaries),
+        tuple(state_shares),
+        config.parallel_config.tensor_parallel_size,
+        engine.has_other_connectors,
+        describe_adapters(config),
+        media_settings,
+    )
 
 
-def _checkpoint(config: Any, settings: Settings) -> str:
-    model, loader = config.model_config, config.load_config
+def describe_model(
+    config: Any, weights_id: str | None, engine: Engine, scales: list[tuple[float, float]]
+) -> tuple[ModelFacts, str]:
+    """Also gives what decides an image's KV, beside its contents."""
+    model = config.model_config
     revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-    files = weight_files(model.model_weights or model.model, revision, loader.download_dir)
-    if files and loader.load_format in _PLAIN_LOADERS:
-        return files_digest(files)
-    if not settings.weights_id:
+    files = weight_files(model.model_weights or model.model, revision, config.load_config.download_dir)
+    folder = files[0].parent if files else Path(model.model)
+    checkpoint, settings = _checkpoint(config, weights_id, files), _describe(model, scales, engine, folder)
+    return ModelFacts(str(model.served_model_name), checkpoint, settings), _describe_media(model, folder)
+
+
+def describe_adapters(config: Any) -> str:
+    return json.dumps([getattr(config.lora_config, name, None) for name in _LORA_OPTIONS], default=str)
+
+
+def reloaded_checkpoint(config: Any, began: int) -> str | None:
+    """Names the files that a `reload_weights` has just read, unless they may be others by now."""
+    model, loader = config.model_config, config.load_config
+    files = weight_files(model.model_weights or model.model, model.revision, loader.download_dir)
+    if not files or loader.load_format not in _PLAIN_LOADERS:
+        return None
+    digest = files_digest(files)
+    return None if any(has_changed(file, began) for file in files) else digest
+
+
+def _checkpoint(config: Any, weights_id: str | None, files: list[Path]) -> str:
+    if not files or config.load_config.load_format not in _PLAIN_LOADERS:
+        if weights_id:
+            return "unread"
         raise UnsupportedError(
-            f"{model.model}, loaded by {loader.load_format}",
+            f"{config.model_config.model}, loaded by {config.load_config.load_format}",
             "it names weights by their safetensors files, so give these a weights_id that no others have",
         )
-    return "unread"
+    digest = files_digest(files)
+    check_unchanged(files, int(config.instance_id))  # That is when vLLM made its configuration.
+    return digest
 
 
-def _describe(model: Any, scales: list[tuple[float, float]]) -> str:
+def _describe_media(model: Any, folder: Path) -> str:
+    if (media := model.multimodal_config) is None:
+        return ""
+    files = [*folder.glob("*processor*config.json"), *(folder.glob("*.py") if model.trust_remote_code else ())]
+    if media.mm_encoder_fp8_scale_path:
+        files.append(Path(media.mm_encoder_fp8_scale_path))
+    return f"{files_digest(files)} {media.mm_encoder_attn_dtype} "
+
+
+def _is_usual(architecture: str, model_type: str) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return any(table.get(model_type) == architecture for table in tables)
+
+
+def _describe(model: Any, scales: list[tuple[float, float]], engine: Engine, folder: Path) -> str:
+    """A fact that most servers agree on is left out where it has its usual value."""
+
     def kept(values: Any) -> Any:
         if not isinstance(values, dict):
             return values
@@ -79,4 +140,12 @@ def _describe(model: Any, scales: list[tuple[float, float]]) -> str:
     # vLLM fixes the frequencies of these schemes by the longest sequence that it serves.
     if any(f'"{scheme}"' in json.dumps(facts["config"], default=str) for scheme in ("dynamic", "longrope")):
         facts["max_model_len"] = model.max_model_len
+    if facts["in_transformers"] and model.trust_remote_code:
+        facts["code"] = files_digest(folder.glob("*.py"))
+    if not facts["in_transformers"] and not _is_usual(model.architecture, model.hf_config.model_type):
+        facts["architecture"] = model.architecture
+    if engine.is_batch_invariant:
+        facts["batch_invariant"] = True
+    if not engine.is_tested:
+        facts["release"] = engine.version
     return json.dumps(facts, sort_keys=True, default=str)

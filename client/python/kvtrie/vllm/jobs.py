@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from kvtrie import _native
 from kvtrie.vllm.messages import Result
@@ -26,10 +26,9 @@ class Jobs:
         self._open[job] = on_end, []
         return job
 
-    def hear(self, results: Iterable[Result]) -> None:
-        for result in results:
-            on_end, heard = self._open[result.job]
-            heard.append(heard[-1].joined(result) if heard else result)
-            if len(heard) == self._workers:
-                del self._open[result.job]
-                on_end(heard[-1])
+    def hear(self, result: Result) -> None:
+        on_end, heard = self._open[result.job]
+        heard.append(heard[-1].joined(result) if heard else result)
+        if len(heard) == self._workers:
+            del self._open[result.job]
+            on_end(heard[-1])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Lineage(NamedTuple):
     decoded_tokens: int = 0  # The leading tokens that came out of a lossy read, and must not be coded again.
-    is_foreign: bool = False  # Another connector loaded it, or what it was computed on. Its quality is unknown.
+    is_foreign: bool = False  # It, or what it was computed on, is from another connector or of earlier weights.
 
 
 class Lineages:

@@ -32,9 +32,20 @@ class Loads:
     def __len__(self) -> int:
         return len(self._under_way)
 
+    def promised_tokens(self, tracked: Tracked) -> int:
+        """Some routers tell a decode server only that there was a prefill, and not what that replied."""
+        wishes, blueprint = tracked.wishes, self._blueprint
+        if not self._settings.loads:
+            return 0
+        if wishes.awaited_tokens is not None or not wishes.is_decode or blueprint.shares_engine:
+            return min(wishes.awaited_tokens or 0, wishes.most_loaded)
+        tokens: int = tracked.request.num_prompt_tokens - 1
+        unit = max((blueprint.groups[index].block_tokens for index in blueprint.recurrent_groups), default=1)
+        return tokens - tokens % unit if tokens <= wishes.most_loaded else 0
+
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
-        begin, last = tracked.local_tokens, tracked.request.num_tokens - 1
+        begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.wishes.most_loaded)
         insists = _insists(tracked)
         if not self._settings.loads or not tracked.wishes.loads or tracked.has_tried:
             return 0
@@ -46,8 +57,10 @@ class Loads:
             patience = 3 * ANNOUNCEMENT_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
             return None if time.monotonic() - tracked.asked_at < patience else 0
         end = tracked.lookup.result().tokens
-        if end > last:  # Another connector has shortened the prompt since the lookup.
+        if end > last:  # The request asks for less, or another connector has shortened its prompt.
             end = 0 if self._blueprint.recurrent_groups else last - last % _native.LINK_TOKENS
+        if self._blueprint.shares_engine and tracked.wishes.is_decode and end < tracked.request.num_tokens - 1:
+            return 0  # vLLM takes the first connector's hit, and another has the whole prompt.
         if end > begin and not insists:
             unit = None if self._blueprint.recurrent_groups else _native.LINK_TOKENS
             backlog = sum(self._under_way.values())
@@ -66,7 +79,7 @@ class Loads:
             ]
             for group, own in zip(self._blueprint.groups, blocks.blocks, strict=True)
         )
-        backlog, awaits = sum(self._under_way.values()), tracked.wishes.awaited_tokens > 0
+        backlog, awaits = sum(self._under_way.values()), tracked.promised_tokens > 0
 
         def on_end(result: Result) -> None:
             del self._under_way[result.job]
@@ -86,11 +99,12 @@ class Loads:
             self._counts.update(loads=1, loaded_tokens=arrived, loaded_bytes=result.bytes)
             self._counts["load_microseconds"] += round(result.seconds * 1e6)
 
+        prompt = tracked.prompt(end)
+        seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end)
         job = self._jobs.begin(on_end)
         self._under_way[job] = tokens
         tracked.has_tried = True
-        seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end)
-        self._ordered.append(Load(job, tracked.request.request_id, tracked.prompt(end), tables, seconds, awaits))
+        self._ordered.append(Load(job, tracked.request.request_id, prompt, tables, seconds, awaits))
 
     def take(self) -> list[Load]:
         ordered, self._ordered = self._ordered, []
@@ -105,4 +119,4 @@ class Loads:
 
 def _insists(tracked: Tracked) -> bool:
     """A decode server is spared prefills for the sake of its other requests, so a hand-off is always loaded."""
-    return tracked.wishes.measures or tracked.wishes.awaited_tokens > 0
+    return tracked.wishes.measures or tracked.promised_tokens > 0

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from kvtrie import _native
 from kvtrie.engine.connection import forward_log
+from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
-from kvtrie.vllm.adapters import Adapters
+from kvtrie.vllm.adapters import adapter_digest
 from kvtrie.vllm.blueprint import Blueprint
-from kvtrie.vllm.messages import Prompt
+from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Found, Tracked
 
@@ -29,34 +30,36 @@ class Lookups:
         self._states = blueprint.connect_states(reader, share) if share else None
         self.counters = CounterTap((self._rows, self._states))
         self._timeout = settings.timeout
-        self._adapters = Adapters(blueprint.adapter_settings)
+        self._adapter_settings = blueprint.adapter_settings
+        self._guard = Containment("kvtrie leaves a request out")
         self._threads = ThreadPoolExecutor(_native.MAX_CALLS, "kvtrie-lookup")
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""
-        return self._threads.submit(self._find, tracked, tracked.prompt(tracked.request.num_tokens - 1))
+        wishes = tracked.wishes
+        length = min(tracked.request.num_tokens - 1, max(wishes.most_loaded, wishes.most_stored))
+        return self._threads.submit(self._find, tracked, tracked.prompt(length))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
     def _find(self, tracked: Tracked, prompt: Prompt) -> Found:
-        if tracked.request.lora_request is not None:
-            tracked.adapter = self._adapters.digest(tracked.request.lora_request)
-        if tracked.adapter is None:
-            return Found()
-        prompt = replace(prompt, adapter=tracked.adapter)
-        promised = min(tracked.wishes.awaited_tokens, len(prompt.tokens))
-        give_up = time.monotonic() + ANNOUNCEMENT_SECONDS
-        try:
+        with self._guard:
+            if (lora := tracked.request.lora_request) is not None and tracked.adapter is None:
+                if (files := adapter_digest(lora)) is None:
+                    raise ValueError(f"it cannot read the files of the adapter {lora.lora_name!r}")
+                tracked.adapter = Adapter(lora.lora_int_id, files, f"{self._adapter_settings} {lora.is_3d_lora_weight}")
+            tracked.is_keyed = True
+            prompt = replace(prompt, adapter=tracked.adapter)
+            promised = min(tracked.promised_tokens, len(prompt.tokens))
+            give_up = time.monotonic() + ANNOUNCEMENT_SECONDS
             while True:
                 found, is_sure = self._ask(prompt, wait=promised > 0)
                 if found.tokens >= promised or not is_sure or time.monotonic() > give_up:
                     return found
                 time.sleep(_RETRY_SECONDS)
-        except ValueError as error:
-            logger.warning("kvtrie leaves a request out: %s", error)
-            tracked.adapter = None
-            return Found()
+        tracked.is_keyed = False
+        return Found()
 
     def _ask(self, prompt: Prompt, wait: bool) -> tuple[Found, bool]:
         """Also says whether the cluster answered."""

@@ -12,17 +12,35 @@ Tables = tuple[list[int], ...]
 
 
 @dataclass(frozen=True)
+class Adapter:
+    number: int  # vLLM keeps an adapter's weights under this.
+    files: str
+    settings: str
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The base weights, as the scheduler knows them."""
+
+    updates: int = 0
+    version: str = ""  # Empty for those of the start.
+
+
+@dataclass(frozen=True)
 class Prompt:
     tokens: "array[int]"
     salt: str
     media: list[tuple[int, int, bytes]]
-    adapter: str = ""
+    adapter: Adapter | None = None
+    weights: Weights = Weights()
 
     def first(self, count: int) -> Self:
         return replace(self, tokens=self.tokens[:count])
 
     def native(self) -> _native.Prompt:
-        return _native.Prompt(self.tokens, self.salt, self.media, self.adapter)  # type: ignore[arg-type]
+        adapter = f"{self.adapter.files} {self.adapter.settings}" if self.adapter else ""
+        changes = f"{self.weights.version}/{adapter}" if self.weights.version else adapter
+        return _native.Prompt(self.tokens, self.salt, self.media, changes)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -59,6 +77,10 @@ class Step:
     saves: list[Save] = field(default_factory=list)
     state_saves: list[StateSave] = field(default_factory=list)
     has_team_work: bool = False  # Of this step or an earlier one. All ranks then meet, which stalls them.
+    weights: Weights = Weights()
+    heard: int = 0  # The last step on which every worker has reported.
+    checks_weights: bool = False
+    unordered_loads: list[str] = field(default_factory=list)  # Requests for which vLLM waits, but that have no job.
 
 
 @dataclass(frozen=True)
@@ -78,11 +100,20 @@ class Result:
 
 @dataclass
 class Report:
-    step: int
-    results: list[Result]
+    steps: dict[int, int] = field(default_factory=dict)  # The last that each worker has begun.
+    results: list[Result] = field(default_factory=list)
     blueprint: Blueprint | None = None  # In each worker's first.
     rises: tuple[dict[str, float], ...] = ()  # Of the clients' counters.
+    versions: dict[int, str] = field(default_factory=dict)  # Of the workers whose weights or adapters have changed.
+    is_off: bool = False
 
     def aggregate(self, other: "Report") -> "Report":
-        blueprint = self.blueprint or other.blueprint
-        return Report(self.step, self.results + other.results, blueprint, self.rises + other.rises)
+        """`other` is of other workers, or later."""
+        return Report(
+            self.steps | other.steps,
+            self.results + other.results,
+            self.blueprint or other.blueprint,
+            self.rises + other.rises,
+            self.versions | other.versions,
+            self.is_off or other.is_off,
+        )

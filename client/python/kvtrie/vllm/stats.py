@@ -8,6 +8,10 @@ from typing import Any, Self
 import prometheus_client
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from kvtrie.engine.containment import Containment
+
+_guard = Containment("kvtrie has lost a metric")
+
 _COUNTERS = {
     "asked_tokens": "Prompt tokens beyond vLLM's own hit, of requests that were looked up.",
     "found_tokens": "Those that the cluster had.",
@@ -52,7 +56,11 @@ class Metrics(KVConnectorPromMetrics):  # type: ignore[misc]
             self._series[name] = {engine: counter.labels(*labels) for engine, labels in engines.items()}
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
-        for name, count in transfer_stats_data.items():
+        with _guard:
+            self._add(transfer_stats_data, engine_idx)
+
+    def _add(self, rises: dict[str, float], engine_idx: int) -> None:
+        for name, count in rises.items():
             if name not in self._series:
                 own = dict(re.findall(r'(\w+)="(\w+)"', name))
                 counter = _client_counter(self._make_counter, name.partition("{")[0], (*self._label_names, *own))

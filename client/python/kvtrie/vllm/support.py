@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from kvtrie.vllm.releases import assigned_names
 from kvtrie.vllm.settings import ConnectorSettings
 
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+_PLAIN_SCHEDULERS = ("vllm.v1.core.sched.scheduler.Scheduler", "vllm.v1.core.sched.async_scheduler.AsyncScheduler")
 
 
 class UnsupportedError(ValueError):
@@ -17,9 +19,8 @@ class UnsupportedError(ValueError):
 
 def check_engine(config: Any, settings: ConnectorSettings) -> None:
     """`config` is a VllmConfig."""
-    model, parallel, speculative = config.model_config, config.parallel_config, config.speculative_config
-    if model.runner_type != "generate":
-        raise UnsupportedError(f"a {model.runner_type} model", "its KV may depend on the tokens that follow")
+    parallel, speculative = config.parallel_config, config.speculative_config
+    check_model(config)
     if speculative is not None and speculative.method not in _DRAFTS_WITHOUT_KV:
         raise UnsupportedError(
             f"speculative decoding by {speculative.method}", "the draft's KV is not stored; ngram and suffix work"
@@ -30,8 +31,6 @@ def check_engine(config: Any, settings: ConnectorSettings) -> None:
         raise UnsupportedError("the executor external_launcher", "its ranks' schedulers would see different hits")
     if parallel.enable_fault_tolerance:
         raise UnsupportedError("--enable-fault-tolerance", "a step may turn out to have failed after its KV was stored")
-    if config.weight_transfer_config is not None or model.enable_sleep_mode:
-        raise UnsupportedError("weight transfer or sleep mode", "it could not tell when the weights change")
     only_reads = settings.mode == "read_only" or config.kv_transfer_config.kv_role == "kv_consumer"
     if not settings.stores and not (only_reads and settings.loads):
         raise UnsupportedError(
@@ -40,10 +39,34 @@ def check_engine(config: Any, settings: ConnectorSettings) -> None:
         )
 
 
-def check_policy(outermost: Any) -> None:
-    """`outermost` is the KVTransferConfig that vLLM itself reads."""
+def check_neighbours(outermost: Any, settings: ConnectorSettings) -> None:
+    """Beside other connectors. `outermost` is the KVTransferConfig that vLLM itself reads."""
     if outermost.kv_load_failure_policy != "recompute":
         raise UnsupportedError(
             f"inside a {outermost.kv_connector} that fails a request when a load fails",
             'give that "kv_load_failure_policy": "recompute"',
         )
+    if settings.loads_lossy_kv and not settings.share_lossy_kv:
+        raise UnsupportedError(
+            f"the quality {settings.quality} inside a {outermost.kv_connector}",
+            "another connector would take lossy KV for exact. Set share_lossy_kv if that is acceptable",
+        )
+
+
+def check_model(config: Any) -> None:
+    """Its KV must follow from the tokens before it, and from weights that can be named."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    model, scheduler = config.model_config, config.scheduler_config.scheduler_cls
+    if model.runner_type != "generate":
+        raise UnsupportedError(f"a {model.runner_type} model", "its KV may depend on the tokens that follow")
+    if config.weight_transfer_config is not None or model.enable_sleep_mode:
+        raise UnsupportedError("weight transfer or sleep mode", "it could not tell when the weights change")
+    if model.is_diffusion or model.is_encoder_decoder or config.attention_config.use_non_causal:
+        raise UnsupportedError(model.architecture, "its attention is not causal")
+    if isinstance(scheduler, str) and scheduler.startswith("vllm.") and scheduler not in _PLAIN_SCHEDULERS:
+        raise UnsupportedError(model.architecture, f"{scheduler} limits its hits in ways of its own")
+    # A user's --no-enable-prefix-caching is harmless, but not that of the model's own hook.
+    hook = MODELS_CONFIG_MAP.get(model.architecture)
+    if hook and not config.cache_config.enable_prefix_caching and "enable_prefix_caching" in assigned_names(hook):
+        raise UnsupportedError(model.architecture, "vLLM turns prefix caching off for it, as for non-causal attention")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvtrie.vllm.lineage import Lineage
-from kvtrie.vllm.messages import Prompt
-from kvtrie.vllm.settings import Wishes
+from kvtrie.vllm.messages import Adapter, Prompt, Weights
+from kvtrie.vllm.wishes import Wishes
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,11 @@ class Tracked:
     request: Any
     wishes: Wishes
     salt: str
-    adapter: str | None  # Empty for the base model. None while it is not known: nothing is stored or loaded then.
+    media_settings: str = ""
+    weights: Weights = field(default_factory=Weights)
+    adapter: Adapter | None = None
+    is_keyed: bool = False  # Its adapter is known, if it has one. Nothing is stored before that.
+    promised_tokens: int = 0  # By a prefill server.
 
     lookup: Future[Found] | None = None
     asked_at: float | None = None
@@ -39,16 +43,23 @@ class Tracked:
     sent_state: int = 0
     is_saving: bool = False
 
+    _tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    _prompt_tokens: int = 0
+
     def prompt(self, length: int) -> Prompt:
+        request = self.request
+        if self._prompt_tokens != request.num_prompt_tokens:  # Another connector may shorten a prompt.
+            self._prompt_tokens, self._tokens = request.num_prompt_tokens, array("I")
+        self._tokens.extend(request.all_token_ids[len(self._tokens) : length])
         media = [
-            (place.offset, place.offset + place.length, hashlib.sha256(_utf8(feature.identifier)).digest())
-            for feature in self.request.mm_features
+            (place.offset, place.offset + place.length, _digest(self.media_settings + feature.identifier))
+            for feature in request.mm_features
             if (place := feature.mm_position).length > 0
         ]
-        # JSON may hold half of a surrogate pair, which the native client's strings cannot.
-        salt = hashlib.sha256(_utf8(self.salt)).hexdigest() if self.salt else ""
-        return Prompt(array("I", self.request.all_token_ids[:length]), salt, sorted(media), self.adapter or "")
+        salt = _digest(self.salt).hex() if self.salt else ""
+        return Prompt(self._tokens[:length], salt, sorted(media), self.adapter, self.weights)
 
 
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
+def _digest(text: str) -> bytes:
+    # JSON may hold half of a surrogate pair.
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()

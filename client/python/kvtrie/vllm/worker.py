@@ -1,17 +1,20 @@
 """The connector's half in each of vLLM's workers: carries out the transfers beside the model's steps."""
 
-import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from kvtrie import _native
+from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
 from kvtrie.vllm.blueprint import Blueprint
-from kvtrie.vllm.messages import Load, Report, Result, Step
+from kvtrie.vllm.messages import Load, Prompt, Report, Result, Save, StateSave, Step
 from kvtrie.vllm.pages import RowPages, StatePages
+from kvtrie.vllm.weights import WeightWatch
 
-logger = logging.getLogger("vllm.kvtrie")
+_Order = TypeVar("_Order", Load, Save, StateSave)
 
 # For each call its outcome, or None if it was refused. And the seconds that they took.
 _Ending = tuple[list[_native.Outcome | None], float]
@@ -27,66 +30,74 @@ class Arrivals:
 
 
 class WorkerSide:
-    def __init__(self, blueprint: Blueprint, rows: RowPages | None, states: StatePages | None) -> None:
-        self._blueprint, self._rows, self._states = blueprint, rows, states
+    """No call raises: a transfer that fails falls short."""
+
+    def __init__(
+        self, number: int, blueprint: Blueprint, rows: RowPages | None, states: StatePages | None, watch: WeightWatch
+    ) -> None:
+        self._number, self._blueprint, self._rows, self._states, self._weights = number, blueprint, rows, states, watch
         self._is_introduced = False
         self._has_team = rows is not None and rows.needs_team
+        self._guard = Containment("a transfer of kvtrie's has failed")
         self._waiters = ThreadPoolExecutor(4 * _native.MAX_CALLS, "kvtrie-transfer")
         self._step = Step()
         self._filling: list[_native.Call] = []  # The hand-offs whose layers this step computes.
         self._under_way: dict[int, tuple[Future[_Ending], int, Load | None]] = {}
+        self._unordered_loads: set[str] = set()
         self._results: list[Result] = []
         self._counters = CounterTap(pages.client for pages in (rows, states) if pages is not None)
+        self._reported_updates = 0
+        self._first_trusted = 0  # The scheduler knows the weights once it has every worker's report on this step.
+        watch.on_doubt = self._distrust
 
     def begin_step(self, step: Step) -> None:
         """Before the model runs, so that loads overlap it and a hand-off is announced before its reply leaves."""
         self.abandon_step()
+        if step.checks_weights:
+            self._weights.check()
         self._step = step
+        self._unordered_loads.update(step.unordered_loads)
         for load in step.loads:
-            calls = [pages.load(load) for pages in (self._rows, self._states) if pages is not None]
-            self._watch(load.job, len(load.prompt.tokens), calls, load)
+            self._start(load, [pages.load for pages in (self._rows, self._states) if pages is not None])
         for save in step.saves:
             if save.hands_off:
-                calls = [self._rows.save(save)] if self._rows else []
-                self._watch(save.job, len(save.prompt.tokens), calls)
+                calls = self._start(save, [self._rows.save] if self._rows else [])
                 if save.awaits_step:
                     self._filling += calls
-                elif calls:
-                    calls[0].all_ready()
+                else:
+                    self._release(calls)
 
     def layer_computed(self, name: str) -> None:
         if self._filling and self._rows is not None and name in self._rows.number_of:
             for call in self._filling:
-                call.layer_ready(self._rows.number_of[name])
+                with self._guard:
+                    call.layer_ready(self._rows.number_of[name])
 
     def end_step(self) -> None:
-        step, self._step = self._step, Step(self._step.number)
-        for call in self._filling:
-            call.all_ready()
-        self._filling = []
-        for save in step.saves:
+        self._release(self._filling)
+        for save in self._step.saves:
             if not save.hands_off:
-                self._watch(save.job, len(save.prompt.tokens), [self._rows.save(save)] if self._rows else [])
-        for state in step.state_saves:
-            self._watch(state.job, len(state.prompt.tokens), [self._states.save(state)] if self._states else [])
-        if step.has_team_work and self._has_team and self._rows is not None:
-            try:
+                self._start(save, [self._rows.save] if self._rows else [])
+        for state in self._step.state_saves:
+            self._start(state, [self._states.save] if self._states else [])
+        if self._step.has_team_work and self._has_team and self._rows is not None:
+            self._has_team = False
+            with Containment("kvtrie's ranks go on without their team"):
                 self._rows.client.step(self._rows.stream())
-            except ValueError as error:
-                logger.warning("kvtrie's ranks go on without their team: %s", error)
-                self._has_team = False
+                self._has_team = True
+        self._filling, self._step = [], replace(self._step, saves=[], state_saves=[])
 
     def abandon_step(self) -> None:
         """Of a step that has not ended: the model has failed, so its KV is not to be trusted."""
-        for call in self._filling:
-            call.cancel()
+        self._cancel_filling()
         unsent = [save.job for save in self._step.saves if not save.hands_off]
         unsent += [state.job for state in self._step.state_saves]
         self._results += [Result(job, 0, 0, 0.0, "abandoned") for job in unsent]
-        self._filling, self._step = [], Step(self._step.number)
+        self._step = replace(self._step, saves=[], state_saves=[])
 
     def collect(self) -> Arrivals:
-        arrivals = Arrivals()
+        arrivals = Arrivals(set(self._unordered_loads), self._unordered_loads)
+        self._unordered_loads = set()
         for job in [job for job, (ending, _, _) in self._under_way.items() if ending.done()]:
             ending, wanted, load = self._under_way.pop(job)
             outcomes, seconds = ending.result()
@@ -95,31 +106,71 @@ class WorkerSide:
                 ended = (one.tokens, one.bytes, seconds, one.reason) if one else (0, 0, seconds, "refused")
                 result = result.joined(Result(job, *ended))
             self._results.append(result if load is None else self._conclude(load, result, outcomes, arrivals))
-        for pages in (self._rows, self._states):
-            if pages is not None:
+        with self._guard:
+            for pages in filter(None, (self._rows, self._states)):
                 pages.forward_log()
         return arrivals
 
     def report(self) -> Report:
-        rises = (self._counters.take(),) if self._results or not self._is_introduced else ()
-        report = Report(self._step.number, self._results, None if self._is_introduced else self._blueprint, rises)
-        self._results, self._is_introduced = [], True
+        report = Report({self._number: self._step.number}, self._results)
+        if self._results or not self._is_introduced:
+            with self._guard:
+                report.rises = (self._counters.take(),)
+        if not self._is_introduced:
+            report.blueprint = self._blueprint
+        if self._reported_updates != self._weights.updates:
+            report.versions = {self._number: self._weights.version}
+        self._results, self._is_introduced, self._reported_updates = [], True, self._weights.updates
         return report
 
     def close(self) -> None:
         self.abandon_step()
         self._waiters.shutdown()
 
-    def _watch(self, job: int, tokens: int, calls: list[_native.Call], load: Load | None = None) -> None:
+    def _distrust(self) -> None:
+        self._first_trusted = self._step.number + 1
+        self._cancel_filling()
+
+    def _computes_kv_of(self, prompt: Prompt) -> bool:
+        """Whether the prompt's keys name the weights that this worker holds."""
+        is_current = self._step.heard >= self._first_trusted and prompt.weights == self._step.weights
+        return is_current and (prompt.adapter is None or self._weights.holds(prompt.adapter))
+
+    def _start(self, order: _Order, starts: list[Callable[[_Order], _native.Call]]) -> list[_native.Call]:
         """A thread waits, since a step may take far longer than the transfer that is to be timed."""
-        self._under_way[job] = self._waiters.submit(_wait_for, calls, time.monotonic()), tokens, load
+        calls = []
+        with self._guard:
+            for start in starts if self._computes_kv_of(order.prompt) else ():
+                calls.append(start(order))
+        ending = self._waiters.submit(self._wait_for, calls, len(starts), time.monotonic())
+        self._under_way[order.job] = ending, len(order.prompt.tokens), order if isinstance(order, Load) else None
+        return calls
+
+    def _wait_for(self, calls: list[_native.Call], wanted: int, began: float) -> _Ending:
+        outcomes: list[_native.Outcome | None] = [None] * wanted
+        for index, call in enumerate(calls):
+            with self._guard:
+                outcomes[index] = call.wait()
+        return outcomes, time.monotonic() - began
+
+    def _release(self, calls: list[_native.Call]) -> None:
+        for call in calls:
+            with self._guard:
+                call.all_ready()
+
+    def _cancel_filling(self) -> None:
+        for call in self._filling:
+            call.cancel()
+        self._filling = []
 
     def _conclude(
         self, load: Load, result: Result, outcomes: list[_native.Outcome | None], arrivals: Arrivals
     ) -> Result:
         wanted = len(load.prompt.tokens)
-        if self._states and result.tokens == wanted and not (outcomes[-1] and self._states.place(load, outcomes[-1])):
-            result = Result(result.job, 0, result.bytes, result.seconds, "damaged")
+        if not self._computes_kv_of(load.prompt):
+            result = replace(result, tokens=0, reason="refused")
+        if self._states and result.tokens == wanted and not self._places_state(self._states, load, outcomes[-1]):
+            result = replace(result, tokens=0, reason="damaged")
         arrivals.request_ids.add(load.request_id)
         if result.tokens < wanted and self._blueprint.resumes_loads:
             first = result.tokens // self._blueprint.groups[0].block_tokens
@@ -128,13 +179,7 @@ class WorkerSide:
             arrivals.failed_request_ids.add(load.request_id)
         return result
 
-
-def _wait_for(calls: list[_native.Call], began: float) -> _Ending:
-    outcomes: list[_native.Outcome | None] = []
-    for call in calls:
-        try:
-            outcomes.append(call.wait())
-        except ValueError as error:
-            logger.warning("kvtrie refused a transfer: %s", error)
-            outcomes.append(None)
-    return outcomes, time.monotonic() - began
+    def _places_state(self, states: StatePages, load: Load, outcome: _native.Outcome | None) -> bool:
+        with self._guard:
+            return outcome is not None and states.place(load, outcome)
+        return False

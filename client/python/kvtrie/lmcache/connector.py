@@ -1,0 +1,57 @@
+"""LMCache's connector for vLLM, with keys that cover all that decides the KV."""
+
+import secrets
+from typing import Any, NoReturn
+
+from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+from kvtrie.engine.containment import Containment
+from kvtrie.lmcache.salts import Salts
+from kvtrie.lmcache.settings import KEYED_SALT, EngineSettings
+from kvtrie.vllm import releases
+from kvtrie.vllm.identity import Engine
+from kvtrie.vllm.support import check_model
+from kvtrie.vllm.weights import calling_worker
+
+
+class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        settings = EngineSettings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config.get("kvtrie", {}))
+        if faults := releases.probe():
+            raise ValueError(f"kvtrie cannot key the KV of vLLM {releases.version()}: {'; '.join(faults)}")
+        check_model(vllm_config)
+        if role == KVConnectorRole.SCHEDULER:
+            engine = Engine(releases.version(), is_batch_invariant=envs.VLLM_BATCH_INVARIANT)
+            self._salts = Salts(vllm_config, settings, engine)
+        self._salt_of: dict[str, str] = {}
+        self._guard = Containment("kvtrie leaves a request out")
+        super().__init__(vllm_config, role, kv_cache_config)
+
+    def on_new_request(self, request: Any) -> None:
+        salt = None
+        with self._guard:
+            salt = self._salts.of(request)
+        self._salt_of[request.request_id] = salt or secrets.token_hex()
+        super().on_new_request(request)
+
+    def register_kv_caches(self, kv_caches: Any) -> None:
+        worker = calling_worker()
+        worker.model_runner.reload_weights = worker.reset_weights = worker.get_model().load_weights = _refuse_update
+        super().register_kv_caches(kv_caches)
+
+    def _get_or_create_request_tracker(self, request: Any) -> Any:
+        tracker = super()._get_or_create_request_tracker(request)
+        tracker.cache_salt = self._salt_of[request.request_id]
+        if not tracker.cache_salt.startswith(KEYED_SALT):
+            tracker.max_offload_tokens = 0
+        return tracker
+
+    def _cleanup_request_tracker(self, request_id: str) -> None:
+        super()._cleanup_request_tracker(request_id)
+        self._salt_of.pop(request_id, None)
+
+
+def _refuse_update(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("LMCache would go on serving the KV of the old weights, so start a new vLLM for the new ones")

@@ -1,0 +1,43 @@
+"""What the scheduler has heard of its workers' weights."""
+
+import hashlib
+
+from kvtrie.vllm.messages import Report, Weights
+
+
+class Versions:
+    def __init__(self, workers: int) -> None:
+        self.weights = Weights()
+        self._steps, self._versions = [0] * workers, [""] * workers
+        self._wants_check = False
+        self._checking_step = 0
+
+    @property
+    def heard(self) -> int:
+        """The last step on which every worker has reported."""
+        return min(self._steps)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._wants_check or self.heard < self._checking_step
+
+    def doubt(self) -> None:
+        self._wants_check = True
+
+    def orders_check(self, step: int) -> bool:
+        is_due, self._wants_check = self._wants_check, False
+        if is_due:
+            self._checking_step = step
+        return is_due
+
+    def hear(self, report: Report) -> bool:
+        """True if the KV that vLLM holds may be of other weights than it now has."""
+        for worker, step in report.steps.items():
+            self._steps[worker] = step
+        for worker, version in report.versions.items():
+            self._versions[worker] = version
+        if report.versions:
+            is_common = len(set(self._versions)) == 1
+            version = self._versions[0] if is_common else hashlib.sha256(repr(self._versions).encode()).hexdigest()
+            self.weights = Weights(self.weights.updates + 1, version)
+        return bool(report.versions)
