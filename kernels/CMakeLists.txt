@@ -2,6 +2,8 @@
 cmake_minimum_required(VERSION 3.22)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   project(kvtrie_kernels LANGUAGES CXX)
+  file(STRINGS ../CMakeLists.txt whole_project REGEX "^project")
+  string(REGEX MATCH "[0-9.]+" kvtrie_VERSION "${whole_project}")
   include(../cmake/Defaults.cmake)
 endif()
 

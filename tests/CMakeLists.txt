@@ -46,6 +46,7 @@ kvtrie_add_test(node_test
   SOURCES
     services/eviction_test.cpp
     services/index_test.cpp
+    services/passing_errors_test.cpp
     services/recovery_test.cpp
     services/tiers_test.cpp
     support/damage.cpp
@@ -102,3 +103,12 @@ target_link_libraries(lookup_benchmark PRIVATE kvtrie_client GTest::gmock)
 add_dependencies(lookup_benchmark kvtrie)
 
 add_custom_target(benchmarks DEPENDS eviction_benchmark lookup_benchmark storage_benchmark)
+
+if(KVTRIE_EMULATE_CUDA)
+  add_executable(emulated_node_benchmark EXCLUDE_FROM_ALL benchmarks/gpu_node.cpp)
+  target_compile_options(emulated_node_benchmark PRIVATE -O1)
+  target_compile_definitions(emulated_node_benchmark PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
+  target_link_libraries(emulated_node_benchmark PRIVATE kvtrie_client kvtrie_test_support kvtrie_cuda_emulated nlohmann_json::nlohmann_json)
+  set_target_properties(emulated_node_benchmark PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(benchmarks emulated_node_benchmark)
+endif()

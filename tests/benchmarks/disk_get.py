@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+from brevity import size
 
 from kvtrie import _native
 from kvtrie.node_process import NodeProcess
 
 LAYERS, HEADS, TOKENS, DIM = 4, 8, 2048, 64
 PROMPTS = [list(range(first, first + TOKENS)) for first in range(12)]
-ROUNDS = 15
+ROUNDS = size(15, 1)
 
 
 def drop_page_cache(folder):

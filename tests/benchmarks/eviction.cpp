@@ -4,6 +4,7 @@
 #include <string>
 
 #include "services/replay/simulation.h"
+#include "tests/benchmarks/measure.h"
 #include "tests/support/workloads.h"
 
 // Takes the number of nodes, and then the seed.
@@ -12,7 +13,7 @@ int main(int argc, char** argv) {
   const auto seed = static_cast<uint32_t>(argc > 2 ? std::stoi(argv[2]) : 100);
   std::puts("| Workload | 1% | 3% | 10% | 30% | 80% |");
   for (const std::string& shape : kvtrie::test::WorkloadShapes()) {
-    const kvtrie::Trace trace = kvtrie::test::MakeWorkload(shape, 8000, seed);
+    const kvtrie::Trace trace = kvtrie::test::MakeWorkload(shape, kvtrie::test::SizeOf(8000, 200), seed);
     std::printf("| %s |", shape.c_str());
     for (const uint64_t percent : {1, 3, 10, 30, 80}) {
       const uint64_t capacity = trace.distinct_blocks * percent / 100;

@@ -68,7 +68,7 @@ def main():
             for layer in cache.layers:
                 layer.keys, layer.values = layer.keys.bfloat16(), layer.values.bfloat16()
             for store in stores.values():
-                assert store.put(prompt[:-1], cache).reason == "ok"
+                assert store.put(prompt[:-1], cache, verify=False).reason == "ok"
             for name, store in stores.items():
                 fetched[name].append(timed(name, first_token, model, prompt, store))
             timed("recompute", first_token, fastest, prompt)

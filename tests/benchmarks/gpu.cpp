@@ -48,7 +48,8 @@ class Contest {
     const double encode =
         id == CodecId::kPredictive ? encode_to_host : Rate([this](size_t half) { EncodeOnDevice(half); });
     std::printf("| %s | %s | %.1fx | %.3g | %.3g | %.3g | %.3g |\n", model, name,
-                1e9 * source_.gigabytes() / static_cast<double>(payload_bytes), encode, decode, encode_to_host, decode_from_host);
+                1e9 * source_.gigabytes() / static_cast<double>(payload_bytes), encode, decode, encode_to_host,
+                decode_from_host);
     std::fflush(stdout);
   }
 
@@ -78,7 +79,8 @@ class Contest {
     const uint32_t end = source_.view().tokens;
     for (const Part& part : codec_->Parts(rank_.geometry)) {
       for (uint32_t first = 0; first < end; first += kBlockTokens)
-        encodes_.push_back({{&rank_.geometry, &source_.view(), part, {first, std::min(first + kBlockTokens, end)}, tokens_}});
+        encodes_.push_back(
+            {{&rank_.geometry, &source_.view(), part, {first, std::min(first + kBlockTokens, end)}, tokens_}});
     }
   }
 

@@ -1,5 +1,5 @@
-// Puts and gets of KV that lies on the GPU, through a client with default options and a node on the same machine, at the
-// geometry of Llama-3.1-8B. It needs `kvtrie` on the PATH.
+// Puts and gets of KV that lies on the GPU, through a client with default options and a node on the same machine, at
+// the geometry of Llama-3.1-8B. It needs `kvtrie` on the PATH.
 //
 // gpu_node_benchmark [MOST_TOKENS [ROUNDS [MOST_LAYERS]]]
 #include <cstdio>

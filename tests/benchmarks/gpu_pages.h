@@ -14,7 +14,7 @@ class GpuPages {
   static constexpr uint32_t kPageTokens = 16;
 
   GpuPages(const Geometry& geometry, uint32_t tokens)
-      : view_{geometry.dtype,      tokens, {}, kPageTokens, std::vector<uint32_t>((tokens - 1) / kPageTokens + 1),
+      : view_{geometry.dtype,     tokens, {}, kPageTokens, std::vector<uint32_t>((tokens - 1) / kPageTokens + 1),
               GpuPlace{TestGpu()}} {
     const LayerGeometry& layer = geometry.layers[0];
     Random random(tokens);

@@ -3,6 +3,7 @@
 import argparse
 import resource
 
+import brevity
 import torch
 from transformers import DeepseekV3Config, LlamaConfig, Qwen3MoeConfig
 
@@ -32,7 +33,7 @@ def llama(hidden, intermediate, layers, heads):
     return LlamaConfig(vocab_size=128256, num_attention_heads=heads, num_key_value_heads=8, **sizes)
 
 
-LLAMA_8B = llama(4096, 14336, 32, 32)
+LLAMA_8B = llama(brevity.size(4096, 256), 14336, 32, 32)
 LARGER = {
     "Llama-3.1-8B": LLAMA_8B,
     "Llama-3.1-70B": llama(8192, 28672, 80, 64),
@@ -80,7 +81,7 @@ def fitted(layers, size, windows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--share", type=float, required=True, help="of a row's columns that the real model sends")
-    parser.add_argument("--layers", type=int, default=32, choices=(8, 16, 32), help="fit this many, and scale up")
+    parser.add_argument("--layers", type=int, default=32, choices=(1, 8, 16, 32), help="fit this many, and scale up")
     parser.add_argument("--windows", type=int, default=12)
     arguments = parser.parse_args()
 

@@ -52,7 +52,7 @@ void Run() {
     const Comparison result = Interleave(kRounds, look_up, hash);
     std::ranges::sort(times);
     std::cout << (lease.count() > 0 ? "with leases: " : "without:     ") << "median " << 1e3 * result.first
-              << " ms, 90th percentile " << 1e3 * times[kRounds * 9 / 10] << " ms; " << result.ratio
+              << " ms, 90th percentile " << 1e3 * times[times.size() * 9 / 10] << " ms; " << result.ratio
               << "x its hashing, which takes " << 1e3 * result.second << " ms\n";
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <functional>
 #include <span>
 #include <stdexcept>
@@ -11,6 +12,12 @@
 #include "common/base/deadline.h"
 
 namespace kvtrie::test {
+
+// With KVTRIE_BRIEF_BENCHMARKS set, a benchmark only shows that it still runs. Its figures then mean nothing.
+template <typename T>
+T SizeOf(T full, T brief) {
+  return std::getenv("KVTRIE_BRIEF_BENCHMARKS") == nullptr ? full : brief;
+}
 
 inline double Seconds(const std::function<void()>& work) {
   const Deadline start = Clock::now();
@@ -44,6 +51,7 @@ struct Comparison {
 
 inline Comparison Interleave(size_t rounds, const std::function<double()>& first,
                              const std::function<double()>& second) {
+  rounds = SizeOf(rounds, size_t{1});
   std::vector<double> firsts(rounds);
   std::vector<double> seconds(rounds);
   std::vector<double> ratios(rounds);

@@ -12,12 +12,13 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from brevity import size
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvtrie.node_process import NodeProcess
 from kvtrie.transformers import connect
 
-PREFIX, CONTINUATION = 1024, 128
+PREFIX, CONTINUATION = size(1024, 768), 128
 FIRST_LINE = "Date: 3 March. You are helping Ana from accounts.\n"
 
 
@@ -82,7 +83,7 @@ def measure(model, writer, reader, tokens, salt):
     kv = model.kv(prompt)
     cache = model.cache_of(kv)
     began = time.process_time()
-    sent = writer.put(prompt, cache, salt=salt)
+    sent = writer.put(prompt, cache, salt=salt, verify=False)
     written = time.process_time()
     hit = reader.get(prompt, salt=salt)
     read = time.process_time()
@@ -140,7 +141,10 @@ def main():
                 # Both ways have the original, so that exact prefix sharing counts for neither.
                 salts = f"{number} {name} beside", f"{number} {name} alone"
                 originals.append(
-                    [x.put(original, cache, salt=y).bytes for x, y in zip((near, plain), salts, strict=True)]
+                    [
+                        x.put(original, cache, salt=y, verify=False).bytes
+                        for x, y in zip((near, plain), salts, strict=True)
+                    ]
                 )
                 beside[name].append(measure(model, near, plain, tokens, salts[0]))
                 alone[name].append(measure(model, plain, plain, tokens, salts[1]))

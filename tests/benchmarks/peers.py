@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+import brevity
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,7 +26,7 @@ from kvtrie import _native
 from kvtrie.node_process import NodeProcess
 
 KIB, MIB = 1 << 10, 1 << 20
-ROUND_BYTES = 256 * MIB  # Far more than the CPU's caches hold.
+ROUND_BYTES = brevity.size(256, 32) * MIB  # Far more than the CPU's caches hold.
 BATCH_BYTES = 32 * MIB
 BLOCK_TOKENS, LAYERS = 256, 4
 HEADS_AND_DIM = {256 * KIB: (1, 64), 4 * MIB: (8, 128)}  # A value is one block of float16 KV.
@@ -266,7 +267,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             start_peers(stack, arguments.redis, package)
             # By probability of reuse, a full node may keep an earlier round's values in place of this one's.
-            node = stack.enter_context(NodeProcess("--memory", "512MiB", "--policy", "lru"))
+            node = stack.enter_context(NodeProcess("--memory", "512MiB", "--policy", "lru", "--ucx-transports", "tcp"))
             stores: dict[tuple[str, str], Store] = {
                 ("kvtrie, shared memory", ""): Kvtrie(node.address, "auto", size),
                 ("kvtrie, UCX over TCP", ""): Kvtrie(node.address, "ucx", size),

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import brevity
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
@@ -17,7 +18,7 @@ from kvtrie.demo.engine import fastest_dtype
 from kvtrie.node_process import NodeProcess
 from kvtrie.transformers import connect
 
-TOKENS = 1024
+TOKENS = brevity.size(1024, 128)
 
 
 def prefill(model, tokens):
@@ -75,7 +76,6 @@ def main():
     documents = [tokenizer(json.loads(line)["text"]).input_ids for line in lines if line.strip()]
     prompts = itertools.cycle(tokens[:TOKENS] for tokens in documents[::3] if len(tokens) >= TOKENS)
     long_prompt = list(itertools.islice(itertools.cycle(itertools.chain(*documents)), 10 * TOKENS))
-    long_cache = prefill(model, long_prompt)
 
     timed = Stopwatch()
     with tempfile.TemporaryDirectory() as folder, NodeProcess("--data-dir", folder, "--memory", "2GiB") as node:
@@ -83,8 +83,9 @@ def main():
         def connect_writer():
             return connect(node.address, model, arguments.quality, arguments.profile)
 
-        put_memory, get_memory = working_memory(connect_writer, long_prompt, long_cache)
         writer, reader = connect_writer(), connect(node.address, model, arguments.quality)
+        long_cache = prefill(model, long_prompt)
+        put_memory, get_memory = working_memory(connect_writer, long_prompt, long_cache)
         writer.put(long_prompt, long_cache)
         reader.get(long_prompt)
         for round_number in range(arguments.rounds):

@@ -126,7 +126,7 @@ class DiskReads {
 
 void ReportDiskReads() {
   std::puts("| Value | Page cache | Order | pread, GB/s | Disk tier, GB/s | Ratio | Against one buffer |");
-  for (const uint64_t size : {kSmallValue, kLargeValue}) {
+  for (const uint64_t size : SizeOf<std::vector<uint64_t>>({kSmallValue, kLargeValue}, {kLargeValue})) {
     DiskReads reads(size);
     for (const bool cold : {false, true}) {
       for (const bool shuffled : {false, true}) reads.Report(cold, shuffled);
@@ -265,7 +265,7 @@ void ReportIndexSize(uint32_t parts) {
 
 void ReportIndexSize() {
   std::puts("| Parts | Bytes a block | Charged to the budget | More for each frame in memory |");
-  for (const uint32_t parts : {1, 8, 32, 64, 160}) ReportIndexSize(parts);
+  for (const uint32_t parts : SizeOf<std::vector<uint32_t>>({1, 8, 32, 64, 160}, {1})) ReportIndexSize(parts);
 }
 
 // Prompts of 128,000 tokens, whose blocks arrived mixed with those of all the others, as on a node that has run long.
@@ -322,7 +322,7 @@ class FilledNode {
 void ReportLookups() {
   std::puts("| Blocks | Where | Microseconds | At ten times the blocks | Ratio |");
   auto smaller = std::make_unique<FilledNode>(1000);
-  for (uint64_t blocks = 1000; blocks <= 100'000; blocks *= 10) {
+  for (uint64_t blocks = 1000; blocks <= SizeOf(100'000U, 1000U); blocks *= 10) {
     auto larger = std::make_unique<FilledNode>(10 * blocks);
     for (const bool by_grpc : {true, false}) {
       const Comparison seconds =

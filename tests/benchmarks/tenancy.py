@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+from brevity import size
 
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 
@@ -20,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "python"))
 from authority import Authority, flags_of
 from made_up import MadeUpModel
 
-ROUNDS = 9
+ROUNDS = size(9, 1)
 CALLS = ("put", "lookup", "get")
 
 
@@ -34,7 +35,7 @@ def spread(ratios):
 
 def bench(address, *flags):
     """Calls a second, each of 8 MiB."""
-    calls = kvtrie_json("bench", address, "--codec", "raw", "--duration", "500ms", *flags)
+    calls = kvtrie_json("bench", address, "--codec", "raw", "--duration", size("500ms", "50ms"), *flags)
     return [calls[name]["calls_per_second"] for name in CALLS]
 
 
@@ -56,20 +57,25 @@ def repeating(step, pause=0.0):
 
 
 def tls_cost(authority):
-    authority.admit(a=None)
-    caller = flags_of(authority.token("a"))
-    with NodeProcess() as plain, NodeProcess(*authority.node_flags(), "--allow-plaintext-ucx") as secure:
-        print("| With TLS and a token, over without | Put | Lookup | Get |")
+    ucx = ["--ucx-transports", "tcp"]
+    with ExitStack() as held:
+        plain = held.enter_context(NodeProcess(*ucx))
+        # UCX is refused beside tenants, so its caller has a certificate.
+        with_ucx = held.enter_context(NodeProcess(*authority.node_flags(), *ucx, "--allow-plaintext-ucx"))
+        by_certificate = [with_ucx.address, *flags_of(authority.certify("caller", "caller.example"))]
+        authority.admit(a=None)
+        with_tenants = held.enter_context(NodeProcess(*authority.node_flags()))
+        by_token = [with_tenants.address, *flags_of(authority.token("a"))]
+        print("| With TLS, over without | Put | Lookup | Get |")
         for name, own, other in (
             ("gRPC", "grpc", "grpc"),
             ("gRPC, over UCX", "grpc", "ucx"),
             ("UCX", "ucx", "ucx"),
             ("Shared memory", "auto", "auto"),
         ):
+            secure = by_certificate if own == "ucx" else by_token
             ratios = [
-                np.divide(
-                    bench(secure.address, "--transport", own, *caller), bench(plain.address, "--transport", other)
-                )
+                np.divide(bench(*secure, "--transport", own), bench(plain.address, "--transport", other))
                 for _ in range(ROUNDS)
             ]
             print(f"| {name} | {' | '.join(map(spread, np.transpose(ratios)))} |", flush=True)
@@ -89,9 +95,10 @@ def scrape_cost():
             return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
         before = cpu_seconds()
-        for _ in range(1000):
+        scrapes = size(1000, 10)
+        for _ in range(scrapes):
             scrape()
-        print(f"A scrape takes the node {cpu_seconds() - before:.2f} ms of CPU")
+        print(f"A scrape takes the node {(cpu_seconds() - before) * 1000 / scrapes:.2f} ms of CPU")
         with repeating(scrape, 1.0):
             ratios = [np.divide(bench(scraped.address), bench(plain.address)) for _ in range(3 * ROUNDS)]
     print(f"| Scraped each second, over never | {' | '.join(map(spread, np.transpose(ratios)))} |", flush=True)
@@ -114,7 +121,7 @@ def hit_rate(authority, flooded):
         numbers = count()
         for _ in range(4 if flooded else 0):
             held.enter_context(repeating(lambda: loud.put(next(numbers))))
-        asked = random.Random(0).choices(range(200), [1 / rank for rank in range(1, 201)], k=2000)
+        asked = random.Random(0).choices(range(200), [1 / rank for rank in range(1, 201)], k=size(2000, 50))
         hits = 0
         for number in asked:
             if quiet.get(number):

@@ -49,7 +49,6 @@ def test_each_quality_keeps_its_promise_on_new_text(model, profile):
         assert 0.3 < max((ours / theirs).max(), ours.max() / cap) < 1.05
 
 
-@pytest.mark.slow
 def test_with_no_text_the_command_samples_its_own(model_folder, model, tmp_path):
     output = tmp_path / "sampled.kvprofile"
     command = [PROGRAM, "calibrate", model_folder, "--output", output, "--max-tokens", "10000"]
@@ -61,7 +60,6 @@ def test_with_no_text_the_command_samples_its_own(model_folder, model, tmp_path)
     connect("127.0.0.1:1", model, "high", output)
 
 
-@pytest.mark.slow
 def test_too_little_text_is_refused_and_an_old_profile_survives(model_folder, tmp_path):
     text, output = tmp_path / "short.txt", tmp_path / "old.kvprofile"
     text.write_text("w1 w2 w3 " * 1000)
@@ -215,7 +213,6 @@ def test_importance_follows_what_predicts_the_cost_and_not_noise(octaves, learnt
     assert learnt[0] < float(torch.stack([predicted, inputs[:, 2]]).cov()[0, 1]) < learnt[1]
 
 
-@pytest.mark.slow
 def test_an_interrupted_calibration_carries_on_to_the_same_profile(
     model_folder, text_file, profile, tmp_path, monkeypatch
 ):

@@ -8,12 +8,9 @@ import time
 from contextlib import suppress
 from urllib.request import urlopen
 
-import pytest
-
 from kvtrie.node_process import free_addresses
 
 
-@pytest.mark.slow
 def test_the_demo_keeps_going_on_a_given_node_and_serves_its_series(model_folder, node, tmp_path):
     (tmp_path / "document.txt").write_text("w5 w6 w7 w8 " * 50)
     (metrics,) = free_addresses(1)

@@ -81,7 +81,6 @@ def test_a_real_model_answers_from_predictive_kv(monkeypatch, pytestconfig):
     assert ours < 1.25 * turboquant
 
 
-@pytest.mark.slow
 def test_the_demo_takes_another_model_prompt_and_question(model_folder, tmp_path):
     document = tmp_path / "document.txt"
     document.write_bytes(b"\xef\xbb\xbf" + b"w5 w6 w7 w8\r\n" * 50)
