@@ -93,12 +93,13 @@ Result<Caller> Gate::Admit(const Proof& proof, Rights wanted, Deadline deadline)
 Result<bool> Gate::IsOwnUser(std::string_view peer) const {
   if (loopback_.empty()) return false;
   const Result<Address> address = ParseAddress(std::string(peer));
-  const Result<Ip> ip = address.ok() ? Ip::Parse(address->host) : address.status();
-  if (!ip.ok()) return false;
+  const Result<std::vector<Ip>> ips = address.ok() ? Ip::Resolve(address->host) : address.status();
+  if (!ips.ok()) return false;
+  const Ip& ip = ips->front();
   bool found = false;
   for (const Ip& own : loopback_) {
-    if (own.is_v6() != ip->is_v6()) continue;
-    const Result<uid_t> owner = OwnerOfSocket({*ip, address->port}, {own, port_});
+    if (own.is_v6() != ip.is_v6()) continue;
+    const Result<uid_t> owner = OwnerOfSocket({ip, address->port}, {own, port_});
     if (owner.status().code() == Code::kNotFound) continue;
     KVTRIE_RETURN_IF_ERROR(owner.status());
     if (*owner != geteuid()) return false;

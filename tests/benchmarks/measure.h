@@ -15,8 +15,8 @@ namespace kvtrie::test {
 
 // With KVTRIE_BRIEF_BENCHMARKS set, a benchmark only shows that it still runs. Its figures then mean nothing.
 template <typename T>
-T SizeOf(T full, T brief) {
-  return std::getenv("KVTRIE_BRIEF_BENCHMARKS") == nullptr ? full : brief;
+T SizeOf(const T& full, const T& brief) {
+  return std::getenv("KVTRIE_BRIEF_BENCHMARKS") == nullptr ? full : brief;  // NOLINT(concurrency-mt-unsafe)
 }
 
 inline double Seconds(const std::function<void()>& work) {

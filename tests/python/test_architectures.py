@@ -138,7 +138,7 @@ def test_a_recurrent_cache_that_records_its_past_is_stored_at_its_end(open_store
         ("mamba", lambda model: prefill(model, TOKENS[:41]), "holds 41 tokens, but there are 40"),
         ("lfm2", lambda model: prefill(ARCHITECTURES["llama"].model(), TOKENS[:40]), "lacks its recurrent state"),
         ("llama", lambda model: prefill(ARCHITECTURES["mistral"].model(), TOKENS[:40]), "attention window"),
-        ("mistral", lambda model: prefill(model.half(), TOKENS[:40]), r"float16, but the model's needs \[2, 23, 24\]"),
+        ("mistral", lambda model: prefill(model.half(), TOKENS[:40]), "float16, but the model's has .* torch.float32"),
         ("llama", lambda model: QuantizedCache("fp8", model.config), "for fp8 the store's own new_cache"),
     ],
 )

@@ -25,7 +25,7 @@ IN_PYTHON = {
 }
 IN_CPP = [
     ("eviction.cpp", "eviction_benchmark", " (0."),
-    ("gpu.cpp", "../kernels/tests/cuda/emulated_benchmark 16 1 1 1", "GB/s"),
+    ("gpu.cpp", "../kernels/tests/cuda/emulated_benchmark 16 1 1 1", "| Llama-3.1-8B | raw"),
     ("gpu_node.cpp", "emulated_node_benchmark 16 1 1", "exact, gRPC | 16"),
     ("lookup.cpp", "lookup_benchmark", "without:"),
     ("storage.cpp", "storage_benchmark disk", "| cold | shuffled"),

@@ -36,7 +36,7 @@ def test_the_extension_needs_no_cuda_library():
 
 def test_where_the_gpu_cannot_be_opened_a_store_says_so_and_works_on_the_host(node, model, caplog):
     store = connect(node.address, model)
-    assert place.choose(store._client, [torch.device("cuda", 99)] * 3) == place.HOST
+    assert place.choose(store._sessions.last.client, [torch.device("cuda", 99)] * 3) == place.HOST
     has_kernels = Path(_native.__file__).with_name("libkvtrie_cuda.so").exists()
     assert ("there is no GPU" if has_kernels else "the CUDA part of kvtrie did not load") in caplog.text
     assert store.put(prompt(20), prefill(model, prompt(20))).tokens == 20

@@ -88,9 +88,8 @@ def test_bytes_that_are_no_numbers_are_not_coded_with_loss(page_store):
 
 
 def test_turbo_stores_exactly_what_is_not_the_models_heads(node, model_folder):
-    store = ChunkStore(
-        AdapterSettings(address=node.address, model=str(model_folder), engine="test", quality="high", codec="turbo")
-    )
+    given = {"trust_engines": True, "engine": "test", "quality": "high", "codec": "turbo"}
+    store = ChunkStore(AdapterSettings(address=node.address, model=str(model_folder), **given))
     fields = {"chunk_hash": b"hash", "kv_rank": 0, "object_group_id": 0, "cache_salt": ""}
     key = type("Key", (), fields | {"model_name": str(model_folder)})()
     layout = [((2, 3, 40, 48), torch.float32), ((3, 40, 7), torch.float32)]

@@ -114,8 +114,8 @@ TEST_F(PassingErrors, AStartThatRunsOutOfDescriptorsFailsAndChangesNothing) {
     setrlimit(RLIMIT_NOFILE, &few);
     Result<std::unique_ptr<CacheStore>> opened = CacheStore::Open(settings, metrics);
     setrlimit(RLIMIT_NOFILE, &usual);
-    if (opened.ok()) store = *std::move(opened);
     EXPECT_THAT(opened.status().message(), testing::AnyOf("", testing::HasSubstr("Too many open files")));
+    if (opened.ok()) store = *std::move(opened);
   }
   // It may have had enough only to read.
   EXPECT_EQ(Readable(), kPrompts);

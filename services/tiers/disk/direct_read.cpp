@@ -11,8 +11,6 @@ namespace {
 
 thread_local DirectRead* current_read = nullptr;
 
-}  // namespace
-
 // A compaction or a start would meet a bad sector again and again, so it must lead to a rebuild.
 struct ReadJudge {
   rocksdb::IOStatus operator()(uint64_t offset, const rocksdb::IOStatus& status) const {
@@ -49,7 +47,7 @@ class JudgedSequentialFile final : public JudgedFile<rocksdb::FSSequentialFileOw
   uint64_t offset_ = 0;
 };
 
-class JudgedRandomFile : public JudgedFile<rocksdb::FSRandomAccessFileOwnerWrapper> {
+class JudgedRandomFile final : public JudgedFile<rocksdb::FSRandomAccessFileOwnerWrapper> {
  public:
   using JudgedFile::JudgedFile;
 
@@ -59,20 +57,22 @@ class JudgedRandomFile : public JudgedFile<rocksdb::FSRandomAccessFileOwnerWrapp
   }
 };
 
-class DirectBlobFile final : public JudgedRandomFile {
+}  // namespace
+
+class DirectBlobFile final : public rocksdb::FSRandomAccessFileOwnerWrapper {
  public:
-  using JudgedRandomFile::JudgedRandomFile;
+  using FSRandomAccessFileOwnerWrapper::FSRandomAccessFileOwnerWrapper;
 
   rocksdb::IOStatus Read(uint64_t offset, size_t size, const rocksdb::IOOptions& options, rocksdb::Slice* result,
                          char* scratch, rocksdb::IODebugContext* debug) const override {
     DirectRead* read = current_read;
     if (read == nullptr || size != read->header_size_ + read->out_.size()) {
-      return JudgedRandomFile::Read(offset, size, options, result, scratch, debug);
+      return target()->Read(offset, size, options, result, scratch, debug);
     }
     char* out = reinterpret_cast<char*>(read->out_.data());
     rocksdb::Slice value;
     rocksdb::IOStatus status =
-        JudgedRandomFile::Read(offset + read->header_size_, read->out_.size(), options, &value, out, debug);
+        target()->Read(offset + read->header_size_, read->out_.size(), options, &value, out, debug);
     *result = {};
     if (!status.ok()) return status;
     read->done_ = value.data() == out && value.size() == read->out_.size();
@@ -96,11 +96,8 @@ class DirectReadFileSystem final : public rocksdb::FileSystemWrapper {
                                         rocksdb::IODebugContext* debug) override {
     rocksdb::IOStatus status = target()->NewRandomAccessFile(path, options, file, debug);
     if (!status.ok()) return status;
-    if (path.ends_with(".blob")) {
-      *file = std::make_unique<DirectBlobFile>(std::move(*file), ReadJudge{path, patience_});
-    } else {
-      *file = std::make_unique<JudgedRandomFile>(std::move(*file), ReadJudge{path, patience_});
-    }
+    *file = std::make_unique<JudgedRandomFile>(std::move(*file), ReadJudge{path, patience_});
+    if (path.ends_with(".blob")) *file = std::make_unique<DirectBlobFile>(std::move(*file));
     return status;
   }
 

@@ -47,7 +47,8 @@ def base_tensors(root: Any) -> dict[str, torch.Tensor]:
     if (inner := _under(root)) is not None:
         return base_tensors(inner)
     layers = {path: module for path, module in root.named_modules() if _under(module) is not None}
-    tensors, done = {}, set()
+    tensors: dict[str, torch.Tensor] = {}
+    done = set()
     for name, tensor in root.state_dict(keep_vars=True).items():
         prefixes = (name[:end] for end, letter in enumerate(name) if letter == ".")
         if (path := next(filter(layers.__contains__, prefixes), None)) is None:
@@ -62,7 +63,8 @@ def active_adapters(model: Any) -> tuple[list[Any], dict[str, torch.Tensor]]:
     """The settings and the tensors of the adapters that a pass would apply, whatever they are called."""
     refuse_unknown_kinds(model)
     names = set(_configs(model))
-    settings, tensors = [], {}
+    settings: list[Any] = []
+    tensors = {}
     for path, layer in model.base_model.named_modules():
         if (inner := _under(layer)) is None or (layer.disable_adapters and not layer.merged_adapters):
             continue

@@ -51,7 +51,7 @@ class _Record:
 
 def _stamps(layers: list[Any]) -> list[tuple[Any, ...]]:
     """`crop` leaves them as they are. A reference to freed storage equals no other, as its address might."""
-    tensors = []
+    tensors: list[Any] = []
     for held in map(vars, layers):
         tensors += held.get("keys"), held.get("values")
         if "conv_states" in held:

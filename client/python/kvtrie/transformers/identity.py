@@ -70,7 +70,8 @@ def _shortened(tensor: torch.Tensor, is_large: bool) -> torch.Tensor:
     """Rounding keeps it the same in float32. Sums of the bits, by row and by column, are far quicker than a hash."""
     if _is_plain(tensor) and not is_large:
         return tensor.bfloat16().cpu().float()
-    rows, sums = tensor.reshape(-1, tensor.shape[-1]), []
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    sums: list[torch.Tensor] = []
     for piece in rows.split(max(1, _SUMMED_ELEMENTS // rows.shape[1])):
         bits = piece.bfloat16().view(torch.int16) if _is_plain(piece) else piece.contiguous().view(torch.uint8)
         wide = bits.int()

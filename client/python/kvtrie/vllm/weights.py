@@ -126,6 +126,6 @@ def checksum_of(model: torch.nn.Module) -> bytes:
     for parameter in model.parameters():
         raw = torch.empty(0, dtype=torch.uint8, device=parameter.device).set_(parameter.untyped_storage())
         whole = len(raw) - len(raw) % (8 * _SUMMED_WORDS)
-        digest.update(raw[:whole].view(torch.int64).view(-1, _SUMMED_WORDS).sum(1).cpu().numpy())
-        digest.update(raw[whole:].cpu().numpy())
+        digest.update(raw[:whole].view(torch.int64).view(-1, _SUMMED_WORDS).sum(1).cpu().numpy().data)
+        digest.update(raw[whole:].cpu().numpy().data)
     return digest.digest()

@@ -107,8 +107,9 @@ class WorkerSide:
                 result = result.joined(Result(job, *ended))
             self._results.append(result if load is None else self._conclude(load, result, outcomes, arrivals))
         with self._guard:
-            for pages in filter(None, (self._rows, self._states)):
-                pages.forward_log()
+            for pages in (self._rows, self._states):
+                if pages is not None:
+                    pages.forward_log()
         return arrivals
 
     def report(self) -> Report:
