@@ -25,6 +25,13 @@ def save_adapter(folder, weights):
     return str(folder)
 
 
+class Trainer:
+    """For --worker-extension-cls."""
+
+    def write_weights(self):
+        overwrite(self.get_model())
+
+
 def overwrite(model):
     with torch.no_grad():
         next(model.parameters()).view(-1)[5000] += 1
@@ -59,6 +66,8 @@ def test_kv_at_shifted_positions_reaches_no_other_request(start, node, shift):
 def test_a_request_with_an_unknown_field_is_left_out_until_that_is_named_harmless(start, node):
     engine = start(node.address, caching=True)
     assert [engine.ask(prompt(100), xargs=xargs).computed for xargs in ({"steer": 1}, {}, {"steer": 2})] == [100] * 3
+    assert engine.ask(prompt(100), xargs={"steer": 2}).computed == 4  # From the engine's own cache.
+    assert start(node.address).ask(prompt(100), xargs={"session_id": "a"}).computed == 4
     assert start(node.address).ask(prompt(100), xargs={"team": "a"}).computed == 100
     assert start(node.address, harmless_fields="user, team").ask(prompt(100), xargs={"team": "a"}).computed == 4
 
@@ -154,6 +163,23 @@ def test_weights_that_were_overwritten_unseen_are_noticed_at_the_reset(start, no
     overwrite(engine.worker.get_model())
     engine.reset()
     assert [engine.ask(prompt(300), weights="new").computed for _ in range(2)] == [300, 12]
+
+
+def test_so_are_those_that_are_overwritten_during_a_pause_after_its_reset(start, node):
+    engine = start(node.address)
+    engine.ask(prompt(300))
+    engine.reset()
+    for _ in range(3):
+        engine.step()
+    overwrite(engine.worker.get_model())
+    assert engine.ask(prompt(300), weights="new").computed == 300
+
+
+def test_so_are_those_that_are_overwritten_before_the_first_step(start, node):
+    start(node.address).ask(prompt(300))
+    engine = start(node.address)
+    overwrite(engine.worker.get_model())
+    assert engine.ask(prompt(300), weights="new").computed == 300
 
 
 def test_nothing_is_stored_of_a_request_that_ran_across_an_update_nor_from_its_blocks(start, node):

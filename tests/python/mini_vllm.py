@@ -156,10 +156,10 @@ def describe(folder, windows, width, heads=(HEADS,) * 3):
     model.architecture, model.using_transformers_backend = "LlamaForCausalLM", lambda: False
     config = Record(
         model_config=model,
-        instance_id=str(time.time_ns()),
+        instance_id=f"{time.time_ns()}_dp0",
         lora_config=Record(),
         load_config=Record(load_format="auto", download_dir=None),
-        parallel_config=Record(tensor_parallel_size=width),
+        parallel_config=Record(tensor_parallel_size=width, worker_extension_cls=""),
         compilation_config=Record(static_forward_context=attention),
     )
     return config, Record(kv_cache_groups=groups), module

@@ -45,7 +45,7 @@ def test_a_change_of_weights_on_the_gpu_is_noticed(node, model):
     assert store.put(tokens, prefill(model, tokens)).tokens == 100
     before = checksum_of(model)
     assert checksum_of(model) == before
-    model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    model.model.layers[0].mlp.up_proj.weight.data[7].mul_(2)
     assert checksum_of(model) != before
     assert store.get(tokens).tokens == 0
 

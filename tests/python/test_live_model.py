@@ -1,14 +1,17 @@
 """A store follows a transformers model through its changes, and stores only what that model computes from the ids."""
 
 import copy
+import functools
 
 import peft
 import pytest
 import torch
 import transformers
+from architectures import ARCHITECTURES
 from support import prefill, prompt, same_bits, values
 
 from kvtrie.transformers import connect, verification
+from kvtrie.transformers.watch import Epoch, ModelWatch
 
 TOKENS, OTHERS = ([token or 1 for token in prompt(48, seed)] for seed in range(2))  # `generate` masks the id 0.
 
@@ -63,6 +66,9 @@ def load_other_state(model):
 CHANGES = {
     "one element": lambda model: attention(model).k_proj.weight[17, 3].add_(1),
     "through .data": lambda model: attention(model).k_proj.weight.data.mul_(2),
+    "one row through .data": lambda model: attention(model).k_proj.weight.data[3].mul_(9),
+    "the next row": lambda model: attention(model).k_proj.weight.data[4].mul_(9),
+    "one column through .data": lambda model: attention(model).k_proj.weight.data[:, 50].zero_(),
     "one embedding through .data": lambda model: model.model.embed_tokens.weight.data[TOKENS[5]].add_(1),
     "a new parameter": replace_parameter,
     "load_state_dict": load_other_state,
@@ -136,6 +142,37 @@ def test_a_hook_inside_the_model_needs_a_weights_id(node, model, load):
     assert connect(node.address, model, weights_id="steered").put(OTHERS, prefill(model, OTHERS)).tokens == 48
     hook.remove()
     assert [right_tokens(store, model, tokens) for tokens in (TOKENS, OTHERS)] == [48, 0]
+
+
+def test_an_attribute_that_was_set_before_connect_is_keyed(node, model, load):
+    attention(model).scaling = 1.0
+    assert connect(node.address, model).put(TOKENS, prefill(model, TOKENS)).tokens == 48
+    assert connect(node.address, load()).get(TOKENS).tokens == 0
+
+
+@pytest.mark.parametrize("place", ["the root's forward", "a class's forward", "attention", "every module"])
+def test_other_code_inside_the_model_is_noticed(node, model, monkeypatch, request, place):
+    def own(*arguments, **keywords):
+        return None
+
+    store = connect(node.address, model)
+    store.put(TOKENS, prefill(model, TOKENS))
+    if place == "the root's forward":
+        model.model.forward = own
+    elif place == "a class's forward":
+        kind = type(model.model.layers[0].mlp)
+        monkeypatch.setattr(kind, "forward", torch.no_grad()(functools.wraps(kind.forward)(own)))
+    elif place == "attention":
+        transformers.AttentionInterface.register("own", own)
+        model.set_attn_implementation("own")
+    else:
+        request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(own).remove)
+    assert store.get(TOKENS).reason == "unsupported"
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_model_as_it_was_built_has_the_plain_keys(name):
+    assert ModelWatch(ARCHITECTURES[name].model()).identify(Epoch()).variant == ""
 
 
 def cut_from_a_left_padded_batch(model):

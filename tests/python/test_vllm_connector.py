@@ -74,7 +74,7 @@ def test_layers_may_differ_in_heads_where_each_rank_holds_one(start, node, heads
 
 def test_a_change_on_one_rank_keeps_every_rank_from_storing_under_the_old_keys(start, node):
     engine = start(node.address, width=2)
-    engine.drain()
+    engine.ask(prompt(10))
     engine.submit(Run(prompt(300), params=HAND_OFF, weights="new"))
     time.sleep(0.3)  # For its lookup, so that the next step computes it.
     engine.workers[0].apply_model(overwrite)
@@ -101,11 +101,13 @@ def test_an_adapter_that_is_rewritten_before_its_first_request_is_left_out(start
     assert start(node.address).ask(prompt(100), lora=lora).computed == 100
 
 
-def test_a_checkpoint_that_was_rewritten_after_the_engine_began_is_refused(checkpoints, monkeypatch):
-    began = time.time_ns() - 10**9
+def test_an_engine_whose_checkpoint_was_rewritten_after_it_began_has_keys_of_its_own(start, node, monkeypatch, caplog):
+    start(node.address).ask(prompt(100))
+    began = time.time_ns() - 60 * 10**9
     monkeypatch.setattr(time, "time_ns", lambda: began)
-    with pytest.raises(ValueError, match="has changed since the engine started"):
-        MiniVllm(checkpoints[0], "127.0.0.1:1")
+    engine = start(node.address)
+    assert [engine.ask(prompt(100), weights="other").computed for _ in range(2)] == [100, 4]
+    assert "may have changed since the engine started" in caplog.text
 
 
 def test_a_kind_of_attention_that_is_not_known_to_be_causal_is_refused(tmp_path):

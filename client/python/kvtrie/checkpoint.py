@@ -63,11 +63,13 @@ def has_changed(path: Path, since_ns: int) -> bool:
     return max(times) > since_ns
 
 
-def check_unchanged(files: Iterable[Path], began_ns: int) -> None:
-    """For files that an engine has read since it began, and whose digest was taken after that."""
-    for file in files:
-        if has_changed(file, began_ns):
-            raise ValueError(f"{file} has changed since the engine started, so kvtrie cannot name its weights: restart")
+def are_unchanged(files: Iterable[Path], began_ns: int) -> bool:
+    """For files that an engine has read since it began, and whose digest was taken after that. It logs if not."""
+    if changed := next((file for file in files if has_changed(file, began_ns)), None):
+        logging.getLogger("kvtrie").warning(
+            "%s may have changed since the engine started, so it shares no KV with others until it restarts", changed
+        )
+    return changed is None
 
 
 def _is_download(path: Path) -> bool:

@@ -290,10 +290,12 @@ def test_after_an_update_of_the_weights_and_a_flush_a_server_has_keys_of_its_own
         assert same(other.prefetch(TOKENS[:64]), before)
 
 
-def test_weights_that_were_rewritten_after_the_server_began_are_refused(rank, monkeypatch):
+def test_a_server_whose_weights_were_rewritten_after_it_began_has_keys_of_its_own(rank, monkeypatch):
+    with rank() as writer:
+        assert writer.back_up(TOKENS[:64])
     monkeypatch.setattr(storage, "_process_start", lambda: PROCESS_START)
-    with pytest.raises(ValueError, match="has changed since the engine started"), rank():
-        pass
+    with rank() as reader:
+        assert reader.prefetch(TOKENS[:64]) == []
 
 
 def test_a_cleared_server_finds_only_what_it_stores_afterwards(rank):

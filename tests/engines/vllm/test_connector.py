@@ -171,3 +171,10 @@ class TestFrontEnd:
         assert CompletionRequest(**asked).to_beam_search_params(8, {}).beam_width == 2
         with pytest.raises(ValueError, match="opt-out beside use_beam_search"):
             CompletionRequest(**asked, vllm_xargs={"kvtrie": "off"}).to_beam_search_params(8, {})
+
+
+def test_weights_that_a_worker_extension_writes_are_noticed(start, node):
+    engine = start(node.address, engine={"worker_extension_cls": "promise_cases.Trainer"})
+    engine.ask(prompt(300))
+    engine.core.collective_rpc("write_weights")
+    assert [engine.ask(prompt(300), weights="new").computed for _ in range(3)][::2] == [300, 12]

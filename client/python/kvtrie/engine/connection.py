@@ -17,6 +17,7 @@ class ModelFacts:
     checkpoint: str  # As `files_digest` gives it.
     settings: str  # All else that decides the KV, with the engine: each orders a head's dimensions in its own way.
     state_format: str = ""
+    is_certain: bool = True  # That the engine read those very files. If not, it needs keys of its own.
 
 
 @dataclass(frozen=True)

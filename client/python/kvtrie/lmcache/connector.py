@@ -12,8 +12,8 @@ from kvtrie.lmcache.salts import Salts
 from kvtrie.lmcache.settings import KEYED_SALT, EngineSettings
 from kvtrie.vllm import releases
 from kvtrie.vllm.identity import Engine
-from kvtrie.vllm.support import check_model
-from kvtrie.vllm.weights import calling_worker
+from kvtrie.vllm.support import UnsupportedError, check_model
+from kvtrie.vllm.weights import calling_worker, extension_methods
 
 
 class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
@@ -22,6 +22,8 @@ class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
         if faults := releases.probe():
             raise ValueError(f"kvtrie cannot key the KV of vLLM {releases.version()}: {'; '.join(faults)}")
         check_model(vllm_config)
+        if extension_methods(vllm_config):
+            raise UnsupportedError("--worker-extension-cls behind LMCache", "it could not tell when the weights change")
         if role == KVConnectorRole.SCHEDULER:
             engine = Engine(releases.version(), is_batch_invariant=envs.VLLM_BATCH_INVARIANT)
             self._salts = Salts(vllm_config, settings, engine)
@@ -36,9 +38,15 @@ class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
         self._salt_of[request.request_id] = salt or secrets.token_hex()
         super().on_new_request(request)
 
+    def reset_cache(self) -> Any:
+        """As for new weights. LMCache cannot empty the cluster."""
+        self._salts.part_with_others()
+        return super().reset_cache()
+
     def register_kv_caches(self, kv_caches: Any) -> None:
         worker = calling_worker()
-        worker.model_runner.reload_weights = worker.reset_weights = worker.get_model().load_weights = _refuse_update
+        worker.model_runner.reload_weights = worker.get_model().load_weights = _refuse_update
+        worker.reset_weights = worker.apply_model = _refuse_update
         super().register_kv_caches(kv_caches)
 
     def _get_or_create_request_tracker(self, request: Any) -> Any:

@@ -9,7 +9,7 @@ from kvtrie.lmcache.settings import KEYED_SALT, EngineSettings
 from kvtrie.vllm import releases
 from kvtrie.vllm.adapters import adapter_digest
 from kvtrie.vllm.admission import Admission
-from kvtrie.vllm.identity import Engine, describe_adapters, describe_model
+from kvtrie.vllm.identity import Engine, describe_adapters, describe_model, start_of
 
 
 class Salts:
@@ -20,20 +20,26 @@ class Salts:
         self._facts = [model.checkpoint, settings.weights_id, model.settings, media, engine.version]
         self._facts += [config.device_config.device_type, config.cache_config.cache_dtype, str(attention.backend)]
         self._facts += [str(config.cache_config.block_size), str(parallel.tensor_parallel_size)]
-        self._adapter_settings, self._began = describe_adapters(config), int(config.instance_id)
+        self._adapter_settings, self._began = describe_adapters(config), start_of(config)
         self._first_digests: dict[int, str | None] = {}
-        self._secret = secrets.token_hex()
+        self._secret, self._own = secrets.token_hex(), ""
         harmless = replace(settings, harmless_fields=f"lmcache.*,{settings.harmless_fields}")
         self._admission = Admission(harmless, releases.new_request_arguments(), loads_lossy_kv=False)
+        if not model.is_certain:
+            self.part_with_others()
+
+    def part_with_others(self) -> None:
+        """Later requests find only what this server stores from now on."""
+        self._own = secrets.token_hex()
 
     def of(self, request: Any) -> str | None:
         """None for a request whose KV must not be shared. It reads the files of a new adapter."""
         salt, wishes = request.cache_salt, self._admission.admit(request)
-        is_limited = min(wishes.most_stored, wishes.most_loaded) < request.num_prompt_tokens
+        is_limited = min(wishes.most_stored, wishes.most_loaded) < request.num_prompt_tokens + request.max_tokens
         adapter = "" if request.lora_request is None else self._adapter(request.lora_request)
         if not wishes.stores or is_limited or adapter is None:
             return None
-        return KEYED_SALT + hashlib.sha256(ascii((self._facts, adapter, salt or "")).encode()).hexdigest()
+        return KEYED_SALT + hashlib.sha256(ascii((self._facts, self._own, adapter, salt or "")).encode()).hexdigest()
 
     def _adapter(self, lora: Any) -> str | None:
         files = adapter_digest(lora)

@@ -1,12 +1,13 @@
 """All that decides the KV of one rank of an SGLang server, and which codecs can be trusted with it."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtrie.checkpoint import check_unchanged, files_digest, weight_files
+from kvtrie.checkpoint import are_unchanged, files_digest, weight_files
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
 from kvtrie.engine.stored_model import stored_model
@@ -40,19 +41,20 @@ def model_facts(settings: Settings, launch: Launch, config: Any, pool: Any) -> M
     from_files = options["load_format"] in _FROM_FILES
     weights = weight_files(name, options["revision"], options["download_dir"]) if from_files else []
     model = stored_model(name, weights, settings.weights_id)
-    check_unchanged(weights, launch.began)
+    adapters = {key: _adapter_files(path, settings) for key, path in launch.adapters.items()}
     keyed = {
         "engine": ["sglang", launch.version],
         "config": model.config,
         "options": {key: _by_content(value) for key, value in options.items() if not key.startswith(_IGNORED_OPTIONS)},
-        "adapters": {key: _adapter_digest(path, settings, launch) for key, path in launch.adapters.items()},
+        "adapters": {key: files_digest(files) for key, files in adapters.items()},
         "pool": [type(pool).__name__, pool.layout, pool.storage_format_tag, pool.page_size, kv_dtype(config)],
         # Where all ranks hold the same KV, one writes it for all.
         "tensor": [0 if config.is_rank_replicated else config.tp_rank, config.tp_size],
         "pipeline": [config.pp_rank, config.pp_size, pool.start_layer, pool.end_layer],
         "context": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
     }
-    return ModelFacts(name, model.checkpoint, json.dumps(keyed, sort_keys=True, default=str))
+    is_certain = are_unchanged(itertools.chain(weights, *adapters.values()), launch.began)
+    return ModelFacts(name, model.checkpoint, json.dumps(keyed, sort_keys=True, default=str), is_certain=is_certain)
 
 
 def kv_dtype(config: Any) -> str:
@@ -71,14 +73,12 @@ def _by_content(value: Any) -> Any:
         return value
 
 
-def _adapter_digest(path: str, settings: Settings, launch: Launch) -> str:
+def _adapter_files(path: str, settings: Settings) -> list[Path]:
     """SGLang's keys have only the name and path of such an adapter. One that is loaded later gets a random id."""
     files = [file for pattern in ("*.safetensors", "*.bin", "adapter_config.json") for file in Path(path).glob(pattern)]
     if not files and not settings.weights_id:
         raise ValueError(f"kvtrie finds no files of the LoRA adapter {path!r}: name its folder, or give a 'weights_id'")
-    digest = files_digest(files)
-    check_unchanged(files, launch.began)
-    return digest
+    return files
 
 
 def _check_predictive(settings: Settings, options: Mapping[str, Any], config: Any, pool: Any) -> None:

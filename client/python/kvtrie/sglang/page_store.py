@@ -31,7 +31,7 @@ class PageStore:
         layers = list(zip(pool.keys, pool.values, strict=True))
         self._pages = _native.Pages(self._client, layers, [0] * len(layers), 1)
         self._lossy = LossyKeys()
-        self._salt = ""
+        self._salt = "" if model.is_certain else secrets.token_hex()
         self._has_other_weights_than_profile = False
         forward_log(self._client)
 

@@ -118,11 +118,14 @@ def allocate(layout: Layout, tokens: int, device: torch.device = HOST) -> LayerT
         memory = torch.from_numpy(np.empty(rows * columns * layout.dtype.itemsize, np.uint8))
         return memory.view(layout.dtype).view(rows, columns)
 
-    tensors = []
+    tensors: LayerTensors = []
     if full := layout.layers[: layout.full_layers]:
-        planes = split_rows(full, empty(sum(layer.width for layer in full), tokens).T)
-        # Each of those planes is one run of memory, so it can be laid out afresh as the model would have it.
-        tensors += [(keys.mT.view(keys.shape), values.mT.view(values.shape)) for keys, values in planes]
+        # Each plane is one run of memory, laid out as the model would have it. One view each is quickest.
+        memory, offset, planes = empty(sum(layer.width for layer in full), tokens), 0, []
+        for heads, dim in ((layer.heads, dim) for layer in full for dim in (layer.key_dim, layer.value_dim)):
+            planes.append(memory.as_strided((heads, tokens, dim), (tokens * dim, dim, 1), offset))
+            offset += heads * tokens * dim
+        tensors += zip(planes[::2], planes[1::2], strict=True)
     # Only the last rows of a windowed layer are loaded. Token by token, the others fill pages that are never touched.
     for layer in layout.layers[len(full) :]:
         tensors += split_rows([layer], empty(tokens, layer.width))
@@ -143,7 +146,9 @@ def cache_of(
         return cache
     for layer, device, planes in zip(layout.layers, layout.devices, tensors, strict=True):
         end = min(tokens, planes[0].shape[1])
-        rows = _in_order(layer, *(x[None, :, end - layer.needed_rows(tokens) : end].to(device) for x in planes))
+        needed = layer.needed_rows(tokens)
+        kept = planes if needed == planes[0].shape[1] else (x.narrow(1, end - needed, needed) for x in planes)
+        rows = _in_order(layer, *(x.unsqueeze(0).to(device) for x in kept))
         held = cache.layers[layer.index]
         held.lazy_initialization(*rows)
         held.keys, held.values = rows

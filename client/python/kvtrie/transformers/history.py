@@ -23,6 +23,7 @@ class History:
 
     tokens: list[int]
     epochs: frozenset[Epoch]  # In which parts of it were computed or loaded.
+    is_checked: bool = True  # Whether its last pass had a thorough check of the model.
 
     def vouches_for(self, tokens: list[int], identity: Identity) -> bool:
         return all(x.identity == identity for x in self.epochs) and self.tokens[: len(tokens)] == tokens
@@ -134,7 +135,9 @@ class Recorder:
         device = inputs["input_ids"].device.type
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != self._root.dtype:
             return None
-        return History(before.tokens[:past] + tokens, before.epochs | {self.watch.epoch(tokens)})
+        is_prefill = len(tokens) > 1  # A thorough check would slow each step of decoding.
+        epoch = self.watch.epoch(tokens, is_thorough=is_prefill)
+        return History(before.tokens[:past] + tokens, before.epochs | {epoch}, is_prefill)
 
 
 def _is_cache(value: Any) -> bool:

@@ -1,9 +1,12 @@
 """Keeps a store's native client in step with its model."""
 
+import functools
 import itertools
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,6 +70,7 @@ class Sessions:
         self.trouble = ""  # Why `current` last gave no session.
         self._settings, self._kv_dtype, self._kv_scales = settings, kv_dtype, kv_scales
         self._lock = threading.Lock()
+        self._checker = ThreadPoolExecutor(thread_name_prefix="kvtrie-check")
         self._refused: tuple[Epoch | None, float] = (None, 0.0)  # An epoch, and when to try it again.
         self._keeps_offset = positions.guard_offsets(model)
         layout = probe(model)
@@ -95,6 +99,19 @@ class Sessions:
             return self._refuse("unsupported", f"a hook or a new forward of {hooks[0][0]} may change the KV: {cure}")
         self.trouble = ""
         return session
+
+    def likely(self) -> Session | None:
+        """The last session, if it was in order. The model may have changed since."""
+        session = self.last
+        is_usable = not self.trouble and not session.identity.hooks and not _native.forked_after_first_call()
+        return session if is_usable and session.replayer is None else None
+
+    def confirm(self, session: Session, tokens: list[int]) -> Callable[[], bool]:
+        """Begins to check that the session is current, and returns how to get the answer."""
+        lasts = functools.partial(self.recorder.watch.lasts, session.epoch, tokens)
+        # On a GPU, the check must follow the work of the caller's own stream.
+        is_on_host = all(device.type == "cpu" for device, _ in self._placement)
+        return self._checker.submit(lasts).result if is_on_host else lasts
 
     def metrics(self) -> str:
         return self.last.client.metrics()

@@ -1,13 +1,17 @@
 """Tells whether a model has changed, quickly enough to be asked before every call and every forward pass."""
 
+import hashlib
 import operator
+from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
+from kvtrie.transformers.hooks import GLOBAL_HOOKS
 from kvtrie.transformers.positions import POSITION_OFFSET
 
 # What PyTorch keeps on every module for backward passes and state dicts.
@@ -23,6 +27,7 @@ _NO_PART_IN_FORWARD = frozenset(vars(torch.nn.Module())) - {
 # A write through `.data`, or in inference mode, bumps no version. So this much of each tensor is read as well.
 _RUNS = 4
 _RUN_BYTES = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _version_of = operator.attrgetter("_version")
 
@@ -37,7 +42,10 @@ class Snapshot:
         self._keys: list[Any] = []
         self._values: list[Any] = []
         self._tensors: list[torch.Tensor] = []
-        self._visit(root, set())
+        seen: set[int] = set()
+        self._visit([root, *GLOBAL_HOOKS], seen)
+        for kind in {base for module in root.modules() for base in type(module).__mro__}:
+            self._watch(vars(kind), ["forward"] if "forward" in vars(kind) else [], seen)
         self._lengths = list(map(len, self._containers))
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(_version_of, self._versioned))
@@ -52,6 +60,18 @@ class Snapshot:
             if not tensor.is_cpu:
                 self._on_devices.setdefault(tensor.device, []).append(tensor)
         self._device_samples = list(map(_sample, self._on_devices.values()))
+
+        # A whole row or column that is rewritten, as in an ablation, crosses a matrix's edge.
+        matrices = [x for x in readable if x is not embeddings and (x.ndim == 2 or (x.ndim > 2 and x.is_contiguous()))]
+        self._host_edges: dict[int, list[NDArray[Any]]] = {}
+        self._matrices: dict[tuple[torch.device, int], list[torch.Tensor]] = {}
+        for matrix in matrices:
+            if matrix.is_cpu:
+                for edge in _host_edges(matrix):
+                    self._host_edges.setdefault(edge.itemsize, []).append(edge)
+            else:
+                self._matrices.setdefault((matrix.device, matrix.element_size()), []).append(matrix)
+        self._edge_samples = self._sample_edges()
 
         # Single rows of the embeddings are commonly rewritten, and a sample would miss them.
         self._embeddings = embeddings if _is_readable(embeddings) else None
@@ -72,10 +92,19 @@ class Snapshot:
         except LookupError:
             return False
 
+    def has_same_edges(self) -> bool:
+        """It reads a value of each row of each matrix, which takes longer than `holds`."""
+        on_host, on_devices = self._sample_edges()
+        return on_host == self._edge_samples[0] and all(map(torch.equal, on_devices, self._edge_samples[1]))
+
+    def _sample_edges(self) -> tuple[list[bytes], list[torch.Tensor]]:
+        on_devices = [torch.cat([edge for x in own for edge in _edges(x)]) for own in self._matrices.values()]
+        return [np.concatenate(own).tobytes() for own in self._host_edges.values()], on_devices
+
     def _has_embeddings_of(self, tokens: Sequence[int]) -> bool:
         if self._embeddings is None or not tokens:
             return True
-        rows = torch.from_numpy(np.array(tokens)).to(self._embeddings.device)
+        rows = torch.frombuffer(array("q", tokens), dtype=torch.int64).to(self._embeddings.device)
         return self._column().index_select(0, rows).equal(self._first_column.index_select(0, rows))
 
     def _column(self) -> torch.Tensor:
@@ -112,6 +141,8 @@ def stamp(tensor: torch.Tensor) -> Hashable:
     if tensor.is_meta:
         return tuple(tensor.shape)
     sample = _sample([tensor]).cpu().numpy().tobytes() if _is_readable(tensor) else b""
+    if sample and tensor.ndim > 1:
+        sample = hashlib.sha256(sample + torch.cat(_edges(tensor)).cpu().numpy().tobytes()).digest()
     return id(tensor), 0 if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor.dtype, sample
 
 
@@ -127,6 +158,21 @@ def _runs(tensor: torch.Tensor) -> torch.Tensor:
     if len(memory) <= _RUNS * _RUN_BYTES:
         return memory[None]
     return memory.unfold(0, _RUN_BYTES, (len(memory) - _RUN_BYTES) // (_RUNS - 1))
+
+
+def _edges(matrix: torch.Tensor) -> list[torch.Tensor]:
+    """The bits of its first row and its first column."""
+    grid = matrix.detach().view(_INTEGERS[matrix.element_size()]).flatten(0, -2)
+    return [grid[0], grid[:, 0]]
+
+
+def _host_edges(matrix: torch.Tensor) -> list[NDArray[Any]]:
+    """As `_edges`, with half the cache misses: one word holds the end of a row and the start of the next."""
+    row, column = map(np.from_dlpack, _edges(matrix))
+    if not matrix.is_contiguous() or row.itemsize > 4 or len(column) % 2:
+        return [row, column]
+    pairs = np.lib.stride_tricks.as_strided(row[-1:], (len(column) // 2, 2), (2 * row.nbytes, row.itemsize))
+    return [row, pairs.view(f"i{2 * row.itemsize}")[:, 0]]
 
 
 def _host_runs(tensor: torch.Tensor) -> list[memoryview]:

@@ -15,7 +15,7 @@ from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.transformers import caches, information, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
-from kvtrie.transformers.history import History, remember
+from kvtrie.transformers.history import History, history_of, remember
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
 from kvtrie.transformers.session import Session, Sessions
 from kvtrie.transformers.verification import Verifier
@@ -89,7 +89,8 @@ class Store:
         prior = _checked_log_probs(log_probs, len(tokens))
         if not tokens and cache.get_seq_length() == 0:
             return Sent(0, 0, "ok")
-        if isinstance(session := self._session_for(tokens), str):
+        seen = self._session_that_computed(tokens, cache)
+        if isinstance(session := seen or self._session_for(tokens), str):
             return Sent(0, 0, session)
         client, layout, salt = session.client, session.layout, session.salted(salt)
         if session.replayer:
@@ -97,7 +98,7 @@ class Store:
             outcome = session.replayer.put(client, tokens, salt, self._timeout, ttl)
             forward_log(client)
             return Sent(outcome.tokens, outcome.bytes, outcome.reason)
-        if verify is False:
+        if seen or verify is False:
             session.check(cache, len(tokens))
         elif isinstance(cache := self._verifier.verified(session, tokens, cache), str):
             return Sent(0, 0, cache)
@@ -163,15 +164,15 @@ class Store:
         With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
+        # Checking the model takes a good part of a get's time, so the two run side by side.
+        if likely := self._sessions.likely():
+            is_current = self._sessions.confirm(likely, tokens)
+            hit = self._get(likely, tokens, salt, wait)
+            if is_current():
+                return hit
         if isinstance(session := self._sessions.current(tokens), str):
             return Hit(0, self.new_cache(), 0, session)
-        text = session.text_before_media(tokens)
-        if session.replayer:
-            hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
-        else:
-            hit = self._load(session, text, session.salted(salt), wait)
-        forward_log(session.client)
-        return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
+        return self._get(session, tokens, salt, wait)
 
     def pin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
         """Keeps what is stored of the prompt from eviction and expiry, until any store unpins the same prompt."""
@@ -223,6 +224,15 @@ class Store:
         """This store's counters, in Prometheus's text format."""
         return self._sessions.metrics()
 
+    def _get(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
+        text = session.text_before_media(tokens)
+        if session.replayer:
+            hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
+        else:
+            hit = self._load(session, text, session.salted(salt), wait)
+        forward_log(session.client)
+        return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
+
     def _load(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
         client, layout, deadline = session.client, session.layout, time.monotonic() + self._timeout
         found = loaded = client.lookup(tokens, salt, self._timeout, wait)
@@ -262,6 +272,13 @@ class Store:
         outcome = call(session.client, tokens, session.salted(salt), self._timeout)
         forward_log(session.client)
         return Kept(outcome.tokens, outcome.reason)
+
+    def _session_that_computed(self, tokens: list[int], cache: Any) -> Session | None:
+        """Its keys are right for the cache whatever has become of the model, which then needs no check."""
+        session, history = self._sessions.likely(), history_of(cache)
+        if not (session and history and history.is_checked and session.placeholders.isdisjoint(tokens)):
+            return None
+        return session if history.vouches_for(tokens, session.identity) else None
 
     def _session_for(self, tokens: list[int]) -> Session | str:
         """Or the reason why these tokens cannot be stored."""

@@ -1,5 +1,6 @@
 """Follows a model through its changes, and draws its identity again after each."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Hashable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kvtrie.engine.containment import Containment
 from kvtrie.transformers import adapters, hooks, identity
 from kvtrie.transformers.attributes import plain_attributes, tensor_digest
 from kvtrie.transformers.layout import refuse_dropout
@@ -36,6 +38,9 @@ class ModelWatch:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._first_modules = self._modules()
+        for path, attributes in _numbers_as_built(model.base_model).items():
+            if self._first_modules.get(path, {}).get("__class__") == attributes["__class__"]:
+                self._first_modules[path] |= attributes
         self.forget()
 
     def forget(self) -> None:
@@ -44,11 +49,16 @@ class ModelWatch:
         self._adapter_digests: dict[Hashable, str] = {}
         self._now = self._begin_epoch()
 
-    def epoch(self, tokens: Sequence[int]) -> Epoch:
+    def epoch(self, tokens: Sequence[int], is_thorough: bool = True) -> Epoch:
         snapshot, epoch = self._now
-        if not snapshot.holds(tokens):
+        if not snapshot.holds(tokens) or (is_thorough and not snapshot.has_same_edges()):
             _, epoch = self._now = self._begin_epoch()
         return epoch
+
+    def lasts(self, epoch: Epoch, tokens: Sequence[int]) -> bool:
+        """It changes nothing, so any thread may ask."""
+        snapshot, current = self._now
+        return epoch is current and snapshot.holds(tokens) and snapshot.has_same_edges()
 
     def identify(self, epoch: Epoch) -> Identity:
         """Of the current epoch. Raises ValueError for a model whose KV cannot be shared as it is now."""
@@ -86,13 +96,25 @@ class ModelWatch:
         return {path: plain_attributes(module) for path, module in adapters.base_modules(self._model.base_model)}
 
     def _alterations(self) -> dict[str, Any]:
-        """The modules that are not as they were first seen. An attribute that is new is one that no pass reads."""
+        """The modules that are not as they were built or first seen. An attribute that is new is one that no pass reads."""
         first, now = self._first_modules, self._modules()
         return {
             path: now.get(path)
             for path in first | now
             if path not in first or path not in now or any(now[path].get(x) != y for x, y in first[path].items())
         }
+
+
+def _numbers_as_built(root: Any) -> dict[str, dict[str, Any]]:
+    """The numbers that the configuration gives each module, such as its attention's scale. It allocates nothing."""
+    numbers = {}
+    with Containment("the model cannot be built again, so attributes that were set before connect are not keyed"):
+        with torch.device("meta"):
+            fresh = type(root)(copy.deepcopy(root.config))
+        for path, module in adapters.base_modules(fresh):
+            own = plain_attributes(module).items()
+            numbers[path] = {name: x for name, x in own if name == "__class__" or isinstance(x, int | float)}
+    return numbers
 
 
 def _stamps(tensors: dict[str, torch.Tensor]) -> Hashable:

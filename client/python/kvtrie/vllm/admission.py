@@ -29,9 +29,10 @@ class Admission:
         """It may change the request's `cache_salt`, since vLLM's prefix cache would pass its KV on."""
         wishes = Wishes.of(request)
         unknown = unknown_fields(request, self._new_arguments)
-        unknown -= {name for pattern in self._harmless for name in fnmatch.filter(unknown, pattern)}
-        self._warn_of(unknown)
-        if marks := self._marks(request, wishes, bool(unknown)):
+        for name in {name for pattern in self._harmless for name in fnmatch.filter(unknown, pattern)}:
+            del unknown[name]
+        self._warn_of(set(unknown))
+        if marks := self._marks(request, wishes, unknown):
             request.cache_salt = hashlib.sha256(ascii((self._secret, request.cache_salt, marks)).encode()).hexdigest()
             request.block_hashes.clear()
             request.update_block_hashes()
@@ -43,11 +44,11 @@ class Admission:
         most = keyable_tokens(request)
         return replace(wishes, most_stored=min(wishes.most_stored, most), most_loaded=min(wishes.most_loaded, most))
 
-    def _marks(self, request: Any, wishes: Wishes, has_unknown_fields: bool) -> list[object]:
+    def _marks(self, request: Any, wishes: Wishes, unknown: dict[str, str]) -> list[object]:
         """Only requests with the same marks may share blocks."""
-        if wishes.measures or has_unknown_fields:
+        if wishes.measures:
             return [secrets.token_hex()]
-        marks: list[object] = []
+        marks: list[object] = [*sorted(unknown.items())]
         if wishes.position_shift:
             marks.append(("shift", wishes.position_shift))
         if self._loads_lossy_kv and not (wishes.loads and wishes.most_loaded):

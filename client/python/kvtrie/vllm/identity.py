@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtrie.checkpoint import IGNORED_SETTINGS, check_unchanged, files_digest, has_changed, weight_files
+from kvtrie.checkpoint import IGNORED_SETTINGS, are_unchanged, files_digest, has_changed, weight_files
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
 from kvtrie.vllm.blueprint import Blueprint, Group
@@ -15,6 +15,7 @@ from kvtrie.vllm.support import UnsupportedError
 
 # These read the safetensors files of the model's own folder.
 _PLAIN_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
+_UNREAD = "unread"
 
 _MODEL_OPTIONS = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_class_overrides")
 _LORA_OPTIONS = (
@@ -77,7 +78,14 @@ def describe_model(
     files = weight_files(model.model_weights or model.model, revision, config.load_config.download_dir)
     folder = files[0].parent if files else Path(model.model)
     checkpoint, settings = _checkpoint(config, weights_id, files), _describe(model, scales, engine, folder)
-    return ModelFacts(str(model.served_model_name), checkpoint, settings), _describe_media(model, folder)
+    is_certain = checkpoint == _UNREAD or are_unchanged(files, start_of(config))
+    facts = ModelFacts(str(model.served_model_name), checkpoint, settings, is_certain=is_certain)
+    return facts, _describe_media(model, folder)
+
+
+def start_of(config: Any) -> int:
+    """When vLLM made its configuration, in nanoseconds. Under Ray, a data-parallel rank follows that."""
+    return int(config.instance_id.partition("_")[0])
 
 
 def describe_adapters(config: Any) -> str:
@@ -97,14 +105,12 @@ def reloaded_checkpoint(config: Any, began: int) -> str | None:
 def _checkpoint(config: Any, weights_id: str | None, files: list[Path]) -> str:
     if not files or config.load_config.load_format not in _PLAIN_LOADERS:
         if weights_id:
-            return "unread"
+            return _UNREAD
         raise UnsupportedError(
             f"{config.model_config.model}, loaded by {config.load_config.load_format}",
             "it names weights by their safetensors files, so give these a weights_id that no others have",
         )
-    digest = files_digest(files)
-    check_unchanged(files, int(config.instance_id))  # That is when vLLM made its configuration.
-    return digest
+    return files_digest(files)
 
 
 def _describe_media(model: Any, folder: Path) -> str:

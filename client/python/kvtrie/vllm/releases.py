@@ -35,7 +35,7 @@ _READS = {
     "config:MultiModalConfig": "media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_processor_kwargs"
     " video_pruning_method video_pruning_rate",
     "config:ParallelConfig": "decode_context_parallel_size distributed_executor_backend enable_fault_tolerance"
-    " prefill_context_parallel_size tensor_parallel_size use_ubatching",
+    " prefill_context_parallel_size tensor_parallel_size use_ubatching worker_extension_cls",
     "config:SchedulerConfig": "scheduler_cls",
     "config:SpeculativeConfig": "method",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "bind_connector_metadata bind_kv_cache_manager build_connector_meta"
@@ -69,7 +69,8 @@ _READS = {
     "v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
     "v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
     "v1.request:Request": "all_token_ids arrival_time block_hashes cache_salt kv_transfer_params lora_request"
-    " mm_features num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds"
+    " max_tokens mm_features"
+    " num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds"
     " request_id resumable sampling_params status update_block_hashes",
     "v1.worker.gpu.model_runner:GPUModelRunner": "reload_weights",
     "v1.worker.gpu_worker:Worker": "apply_model get_model model_runner reset_weights vllm_config",

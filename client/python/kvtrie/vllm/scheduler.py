@@ -55,9 +55,7 @@ class SchedulerSide:
     @property
     def has_work(self) -> bool:
         """Whether an idle engine must go on stepping."""
-        if self._blueprint is None:
-            return not self._is_off
-        return len(self._jobs) > 0 or (self._versions.is_in_doubt and not self._is_off)
+        return not self._is_off if self._blueprint is None else len(self._jobs) > 0
 
     @property
     def will_free_blocks(self) -> bool:
@@ -78,7 +76,7 @@ class SchedulerSide:
         with self._guard:
             if self._is_off:
                 return 0
-            if self._blueprint is None or self._versions.is_in_doubt:
+            if self._blueprint is None or not self._versions.may_admit():
                 return None
             tracked = self._requests[request.request_id]
             tracked.local_tokens, tracked.is_being_admitted = local_tokens, True

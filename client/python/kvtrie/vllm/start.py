@@ -51,5 +51,5 @@ def start_worker(
         rows.client.join_team(rows.device.index, team, _TEAM_SECONDS)
     number = place.stage * width + place.tensor_rank
     states = StatePages(settings, blueprint, caches, shares[number]) if shares[number] else None
-    watch = WeightWatch(place.worker, blueprint.model.checkpoint, partial(reloaded_checkpoint, config))
+    watch = WeightWatch(place.worker, blueprint.model, partial(reloaded_checkpoint, config))
     return WorkerSide(number, blueprint, rows, states, watch)

@@ -10,6 +10,7 @@ class Versions:
         self.weights = Weights()
         self._steps, self._versions = [0] * workers, [""] * workers
         self._wants_check = False
+        self._checks_before_request = True
         self._checking_step = 0
 
     @property
@@ -22,7 +23,13 @@ class Versions:
         return self._wants_check or self.heard < self._checking_step
 
     def doubt(self) -> None:
-        self._wants_check = True
+        """The weights may have changed, or be about to: a pause resets the caches before an update."""
+        self._wants_check = self._checks_before_request = True
+
+    def may_admit(self) -> bool:
+        self._wants_check |= self._checks_before_request
+        self._checks_before_request = False
+        return not self.is_in_doubt
 
     def orders_check(self, step: int) -> bool:
         is_due, self._wants_check = self._wants_check, False

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import pkgutil
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
 from kvtrie.vllm.adapters import adapter_digest
@@ -22,24 +24,28 @@ _SUMMED_WORDS = 4096
 class WeightWatch:
     """It wraps the calls by which vLLM changes weights. They come between steps, but for an adapter's first load."""
 
-    def __init__(self, worker: Any, checkpoint: str, read_checkpoint: Callable[[int], str | None]) -> None:
+    def __init__(self, worker: Any, model: ModelFacts, read_checkpoint: Callable[[int], str | None]) -> None:
         """`read_checkpoint` names the files that vLLM has read since a time, or gives None if it cannot."""
         self.version = ""  # Of the base weights. It is empty for those of the start.
         self.updates = 0  # Those of adapters too.
         self.on_doubt: Callable[[], None] = lambda: None  # The weights of this worker or another may have changed.
         self._model, self._read_checkpoint = worker.get_model(), read_checkpoint
+        self.needs_check = False
         self._adapters: dict[int, str | None] = {}
         self._is_updating = False
         self._guard = Containment("kvtrie cannot name the new weights, so this server shares no KV with others")
-        self._checkpoint: str | None = checkpoint
+        self._checkpoint: str | None = model.checkpoint
         self._checksum = self._take_checksum()
         self._first = self._checkpoint, self._checksum
         wrap(worker.model_runner, "reload_weights", self._reloading)
         wrap(worker, "reset_weights", self._updating)
-        wrap(worker, "apply_model", self._checking)
+        for name in ("apply_model", *extension_methods(worker.vllm_config)):
+            wrap(worker, name, self._doubting)
         wrap(self._model, "load_weights", self._updating)
         if worker.vllm_config.lora_config is not None:
             wrap(worker.model_runner.lora_manager, "_load_adapter", self._loading_adapter)
+        if not model.is_certain:
+            self._note_update(None, self._checksum)
 
     def holds(self, adapter: Adapter) -> bool:
         """One that vLLM has yet to load is checked when it does."""
@@ -47,7 +53,7 @@ class WeightWatch:
 
     def check(self) -> None:
         """Looks for a change that took no known way. It reads every parameter, and waits for the device."""
-        checksum = self._take_checksum()
+        checksum, self.needs_check = self._take_checksum(), False
         if checksum is None or checksum != self._checksum:
             self._note_update(None, checksum)
         self.on_doubt()
@@ -74,11 +80,10 @@ class WeightWatch:
                 self._note_update(None, None)
 
     @contextmanager
-    def _checking(self, *args: Any, **kwargs: Any) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.check()
+    def _doubting(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        self.needs_check = True
+        self.on_doubt()
+        yield
 
     @contextmanager
     def _loading_adapter(self, lora_request: Any) -> Iterator[None]:
@@ -108,6 +113,14 @@ class WeightWatch:
         with self._guard:
             return checksum_of(self._model)
         return None
+
+
+def extension_methods(config: Any) -> list[str]:
+    """Those that --worker-extension-cls adds to a worker, as trainers use to write its weights."""
+    if not (name := config.parallel_config.worker_extension_cls):
+        return []
+    methods = inspect.getmembers(pkgutil.resolve_name(name), inspect.isroutine)
+    return [method for method, _ in methods if not method.startswith("__")]
 
 
 def calling_worker() -> Any:

@@ -1,5 +1,6 @@
 """What one request asks for, in fields that anyone who sends a request may write."""
 
+import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,8 @@ _KNOWN_FIELDS = frozenset(
     {"kvtrie", "kvtrie_tokens", "kvtrie_quality", "kvtrie_loaded_tokens", MEDIA_ARE_HASHED, *_LIMITS, _SHIFT}
     | {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", "prompt_token_ids", "prompt_features"}
     | {"do_remote_decode", "do_remote_prefill", "transfer_id", "transfer_mode", "kv_request_id", "is_request_leader"}
-    | {"tp_size", "pp_size", "dcp_size", "disagg_spec", "cache_hit_threshold"}
+    | {"tp_size", "pp_size", "dcp_size", "disagg_spec", "cache_hit_threshold", "session_id", "kv_load_tiers"}
+    | {"kv_checksums"}
 )
 _KNOWN_PREFIX = "remote_"  # These say where another server has the KV.
 
@@ -64,14 +66,18 @@ class Wishes:
         )
 
 
-def unknown_fields(request: Any, new_arguments: Mapping[str, Any]) -> set[str]:
+def unknown_fields(request: Any, new_arguments: Mapping[str, Any]) -> dict[str, str]:
     """Those that the request sets, which may change its KV. `new_arguments` are of a later vLLM, with defaults."""
-    given = {str(name) for own in _fields_of(request) for name, value in own.items() if value is not None}
-    unknown = {name for name in given - _KNOWN_FIELDS if not name.startswith(_KNOWN_PREFIX)}
+    params, extras = _fields_of(request)
+    unknown = {
+        str(name): ascii((params.get(name), extras.get(name)))
+        for name, value in (*params.items(), *extras.items())
+        if value is not None and name not in _KNOWN_FIELDS and not str(name).startswith(_KNOWN_PREFIX)
+    }
     for name, default in new_arguments.items():
         value = getattr(request, name)
         if value is not default and not (isinstance(value, list | dict | tuple) and not value):
-            unknown.add(name)
+            unknown[name] = secrets.token_hex()  # It may be a tensor, whose text leaves values out.
     return unknown
 
 

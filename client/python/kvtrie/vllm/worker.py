@@ -53,7 +53,7 @@ class WorkerSide:
     def begin_step(self, step: Step) -> None:
         """Before the model runs, so that loads overlap it and a hand-off is announced before its reply leaves."""
         self.abandon_step()
-        if step.checks_weights:
+        if step.checks_weights or self._weights.needs_check:
             self._weights.check()
         self._step = step
         self._unordered_loads.update(step.unordered_loads)
