@@ -48,5 +48,6 @@ void BindPagedClient(nb::module_& module);
 void BindFormat(nb::module_& module);
 void BindCalibration(nb::module_& module);
 void BindReplay(nb::module_& module);
+void BindSnapshot(nb::module_& module);
 
 }  // namespace kvtrie::python

@@ -10,4 +10,5 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own code.
   kvtrie::python::BindFormat(module);
   kvtrie::python::BindCalibration(module);
   kvtrie::python::BindReplay(module);
+  kvtrie::python::BindSnapshot(module);
 }

@@ -62,6 +62,17 @@ class Session:
         return [] if self.keeps_offset else list(itertools.takewhile(lambda x: x not in self.placeholders, tokens))
 
 
+class Check:
+    """Whether a session is still current. It may be worked out while the caller waits for something else."""
+
+    def __init__(self, lasts: Callable[[], bool], threads: ThreadPoolExecutor | None) -> None:
+        self.passes, self._threads = lasts, threads
+
+    def begin(self) -> None:
+        if self._threads is not None:
+            self.passes = self._threads.submit(self.passes).result
+
+
 class Sessions:
     """Raises ValueError for a model or settings that cannot be served. After that, a change of the model never does."""
 
@@ -106,12 +117,11 @@ class Sessions:
         is_usable = not self.trouble and not session.identity.hooks and not _native.forked_after_first_call()
         return session if is_usable and session.replayer is None else None
 
-    def confirm(self, session: Session, tokens: list[int]) -> Callable[[], bool]:
-        """Begins to check that the session is current, and returns how to get the answer."""
-        lasts = functools.partial(self.recorder.watch.lasts, session.epoch, tokens)
+    def check_of(self, session: Session, tokens: list[int]) -> Check:
         # On a GPU, the check must follow the work of the caller's own stream.
         is_on_host = all(device.type == "cpu" for device, _ in self._placement)
-        return self._checker.submit(lasts).result if is_on_host else lasts
+        lasts = functools.partial(self.recorder.watch.lasts, session.epoch, tokens)
+        return Check(lasts, self._checker if is_on_host else None)
 
     def metrics(self) -> str:
         return self.last.client.metrics()

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
+from kvtrie import _native
 from kvtrie.transformers.hooks import GLOBAL_HOOKS
 from kvtrie.transformers.positions import POSITION_OFFSET
 
@@ -23,6 +24,8 @@ _NO_PART_IN_FORWARD = frozenset(vars(torch.nn.Module())) - {
     "_forward_hooks",
     "_forward_pre_hooks",
 }
+_IGNORED = _NO_PART_IN_FORWARD | {POSITION_OFFSET}
+_SKIPPED = object()
 
 # A write through `.data`, or in inference mode, bumps no version. So this much of each tensor is read as well.
 _RUNS = 4
@@ -30,6 +33,7 @@ _RUN_BYTES = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _version_of = operator.attrgetter("_version")
+_forward_of = operator.attrgetter("forward")
 
 
 class Snapshot:
@@ -38,22 +42,18 @@ class Snapshot:
     def __init__(self, root: torch.nn.Module, embeddings: torch.Tensor) -> None:
         # Flat lists, so that a comparison runs no Python for each entry.
         self._containers: list[Any] = []
-        self._owners: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
+        self._objects: list[tuple[Any, ...]] = []
         self._tensors: list[torch.Tensor] = []
-        seen: set[int] = set()
-        self._visit([root, *GLOBAL_HOOKS], seen)
-        for kind in {base for module in root.modules() for base in type(module).__mro__}:
-            self._watch(vars(kind), ["forward"] if "forward" in vars(kind) else [], seen)
-        self._lengths = list(map(len, self._containers))
+        self._visit([root, *GLOBAL_HOOKS], set())
+        self._classes = list({type(module) for module in root.modules()})
+        self._forwards = list(map(_forward_of, self._classes))
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._versions = list(map(_version_of, self._versioned))
         self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
 
         readable = [tensor for tensor in self._tensors if _is_readable(tensor)]
-        self._host_runs = [run for tensor in readable if tensor.is_cpu for run in _host_runs(tensor)]
-        self._host_sample = b"".join(self._host_runs)
+        # `Tensor.numpy` would forbid resizing the storage from then on.
+        self._host_runs = _native.MemorySample([run for x in readable if x.is_cpu for run in np.from_dlpack(_runs(x))])
         # Views of these are not kept, or `model.cpu()` would free nothing.
         self._on_devices: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in readable:
@@ -63,15 +63,12 @@ class Snapshot:
 
         # A whole row or column that is rewritten, as in an ablation, crosses a matrix's edge.
         matrices = [x for x in readable if x is not embeddings and (x.ndim == 2 or (x.ndim > 2 and x.is_contiguous()))]
-        self._host_edges: dict[int, list[NDArray[Any]]] = {}
+        self._host_edges = _native.MemorySample([edge for x in matrices if x.is_cpu for edge in _host_edges(x)])
         self._matrices: dict[tuple[torch.device, int], list[torch.Tensor]] = {}
         for matrix in matrices:
-            if matrix.is_cpu:
-                for edge in _host_edges(matrix):
-                    self._host_edges.setdefault(edge.itemsize, []).append(edge)
-            else:
+            if not matrix.is_cpu:
                 self._matrices.setdefault((matrix.device, matrix.element_size()), []).append(matrix)
-        self._edge_samples = self._sample_edges()
+        self._device_edges = self._edges_on_devices()
 
         # Single rows of the embeddings are commonly rewritten, and a sample would miss them.
         self._embeddings = embeddings if _is_readable(embeddings) else None
@@ -79,27 +76,22 @@ class Snapshot:
 
     def holds(self, tokens: Sequence[int]) -> bool:
         """Whether the model is as it was, with the embeddings of these tokens."""
-        try:
-            return (
-                list(map(len, self._containers)) == self._lengths
-                and all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
-                and list(map(_version_of, self._versioned)) == self._versions
-                and list(map(torch.Tensor.data_ptr, self._tensors)) == self._pointers
-                and b"".join(self._host_runs) == self._host_sample
-                and all(map(torch.equal, map(_sample, self._on_devices.values()), self._device_samples))
-                and self._has_embeddings_of(tokens)
-            )
-        except LookupError:
-            return False
+        return (
+            _native.hold_same_objects(self._containers, self._objects, _SKIPPED)
+            and list(map(_forward_of, self._classes)) == self._forwards
+            and list(map(_version_of, self._versioned)) == self._versions
+            and list(map(torch.Tensor.data_ptr, self._tensors)) == self._pointers
+            and self._host_runs.holds()
+            and all(map(torch.equal, map(_sample, self._on_devices.values()), self._device_samples))
+            and self._has_embeddings_of(tokens)
+        )
 
     def has_same_edges(self) -> bool:
-        """It reads a value of each row of each matrix, which takes longer than `holds`."""
-        on_host, on_devices = self._sample_edges()
-        return on_host == self._edge_samples[0] and all(map(torch.equal, on_devices, self._edge_samples[1]))
+        """Only if it `holds`. It reads a value of each row of each matrix, which takes longer."""
+        return self._host_edges.holds() and all(map(torch.equal, self._edges_on_devices(), self._device_edges))
 
-    def _sample_edges(self) -> tuple[list[bytes], list[torch.Tensor]]:
-        on_devices = [torch.cat([edge for x in own for edge in _edges(x)]) for own in self._matrices.values()]
-        return [np.concatenate(own).tobytes() for own in self._host_edges.values()], on_devices
+    def _edges_on_devices(self) -> list[torch.Tensor]:
+        return [torch.cat([edge for x in own for edge in _edges(x)]) for own in self._matrices.values()]
 
     def _has_embeddings_of(self, tokens: Sequence[int]) -> bool:
         if self._embeddings is None or not tokens:
@@ -117,22 +109,16 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             self._tensors.append(value)
         elif isinstance(value, torch.nn.Module | PreTrainedConfig):
-            names = [name for name in vars(value) if name not in _NO_PART_IN_FORWARD and name != POSITION_OFFSET]
-            self._watch(vars(value), names, seen)
-        elif isinstance(value, dict):
-            self._watch(value, list(value), seen)
-        elif isinstance(value, list):
-            self._watch(value, range(len(value)), seen)
+            self._watch(vars(value), [_SKIPPED if name in _IGNORED else x for name, x in vars(value).items()], seen)
+        elif isinstance(value, dict | list):
+            self._watch(value, value.values() if isinstance(value, dict) else value, seen)
 
-    def _watch(self, container: Any, keys: Sequence[Any], seen: set[int]) -> None:
+    def _watch(self, container: Any, objects: Iterable[Any], seen: set[int]) -> None:
+        # An offloaded tensor is replaced in every pass.
+        watched = tuple(_SKIPPED if isinstance(x, torch.Tensor) and x.is_meta else x for x in objects)
         self._containers.append(container)
-        for key in keys:
-            value = container[key]
-            if isinstance(value, torch.Tensor) and value.is_meta:  # Offloaded, and so replaced in every pass.
-                continue
-            self._owners.append(container)
-            self._keys.append(key)
-            self._values.append(value)
+        self._objects.append(watched)
+        for value in watched:
             self._visit(value, seen)
 
 
@@ -173,11 +159,6 @@ def _host_edges(matrix: torch.Tensor) -> list[NDArray[Any]]:
         return [row, column]
     pairs = np.lib.stride_tricks.as_strided(row[-1:], (len(column) // 2, 2), (2 * row.nbytes, row.itemsize))
     return [row, pairs.view(f"i{2 * row.itemsize}")[:, 0]]
-
-
-def _host_runs(tensor: torch.Tensor) -> list[memoryview]:
-    # `Tensor.numpy` would forbid resizing the storage from then on.
-    return [run.data for run in np.from_dlpack(_runs(tensor))]
 
 
 def _sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from kvtrie.transformers import caches, information, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
 from kvtrie.transformers.history import History, history_of, remember
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
-from kvtrie.transformers.session import Session, Sessions
+from kvtrie.transformers.session import Check, Session, Sessions
 from kvtrie.transformers.verification import Verifier
 
 logger = logging.getLogger("kvtrie")
@@ -166,9 +166,9 @@ class Store:
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
         # Checking the model takes a good part of a get's time, so the two run side by side.
         if likely := self._sessions.likely():
-            is_current = self._sessions.confirm(likely, tokens)
-            hit = self._get(likely, tokens, salt, wait)
-            if is_current():
+            check = self._sessions.check_of(likely, tokens)
+            hit = self._get(likely, tokens, salt, wait, check)
+            if check.passes():
                 return hit
         if isinstance(session := self._sessions.current(tokens), str):
             return Hit(0, self.new_cache(), 0, session)
@@ -224,16 +224,16 @@ class Store:
         """This store's counters, in Prometheus's text format."""
         return self._sessions.metrics()
 
-    def _get(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
+    def _get(self, session: Session, tokens: list[int], salt: str, wait: bool, check: Check | None = None) -> Hit:
         text = session.text_before_media(tokens)
         if session.replayer:
             hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
         else:
-            hit = self._load(session, text, session.salted(salt), wait)
+            hit = self._load(session, text, session.salted(salt), wait, check)
         forward_log(session.client)
         return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
 
-    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
+    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool, check: Check | None) -> Hit:
         client, layout, deadline = session.client, session.layout, time.monotonic() + self._timeout
         found = loaded = client.lookup(tokens, salt, self._timeout, wait)
         tensors: caches.LayerTensors = []
@@ -242,6 +242,8 @@ class Store:
             outgrown = any(0 < layer.window < found.tokens for layer in layout.layers)
             device = place.HOST if outgrown else session.device
             tensors, left = caches.allocate(layout, found.tokens, device), deadline - time.monotonic()
+            if check is not None:
+                check.begin()
             loaded = client.get(tokens[: found.tokens], salt, tensors, found, left, place.stream_of(device))
         recurrent: list[torch.Tensor] = []
         if len(loaded.state) > 0:
