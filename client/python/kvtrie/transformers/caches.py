@@ -1,5 +1,6 @@
 """Between the caches of transformers and the tensors that the native client takes."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ __all__ = [
     "check",
     "check_kind",
     "check_like",
+    "copy_if_plain",
+    "fill",
     "planes_of",
     "provenance_of",
     "remember_provenance",
@@ -135,13 +138,26 @@ def allocate(layout: Layout, tokens: int, device: torch.device = HOST) -> LayerT
 def cache_of(
     config: Any, layout: Layout, tensors: LayerTensors, tokens: int, states: Sequence[torch.Tensor] = ()
 ) -> Any:
-    """A DynamicCache of the first `tokens` rows. On their own device it shares their memory, but not that of `states`.
-
-    The tensors of a windowed layer may instead hold just the rows that it needs.
-    """
     adapted = layout.float8 or layout.stepwise
     cache = AdaptedCache(config, layout.float8, layout.stepwise) if adapted else DynamicCache(config=config)
     mark_text_only(cache)
+    return fill(cache, layout, tensors, tokens, states)
+
+
+def copy_if_plain(empty: Any) -> Any:
+    """Far quicker than reading the configuration again. None for a cache whose layers hold more than plain values."""
+    if type(empty) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in empty.layers):
+        return None
+    cache = copy.copy(empty)
+    cache.layers = list(map(copy.copy, empty.layers))
+    return cache
+
+
+def fill(cache: Any, layout: Layout, tensors: LayerTensors, tokens: int, states: Sequence[torch.Tensor] = ()) -> Any:
+    """Gives an empty cache the first `tokens` rows. On their own device it shares their memory, but not `states`'.
+
+    The tensors of a windowed layer may instead hold just the rows that it needs.
+    """
     if tokens == 0:
         return cache
     for layer, device, planes in zip(layout.layers, layout.devices, tensors, strict=True):

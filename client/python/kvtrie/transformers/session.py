@@ -1,12 +1,9 @@
 """Keeps a store's native client in step with its model."""
 
-import functools
 import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,15 +37,16 @@ class Session:
     layout: Layout
     device: torch.device  # Where the client reads and writes.
     replayer: replay.Replayer | None
-    cache_layers: int
+    empty: Any  # A cache that is only ever copied.
     placeholders: frozenset[int]
     keeps_offset: bool  # Such a model places an image rightly only in a pass that starts from an empty cache.
 
     def new_cache(self) -> Any:
-        return caches.cache_of(self.model.config, self.layout, [], 0)
+        cache = caches.copy_if_plain(self.empty)
+        return caches.cache_of(self.model.config, self.layout, [], 0) if cache is None else cache
 
     def check(self, cache: Any, tokens: int) -> None:
-        caches.check(cache, self.layout, self.cache_layers, tokens)
+        caches.check(cache, self.layout, len(self.empty.layers), tokens)
 
     def salted(self, salt: str) -> str:
         if self.identity.variant or salt.startswith(_VARIANT_MARK):  # No caller's salt may pass for a variant.
@@ -62,17 +60,6 @@ class Session:
         return [] if self.keeps_offset else list(itertools.takewhile(lambda x: x not in self.placeholders, tokens))
 
 
-class Check:
-    """Whether a session is still current. It may be worked out while the caller waits for something else."""
-
-    def __init__(self, lasts: Callable[[], bool], threads: ThreadPoolExecutor | None) -> None:
-        self.passes, self._threads = lasts, threads
-
-    def begin(self) -> None:
-        if self._threads is not None:
-            self.passes = self._threads.submit(self.passes).result
-
-
 class Sessions:
     """Raises ValueError for a model or settings that cannot be served. After that, a change of the model never does."""
 
@@ -81,7 +68,6 @@ class Sessions:
         self.trouble = ""  # Why `current` last gave no session.
         self._settings, self._kv_dtype, self._kv_scales = settings, kv_dtype, kv_scales
         self._lock = threading.Lock()
-        self._checker = ThreadPoolExecutor(thread_name_prefix="kvtrie-check")
         self._refused: tuple[Epoch | None, float] = (None, 0.0)  # An epoch, and when to try it again.
         self._keeps_offset = positions.guard_offsets(model)
         layout = probe(model)
@@ -116,12 +102,6 @@ class Sessions:
         session = self.last
         is_usable = not self.trouble and not session.identity.hooks and not _native.forked_after_first_call()
         return session if is_usable and session.replayer is None else None
-
-    def check_of(self, session: Session, tokens: list[int]) -> Check:
-        # On a GPU, the check must follow the work of the caller's own stream.
-        is_on_host = all(device.type == "cpu" for device, _ in self._placement)
-        lasts = functools.partial(self.recorder.watch.lasts, session.epoch, tokens)
-        return Check(lasts, self._checker if is_on_host else None)
 
     def metrics(self) -> str:
         return self.last.client.metrics()
@@ -168,6 +148,5 @@ class Sessions:
         device = place.HOST if replayer else place.choose(client, layout.devices)
         forward_log(client)
         placeholders = identity.media_placeholders(model.config)
-        return Session(
-            model, epoch, drawn, client, layout, device, replayer, cache_layers, placeholders, self._keeps_offset
-        )
+        empty = caches.cache_of(model.config, layout, [], 0)
+        return Session(model, epoch, drawn, client, layout, device, replayer, empty, placeholders, self._keeps_offset)

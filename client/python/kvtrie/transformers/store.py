@@ -17,7 +17,7 @@ from kvtrie.transformers import caches, information, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
 from kvtrie.transformers.history import History, history_of, remember
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
-from kvtrie.transformers.session import Check, Session, Sessions
+from kvtrie.transformers.session import Session, Sessions
 from kvtrie.transformers.verification import Verifier
 
 logger = logging.getLogger("kvtrie")
@@ -164,15 +164,15 @@ class Store:
         With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        # Checking the model takes a good part of a get's time, so the two run side by side.
-        if likely := self._sessions.likely():
-            check = self._sessions.check_of(likely, tokens)
-            hit = self._get(likely, tokens, salt, wait, check)
-            if check.passes():
-                return hit
         if isinstance(session := self._sessions.current(tokens), str):
             return Hit(0, self.new_cache(), 0, session)
-        return self._get(session, tokens, salt, wait)
+        text = session.text_before_media(tokens)
+        if session.replayer:
+            hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
+        else:
+            hit = self._load(session, text, session.salted(salt), wait)
+        forward_log(session.client)
+        return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
 
     def pin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
         """Keeps what is stored of the prompt from eviction and expiry, until any store unpins the same prompt."""
@@ -224,16 +224,7 @@ class Store:
         """This store's counters, in Prometheus's text format."""
         return self._sessions.metrics()
 
-    def _get(self, session: Session, tokens: list[int], salt: str, wait: bool, check: Check | None = None) -> Hit:
-        text = session.text_before_media(tokens)
-        if session.replayer:
-            hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
-        else:
-            hit = self._load(session, text, session.salted(salt), wait, check)
-        forward_log(session.client)
-        return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
-
-    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool, check: Check | None) -> Hit:
+    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
         client, layout, deadline = session.client, session.layout, time.monotonic() + self._timeout
         found = loaded = client.lookup(tokens, salt, self._timeout, wait)
         tensors: caches.LayerTensors = []
@@ -242,8 +233,6 @@ class Store:
             outgrown = any(0 < layer.window < found.tokens for layer in layout.layers)
             device = place.HOST if outgrown else session.device
             tensors, left = caches.allocate(layout, found.tokens, device), deadline - time.monotonic()
-            if check is not None:
-                check.begin()
             loaded = client.get(tokens[: found.tokens], salt, tensors, found, left, place.stream_of(device))
         recurrent: list[torch.Tensor] = []
         if len(loaded.state) > 0:
@@ -251,7 +240,7 @@ class Store:
                 logger.warning("the state after token %d does not have this model's size", loaded.tokens)
                 return Hit(0, session.new_cache(), loaded.bytes, "damaged")
             tensors[layout.full_layers :], recurrent = unpacked
-        cache = caches.cache_of(session.model.config, layout, tensors, loaded.tokens, recurrent)
+        cache = caches.fill(session.new_cache(), layout, tensors, loaded.tokens, recurrent)
         caches.remember_provenance(cache, loaded.provenance, tokens)
         remember(cache, History(tokens[: loaded.tokens], frozenset([session.epoch])))
         return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)

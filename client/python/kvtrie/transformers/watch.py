@@ -55,11 +55,6 @@ class ModelWatch:
             _, epoch = self._now = self._begin_epoch()
         return epoch
 
-    def lasts(self, epoch: Epoch, tokens: Sequence[int]) -> bool:
-        """It changes nothing, so any thread may ask."""
-        snapshot, current = self._now
-        return epoch is current and snapshot.holds(tokens) and snapshot.has_same_edges()
-
     def identify(self, epoch: Epoch) -> Identity:
         """Of the current epoch. Raises ValueError for a model whose KV cannot be shared as it is now."""
         if epoch.identity is None:
@@ -96,7 +91,7 @@ class ModelWatch:
         return {path: plain_attributes(module) for path, module in adapters.base_modules(self._model.base_model)}
 
     def _alterations(self) -> dict[str, Any]:
-        """The modules that are not as they were built or first seen. An attribute that is new is one that no pass reads."""
+        """The modules that are not as they were built or first seen. No pass reads an attribute that is new."""
         first, now = self._first_modules, self._modules()
         return {
             path: now.get(path)
