@@ -141,7 +141,8 @@ def test_messages_that_never_end_take_bounded_memory_and_streams():
 
 def send_zeros(line, http, stream, left):
     while left > 0:
-        if piece := min(left, http.local_flow_control_window(stream), http.max_outbound_frame_size):
+        window = max(http.local_flow_control_window(stream), 0)  # A node that is short of memory shrinks it.
+        if piece := min(left, window, http.max_outbound_frame_size):
             http.send_data(stream, bytes(piece))
             left -= piece
         line.sendall(http.data_to_send())

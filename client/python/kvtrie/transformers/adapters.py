@@ -64,7 +64,7 @@ def active_adapters(model: Any) -> tuple[list[Any], dict[str, torch.Tensor]]:
     refuse_unknown_kinds(model)
     names = set(_configs(model))
     settings: list[Any] = []
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path, layer in model.base_model.named_modules():
         if (inner := _under(layer)) is None or (layer.disable_adapters and not layer.merged_adapters):
             continue
