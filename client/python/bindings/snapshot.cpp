@@ -16,6 +16,7 @@ bool HoldsSameObjects(nb::handle container, const nb::tuple& objects, nb::handle
   };
   if (nb::isinstance<nb::list>(container)) {
     const auto list = nb::borrow<nb::list>(container);
+    // NOLINTNEXTLINE(modernize-use-ranges): nanobind's list is no range.
     return list.size() == objects.size() && std::all_of(list.begin(), list.end(), is_next);
   }
   if (std::cmp_not_equal(PyDict_Size(container.ptr()), objects.size())) return false;
