@@ -137,7 +137,7 @@ def test_a_step_that_fails_stores_nothing(start, node, monkeypatch):
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     engine = start(node.address)
-    engine.drain()
+    engine.ask(prompt(10))  # The first request waits for a check of the weights.
     engine.submit(Run(prompt(100), params=HAND_OFF | {"kvtrie": "on"}))
     while not (scheduled := engine.core.scheduler.schedule()).num_scheduled_tokens:
         pass
