@@ -48,7 +48,7 @@ class Client {
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
 
-  // Waits for the calls under way.
+  // Waits for the calls under way, and up to a second for nodes to hear of released leases and needed repairs.
   ~Client();
 
   // The longest stored prefix of each prompt. What it finds is leased for as long as the findings are kept.

@@ -33,7 +33,7 @@ class NodeLink : public std::enable_shared_from_this<NodeLink> {
   // Sends a request whose loss does no harm.
   template <typename Response>
   void Tell(const google::protobuf::Message& request) {
-    channel_->Start<Response>(request, After(timeout_), [](const Result<Response>& /*response*/) {});
+    channel_->Tell<Response>(request, After(timeout_));
   }
 
   void NoteFailure(const Status& failure);

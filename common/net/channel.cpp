@@ -4,6 +4,8 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <algorithm>
+#include <condition_variable>
 #include <thread>
 #include <tuple>
 #include <unordered_set>
@@ -16,6 +18,8 @@ namespace kvtrie {
 namespace {
 
 using Message = google::protobuf::Message;
+
+constexpr auto kLinger = std::chrono::seconds(1);
 
 // Each of our proto files has one service.
 std::string MethodFor(const Message& request) {
@@ -32,6 +36,7 @@ struct UnaryCall {  // NOLINT(misc-use-internal-linkage): g++ then warns of Queu
   grpc::ByteBuffer reply;
   grpc::Status status;
   std::function<void(UnaryCall&)> done;
+  bool lingers = false;
 };
 
 class RpcLoop::Queue {
@@ -58,8 +63,9 @@ class RpcLoop::Queue {
 
   void Stop() {
     {
-      const std::scoped_lock lock(mutex_);
+      std::unique_lock lock(mutex_);
       if (std::exchange(stopped_, true) || !completions_) return;
+      ended_.wait_until(lock, After(kLinger), [this] { return std::ranges::none_of(under_way_, &UnaryCall::lingers); });
       for (UnaryCall* call : under_way_) call->context.TryCancel();
       completions_->Shutdown();
     }
@@ -75,11 +81,13 @@ class RpcLoop::Queue {
         const std::scoped_lock lock(mutex_);
         under_way_.erase(call.get());
       }
+      if (call->lingers) ended_.notify_all();
       call->done(*call);
     }
   }
 
   std::mutex mutex_;
+  std::condition_variable ended_;
   std::unique_ptr<grpc::CompletionQueue> completions_;
   std::unordered_set<UnaryCall*> under_way_;
   bool stopped_ = false;
@@ -99,6 +107,7 @@ struct Channel::Errand {
   Message* response = nullptr;
   Deadline deadline;
   std::function<void(const Status&)> done;
+  OnStop on_stop = OnStop::kCancel;
 };
 
 void Channel::Line::Prepare(grpc::ClientContext& call, Deadline deadline) const {
@@ -161,8 +170,8 @@ Status Channel::Close(const Line& line, const grpc::Status& status) {
 }
 
 void Channel::Start(const Message& request, Message& response, Deadline deadline,
-                    std::function<void(const Status&)> done) {
-  auto errand = std::make_shared<Errand>(Errand{MethodFor(request), {}, &response, deadline, std::move(done)});
+                    std::function<void(const Status&)> done, OnStop on_stop) {
+  auto errand = std::make_shared<Errand>(Errand{MethodFor(request), {}, &response, deadline, std::move(done), on_stop});
   grpc::Slice bytes(request.ByteSizeLong());
   request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(bytes.begin()));
   errand->request = grpc::ByteBuffer(&bytes, 1);
@@ -173,6 +182,7 @@ void Channel::Send(const std::shared_ptr<Errand>& errand, bool may_repeat) {
   const Line line = Open();
   auto call = std::make_unique<UnaryCall>();
   line.Prepare(call->context, errand->deadline);
+  call->lingers = errand->on_stop == OnStop::kLinger;
   call->done = [self = shared_from_this(), errand, line, may_repeat](UnaryCall& ended) {
     if (ended.status.ok())
       ended.status = grpc::SerializationTraits<Message>::Deserialize(&ended.reply, errand->response);

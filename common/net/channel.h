@@ -29,7 +29,8 @@ class RpcLoop {
   RpcLoop& operator=(const RpcLoop&) = delete;
   ~RpcLoop();
 
-  // Cancels the calls under way and waits for their callbacks. Later calls fail at once.
+  // Cancels the calls under way and waits for their callbacks. What `Channel::Tell` began first gets up to a second to
+  // arrive. Later calls fail at once.
   void Stop();
 
  private:
@@ -82,6 +83,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
     return answer->get_future();
   }
 
+  // Nobody waits for the answer, so the caller may close right after.
+  template <typename Response>
+  void Tell(const google::protobuf::Message& request, Deadline deadline) {
+    const auto response = std::make_shared<Response>();
+    Start(request, *response, deadline, [response](const Status& /*status*/) {}, OnStop::kLinger);
+  }
+
   // For streams, which make their own calls.
   Line Open();
   Status Close(const Line& line, const grpc::Status& status);
@@ -92,6 +100,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
  private:
   struct Errand;
 
+  enum class OnStop : uint8_t { kCancel, kLinger };
+
   struct Wiring {
     std::mutex mutex;
     std::shared_ptr<grpc::Channel> channel;
@@ -100,7 +110,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   void Send(const std::shared_ptr<Errand>& errand, bool may_repeat);
   void Start(const google::protobuf::Message& request, google::protobuf::Message& response, Deadline deadline,
-             std::function<void(const Status&)> done);
+             std::function<void(const Status&)> done, OnStop on_stop = OnStop::kCancel);
 
   const Address node_;
   RpcLoop* loop_;

@@ -105,7 +105,52 @@ TEST_F(Failures, AReadRepairsADamagedReplica) {
     ExpectAllHit(*Via(0));
     return Total("integrity_failures_total") == 1;
   }));
-  EXPECT_TRUE(Eventually([this] { return Total("segments") == 2; }));
+  // A read whose hedge wins over the damaged replica leaves the repair to the next.
+  EXPECT_TRUE(Eventually([this] {
+    ExpectAllHit(*Via(0));
+    return Total("segments") == 2;
+  }));
+}
+
+class Closing : public Cluster {
+ protected:
+  Closing() {
+    Start(1, {"--replicas", "1"});
+    Store(*Via(0), 1, 200);
+  }
+
+  // It has released a lease, of which the frozen node has yet to hear.
+  std::unique_ptr<Client> ReleaseWhileFrozen() {
+    ClientOptions options = OptionsVia(0);
+    options.lookup_timeout = std::chrono::hours(1);
+    options.lease = std::chrono::seconds(30);
+    auto client = Must(Client::Connect(options));
+    const Findings found = Must(client->Lookup({{prompts[0].tokens}}, Soon()).get()[0]).found;
+    EXPECT_GT(Total("leased_bytes"), 0);
+    nodes[0]->Freeze();
+    return client;
+  }
+};
+
+TEST_F(Closing, AClientWaitsForASlowNodeToEndItsLease) {
+  // A try fails if this machine stalls for longer than a client waits.
+  EXPECT_TRUE(Eventually([this] {
+    auto client = ReleaseWhileFrozen();
+    std::atomic<bool> thawed = false;
+    const std::jthread thaw([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      thawed = true;
+      nodes[0]->Thaw();
+    });
+    client.reset();
+    return thawed && Total("leased_bytes") == 0;
+  }));
+}
+
+TEST_F(Closing, AClientDoesNotWaitOutANodeThatStaysFrozen) {
+  ReleaseWhileFrozen().reset();
+  nodes[0]->Thaw();
+  ExpectAllHit(*Via(0));
 }
 
 // Replicas may hold different writes of a prompt, whose parts must not meet in one row.
