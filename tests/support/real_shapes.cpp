@@ -23,15 +23,17 @@ constexpr int32_t kChained = 320;
 constexpr size_t kVocabulary = 128256;
 constexpr float kWeightRms = 37;
 
-class ProfileMaker {
+class ProfileMaker : TensorBuilder {
  public:
   explicit ProfileMaker(const Geometry& geometry) : geometry_(&geometry) {
-    memory_->push_back(random_.Many<uint8_t>(kGroupWidth * (predictive::kMaxColumns + 64), 0, 127));
+    constexpr size_t kBytes = kGroupWidth * (predictive::kMaxColumns + 64);
+    SetTensor("shared", {kBytes}, random_.Many<uint8_t>(kBytes, 0, 127));
+    shared_ = tensors().extract("shared").mapped().bytes.data();
   }
 
   ProfileSource Make() {
     AddLayers();
-    Set("token_features", {kVocabulary, kFeatures}, random_.Many<int8_t>(kVocabulary * kFeatures, -127, 127));
+    SetTensor("token_features", {kVocabulary, kFeatures}, random_.Many<int8_t>(kVocabulary * kFeatures, -127, 127));
     std::vector<int32_t> group_ends;
     std::vector<int32_t> span_ends;
     const auto layers = static_cast<uint32_t>(geometry_->layers.size());
@@ -46,32 +48,21 @@ class ProfileMaker {
       group_ends.push_back(static_cast<int32_t>(end));
       span_ends.back() = static_cast<int32_t>(group_ends.size());
     }
-    Set("group_ends", {group_ends.size()}, group_ends);
-    Set("span_ends", {span_ends.size()}, span_ends);
+    SetTensor("group_ends", {group_ends.size()}, group_ends);
+    SetTensor("span_ends", {span_ends.size()}, span_ends);
     for (const Quality quality : kLossyQualities) {
       Fill(Concat(QualityName(quality), ".step"), 1, 1.0F);
-      Set(Concat(QualityName(quality), ".frequencies"), {predictive::kTables, rans::kLetters},
-          LaplaceTables(predictive::kTables, predictive::kUnitTable));
+      SetTensor(Concat(QualityName(quality), ".frequencies"), {predictive::kTables, rans::kLetters},
+                LaplaceTables(predictive::kTables, predictive::kUnitTable));
     }
-    return {{1}, "random", tensors_, memory_};
+    return Source("random");
   }
 
  private:
-  template <typename T>
-  void Set(const std::string& name, std::vector<uint64_t> shape, const std::vector<T>& values) {
-    const ByteSpan bytes = BytesOf(std::span(values));
-    tensors_[name] = {kTensorDType<T>, std::move(shape), memory_->emplace_back(bytes.begin(), bytes.end())};
-  }
-
-  template <typename T>
-  void Fill(const std::string& name, size_t size, T value) {
-    Set(name, {size}, std::vector(size, value));
-  }
-
   // All matrices share their bytes on the host.
   void SetWeights(const std::string& name, size_t rows, size_t columns, float scale) {
-    const Weights weights = {memory_->front().data(), rows, columns};
-    tensors_[name] = {
+    const Weights weights = {shared_, rows, columns};
+    tensors()[name] = {
         "U8", {weights.padded_columns() / Weights::kPanelColumns, weights.panel_bytes()}, weights.bytes()};
     Fill(name + "_scale", columns, scale / (kWeightRms * std::sqrt(static_cast<float>(std::max<size_t>(rows, 1)))));
   }
@@ -94,12 +85,13 @@ class ProfileMaker {
         layers.push_back(static_cast<int32_t>(field));
       frequencies.insert(frequencies.end(), layer.rope.frequencies.begin(), layer.rope.frequencies.end());
     }
-    Set("layers", {geometry_->layers.size(), 5}, layers);
+    SetTensor("layers", {geometry_->layers.size(), 5}, layers);
     Fill("rope_gains", geometry_->layers.size(), 1.0F);
-    Set("rope_frequencies", {frequencies.size()}, frequencies);
+    SetTensor("rope_frequencies", {frequencies.size()}, frequencies);
     Fill("exact.contexts", 2 * geometry_->layers.size(), 0);
     Fill("exact.sines", size_t{1} << ladder::kPhaseBits, int16_t{0});
-    Set("exact.frequencies", {ladder::kTables, rans::kLetters}, LaplaceTables(ladder::kTables, ladder::kUnitTable));
+    SetTensor("exact.frequencies", {ladder::kTables, rans::kLetters},
+              LaplaceTables(ladder::kTables, ladder::kUnitTable));
   }
 
   // A token's id spreads its cost over about two octaves either way.
@@ -116,7 +108,7 @@ class ProfileMaker {
     const std::string name = Concat("group", group, '.');
     const size_t columns = std::min<size_t>(width, predictive::kMaxColumns) / rans::kLanes * rans::kLanes;
     const size_t probes = RoundUp(width, rans::kLanes) / rans::kLanes;
-    Set<int32_t>(name + "columns", {2}, {static_cast<int32_t>(columns), kChained});
+    SetTensor<int32_t>(name + "columns", {2}, {static_cast<int32_t>(columns), kChained});
     Fill(name + "mean", width, 0.1F);
     SetWeights(name + "predictor", kFeatures, width, 0.2F / 73);
     SetWeights(name + "chain", chained_groups * kChained, columns, 1);
@@ -129,7 +121,7 @@ class ProfileMaker {
     Fill(name + "importance_energy", kHiddenUnits, 0.0F);
     std::vector<float> output(kHiddenUnits, 0.4F);
     std::fill_n(output.begin(), kHiddenUnits / 2, -0.4F);
-    Set(name + "importance_output", {kHiddenUnits}, output);
+    SetTensor(name + "importance_output", {kHiddenUnits}, output);
     Fill(name + "importance_offsets", 2, 0.0F);
     Fill(name + "importance_by_distance", 1, 1.0F);
 
@@ -143,7 +135,7 @@ class ProfileMaker {
       spread[column] = static_cast<uint8_t>(
           std::clamp<float>(predictive::kUnitSpread + 4 * std::log2(deviation), 0, predictive::kSpreads - 1));
     }
-    Set(name + "analysis_scale", {columns}, scales);
+    SetTensor(name + "analysis_scale", {columns}, scales);
     std::vector<int32_t> sent(kLevels);
     for (int level = 0; level < kLevels; ++level) {
       const auto wanted =
@@ -153,19 +145,18 @@ class ProfileMaker {
     constexpr size_t kTapRows = size_t{predictive::kMatchLengths} * predictive::kContexts;
     for (const Quality quality : kLossyQualities) {
       const std::string prefix = Concat(QualityName(quality), '.', name);
-      Set(prefix + "columns", {sent.size()}, sent);
+      SetTensor(prefix + "columns", {sent.size()}, sent);
       Fill(prefix + "allowed_error", kLevels, 1e9F);
       Fill(prefix + "chain_scale", columns, 1e-3F);
       Fill(prefix + "chain_gain", kChained, 0.02F);
-      Set(prefix + "taps", {kTapRows, columns}, random_.Many<int8_t>(kTapRows * columns, -4, 4));
-      Set(prefix + "spread", {columns}, spread);
+      SetTensor(prefix + "taps", {kTapRows, columns}, random_.Many<int8_t>(kTapRows * columns, -4, 4));
+      SetTensor(prefix + "spread", {columns}, spread);
     }
   }
 
   const Geometry* geometry_;
   Random random_{1};
-  std::shared_ptr<std::vector<Bytes>> memory_ = std::make_shared<std::vector<Bytes>>();
-  TensorMap tensors_;
+  const uint8_t* shared_ = nullptr;
 };
 
 }  // namespace

@@ -28,8 +28,7 @@ ToyModel::ToyModel(Geometry geometry)
     : geometry_(std::move(geometry)),
       features_(Random(1).Many<int8_t>(kVocabulary * kFeatures, -127, 127)),
       weights_(Random(2).Many<int8_t>(geometry_.Width(0, 4) * kFeatures, -64, 63)),
-      row_of_token_(kVocabulary, std::vector(geometry_.Width(0, 4), kMean)),
-      memory_(std::make_shared<std::vector<Bytes>>()) {
+      row_of_token_(kVocabulary, std::vector(geometry_.Width(0, 4), kMean)) {
   for (Token token = 0; token < kVocabulary; ++token) {
     for (size_t column = 0; column < row_of_token_[token].size(); ++column) {
       int sum = 0;
@@ -74,8 +73,6 @@ OwnedKv ToyModel::Prefill(std::span<const Token> tokens, Layout layout) const {
   return kv;
 }
 
-Result<std::shared_ptr<const Profile>> ToyModel::MakeProfile() const {
-  return Profile::Make({.hash = {1}, .checkpoint = kCheckpoint, .tensors = tensors_, .memory = memory_});
-}
+Result<std::shared_ptr<const Profile>> ToyModel::MakeProfile() const { return Profile::Make(Source(kCheckpoint)); }
 
 }  // namespace kvtrie::test

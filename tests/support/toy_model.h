@@ -8,6 +8,7 @@
 #include "kernels/format/profile.h"
 #include "tests/support/owned_kv.h"
 #include "tests/support/packing.h"
+#include "tests/support/tensor_builder.h"
 
 namespace kvtrie::test {
 
@@ -16,7 +17,7 @@ std::vector<int16_t> LaplaceTables(int count, int unit);
 
 // A token's KV is its own row of a table plus a slowly drifting state that depends on every token before it, with
 // the keys rotated. The profile's transform is a signed permutation, so a value is off by about a step at most.
-class ToyModel {
+class ToyModel : public TensorBuilder {
  public:
   static constexpr Token kVocabulary = 200;
   static constexpr const char* kCheckpoint = "toy";
@@ -40,19 +41,7 @@ class ToyModel {
 
   [[nodiscard]] OwnedKv Prefill(std::span<const Token> tokens, Layout layout = Layout::kHeadsFirst) const;
 
-  // Tests may change these before they make a profile of them.
-  template <typename T>
-  void SetTensor(const std::string& name, std::vector<uint64_t> shape, const std::vector<T>& values) {
-    const ByteSpan bytes = BytesOf(std::span(values));
-    tensors_[name] = {kTensorDType<T>, std::move(shape), memory_->emplace_back(bytes.begin(), bytes.end())};
-  }
-  template <typename T>
-  void Fill(const std::string& name, size_t size, T value) {
-    SetTensor(name, {size}, std::vector(size, value));
-  }
-  [[nodiscard]] TensorMap& tensors() { return tensors_; }
-  [[nodiscard]] const TensorMap& tensors() const { return tensors_; }
-
+  // Tests may change its tensors first.
   [[nodiscard]] Result<std::shared_ptr<const Profile>> MakeProfile() const;
 
  private:
@@ -76,8 +65,6 @@ class ToyModel {
   std::vector<int8_t> features_;
   std::vector<int8_t> weights_;
   std::vector<std::vector<float>> row_of_token_;
-  std::shared_ptr<std::vector<Bytes>> memory_;
-  TensorMap tensors_;
 };
 
 }  // namespace kvtrie::test
