@@ -45,7 +45,7 @@ inline constexpr float kFloat16Max = 65504.0F;
 inline float BFloat16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 // Rounds a finite value to the nearest, ties to even.
-inline uint16_t FloatToBFloat16(float value) {
+constexpr uint16_t FloatToBFloat16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   return static_cast<uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }

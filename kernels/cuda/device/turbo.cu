@@ -149,7 +149,8 @@ __global__ void EncodeVectors(TurboArgs args) {
     const float* const turned = TurnVector<false>(*chunk.rotation, own[0].data(), own[1].data());
     const float level_energy = WriteCodes(chunk, row - chunk.exact_rows, turned, gain);
     const float scale = gain == 0 ? 0 : sqrtf(energy) / sqrtf(level_energy);
-    if (Lane() == 0) StoreBytes(chunk.Scale(row - chunk.exact_rows), BFloatBits(scale), 2);
+    // Not BFloatBits: the ptxas of CUDA 13.0 would store that half's value as an integer, in place of its low byte.
+    if (Lane() == 0) StoreBytes(chunk.Scale(row - chunk.exact_rows), FloatToBFloat16(scale), 2);
   }
 }
 

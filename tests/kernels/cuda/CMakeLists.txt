@@ -18,6 +18,10 @@ if(KVTRIE_EMULATE_CUDA)
 endif()
 
 if(TARGET kvtrie_cuda)
+  add_test(NAME MachineCode.NoKernelTakesAHalfForAnInteger
+    COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check-machine-code" $<TARGET_OBJECTS:kvtrie_cuda_kernels>)
+  set_tests_properties(MachineCode.NoKernelTakesAHalfForAnInteger PROPERTIES LABELS cuda TIMEOUT 600)
+
   add_library(kvtrie_gpu_memory OBJECT ../../support/gpu_memory.cpp)
   target_link_libraries(kvtrie_gpu_memory PUBLIC kvtrie_base CUDA::cudart_static)
 

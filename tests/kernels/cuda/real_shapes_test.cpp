@@ -35,16 +35,20 @@ class RealShapes : public testing::TestWithParam<RealShape> {
     return payloads;
   }
 
+  [[nodiscard]] OwnedKv DecodeAllOnCpu(const Codec& codec, const std::vector<Bytes>& payloads) const {
+    OwnedKv kv(geometry, kTokens, Layout::kPagedFused);
+    auto payload = payloads.begin();
+    for (const KvSlice& slice : Slices(codec, kv.view())) Must(codec.Decode(*payload++, slice, slice.range.end));
+    return kv;
+  }
+
   // The largest relative squared error of a row that the GPU decodes, against the CPU's.
   [[nodiscard]] double WorstRow(const Codec& codec, const std::vector<Bytes>& payloads) const {
-    OwnedKv on_cpu(geometry, kTokens, Layout::kPagedFused);
+    const OwnedKv on_cpu = DecodeAllOnCpu(codec, payloads);
     GpuKv on_gpu(OwnedKv(geometry, kTokens, Layout::kPagedFused));
     std::vector<DecodeJob> jobs;
-    for (KvSlice slice : Slices(codec, on_cpu.view())) {
-      Must(codec.Decode(payloads[jobs.size()], slice, slice.range.end));
-      slice.view = &on_gpu.view();
+    for (const KvSlice& slice : Slices(codec, on_gpu.view()))
       jobs.push_back({codec.spec(), slice, slice.range.end, payloads[jobs.size()]});
-    }
     gpu->Decode(jobs, Patiently());
     for (const DecodeJob& job : jobs) Must(job.status);
     const OwnedKv& read = on_gpu.Read();
@@ -93,6 +97,13 @@ TEST_P(RealShapes, LossyFramesOfEitherWriterDecodeAsOnTheCpu) {
       EXPECT_NEAR(static_cast<double>(ours[index].size()), size, 0.03 * size);
     }
   }
+}
+
+TEST_P(RealShapes, TurboFramesOfBothWritersHoldTheSameKv) {
+  const std::shared_ptr<const Codec> codec = FastCodec(CodecId::kTurbo, Quality::kHigh);
+  EXPECT_LT(RelativeSquaredError(DecodeAllOnCpu(*codec, Encode(*codec, true)),
+                                 DecodeAllOnCpu(*codec, Encode(*codec, false)), {0, kTokens}),
+            1e-3);
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, RealShapes, testing::Values(kLlama8B, kDeepSeekV3));
