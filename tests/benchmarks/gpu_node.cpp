@@ -17,9 +17,11 @@
 namespace kvtrie::test {
 namespace {
 
-// Each round stores a new prompt. The first only warms up.
-void TimePutsAndGets(Client& client, const char* name, const GpuPages& pages, uint32_t rounds) {
-  const std::vector<Token> tokens = RepetitiveTokens(pages.view().tokens);
+// Each round stores the same KV as a new prompt. The first only warms up.
+void TimePutsAndGets(Client& client, const char* name, const Geometry& geometry, uint32_t count, uint32_t rounds) {
+  const GpuPages pages(geometry, count);
+  const GpuPages target(geometry, count);
+  const std::vector<Token> tokens = RepetitiveTokens(count);
   std::vector<double> puts;
   std::vector<double> gets;
   Outcome outcome;
@@ -31,7 +33,7 @@ void TimePutsAndGets(Client& client, const char* name, const GpuPages& pages, ui
   for (uint32_t round = 0; round <= rounds; ++round) {
     const Prompt prompt = {tokens, Concat(name, tokens.size(), ' ', round)};
     const double put = time([&] { return client.Put({{prompt, pages.view()}}, Soon()); });
-    const double get = time([&] { return client.Get({{prompt, pages.view()}}, Soon()); });
+    const double get = time([&] { return client.Get({{prompt, target.view()}}, Soon()); });
     if (round == 0) continue;
     puts.push_back(put);
     gets.push_back(get);
@@ -66,7 +68,7 @@ void RunAll(uint32_t most_tokens, uint32_t rounds, uint32_t most_layers) {
       const std::string name =
           Concat(QualityName(quality), transport == TransportChoice::kAuto ? ", shared memory" : ", gRPC");
       for (const uint32_t tokens : {std::max(most_tokens / 8, 1U), most_tokens})
-        TimePutsAndGets(*client, name.c_str(), GpuPages(geometry, tokens), rounds);
+        TimePutsAndGets(*client, name.c_str(), geometry, tokens, rounds);
     }
   }
 }
