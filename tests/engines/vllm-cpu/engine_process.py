@@ -59,7 +59,10 @@ def _serve(pipe, options):
         pipe.send(None)
         while (call := pipe.recv()) is not None:
             name, arguments, more = call
-            pipe.send((generate if name is None else getattr(llm, name))(*arguments, **more))
+            try:
+                pipe.send((generate if name is None else getattr(llm, name))(*arguments, **more))
+            except ValueError:
+                pipe.send(RuntimeError(traceback.format_exc()))
         llm.llm_engine.engine_core.shutdown()
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
@@ -82,7 +85,7 @@ class Engine:
         return self.call(None, token_ids, wish if isinstance(wish, dict) else {"kvtrie": wish}, **more)
 
     def call(self, name, *arguments, **more):
-        """A method of vLLM's LLM. An exception ends the engine."""
+        """A method of vLLM's LLM. Any exception but a ValueError ends the engine."""
         self._pipe.send((name, arguments, more))
         return self._receive()
 

@@ -34,5 +34,6 @@ def test_adapters_and_embeddings_share_no_kv_with_the_base_model_or_each_other(n
             hit = engine.generate(tokens, lora=lora, new_tokens=2)
             assert hit.cached == 512
             assert_alike(hit, stored, 0.2)
-        with pytest.raises(RuntimeError, match="start a new vLLM"):
-            engine.call("collective_rpc", "reload_weights")
+        for method in ("reload_weights", id):
+            with pytest.raises(RuntimeError, match="start a new vLLM"):
+                engine.call("collective_rpc", method)

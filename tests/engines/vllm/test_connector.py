@@ -12,7 +12,7 @@ from connector_cases import HAND_OFF, _slow_model  # noqa: F401
 from engine_support import prompt, save_model
 from oracle import Run
 from promise_cases import *  # noqa: F403
-from promise_cases import LOSSY
+from promise_cases import LOSSY, overwrite
 
 
 @pytest.mark.parametrize("layout", ["LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
@@ -164,13 +164,23 @@ class TestFrontEnd:
 
         assert not online_renderer._has_prompt_token_id_reuse_connector(renderer)
 
-    def test_an_opt_out_that_would_not_reach_the_beams_is_refused(self, renderer):
+    @pytest.mark.parametrize("opt_out", [{"kvtrie": "off"}, {"max_offload_tokens": 0}, {"max_load_tokens": 0}])
+    def test_an_opt_out_that_would_not_reach_the_beams_is_refused(self, renderer, opt_out):
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
         asked = {"prompt": "text", "use_beam_search": True, "n": 2}
         assert CompletionRequest(**asked).to_beam_search_params(8, {}).beam_width == 2
         with pytest.raises(ValueError, match="opt-out beside use_beam_search"):
-            CompletionRequest(**asked, vllm_xargs={"kvtrie": "off"}).to_beam_search_params(8, {})
+            CompletionRequest(**asked, vllm_xargs=opt_out).to_beam_search_params(8, {})
+
+
+def test_weights_that_a_callable_of_collective_rpc_writes_are_noticed(start, node):
+    engine = start(node.address)
+    engine.ask(prompt(300))
+    engine.core.collective_rpc(lambda worker: worker.rank)
+    assert [engine.ask(prompt(300)).computed for _ in range(2)][-1] == 12
+    engine.core.collective_rpc(lambda worker: overwrite(worker.model_runner.get_model()))
+    assert [engine.ask(prompt(300), weights="new").computed for _ in range(3)][::2] == [300, 12]
 
 
 def test_weights_that_a_worker_extension_writes_are_noticed(start, node):

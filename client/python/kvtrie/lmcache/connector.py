@@ -1,6 +1,9 @@
 """LMCache's connector for vLLM, with keys that cover all that decides the KV."""
 
+import functools
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
@@ -8,6 +11,7 @@ from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvtrie.engine.containment import Containment
+from kvtrie.engine.wrapping import wrap
 from kvtrie.lmcache.salts import Salts
 from kvtrie.lmcache.settings import KEYED_SALT, EngineSettings
 from kvtrie.vllm import releases
@@ -27,6 +31,7 @@ class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
         if role == KVConnectorRole.SCHEDULER:
             engine = Engine(releases.version(), is_batch_invariant=envs.VLLM_BATCH_INVARIANT)
             self._salts = Salts(vllm_config, settings, engine)
+            _refuse_updates_by_rpc()
         self._salt_of: dict[str, str] = {}
         self._guard = Containment("kvtrie leaves a request out")
         super().__init__(vllm_config, role, kv_cache_config)
@@ -59,6 +64,20 @@ class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
     def _cleanup_request_tracker(self, request_id: str) -> None:
         super()._cleanup_request_tracker(request_id)
         self._salt_of.pop(request_id, None)
+
+
+@functools.cache
+def _refuse_updates_by_rpc() -> None:
+    """Before any worker hears. None can see a callable, and vLLM 0.32 mixes up their replies after an error."""
+    from vllm.v1.engine.core import EngineCore
+
+    @contextmanager
+    def checked(core: Any, method: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        if not isinstance(method, str) or method in ("reload_weights", "reset_weights", "apply_model"):
+            _refuse_update()
+        yield
+
+    wrap(EngineCore, "collective_rpc", checked)
 
 
 def _refuse_update(*args: Any, **kwargs: Any) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtrie.lmcache.settings import KEYED_SALT, EngineSettings
 from kvtrie.vllm import releases
-from kvtrie.vllm.adapters import adapter_digest
+from kvtrie.vllm.adapters import read_adapter
 from kvtrie.vllm.admission import Admission
 from kvtrie.vllm.identity import Engine, describe_adapters, describe_model, start_of
 
@@ -42,10 +42,10 @@ class Salts:
         return KEYED_SALT + hashlib.sha256(ascii((self._facts, self._own, adapter, salt or "")).encode()).hexdigest()
 
     def _adapter(self, lora: Any) -> str | None:
-        files = adapter_digest(lora)
-        if files is None or self._first_digests.setdefault(lora.lora_int_id, files) != files:
+        files = read_adapter(lora)
+        if files is None or self._first_digests.setdefault(lora.lora_int_id, files.digest) != files.digest:
             self._first_digests[lora.lora_int_id] = None
             return None
-        if adapter_digest(lora, unchanged_since=self._began) is None:
+        if not files.are_older_than(self._began):
             return f"{self._secret} {lora.lora_int_id}"  # vLLM may have read other files than these.
-        return f"{files} {self._adapter_settings} {lora.is_3d_lora_weight}"
+        return f"{files.digest} {self._adapter_settings} {lora.is_3d_lora_weight}"

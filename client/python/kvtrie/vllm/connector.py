@@ -13,6 +13,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
@@ -27,7 +28,7 @@ from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.start import Place, start_worker
 from kvtrie.vllm.stats import Metrics, Stats
 from kvtrie.vllm.support import check_engine, check_neighbours
-from kvtrie.vllm.weights import calling_worker
+from kvtrie.vllm.weights import announce_callables, calling_worker
 from kvtrie.vllm.worker import Arrivals, WorkerSide
 
 register()
@@ -43,6 +44,8 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self._settings.mode != "off":
             with self._starting():
                 check_engine(vllm_config, self._settings)
+                if role == KVConnectorRole.SCHEDULER:
+                    announce_callables()
         # The default fails a request whose load fails. The scheduler reads it after it has made its connector.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self._worker: WorkerSide | None = None

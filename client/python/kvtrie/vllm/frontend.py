@@ -9,9 +9,7 @@ from typing import Any
 
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
-
-# In a rendered prompt, and then in the request's `extra_args`.
-MEDIA_ARE_HASHED = "kvtrie_media_are_hashed"
+from kvtrie.vllm.wishes import MEDIA_ARE_HASHED, opt_out_of
 
 _rendering = threading.local()
 
@@ -85,9 +83,8 @@ def _refuse_opt_outs_of_beams() -> None:
 
     @contextmanager
     def checked(request: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        for fields in (request.vllm_xargs or {}, request.kv_transfer_params or {}):
-            if str(fields.get("kvtrie", "on")).lower() != "on" or fields.get("max_offload_tokens") is not None:
-                raise ValueError("kvtrie cannot honour an opt-out beside use_beam_search")
+        if opt_out_of(request.vllm_xargs or {}, request.kv_transfer_params or {}):
+            raise ValueError("kvtrie cannot honour an opt-out beside use_beam_search")
         yield
 
     for kind in (ChatCompletionRequest, CompletionRequest):

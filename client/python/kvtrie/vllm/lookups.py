@@ -9,7 +9,7 @@ from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
-from kvtrie.vllm.adapters import adapter_digest
+from kvtrie.vllm.adapters import read_adapter
 from kvtrie.vllm.blueprint import Blueprint
 from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
@@ -46,9 +46,10 @@ class Lookups:
     def _find(self, tracked: Tracked, prompt: Prompt) -> Found:
         with self._guard:
             if (lora := tracked.request.lora_request) is not None and tracked.adapter is None:
-                if (files := adapter_digest(lora)) is None:
+                if (files := read_adapter(lora)) is None:
                     raise ValueError(f"it cannot read the files of the adapter {lora.lora_name!r}")
-                tracked.adapter = Adapter(lora.lora_int_id, files, f"{self._adapter_settings} {lora.is_3d_lora_weight}")
+                settings = f"{self._adapter_settings} {lora.is_3d_lora_weight}"
+                tracked.adapter = Adapter(lora.lora_int_id, files.digest, settings)
             tracked.is_keyed = True
             prompt = replace(prompt, adapter=tracked.adapter)
             promised = min(tracked.promised_tokens, len(prompt.tokens))

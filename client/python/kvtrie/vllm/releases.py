@@ -64,6 +64,7 @@ _READS = {
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens preempted_req_ids"
     " scheduled_cached_reqs",
+    "v1.engine.core:EngineCore": "collective_rpc model_executor",
     "v1.engine.input_processor:InputProcessor": "process_inputs vllm_config",
     "v1.kv_cache_interface:AttentionSpec": "head_size kv_quant_mode num_kv_heads",
     "v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",

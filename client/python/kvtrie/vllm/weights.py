@@ -1,5 +1,6 @@
 """Follows the weights that one worker holds, so that no KV is stored or loaded under the name of others."""
 
+import functools
 import hashlib
 import inspect
 import pkgutil
@@ -14,7 +15,7 @@ import torch
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
-from kvtrie.vllm.adapters import adapter_digest
+from kvtrie.vllm.adapters import read_adapter
 from kvtrie.vllm.messages import Adapter
 from kvtrie.vllm.support import UnsupportedError
 
@@ -91,7 +92,8 @@ class WeightWatch:
         yield
         files = None
         with self._guard:
-            files = adapter_digest(lora_request, unchanged_since=began)
+            if (read := read_adapter(lora_request)) and read.are_older_than(began):
+                files = read.digest
         if self._adapters.setdefault(lora_request.lora_int_id, files) != files:
             self._adapters[lora_request.lora_int_id] = files
             self.updates += 1
@@ -121,6 +123,20 @@ def extension_methods(config: Any) -> list[str]:
         return []
     methods = inspect.getmembers(pkgutil.resolve_name(name), inspect.isroutine)
     return [method for method, _ in methods if not method.startswith("__")]
+
+
+@functools.cache
+def announce_callables() -> None:
+    """In the scheduler's process. A worker cannot see a callable of `collective_rpc`, so `apply_model` goes first."""
+    from vllm.v1.engine.core import EngineCore
+
+    @contextmanager
+    def announced(core: Any, method: Any, timeout: float | None = None, *_: Any, **__: Any) -> Iterator[None]:
+        if not isinstance(method, str):
+            core.model_executor.collective_rpc("apply_model", timeout, args=(id,))
+        yield
+
+    wrap(EngineCore, "collective_rpc", announced)
 
 
 def calling_worker() -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeGuard
 
-from kvtrie.vllm.frontend import MEDIA_ARE_HASHED
+# In a rendered prompt, and then in the request's `extra_args`.
+MEDIA_ARE_HASHED = "kvtrie_media_are_hashed"
 
 _UNLIMITED = sys.maxsize
 _LIMITS = ("max_offload_tokens", "max_load_tokens")
@@ -38,18 +39,12 @@ class Wishes:
 
     @classmethod
     def of(cls, request: Any) -> Self:
-        """Of two wishes the stricter holds, and one that it does not know counts as `off`."""
         if request.sampling_params is None:  # A pooling request, which only the mode `off` meets.
             return cls()
         params, extras = _fields_of(request)
-        modes = {str(own["kvtrie"]).lower() for own in (params, extras) if "kvtrie" in own} - {"on"}
-        mode = "on" if not modes else modes.pop() if len(modes) == 1 else "off"
-        stored, loaded = (
-            min((_count(own[name]) for own in (params, extras) if own.get(name) is not None), default=_UNLIMITED)
-            for name in _LIMITS
-        )
-        opt_out: dict[str, Any] = {} if mode == "on" else {"kvtrie": mode}
-        opt_out |= {name: most for name, most in zip(_LIMITS, (stored, loaded), strict=True) if most < _UNLIMITED}
+        opt_out = opt_out_of(params, extras)
+        mode = opt_out.get("kvtrie", "on")
+        stored, loaded = (opt_out.get(name, _UNLIMITED) for name in _LIMITS)
         shift = params.get(_SHIFT)
         return cls(
             loads=mode in ("on", "read_only", "measure"),
@@ -64,6 +59,17 @@ class Wishes:
             position_shift=int(shift) if _is_whole(shift) and not request.mm_features else 0,
             opt_out=opt_out,
         )
+
+
+def opt_out_of(*places: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if there is none. Of two values the stricter holds, and a mode that is not known counts as `off`."""
+    modes = {str(own["kvtrie"]).lower() for own in places if "kvtrie" in own} - {"on"}
+    opt_out: dict[str, Any] = {"kvtrie": modes.pop() if len(modes) == 1 else "off"} if modes else {}
+    for name in _LIMITS:
+        most = min((_count(own[name]) for own in places if own.get(name) is not None), default=_UNLIMITED)
+        if most < _UNLIMITED:
+            opt_out[name] = most
+    return opt_out
 
 
 def unknown_fields(request: Any, new_arguments: Mapping[str, Any]) -> dict[str, str]:
