@@ -14,7 +14,7 @@ from kvtrie.engine.connection import ModelFacts, client_options, forward_log
 from kvtrie.engine.settings import Settings
 from kvtrie.transformers import adapters, caches, identity, place, positions, replay, states
 from kvtrie.transformers.adapted_cache import Float8, Scales
-from kvtrie.transformers.history import Recorder
+from kvtrie.transformers.history import Recorder, history_of
 from kvtrie.transformers.layout import Layout, probe
 from kvtrie.transformers.watch import Epoch, Identity
 
@@ -97,11 +97,15 @@ class Sessions:
         self.trouble = ""
         return session
 
-    def likely(self) -> Session | None:
-        """The last session, if it was in order. The model may have changed since."""
+    def that_computed(self, tokens: list[int], cache: Any) -> Session | None:
+        """Its keys are right for the cache whatever has become of the model, which then needs no check."""
         session = self.last
-        is_usable = not self.trouble and not session.identity.hooks and not _native.forked_after_first_call()
-        return session if is_usable and session.replayer is None else None
+        if self.trouble or session.identity.hooks or session.replayer or _native.forked_after_first_call():
+            return None
+        history = history_of(cache)
+        if not (history and history.is_checked and session.placeholders.isdisjoint(tokens)):
+            return None
+        return session if history.vouches_for(tokens, session.identity) else None
 
     def metrics(self) -> str:
         return self.last.client.metrics()
@@ -133,12 +137,13 @@ class Sessions:
 
     def _open(self, epoch: Epoch, layout: Layout, settings: Settings) -> Session:
         model, drawn = self.model, self.recorder.watch.identify(epoch)
-        described, cache_layers = drawn.settings, len(caches.cache_of(model.config, layout, [], 0).layers)
+        described, empty = drawn.settings, caches.cache_of(model.config, layout, [], 0)
         if self._kv_dtype is not None:
-            float8 = Float8.parse(self._kv_dtype, self._kv_scales, cache_layers)
+            float8 = Float8.parse(self._kv_dtype, self._kv_scales, len(empty.layers))
             if float8.is_scaled and settings.quality != "exact" and settings.codec in (None, "predictive"):
                 raise ValueError("a profile describes KV without scales: leave kv_scales at 1, or use exact or turbo")
             layout = replace(layout, dtype=float8.dtype, float8=float8)
+            empty = caches.cache_of(model.config, layout, [], 0)
             described += f" computed in {model.dtype}, kv_scales {float8.scales}"
         facts = ModelFacts(str(model.config.name_or_path), drawn.checkpoint, described, states.format_of(layout))
         options = client_options(settings, facts, layout.geometry())
@@ -148,5 +153,4 @@ class Sessions:
         device = place.HOST if replayer else place.choose(client, layout.devices)
         forward_log(client)
         placeholders = identity.media_placeholders(model.config)
-        empty = caches.cache_of(model.config, layout, [], 0)
         return Session(model, epoch, drawn, client, layout, device, replayer, empty, placeholders, self._keeps_offset)

@@ -15,7 +15,7 @@ from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.transformers import caches, information, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
-from kvtrie.transformers.history import History, history_of, remember
+from kvtrie.transformers.history import History, remember
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
 from kvtrie.transformers.session import Session, Sessions
 from kvtrie.transformers.verification import Verifier
@@ -89,7 +89,7 @@ class Store:
         prior = _checked_log_probs(log_probs, len(tokens))
         if not tokens and cache.get_seq_length() == 0:
             return Sent(0, 0, "ok")
-        seen = self._session_that_computed(tokens, cache)
+        seen = self._sessions.that_computed(tokens, cache)
         if isinstance(session := seen or self._session_for(tokens), str):
             return Sent(0, 0, session)
         client, layout, salt = session.client, session.layout, session.salted(salt)
@@ -263,13 +263,6 @@ class Store:
         outcome = call(session.client, tokens, session.salted(salt), self._timeout)
         forward_log(session.client)
         return Kept(outcome.tokens, outcome.reason)
-
-    def _session_that_computed(self, tokens: list[int], cache: Any) -> Session | None:
-        """Its keys are right for the cache whatever has become of the model, which then needs no check."""
-        session, history = self._sessions.likely(), history_of(cache)
-        if not (session and history and history.is_checked and session.placeholders.isdisjoint(tokens)):
-            return None
-        return session if history.vouches_for(tokens, session.identity) else None
 
     def _session_for(self, tokens: list[int]) -> Session | str:
         """Or the reason why these tokens cannot be stored."""
