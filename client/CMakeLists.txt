@@ -1,8 +1,6 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 17)
 
-add_subdirectory(transport)
-
 add_library(kvtrie_client STATIC
   api/checks.cpp
   api/client.cpp
@@ -10,49 +8,49 @@ add_library(kvtrie_client STATIC
   api/prompt.cpp
   api/reporter.cpp
   api/session.cpp
-  archive/archive.cpp
-  calls/pins.cpp
-  calls/reader.cpp
-  calls/writer.cpp
-  gpu/device.cpp
-  gpu/gpu_encoder.cpp
-  gpu/gpu_loader.cpp
-  gpu/gpu_work.cpp
-  gpu/joint_read.cpp
-  gpu/joint_write.cpp
-  pipeline/explain.cpp
-  pipeline/fetcher.cpp
-  pipeline/frame_decoder.cpp
-  pipeline/frame_encoder.cpp
-  pipeline/loader.cpp
-  pipeline/lookup.cpp
-  pipeline/share.cpp
-  pipeline/shipment.cpp
-  pipeline/state.cpp
-  pipeline/thread_pool.cpp
-  pipeline/write_plan.cpp
+  extensions/archive/archive.cpp
+  api/pins.cpp
+  read/reader.cpp
+  write/writer.cpp
+  parallel/device.cpp
+  parallel/gpu_encoder.cpp
+  parallel/gpu_loader.cpp
+  parallel/gpu_work.cpp
+  parallel/joint_read.cpp
+  parallel/joint_write.cpp
+  lookup/explain.cpp
+  read/fetcher.cpp
+  read/frame_decoder.cpp
+  core/frame_encoder.cpp
+  read/loader.cpp
+  lookup/lookup.cpp
+  core/share.cpp
+  write/shipment.cpp
+  read/state.cpp
+  core/thread_pool.cpp
+  write/write_plan.cpp
   profiles/profile_cache.cpp
   profiles/profile_file.cpp
-  routing/node_link.cpp
-  routing/router.cpp
-  routing/search.cpp
-  routing/survey.cpp
-  routing/trail.cpp
-  near/alignment.cpp
-  near/anchors.cpp
-  near/base_choice.cpp
-  near/base_frame.cpp
-  near/base_shelf.cpp
-  near/candidates.cpp
-  near/card.cpp
-  near/gather.cpp
-  near/information.cpp
-  near/near_write.cpp
-  near/nearest.cpp
-  near/ties.cpp)
+  lookup/node_link.cpp
+  lookup/router.cpp
+  lookup/search.cpp
+  lookup/survey.cpp
+  lookup/trail.cpp
+  extensions/near_duplicates/alignment.cpp
+  extensions/near_duplicates/anchors.cpp
+  extensions/near_duplicates/base_choice.cpp
+  extensions/near_duplicates/base_frame.cpp
+  extensions/near_duplicates/base_shelf.cpp
+  extensions/near_duplicates/candidates.cpp
+  extensions/near_duplicates/card.cpp
+  extensions/near_duplicates/gather.cpp
+  extensions/near_duplicates/information.cpp
+  extensions/near_duplicates/near_write.cpp
+  extensions/near_duplicates/nearest.cpp
+  extensions/near_duplicates/ties.cpp)
 target_compile_options(kvtrie_client PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_client
-  PUBLIC kvtrie_transport kvtrie_kernels
+  PUBLIC kvtrie_common kvtrie_kernels
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog ${CMAKE_DL_LIBS})
 
 if(KVTRIE_BUILD_PYTHON)

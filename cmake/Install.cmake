@@ -22,7 +22,7 @@ function(kvtrie_install_headers)
 endfunction()
 kvtrie_install_headers(client/api/client.h kernels/parallel/collective.h)
 
-set(libraries kvtrie_base kvtrie_proto kvtrie_common kvtrie_kernels kvtrie_transport kvtrie_client)
+set(libraries kvtrie_base kvtrie_proto kvtrie_common kvtrie_kernels kvtrie_client)
 foreach(library IN LISTS libraries)
   string(REPLACE kvtrie_ "" name ${library})
   set_target_properties(${library} PROPERTIES EXPORT_NAME ${name})

@@ -8,15 +8,15 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 add_library(kvtrie_kernels STATIC
-  backend/kv_rows.cpp
-  backends.cpp
-  codecs/choice.cpp
-  codecs/exact.cpp
-  codecs/exact_chunk.cpp
-  codecs/ladder.cpp
-  codecs/ladder_bits.cpp
-  codecs/ladder_predictor.cpp
-  codecs/predictive.cpp
+  backends/kv_rows.cpp
+  backends/choice.cpp
+  codecs/registry.cpp
+  codecs/exact/exact.cpp
+  codecs/exact/exact_chunk.cpp
+  codecs/ladder/ladder.cpp
+  codecs/ladder/ladder_bits.cpp
+  codecs/ladder/ladder_predictor.cpp
+  codecs/predictive/predictive.cpp
   codecs/predictive/decoder.cpp
   codecs/predictive/encoder.cpp
   codecs/predictive/guard.cpp
@@ -25,33 +25,33 @@ add_library(kvtrie_kernels STATIC
   codecs/predictive/span.cpp
   codecs/predictive/stand_ins.cpp
   codecs/predictive/tally.cpp
-  codecs/raw.cpp
-  codecs/replay.cpp
+  codecs/raw/raw.cpp
+  codecs/tokens/replay.cpp
   codecs/tokens/distribution.cpp
   codecs/tokens/payload.cpp
-  codecs/residual.cpp
+  codecs/residual/residual.cpp
   codecs/residual/encoder.cpp
   codecs/residual/guide.cpp
   codecs/residual/payload.cpp
   codecs/residual/prices.cpp
   codecs/residual/reference.cpp
-  codecs/turbo.cpp
-  codecs/turbo_chunk.cpp
+  codecs/turbo/turbo.cpp
+  codecs/turbo/turbo_chunk.cpp
   format/profile.cpp
   format/rans.cpp
   format/tensors.cpp
   format/turbo.cpp
   parallel/agenda.cpp
-  scalar/byte_steps.cpp
-  scalar/rans_coder.cpp
-  scalar/scalar_backend.cpp
-  scalar/turbo_steps.cpp)
+  backends/scalar/byte_steps.cpp
+  backends/scalar/rans_coder.cpp
+  backends/scalar/scalar_backend.cpp
+  backends/scalar/turbo_steps.cpp)
 target_link_libraries(kvtrie_kernels PUBLIC kvtrie_base)
 
 find_package(hwy CONFIG QUIET)
 if(hwy_FOUND)
-  target_sources(kvtrie_kernels PRIVATE simd/simd_backend.cpp)
-  set_source_files_properties(simd/simd_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(kvtrie_kernels PRIVATE backends/simd/simd_backend.cpp)
+  set_source_files_properties(backends/simd/simd_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(kvtrie_kernels PRIVATE KVTRIE_HAVE_SIMD)
   target_link_libraries(kvtrie_kernels PRIVATE hwy::hwy)
 else()

@@ -24,20 +24,20 @@ target_link_libraries(kvtrie_eviction
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(kvtrie_services STATIC
-  access/gate.cpp
-  access/socket_owner.cpp
-  access/tenants.cpp
+  auth/gate.cpp
+  auth/socket_owner.cpp
+  auth/tenants.cpp
   cluster/dns_membership.cpp
   cluster/enrolment.cpp
   cluster/etcd_membership.cpp
   cluster/peer_table.cpp
   cluster/roster.cpp
   cluster/static_membership.cpp
-  index/catalog.cpp
-  index/prefix_trie.cpp
-  index/record.cpp
-  rebalance/copier.cpp
-  rebalance/rebalancer.cpp
+  shard/catalog.cpp
+  shard/prefix_trie.cpp
+  shard/record.cpp
+  cluster/copier.cpp
+  cluster/rebalancer.cpp
   rpc/cache_service.cpp
   rpc/cluster_service.cpp
   rpc/data_plane.cpp
@@ -46,30 +46,30 @@ add_library(kvtrie_services STATIC
   rpc/listener.cpp
   rpc/node.cpp
   rpc/uploads.cpp
-  store/arrivals.cpp
-  store/cache_store.cpp
-  store/inventory.cpp
-  store/leases.cpp
-  store/pins.cpp
-  store/route.cpp
-  store/store_reads.cpp
-  store/store_upkeep.cpp
-  store/tombstones.cpp
-  store/visits.cpp
-  tiers/blob_memory.cpp
-  tiers/disk/bad_sectors.cpp
-  tiers/disk/blob_file.cpp
-  tiers/disk/data_folder.cpp
-  tiers/disk/database.cpp
-  tiers/disk/direct_read.cpp
-  tiers/disk/rebuild.cpp
-  tiers/disk/rocksdb_tier.cpp
-  tiers/free_list.cpp
-  tiers/memory_tier.cpp
-  tiers/tiered_store.cpp)
+  shard/arrivals.cpp
+  shard/cache_store.cpp
+  shard/inventory.cpp
+  shard/leases.cpp
+  shard/pins.cpp
+  shard/route.cpp
+  shard/store_reads.cpp
+  shard/store_upkeep.cpp
+  shard/tombstones.cpp
+  shard/visits.cpp
+  storage/memory/blob_memory.cpp
+  storage/disk/bad_sectors.cpp
+  storage/disk/blob_file.cpp
+  storage/disk/data_folder.cpp
+  storage/disk/database.cpp
+  storage/disk/direct_read.cpp
+  storage/disk/rebuild.cpp
+  storage/disk/rocksdb_tier.cpp
+  storage/memory/free_list.cpp
+  storage/memory/memory_tier.cpp
+  storage/tiered_store.cpp)
 target_compile_options(kvtrie_services PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_services
-  PUBLIC kvtrie_eviction kvtrie_transport kvtrie_node_proto absl::btree absl::flat_hash_map absl::strings spdlog::spdlog
+  PUBLIC kvtrie_eviction kvtrie_common kvtrie_node_proto absl::btree absl::flat_hash_map absl::strings spdlog::spdlog
   PRIVATE kvtrie_etcd_proto gRPC::grpc++_reflection RocksDB::rocksdb-shared prometheus-cpp::pull
           tomlplusplus::tomlplusplus)
 

@@ -2,7 +2,7 @@
 
 #include <prometheus/exposer.h>
 
-#include "common/net/address.h"
+#include "common/rpc/address.h"
 
 namespace kvtrie {
 

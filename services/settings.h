@@ -9,7 +9,7 @@
 #include <string>
 
 #include "common/base/limits.h"
-#include "common/net/credentials.h"
+#include "common/rpc/credentials.h"
 #include "services/eviction/choice.h"
 
 namespace kvtrie {

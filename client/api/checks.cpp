@@ -1,7 +1,7 @@
 #include "client/api/checks.h"
 
-#include "client/pipeline/state.h"
-#include "kernels/codecs/replay.h"
+#include "client/read/state.h"
+#include "kernels/codecs/tokens/replay.h"
 
 namespace kvtrie {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "client/api/options.h"
-#include "client/pipeline/share.h"
+#include "client/core/share.h"
 #include "client/types/requests.h"
 
 namespace kvtrie {

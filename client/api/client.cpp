@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "client/api/session.h"
-#include "client/near/nearest.h"
-#include "client/pipeline/explain.h"
+#include "client/extensions/near_duplicates/nearest.h"
+#include "client/lookup/explain.h"
 #include "common/base/fork.h"
 
 namespace kvtrie {

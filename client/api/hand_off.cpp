@@ -1,6 +1,6 @@
 #include "client/api/hand_off.h"
 
-#include "client/pipeline/readiness.h"
+#include "client/write/readiness.h"
 #include "common/base/fork.h"
 
 namespace kvtrie {

@@ -6,10 +6,10 @@
 #include <optional>
 #include <string>
 
-#include "client/transport/transport_choice.h"
 #include "client/types/rank.h"
 #include "common/keys/root.h"
-#include "common/net/credentials.h"
+#include "common/rpc/credentials.h"
+#include "common/transport/transport_choice.h"
 #include "kernels/codecs/codec.h"
 
 namespace kvtrie {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "client/calls/reader.h"
-#include "client/gpu/gpu_loader.h"
-#include "client/gpu/joint_read.h"
-#include "client/pipeline/lookup.h"
-#include "client/pipeline/state.h"
+#include "client/lookup/lookup.h"
+#include "client/parallel/gpu_loader.h"
+#include "client/parallel/joint_read.h"
+#include "client/read/reader.h"
+#include "client/read/state.h"
 
 namespace kvtrie {
 namespace {

@@ -1,8 +1,8 @@
 // Loads a prompt over all its strands. A hit ends only where every layer has what it needs.
 #pragma once
 
-#include "client/pipeline/context.h"
-#include "client/pipeline/prompt_keys.h"
+#include "client/core/context.h"
+#include "client/core/prompt_keys.h"
 #include "client/types/requests.h"
 
 namespace kvtrie {

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "client/api/options.h"
-#include "client/pipeline/counters.h"
+#include "client/core/counters.h"
 #include "client/types/requests.h"
 #include "common/base/deadline.h"
 

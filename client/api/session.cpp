@@ -5,16 +5,16 @@
 
 #include "client/api/checks.h"
 #include "client/api/client.h"
+#include "client/api/pins.h"
 #include "client/api/prompt.h"
-#include "client/calls/pins.h"
-#include "client/calls/writer.h"
-#include "client/gpu/joint_write.h"
-#include "client/pipeline/lookup.h"
-#include "client/transport/choice.h"
+#include "client/lookup/lookup.h"
+#include "client/parallel/joint_write.h"
+#include "client/write/writer.h"
 #include "common/base/fork.h"
 #include "common/keys/model_label.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/replay.h"
+#include "common/transport/choice.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/tokens/replay.h"
 
 namespace kvtrie {
 namespace {

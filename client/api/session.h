@@ -7,12 +7,12 @@
 
 #include "client/api/options.h"
 #include "client/api/reporter.h"
-#include "client/gpu/gpu_work.h"
-#include "client/pipeline/context.h"
-#include "client/pipeline/prompt_keys.h"
-#include "client/pipeline/readiness.h"
-#include "client/routing/survey.h"
+#include "client/core/context.h"
+#include "client/core/prompt_keys.h"
+#include "client/lookup/survey.h"
+#include "client/parallel/gpu_work.h"
 #include "client/types/requests.h"
+#include "client/write/readiness.h"
 
 namespace kvtrie {
 

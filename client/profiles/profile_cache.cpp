@@ -5,8 +5,8 @@
 #include <random>
 #include <utility>
 
-#include "client/transport/profile_transfer.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
+#include "common/transport/grpc/profile_transfer.h"
 
 namespace kvtrie {
 namespace {

@@ -6,7 +6,7 @@
 #include <stop_token>
 
 #include "client/profiles/profile_file.h"
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 
 namespace kvtrie {
 

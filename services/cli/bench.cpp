@@ -12,7 +12,7 @@
 
 #include "client/api/client.h"
 #include "common/base/random_id.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/codecs/registry.h"
 #include "services/cli/bench_load.h"
 #include "services/cli/display.h"
 #include "services/cli/operations.h"

@@ -3,7 +3,7 @@
 
 #include "services/cli/display.h"
 #include "services/cli/operations.h"
-#include "services/store/tombstones.h"
+#include "services/shard/tombstones.h"
 
 namespace kvtrie {
 namespace {

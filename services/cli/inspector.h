@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "common/net/channel.h"
-#include "common/net/keyring.h"
+#include "common/rpc/channel.h"
+#include "common/rpc/keyring.h"
 #include "kvtrie/v1/cluster.pb.h"
 
 namespace kvtrie {

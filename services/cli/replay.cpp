@@ -10,9 +10,9 @@
 #include "common/cluster/view.h"
 #include "services/cli/commands.h"
 #include "services/cli/values.h"
-#include "services/index/catalog.h"
 #include "services/settings.h"
-#include "services/tiers/blob.h"
+#include "services/shard/catalog.h"
+#include "services/storage/blob.h"
 
 namespace kvtrie {
 namespace {

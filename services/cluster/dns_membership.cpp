@@ -2,7 +2,7 @@
 #include <set>
 #include <thread>
 
-#include "common/net/ip.h"
+#include "common/rpc/ip.h"
 #include "services/cluster/membership.h"
 
 namespace kvtrie {

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/base/bytes.h"
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 #include "etcd/kv.pb.h"
 #include "etcd/lease.pb.h"
 #include "services/cluster/membership.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/base/deadline.h"
-#include "common/net/address.h"
+#include "common/rpc/address.h"
 
 namespace kvtrie {
 

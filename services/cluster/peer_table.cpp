@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 
 namespace kvtrie {
 

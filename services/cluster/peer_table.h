@@ -7,7 +7,7 @@
 #include <string>
 
 #include "common/cluster/view.h"
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 #include "kvtrie/v1/cluster.pb.h"
 
 namespace kvtrie {

@@ -4,7 +4,7 @@
 
 #include "common/base/random_id.h"
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 
 namespace kvtrie {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "services/cluster/enrolment.h"
 #include "services/cluster/peer_table.h"
-#include "services/store/cache_store.h"
+#include "services/shard/cache_store.h"
 
 namespace kvtrie {
 

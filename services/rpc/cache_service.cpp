@@ -1,6 +1,6 @@
 #include "services/rpc/cache_service.h"
 
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "services/rpc/grpc_caller.h"
 
 namespace kvtrie {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "kvtrie/v1/cache.grpc.pb.h"
-#include "services/access/gate.h"
-#include "services/rebalance/rebalancer.h"
+#include "services/auth/gate.h"
+#include "services/cluster/rebalancer.h"
 #include "services/rpc/data_plane.h"
 
 namespace kvtrie {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "services/rpc/grpc_caller.h"
 
 namespace kvtrie {

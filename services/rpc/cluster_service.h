@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kvtrie/v1/cluster.grpc.pb.h"
-#include "services/access/gate.h"
+#include "services/auth/gate.h"
 #include "services/cluster/roster.h"
 
 namespace kvtrie {

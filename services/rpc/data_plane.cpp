@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 
 namespace kvtrie {
 namespace {

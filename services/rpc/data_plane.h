@@ -8,7 +8,7 @@
 #include "services/cluster/roster.h"
 #include "services/rpc/admission.h"
 #include "services/rpc/uploads.h"
-#include "services/store/cache_store.h"
+#include "services/shard/cache_store.h"
 
 namespace kvtrie {
 

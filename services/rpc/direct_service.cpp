@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "services/rpc/direct_session.h"
 #include "services/rpc/grpc_caller.h"
 

@@ -5,10 +5,10 @@
 #include <mutex>
 #include <stop_token>
 
-#include "common/direct/shared_pipe.h"
-#include "common/ucx/ucx_pipe.h"
+#include "common/transport/shm/shared_pipe.h"
+#include "common/transport/ucx/ucx_pipe.h"
 #include "kvtrie/v1/direct.grpc.pb.h"
-#include "services/access/gate.h"
+#include "services/auth/gate.h"
 #include "services/rpc/data_plane.h"
 #include "services/settings.h"
 

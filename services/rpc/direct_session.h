@@ -4,9 +4,9 @@
 #include <optional>
 #include <stop_token>
 
-#include "common/direct/connection.h"
-#include "common/direct/shared_pipe.h"
-#include "services/access/gate.h"
+#include "common/transport/connection.h"
+#include "common/transport/shm/shared_pipe.h"
+#include "services/auth/gate.h"
 #include "services/rpc/data_plane.h"
 
 namespace kvtrie {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "common/net/wire.h"
-#include "services/access/gate.h"
+#include "common/rpc/wire.h"
+#include "services/auth/gate.h"
 
 namespace kvtrie {
 

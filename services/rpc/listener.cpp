@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/base/fork.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
 #include "services/rpc/admission.h"
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <span>
 
-#include "common/net/address.h"
-#include "common/net/keyring.h"
+#include "common/rpc/address.h"
+#include "common/rpc/keyring.h"
 
 namespace grpc {
 class Server;

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "common/base/sleep.h"
-#include "common/net/keyring.h"
-#include "common/net/wire.h"
+#include "common/rpc/keyring.h"
+#include "common/rpc/wire.h"
 #include "services/metrics_endpoint.h"
 #include "services/rpc/cache_service.h"
 #include "services/rpc/cluster_service.h"

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "common/net/address.h"
+#include "common/rpc/address.h"
 #include "services/metrics.h"
 #include "services/settings.h"
 

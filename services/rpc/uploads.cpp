@@ -5,7 +5,7 @@
 
 #include "common/base/copy.h"
 #include "common/keys/model_label.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 
 namespace kvtrie {
 

@@ -7,7 +7,7 @@
 #include "common/keys/sha256.h"
 #include "kvtrie/v1/cache.pb.h"
 #include "services/rpc/admission.h"
-#include "services/store/cache_store.h"
+#include "services/shard/cache_store.h"
 
 namespace kvtrie {
 

@@ -2,11 +2,11 @@
 #include <latch>
 #include <thread>
 
-#include "client/pipeline/frame_encoder.h"
+#include "client/core/frame_encoder.h"
 #include "common/frame/checksum.h"
 #include "common/frame/frame.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/registry.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {

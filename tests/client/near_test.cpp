@@ -1,10 +1,10 @@
 // Near-duplicate prompts and the trie metric, against real nodes.
 #include <numeric>
 
-#include "client/near/alignment.h"
-#include "client/near/anchors.h"
-#include "client/near/base_frame.h"
-#include "client/near/ties.h"
+#include "client/extensions/near_duplicates/alignment.h"
+#include "client/extensions/near_duplicates/anchors.h"
+#include "client/extensions/near_duplicates/base_frame.h"
+#include "client/extensions/near_duplicates/ties.h"
 #include "tests/support/cluster.h"
 #include "tests/support/edited.h"
 #include "tests/support/share_of.h"

@@ -2,7 +2,7 @@
 #include <fstream>
 
 #include "client/profiles/profile_file.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "tests/support/proxy.h"
 #include "tests/support/rig.h"
 

@@ -1,5 +1,5 @@
 // With windowed or recurrent layers, a hit ends only where what they need is stored too.
-#include "client/pipeline/state.h"
+#include "client/read/state.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {

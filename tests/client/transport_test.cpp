@@ -8,15 +8,15 @@
 #include <future>
 #include <iterator>
 
-#include "client/transport/choice.h"
-#include "client/transport/dialer.h"
-#include "client/transport/direct_transport.h"
-#include "client/transport/grpc_transport.h"
 #include "common/cluster/greeting.h"
-#include "common/direct/connection.h"
-#include "common/direct/shared_pipe.h"
-#include "common/net/wire.h"
-#include "common/ucx/ucx_pipe.h"
+#include "common/rpc/wire.h"
+#include "common/transport/choice.h"
+#include "common/transport/connection.h"
+#include "common/transport/dialer.h"
+#include "common/transport/direct_transport.h"
+#include "common/transport/grpc/grpc_transport.h"
+#include "common/transport/shm/shared_pipe.h"
+#include "common/transport/ucx/ucx_pipe.h"
 #include "kvtrie/v1/direct.grpc.pb.h"
 #include "services/rpc/listener.h"
 #include "services/rpc/node.h"

@@ -1,7 +1,7 @@
 // Turbo is uncalibrated, so its KV never mixes with any other.
-#include "client/pipeline/frame_encoder.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/choice.h"
+#include "client/core/frame_encoder.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/registry.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {

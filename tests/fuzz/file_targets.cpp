@@ -3,12 +3,12 @@
 #include <sstream>
 
 #include "client/profiles/profile_file.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/registry.h"
 #include "services/replay/simulation.h"
-#include "services/tiers/disk/blob_file.h"
-#include "services/tiers/disk/rocksdb_tier.h"
-#include "services/tiers/disk/rows.h"
+#include "services/storage/disk/blob_file.h"
+#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/disk/rows.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"

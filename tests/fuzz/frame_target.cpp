@@ -3,11 +3,11 @@
 #include <mutex>
 
 #include "client/api/client.h"
-#include "client/near/card.h"
-#include "client/transport/grpc_transport.h"
+#include "client/extensions/near_duplicates/card.h"
 #include "common/frame/checksum.h"
 #include "common/frame/frame.h"
 #include "common/keys/sha256.h"
+#include "common/transport/grpc/grpc_transport.h"
 #include "services/rpc/node.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/checks.h"

@@ -1,6 +1,6 @@
 // The messages that UCX and shared memory carry, from a peer that may send anything, and those of lookups.
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "services/rpc/direct_session.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/made_up_blocks.h"

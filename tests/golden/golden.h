@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "client/api/client.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/codecs/registry.h"
 #include "tests/support/checks.h"
 
 namespace kvtrie {

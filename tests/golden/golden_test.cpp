@@ -3,10 +3,10 @@
 
 #include <set>
 
-#include "client/archive/archive.h"
-#include "kernels/backends.h"
-#include "services/store/cache_store.h"
-#include "services/tiers/disk/data_folder.h"
+#include "client/extensions/archive/archive.h"
+#include "kernels/backends/choice.h"
+#include "services/shard/cache_store.h"
+#include "services/storage/disk/data_folder.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {

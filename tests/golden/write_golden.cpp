@@ -1,8 +1,8 @@
 // Writes the golden files of a new format, once. tests/golden/README.md has the command.
-#include "client/archive/archive.h"
+#include "client/extensions/archive/archive.h"
 #include "kernels/codecs/tokens/distribution.h"
-#include "services/store/cache_store.h"
-#include "services/tiers/disk/data_folder.h"
+#include "services/shard/cache_store.h"
+#include "services/storage/disk/data_folder.h"
 #include "tests/golden/golden.h"
 #include "tests/support/edited.h"
 #include "tests/support/rig.h"

@@ -1,5 +1,5 @@
 // Each back end against the scalar one, at sizes that fill no vector.
-#include "kernels/scalar/scalar_backend.h"
+#include "kernels/backends/scalar/scalar_backend.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/owned_kv.h"

@@ -1,7 +1,7 @@
 // What raw, exact and turbo all promise, on each back end.
 #include "common/base/coverage.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/registry.h"
 #include "tests/support/checks.h"
 #include "tests/support/owned_kv.h"
 #include "tests/support/random.h"

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "kernels/backends.h"
+#include "kernels/backends/choice.h"
 
 namespace kvtrie::test {
 

@@ -1,7 +1,7 @@
-#include "kernels/codecs/exact.h"
+#include "kernels/codecs/exact/exact.h"
 
-#include "kernels/codecs/raw.h"
-#include "kernels/scalar/scalar_backend.h"
+#include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/raw/raw.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/owned_kv.h"

@@ -1,10 +1,10 @@
 // The codec `exact` with a profile.
-#include "kernels/codecs/ladder.h"
+#include "kernels/codecs/ladder/ladder.h"
 
 #include <cmath>
 
-#include "kernels/codecs/exact.h"
-#include "kernels/scalar/scalar_backend.h"
+#include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/exact/exact.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"

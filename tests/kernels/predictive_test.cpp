@@ -1,7 +1,7 @@
-#include "kernels/codecs/predictive.h"
+#include "kernels/codecs/predictive/predictive.h"
 
-#include "kernels/codecs/choice.h"
 #include "kernels/codecs/predictive/encoder.h"
+#include "kernels/codecs/registry.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"

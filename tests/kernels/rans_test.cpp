@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/scalar/scalar_backend.h"
+#include "kernels/backends/scalar/scalar_backend.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"

@@ -1,6 +1,6 @@
-#include "kernels/codecs/residual.h"
+#include "kernels/codecs/residual/residual.h"
 
-#include "kernels/codecs/choice.h"
+#include "kernels/codecs/registry.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/edited.h"

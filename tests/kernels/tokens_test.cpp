@@ -1,9 +1,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/codecs/replay.h"
 #include "kernels/codecs/tokens/distribution.h"
 #include "kernels/codecs/tokens/payload.h"
+#include "kernels/codecs/tokens/replay.h"
 #include "tests/support/checks.h"
 #include "tests/support/owned_kv.h"
 #include "tests/support/random.h"

@@ -1,10 +1,10 @@
-#include "kernels/codecs/turbo.h"
+#include "kernels/codecs/turbo/turbo.h"
 
 #include <numeric>
 
-#include "kernels/codecs/choice.h"
+#include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/registry.h"
 #include "kernels/format/turbo.h"
-#include "kernels/scalar/scalar_backend.h"
 #include "tests/kernels/each_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/owned_kv.h"

@@ -4,7 +4,7 @@
 
 #include "common/keys/model_label.h"
 #include "services/eviction/lru.h"
-#include "services/index/catalog.h"
+#include "services/shard/catalog.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"
 

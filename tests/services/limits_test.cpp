@@ -2,7 +2,7 @@
 #include <sys/resource.h>
 
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "services/rpc/data_plane.h"
 #include "tests/support/made_up_blocks.h"
 #include "tests/support/rig.h"

@@ -8,7 +8,7 @@
 #include <set>
 #include <thread>
 
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 #include "etcd/kv.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/etcd.h"

@@ -1,7 +1,7 @@
 // Damage to the data folder, RocksDB's own files included.
 #include <fstream>
 
-#include "services/tiers/disk/rocksdb_tier.h"
+#include "services/storage/disk/rocksdb_tier.h"
 #include "tests/support/damage.h"
 #include "tests/support/stored_prompts.h"
 

@@ -5,11 +5,11 @@
 #include <future>
 #include <latch>
 
-#include "client/transport/profile_transfer.h"
 #include "common/cluster/greeting.h"
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
+#include "common/transport/grpc/profile_transfer.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
-#include "services/tiers/tier.h"
+#include "services/storage/tier.h"
 #include "tests/support/etcd.h"
 #include "tests/support/rig.h"
 

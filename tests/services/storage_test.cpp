@@ -1,7 +1,7 @@
 // The data folder, and what a node makes of it when it starts.
 #include <fstream>
 
-#include "services/tiers/disk/rocksdb_tier.h"
+#include "services/storage/disk/rocksdb_tier.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {

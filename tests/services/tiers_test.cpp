@@ -9,8 +9,8 @@
 #include <future>
 
 #include "common/base/limits.h"
-#include "services/tiers/disk/rocksdb_tier.h"
-#include "services/tiers/tiered_store.h"
+#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/tiered_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"

@@ -1,7 +1,7 @@
 #include "tests/stress/sandbox.h"
 
-#include "client/transport/dialer.h"
 #include "common/cluster/greeting.h"
+#include "common/transport/dialer.h"
 #include "kvtrie/v1/cluster.pb.h"
 #include "tests/support/checks.h"
 

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "common/base/limits.h"
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 #include "tests/support/node_process.h"
 
 namespace kvtrie::test {

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "common/frame/frame.h"
-#include "services/tiers/disk/blob_file.h"
+#include "services/storage/disk/blob_file.h"
 #include "tests/support/folder.h"
 
 namespace kvtrie::test {

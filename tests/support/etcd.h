@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/net/address.h"
+#include "common/rpc/address.h"
 #include "tests/support/folder.h"
 
 namespace kvtrie::test {

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "services/store/cache_store.h"
+#include "services/shard/cache_store.h"
 #include "tests/support/checks.h"
 
 namespace kvtrie::test {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "common/base/deadline.h"
-#include "common/net/address.h"
+#include "common/rpc/address.h"
 
 namespace kvtrie::test {
 

@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "client/transport/direct_transport.h"
-#include "client/transport/grpc_transport.h"
+#include "common/transport/direct_transport.h"
+#include "common/transport/grpc/grpc_transport.h"
 
 namespace kvtrie::test {
 namespace {

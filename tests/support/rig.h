@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "client/api/client.h"
-#include "common/net/channel.h"
+#include "common/rpc/channel.h"
 #include "services/rpc/node.h"
 #include "tests/support/checks.h"
 #include "tests/support/counters.h"

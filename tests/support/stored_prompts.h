@@ -3,7 +3,7 @@
 #include <spdlog/sinks/ostream_sink.h>
 #include <spdlog/spdlog.h>
 
-#include "services/tiers/disk/blob_file.h"
+#include "services/storage/disk/blob_file.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"
 

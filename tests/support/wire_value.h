@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/net/wire.h"
+#include "common/rpc/wire.h"
 #include "tests/support/checks.h"
 
 namespace kvtrie::test {

@@ -3,11 +3,11 @@
 #include <thread>
 
 #include "client/api/checks.h"
-#include "client/pipeline/frame_encoder.h"
-#include "client/pipeline/task_window.h"
+#include "client/core/frame_encoder.h"
+#include "client/core/task_window.h"
 #include "client/python/bindings/bindings.h"
-#include "kernels/backends.h"
-#include "kernels/codecs/predictive.h"
+#include "kernels/backends/choice.h"
+#include "kernels/codecs/predictive/predictive.h"
 #include "kernels/codecs/predictive/tally.h"
 
 namespace kvtrie::python {

@@ -1,7 +1,7 @@
 // The client, with blocking calls that let go of the GIL.
 #include "client/python/bindings/hosted_client.h"
 #include "common/base/fork.h"
-#include "kernels/codecs/choice.h"
+#include "kernels/codecs/registry.h"
 
 namespace kvtrie::python {
 namespace {

@@ -1,6 +1,6 @@
 // The constants that calibration needs to write a profile.
 #include "client/python/bindings/bindings.h"
-#include "kernels/backend/backend.h"
+#include "kernels/backends/backend.h"
 #include "kernels/format/ladder.h"
 #include "kernels/format/predictive.h"
 #include "kernels/format/profile.h"

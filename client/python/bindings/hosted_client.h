@@ -7,7 +7,7 @@
 
 #include "client/api/checks.h"
 #include "client/api/client.h"
-#include "client/pipeline/share.h"
+#include "client/core/share.h"
 #include "client/python/bindings/bindings.h"
 
 namespace kvtrie::python {

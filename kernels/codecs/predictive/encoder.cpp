@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/backend/elements.h"
+#include "kernels/backends/elements.h"
 #include "kernels/codecs/predictive/costs.h"
 #include "kernels/codecs/predictive/importance.h"
 

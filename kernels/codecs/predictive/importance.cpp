@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/backend/elements.h"
-#include "kernels/backend/history.h"
+#include "kernels/backends/elements.h"
+#include "kernels/backends/history.h"
 #include "kernels/codecs/predictive/costs.h"
 
 namespace kvtrie::predictive {

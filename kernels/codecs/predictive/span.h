@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/backend/backend.h"
+#include "kernels/backends/backend.h"
 #include "kernels/codecs/codec.h"
 #include "kernels/format/profile.h"
 

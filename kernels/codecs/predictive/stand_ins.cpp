@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/backend/elements.h"
-#include "kernels/backend/history.h"
+#include "kernels/backends/elements.h"
+#include "kernels/backends/history.h"
 
 namespace kvtrie::predictive {
 namespace {

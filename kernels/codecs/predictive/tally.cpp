@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "kernels/backend/elements.h"
-#include "kernels/backend/history.h"
+#include "kernels/backends/elements.h"
+#include "kernels/backends/history.h"
 #include "kernels/codecs/predictive/stand_ins.h"
 
 namespace kvtrie::predictive {

@@ -1,6 +1,6 @@
 // From a frame's summed transforms to its symbols, and to what the guard judges them by. It is the twin of
 // codecs/predictive/encoder.cpp and importance.cpp.
-#include "kernels/backend/backend.h"
+#include "kernels/backends/backend.h"
 #include "kernels/codecs/predictive/costs.h"
 #include "kernels/cuda/device/predictive_encode.h"
 #include "kernels/cuda/device/span.cuh"

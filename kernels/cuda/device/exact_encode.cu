@@ -1,5 +1,5 @@
 // It gives the same bytes as the CPU's encoder.
-#include "kernels/backend/byte_ops.h"
+#include "kernels/backends/byte_ops.h"
 #include "kernels/cuda/device/exact_chunk.cuh"
 
 namespace kvtrie::cuda {

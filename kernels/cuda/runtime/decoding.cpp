@@ -1,10 +1,10 @@
 #include "kernels/cuda/runtime/decoding.h"
 
-#include "kernels/codecs/predictive.h"
+#include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/predictive/predictive.h"
 #include "kernels/cuda/launch/plain.h"
 #include "kernels/cuda/launch/span_decoder.h"
 #include "kernels/cuda/runtime/batches.h"
-#include "kernels/scalar/scalar_backend.h"
 
 namespace kvtrie::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/cuda/runtime/encoding.h"
 
-#include "kernels/backend/kv_rows.h"
+#include "kernels/backends/kv_rows.h"
 #include "kernels/codecs/predictive/costs.h"
 #include "kernels/codecs/predictive/guard.h"
 #include "kernels/cuda/launch/plain.h"

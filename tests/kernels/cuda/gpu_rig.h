@@ -1,9 +1,9 @@
 // One codec on the GPU, beside its scalar twin.
 #pragma once
 
-#include "kernels/codecs/choice.h"
+#include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/registry.h"
 #include "kernels/parallel/accelerator.h"
-#include "kernels/scalar/scalar_backend.h"
 #include "tests/support/checks.h"
 #include "tests/support/gpu_kv.h"
 

@@ -1,9 +1,9 @@
-#include "kernels/codecs/predictive.h"
+#include "kernels/codecs/predictive/predictive.h"
 
 #include <numeric>
 #include <set>
 
-#include "kernels/backends.h"
+#include "kernels/backends/choice.h"
 #include "kernels/codecs/predictive/payload.h"
 #include "tests/kernels/cuda/gpu_rig.h"
 #include "tests/support/random.h"

@@ -1,6 +1,6 @@
 // Whole frames at the geometries of real models. They are too large for the emulation, so only gpu_test has them.
 #include "tests/support/real_shapes.h"
-#include "kernels/backends.h"
+#include "kernels/backends/choice.h"
 #include "tests/kernels/cuda/gpu_rig.h"
 
 namespace kvtrie::test {

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "client/core/counters.h"
+#include "client/core/frame_encoder.h"
+#include "client/core/share.h"
+#include "client/core/thread_pool.h"
+#include "client/lookup/router.h"
+#include "client/profiles/profile_cache.h"
+#include "kernels/codecs/registry.h"
+
+namespace kvtrie {
+
+// What the calls of one client share. It is immutable, and all that it points to may be used by any thread.
+struct PipelineContext {
+  const Geometry* geometry = nullptr;
+  std::string checkpoint;
+  std::string state_format;
+  Quality quality = Quality::kExact;
+  std::optional<TurboWidths> turbo;  // Set if the client named that codec.
+  bool near_duplicates = false;
+  FrameEncoder fallback;  // Lossless, and holds any KV.
+  v1::Model label;
+  Clock::duration team_timeout{};
+  uint64_t gpu_memory = 0;
+  const Backend* backend = nullptr;
+  const Share* share = nullptr;
+  Router* router = nullptr;
+  ThreadPool* codec_threads = nullptr;
+  ThreadPool* transfer_threads = nullptr;  // Each waits on one node.
+  ProfileCache* profiles = nullptr;
+  const PipelineCounters* counters = nullptr;
+};
+
+// Fails unless the profile was calibrated on this checkpoint, with these shapes and this RoPE.
+inline Status CheckProfile(const Profile& profile, const std::string& checkpoint, const Geometry& geometry) {
+  if (profile.checkpoint() != checkpoint) {
+    return Invalid("the profile is for another checkpoint (", profile.checkpoint(), ") than this model (", checkpoint,
+                   "): make one for it with `kvtrie calibrate`");
+  }
+  return profile.Fits(geometry);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "client/core/counters.h"
+#include "client/profiles/profile_file.h"
+#include "common/frame/frame.h"
+#include "kernels/codecs/registry.h"
+
+namespace kvtrie {
+
+struct EncodedFrame {
+  enum class Route : uint8_t { kUsual, kRefined, kFallback };
+
+  Bytes bytes;
+  Route route = Route::kUsual;
+};
+
+// A writer's codec, with the profile that it codes by if it needs one.
+struct FrameEncoder {
+  std::shared_ptr<const Codec> codec;
+  std::optional<ProfileFile> profile;
+
+  // It fails for a lossy codec without a profile.
+  static Result<FrameEncoder> Make(CodecId id, Quality quality, std::optional<TurboWidths> turbo,
+                                   std::optional<ProfileFile> profile, const Backend& backend);
+
+  // What holds the KV that the codec `id` cannot.
+  static FrameEncoder FallbackFor(CodecId id, const Backend& backend);
+
+  [[nodiscard]] std::optional<Digest> profile_hash() const {
+    return profile ? std::optional(profile->profile->hash()) : std::nullopt;
+  }
+
+  // What comes before a payload, and after it.
+  [[nodiscard]] Bytes Begin(const KeyChain& keys, const KvSlice& slice) const;
+  [[nodiscard]] EncodedFrame End(Bytes frame, TokenRange range) const;
+
+  // A whole frame. It fails for KV that the codec cannot hold.
+  [[nodiscard]] Result<EncodedFrame> Encode(const KeyChain& keys, KvSlice slice) const;
+  [[nodiscard]] Result<EncodedFrame> EncodeOr(const FrameEncoder& fallback, const KeyChain& keys,
+                                              const KvSlice& slice) const;
+};
+
+// The tokens of the range whose ids say nothing of their KV.
+std::vector<TokenRange> PlaceholdersIn(const KeyChain& keys, TokenRange range);
+
+// `encoder` was asked for the frame, in a put whose own is `usual`.
+void CountRoute(const PipelineCounters& counters, const EncodedFrame& frame, const FrameEncoder& encoder,
+                const FrameEncoder& usual);
+
+}  // namespace kvtrie

@@ -1,0 +1,114 @@
+#include "client/extensions/near_duplicates/candidates.h"
+
+#include <map>
+
+#include "client/extensions/near_duplicates/alignment.h"
+#include "client/extensions/near_duplicates/gather.h"
+
+namespace kvtrie::near {
+namespace {
+
+// A segment that has one of the range's tokens may have its anchors this far away.
+constexpr uint32_t kSoughtAround = kBlockTokens;
+
+// And the rest of its text this far from an anchor, with room for insertions.
+constexpr uint32_t kAlignedAround = kBlockTokens * 3 / 2;
+
+constexpr size_t kNewestPerAnchor = 16;
+constexpr size_t kCardsPerBlock = 6;
+
+TokenRange Widened(TokenRange range, uint32_t by, uint32_t most) {
+  return {range.begin - std::min(range.begin, by), std::min(range.end + by, most)};
+}
+
+// A card that anchors near one place of the prompt lead to.
+struct Lead {
+  Link name{};
+  uint32_t place = 0;
+  size_t age = 0;  // Its place in the first listing.
+  std::vector<BlockPath> notes;
+};
+
+std::vector<Lead> LeadsIn(const Survey& survey, std::span<const Anchor> anchors) {
+  std::vector<Lead> leads;
+  std::map<Link, size_t> latest;
+  for (size_t index = 0; index < anchors.size(); ++index) {
+    const auto [place, key] = anchors[index];
+    for (const Survey::Sighting& sighting : survey.SightingsOf(index)) {
+      const BlockMatch* match = survey.MatchOf(sighting);
+      for (size_t age = 0; match != nullptr && age < std::min(match->short_links.size(), kNewestPerAnchor); ++age) {
+        const Link& name = match->short_links[age].link;
+        const auto [known, is_new] = latest.try_emplace(name);
+        if (is_new || place > leads[known->second].place + kAlignedAround) {
+          known->second = leads.size();
+          leads.push_back({name, place, age, {CardPath(name)}});
+        }
+        std::vector<BlockPath>& notes = leads[known->second].notes;
+        if (std::ranges::find(notes, key, &BlockPath::home) == notes.end()) notes.push_back(AnchorPath(key, name));
+      }
+    }
+  }
+  return leads;
+}
+
+// In each block, those with the most anchors, and of those the newest.
+void KeepLikeliest(std::vector<Lead>& leads) {
+  std::ranges::stable_sort(leads, {}, [](const Lead& lead) { return std::pair(-std::ssize(lead.notes), lead.age); });
+  std::map<uint32_t, size_t> kept;
+  std::vector<Lead> likeliest;
+  for (Lead& lead : leads) {
+    if (kept[lead.place / kBlockTokens]++ < kCardsPerBlock) likeliest.push_back(std::move(lead));
+  }
+  leads = std::move(likeliest);
+}
+
+}  // namespace
+
+TokenRange SurroundingsOf(TokenRange range, uint32_t prompt_tokens) {
+  return Widened(range, kSoughtAround + kAnchorReach + kAlignedAround, prompt_tokens);
+}
+
+Candidates FindCandidates(const PipelineContext& context, const KeyChain& keys, TokenRange range,
+                          const Information& information, Deadline deadline) {
+  const std::vector<Anchor> anchors = AnchorsToSeek(keys, Widened(range, kSoughtAround, keys.size()));
+  std::vector<BlockPath> listings(anchors.size());
+  std::ranges::transform(anchors, listings.begin(), CardsAt, &Anchor::key);
+  const Survey survey = Survey::Take(*context.router, listings, Peek(), deadline);
+  Candidates candidates;
+  for (size_t index = 0; index < listings.size() && candidates.trouble.ok(); ++index)
+    candidates.trouble = survey.TroubleAt(index);
+  std::vector<Lead> leads = LeadsIn(survey, anchors);
+  KeepLikeliest(leads);
+
+  Gathering gathering;
+  std::map<Link, std::optional<Card>> cards;
+  for (const Lead& lead : leads) {
+    if (cards.try_emplace(lead.name).second) gathering.paths.push_back(CardPath(lead.name));
+  }
+  gathering.take = [&](size_t path, ByteSpan frame) -> Result<bool> {
+    const Link& name = gathering.paths[path].home;
+    Result<Card> card = Card::Parse(frame, name);
+    KVTRIE_RETURN_IF_ERROR(card.status());
+    cards[name] = *std::move(card);
+    return true;
+  };
+  const Gathered gathered = Gather(context, gathering, deadline);
+  candidates.bytes = gathered.bytes;
+  for (const Status& status : gathered.statuses) {
+    if (candidates.trouble.ok() && !IsGone(status)) candidates.trouble = status;
+  }
+
+  for (Lead& lead : leads) {
+    const std::optional<Card>& card = cards[lead.name];
+    if (!card) continue;
+    const TokenRange around = Widened({lead.place, lead.place}, kAlignedAround, keys.size());
+    Neighbour shared = information.Weigh(
+        Align({around.begin, keys.tokens().subspan(around.begin, around.size())}, {card->begin, card->ids}));
+    if (shared.tokens >= kFewestSharedTokens)
+      candidates.found.push_back({*card, std::move(shared), std::move(lead.notes)});
+  }
+  std::ranges::stable_sort(candidates.found, std::greater(), [](const Candidate& one) { return one.shared.bits; });
+  return candidates;
+}
+
+}  // namespace kvtrie::near

@@ -1,0 +1,34 @@
+// Finds the stored segments that have much of a prompt's text.
+#pragma once
+
+#include <vector>
+
+#include "client/core/context.h"
+#include "client/extensions/near_duplicates/card.h"
+#include "client/extensions/near_duplicates/information.h"
+
+namespace kvtrie::near {
+
+// The most that one search covers, which bounds its memory.
+inline constexpr uint32_t kSearchTokens = 16 * kBlockTokens;
+
+struct Candidate {
+  Card card;
+  Neighbour shared;
+  std::vector<BlockPath> notes;  // Its card, and the anchors that led to that.
+};
+
+struct Candidates {
+  std::vector<Candidate> found;  // By the information that they share, most first. Their segments may be gone.
+  uint64_t bytes = 0;            // Fetched.
+  Status trouble;
+};
+
+// The tokens that a search of `range` may find runs in.
+TokenRange SurroundingsOf(TokenRange range, uint32_t prompt_tokens);
+
+// `information` covers the surroundings.
+Candidates FindCandidates(const PipelineContext& context, const KeyChain& keys, TokenRange range,
+                          const Information& information, Deadline deadline);
+
+}  // namespace kvtrie::near

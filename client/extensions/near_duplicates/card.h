@@ -1,0 +1,38 @@
+// A card describes a segment that is stored in full, for later writers to code against. Anchors lead to it.
+//
+// To a node, both are segments of one token. An anchor's short link is the card's name, so one lookup lists the
+// newest cards that have a phrase.
+#pragma once
+
+#include <vector>
+
+#include "client/extensions/near_duplicates/anchors.h"
+#include "client/write/parcel.h"
+
+namespace kvtrie::near {
+
+// Fewer shared tokens are not worth a card, or the fetch of a base.
+inline constexpr uint32_t kFewestSharedTokens = 32;
+
+struct Card {
+  Digest profile{};  // All zeros for none.
+  Link parent{};     // Ends where the segment begins.
+  Link last{};
+  Bytes address;
+  uint32_t begin = 0;
+  std::vector<Token> ids;
+
+  [[nodiscard]] TokenRange range() const { return {begin, begin + static_cast<uint32_t>(ids.size())}; }
+
+  // It fails unless the bytes have this name, and their address is sound.
+  static Result<Card> Parse(ByteSpan bytes, const Link& name);
+};
+
+BlockPath CardPath(const Link& name);
+BlockPath AnchorPath(const Link& anchor, const Link& name);
+BlockPath CardsAt(const Link& anchor);
+
+// The segment's card and then its anchors, with no targets yet.
+std::vector<Parcel> PackCard(const KeyChain& keys, const SegmentKey& segment);
+
+}  // namespace kvtrie::near

@@ -1,0 +1,46 @@
+// What the option near_duplicates adds to a put. None of its trouble fails the put, which then stores in full.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "client/extensions/near_duplicates/base_choice.h"
+#include "client/write/write_plan.h"
+
+namespace kvtrie::near {
+
+class NearWrite {
+ public:
+  // `question` is that of the put's own lookups. All must outlive it.
+  NearWrite(const PipelineContext& context, const PromptWrite& write, const Question& question, Deadline deadline);
+
+  // Turns segments into residuals where that pays. It may take half of the put's time.
+  void Shrink(std::vector<Parcel>& parcels);
+
+  // Once they are stored, it leaves their bases further from eviction and expiry than they are. After kNotFound, which
+  // says that a base is gone already, it makes no more residuals.
+  Status KeepBases();
+
+  // Posts the cards of the segments that were stored in full. Returns the bytes sent.
+  uint64_t PostCards(const v1::WriteTerms& terms);
+
+ private:
+  struct Coded;
+
+  void ShrinkWave(std::span<Parcel* const> segments);
+  [[nodiscard]] Coded CodeBothWays(const Parcel& segment, const Parcel::Piece& piece,
+                                   std::span<const Base> bases) const;
+  void Adopt(Parcel& segment, std::vector<Coded> pieces);
+
+  const PipelineContext* context_;
+  const PromptWrite* write_;
+  const Question* question_;
+  const Deadline deadline_;
+  const Deadline shrink_deadline_;
+  bool makes_residuals_;
+  std::set<Bytes> used_bases_;
+  std::vector<BlockPath> used_notes_;
+  std::vector<std::pair<const KeyChain*, SegmentKey>> in_full_;
+};
+
+}  // namespace kvtrie::near

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "client/lookup/node_link.h"
+#include "common/base/fork.h"
+
+namespace kvtrie {
+
+// The leases of one lookup, which end with it. Any thread may call.
+class LeaseSet {
+ public:
+  LeaseSet() = default;
+  LeaseSet(const LeaseSet&) = delete;
+  LeaseSet& operator=(const LeaseSet&) = delete;
+
+  ~LeaseSet() {
+    if (ForkedAfterFirstCall()) return;
+    for (const auto& [node, lease] : leases_) {
+      v1::ReleaseRequest request;
+      request.add_leases(lease);
+      node->Tell<v1::ReleaseResponse>(request);
+    }
+  }
+
+  void Add(const SharedLink& node, uint64_t lease) {
+    const std::scoped_lock lock(mutex_);
+    leases_.emplace_back(node, lease);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::pair<SharedLink, uint64_t>> leases_;
+};
+
+}  // namespace kvtrie

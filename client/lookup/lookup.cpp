@@ -1,0 +1,111 @@
+#include "client/lookup/lookup.h"
+
+#include <algorithm>
+
+#include "client/lookup/search.h"
+#include "common/keys/state_key.h"
+
+namespace kvtrie {
+namespace {
+
+// A listing for each link. Those hold only the newest states, so a hand-off's own is asked for by name as well.
+void AddStates(const KeyChain& keys, std::string_view format, Search& search) {
+  for (uint32_t begin = 0; begin < keys.size(); begin += kLinkTokens) search.AddPath(StatesAfter(keys, format, begin));
+  search.AddPath(BlockPath::To(StateKey(keys, format, keys.size()), kStateRange.end));
+  search.EndStates(keys);
+}
+
+std::map<uint32_t, Leg> TakeStates(const KeyChain& keys, std::string_view format, Search& search) {
+  std::map<uint32_t, Leg> states;
+  for (uint32_t begin = 0; begin < keys.size(); begin += kLinkTokens) {
+    const size_t listing = search.TakePath();
+    if (!search.ListsAny(listing)) continue;
+    for (uint32_t length = begin + 1; length <= std::min(begin + kLinkTokens, keys.size() - 1); ++length) {
+      Leg leg = search.LegOf(listing, StateKey(keys, format, length), kStateRange);
+      if (leg.range.size() > 0) states[length] = std::move(leg);
+    }
+  }
+  states[keys.size()] = search.LegOf(search.TakePath(), StateKey(keys, format, keys.size()), kStateRange);
+  return states;
+}
+
+Findings TakeFindings(const PipelineContext& context, const PromptKeys& keys, Search& search, Routes routes) {
+  const Geometry& geometry = *context.geometry;
+  const uint32_t size = keys.full.size();
+  Findings found = {.full_rows = size, .windowed_rows = geometry.recurrent ? 0 : size};
+  if (geometry.full_layers() > 0) found.full_rows = (routes.full = search.TakeRows(keys.full)).prefix;
+  if (keys.windowed) found.windowed_rows = (routes.windowed = search.TakeRows(*keys.windowed)).prefix;
+  if (geometry.has_state() && size > 0) routes.states = TakeStates(keys.full, context.state_format, search);
+  for (const auto& [length, leg] : routes.states) {
+    if (leg.range.size() > 0 && context.share->whole()) found.states.push_back(length);
+  }
+  routes.trouble = routes.full.trouble;
+  if (routes.trouble.ok() && !routes.states.empty()) routes.trouble = routes.states.at(size).trouble;
+  if (routes.trouble.ok()) routes.trouble = routes.windowed.trouble;
+  found.routes = std::make_shared<const Routes>(std::move(routes));
+  return found;
+}
+
+bool EndsInUnnamedLink(const Trail& trail, const KeyChain& keys) {
+  return trail.prefix % kLinkTokens != 0 && trail.prefix != keys.size();
+}
+
+// With all legs before the short link, or that would be further from eviction than they are.
+void AddPrefixPaths(const Trail& trail, const KeyChain& keys, std::vector<BlockPath>& paths) {
+  if (!EndsInUnnamedLink(trail, keys)) return;
+  for (const Leg& leg : trail.legs) {
+    if (leg.range.begin < trail.prefix) paths.push_back(leg.PathTo(keys, leg.range.end));
+  }
+}
+
+}  // namespace
+
+std::vector<Findings> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
+                           const Question& question, Deadline deadline) {
+  const Geometry& geometry = *context.geometry;
+  Search search(*context.router, question);
+  for (const PromptKeys* keys : prompts) {
+    if (geometry.full_layers() > 0) search.AddRows(keys->full);
+    if (keys->windowed) search.AddRows(*keys->windowed);
+    if (geometry.has_state() && keys->full.size() > 0) AddStates(keys->full, context.state_format, search);
+  }
+  search.Run(deadline);
+
+  const Routes common = {.arriving = question.arriving, .any_failure = search.AnyTrouble(), .leases = question.leases};
+  std::vector<Findings> findings;
+  findings.reserve(prompts.size());
+  for (const PromptKeys* keys : prompts) findings.push_back(TakeFindings(context, *keys, search, common));
+  return findings;
+}
+
+Findings Claim(const PipelineContext& context, const PromptKeys& keys, const Question& question, Deadline deadline) {
+  const PromptKeys* const prompt = &keys;
+  Findings found = std::move(Find(context, {&prompt, 1}, question, deadline).front());
+  std::vector<BlockPath> paths;
+  AddPrefixPaths(found.routes->full, keys.full, paths);
+  if (keys.windowed) AddPrefixPaths(found.routes->windowed, *keys.windowed, paths);
+  if (const uint32_t length = found.longest(); question.pin && length > found.by_rows()) {
+    paths.push_back(BlockPath::To(StateKey(keys.full, context.state_format, length), kStateRange.end));
+  }
+  const Status claimed = Survey::Take(*context.router, paths, question, deadline).AnyTrouble();
+  if (!claimed.ok() && question.pin) {
+    Routes routes = *found.routes;
+    routes.any_failure = claimed;
+    found.routes = std::make_shared<const Routes>(std::move(routes));
+  }
+  return found;
+}
+
+// A prompt that is cut inside a link ends in a short one, which may lie in another leg than the longer prompt's.
+bool LeadsTo(const Findings& found, const PromptKeys& keys) {
+  if (!found.routes) return false;
+  const uint32_t size = keys.full.size();
+  return size % kLinkTokens == 0 || std::max(found.routes->full.prefix, found.routes->windowed.prefix) <= size;
+}
+
+Status ReasonForPrefix(uint32_t prefix, const KeyChain& keys, const Status& trouble) {
+  if (prefix == keys.size()) return {};
+  return trouble.ok() ? Error(Code::kNotFound, "nothing is stored past token ", prefix) : trouble;
+}
+
+}  // namespace kvtrie

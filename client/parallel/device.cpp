@@ -1,0 +1,74 @@
+#include "client/parallel/device.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+namespace kvtrie {
+
+Result<const GpuLibrary*> LoadGpuLibrary() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): we never set the environment, and glibc keeps dlerror by thread.
+  static const auto kLibrary = []() -> Result<const GpuLibrary*> {
+    const char* const named = std::getenv("KVTRIE_CUDA_LIBRARY");
+    void* const file = dlopen(named != nullptr ? named : "libkvtrie_cuda.so", RTLD_NOW | RTLD_LOCAL);
+    void* const entry = file == nullptr ? nullptr : dlsym(file, GpuLibrary::kEntry);
+    if (entry == nullptr) return Error(Code::kUnavailable, "the CUDA part of kvtrie did not load: ", dlerror());
+    const GpuLibrary* const library = reinterpret_cast<decltype(&KvtrieGpuLibrary)>(entry)();
+    if (library->release == KVTRIE_VERSION) return library;
+    return Error(Code::kIncompatible, "the CUDA part of kvtrie is of release ", library->release, ", not ",
+                 KVTRIE_VERSION);
+  }();
+  // NOLINTEND(concurrency-mt-unsafe)
+  return kLibrary;
+}
+
+Result<const GpuLibrary*> LoadGpuLibraryWithNccl() {
+  Result<const GpuLibrary*> library = LoadGpuLibrary();
+  if (library.ok() && (*library)->connect == nullptr) return Error(Code::kUnavailable, "kvtrie was built without NCCL");
+  return library;
+}
+
+Result<Accelerator*> Device::Open(int ordinal) {
+  const std::scoped_lock lock(mutex_);
+  if (!accelerator_) {
+    const Result<const GpuLibrary*> library = LoadGpuLibrary();
+    KVTRIE_RETURN_IF_ERROR(library.status());
+    options_.ordinal = ordinal;
+    Result<std::unique_ptr<Accelerator>> opened = (*library)->open(options_);
+    KVTRIE_RETURN_IF_ERROR(opened.status());
+    accelerator_ = *std::move(opened);
+  }
+  if (ordinal != options_.ordinal)
+    return Invalid("this client works on GPU ", options_.ordinal, ", so GPU ", ordinal, " needs another");
+  return accelerator_.get();
+}
+
+Status Device::Join(int ordinal, std::shared_ptr<Collective> collective, Deadline deadline, Clock::duration timeout) {
+  if (agenda() != nullptr) return Invalid("this client has joined a team already");
+  const Result<Accelerator*> accelerator = Open(ordinal);
+  KVTRIE_RETURN_IF_ERROR(accelerator.status());
+  Result<std::unique_ptr<Team>> team = (*accelerator)->Join(std::move(collective), deadline, timeout);
+  KVTRIE_RETURN_IF_ERROR(team.status());
+  const std::scoped_lock lock(mutex_);
+  if (team_) return Invalid("this client has joined a team already");
+  team_ = *std::move(team);
+  agenda_ = std::make_unique<Agenda>(*team_);
+  return {};
+}
+
+Status Device::Step(void* stream) {
+  Agenda* const own = agenda();
+  if (own == nullptr) return {};
+  KVTRIE_RETURN_IF_ERROR(own->trouble());
+  // Two communicators that run at once, in an order that differs by rank, can deadlock. The engine's work may take
+  // longer than any timeout of ours. If the wait fails, the others still expect this rank at the step.
+  if (const auto fence = accelerator_->Mark(stream); fence.ok()) std::ignore = (*fence)->Wait(Deadline::max());
+  return own->Step();
+}
+
+Agenda* Device::agenda() {
+  const std::scoped_lock lock(mutex_);
+  return agenda_.get();
+}
+
+}  // namespace kvtrie

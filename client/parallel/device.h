@@ -1,0 +1,42 @@
+// A client's GPU, and its place among the ranks.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "client/core/share.h"
+#include "kernels/parallel/agenda.h"
+
+namespace kvtrie {
+
+// Loads libkvtrie_cuda.so, once.
+Result<const GpuLibrary*> LoadGpuLibrary();
+Result<const GpuLibrary*> LoadGpuLibraryWithNccl();
+
+// Nothing of CUDA is touched until a GPU is first asked for. Any thread may call.
+class Device {
+ public:
+  Device(const Geometry& geometry, const Share& share, uint64_t memory, std::function<void()> on_eviction)
+      : options_{0, memory, geometry, share.held(), share.written(), std::move(on_eviction)} {}
+
+  // A client has one GPU: the first that it is asked for.
+  Result<Accelerator*> Open(int ordinal);
+
+  // As in Accelerator. It can succeed once.
+  Status Join(int ordinal, std::shared_ptr<Collective> collective, Deadline deadline, Clock::duration timeout);
+
+  // As in Client.
+  Status Step(void* stream);
+
+  // Null without a team.
+  [[nodiscard]] Agenda* agenda();
+
+ private:
+  std::mutex mutex_;
+  AcceleratorOptions options_;
+  std::unique_ptr<Accelerator> accelerator_;
+  std::unique_ptr<Team> team_;
+  std::unique_ptr<Agenda> agenda_;
+};
+
+}  // namespace kvtrie

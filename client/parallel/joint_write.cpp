@@ -1,0 +1,217 @@
+#include "client/parallel/joint_write.h"
+
+#include <numeric>
+
+#include "client/parallel/gpu_encoder.h"
+
+namespace kvtrie {
+namespace {
+
+// Frames that go by heads pass through the host of every rank, while the engine waits. So a meeting takes only this
+// share of gpu_memory in their raw bytes, and puts off the rest.
+constexpr uint64_t kShareByHeads = 32;
+
+// What rank 0 says at a meeting. Its orders follow.
+struct Word {
+  bool done = false;
+  Code reason = Code::kOk;
+  uint32_t tokens = 0;
+  uint32_t orders = 0;
+  uint64_t most_bytes_by_heads = 0;
+};
+
+struct SpokenOrder {
+  TokenRange range;
+  Part part;
+  bool windowed = false;
+  bool lossless = false;
+};
+
+// One rank's frame for some of an order's heads. Its bytes follow.
+struct SpokenFrame {
+  uint32_t order = 0;
+  Code code = Code::kOk;
+  Part part;
+  uint32_t bytes = 0;
+};
+
+class JointEncoder final : public BatchEncoder {
+ public:
+  JointEncoder(const PipelineContext& context, const PromptWrite& write, GpuEncoder& own, GpuWork& work,
+               Deadline deadline)
+      : context_(&context), write_(&write), own_(&own), work_(&work), deadline_(deadline) {}
+
+  [[nodiscard]] uint64_t batch_bytes() const override { return kGiB; }
+  [[nodiscard]] bool concurrent() const override { return false; }
+
+  std::vector<Filled> Encode(std::span<const FrameOrder> orders, Deadline /*deadline*/) override {
+    std::vector<Filled> filled(orders.size(), std::vector<Made>());
+    std::vector<size_t> left(orders.size());
+    std::iota(left.begin(), left.end(), 0);
+    Status met = GetReady();
+    for (bool put_off = false; met.ok() && !left.empty(); put_off = true) {
+      Bytes message;
+      AppendField(message, Word{.orders = static_cast<uint32_t>(left.size()),
+                                .most_bytes_by_heads = context_->gpu_memory / kShareByHeads});
+      for (const size_t index : left) {
+        const FrameOrder& order = orders[index];
+        AppendField(message, SpokenOrder{order.range, order.part, order.keys != &write_->keys->full,
+                                         put_off || order.encoder != write_->encoder});
+      }
+      met = Meet(message);
+      if (!met.ok()) break;
+      for (size_t place = 0; place < left.size(); ++place) filled[left[place]] = std::move(filled_[place]);
+      std::erase_if(left, [&](size_t index) { return !filled[index].ok() || !filled[index]->empty(); });
+    }
+    for (const size_t index : left) filled[index] = met;
+    return filled;
+  }
+
+  // For rank 0. If the others do not hear it, they end when the job is dropped.
+  void Conclude(const Outcome& outcome) {
+    Bytes message;
+    AppendField(message, Word{true, outcome.reason.code(), outcome.tokens});
+    std::ignore = Meet(message);
+  }
+
+  // For the other ranks.
+  Outcome Serve() {
+    Status status = GetReady();
+    while (status.ok() && !word_.done) status = Meet({});
+    if (!status.ok()) return {.reason = status};
+    return {
+        .tokens = word_.tokens,
+        .reason = word_.reason == Code::kOk ? Status() : Error(word_.reason, "rank 0 did not store the whole prompt")};
+  }
+
+ private:
+  // A step must wait for nothing but the other ranks.
+  Status GetReady() {
+    const auto has_all = [this](const Readiness::Layers& ready) {
+      return std::ranges::all_of(context_->share->stage(),
+                                 [&](const Part& part) { return Readiness::Covers(ready, part); });
+    };
+    for (Readiness::Layers seen; write_->readiness != nullptr && !has_all(seen);) {
+      const Result<Readiness::Layers> ready = write_->readiness->AwaitMore(seen, deadline_);
+      KVTRIE_RETURN_IF_ERROR(ready.status());
+      seen = *ready;
+    }
+    // If the profile does not fit, the frames go by the fallback.
+    const Result<Prepared> prepared =
+        work_->accelerator().Prepare(write_->encoder->codec->spec(), Direction::kEncode, deadline_);
+    if (prepared.ok()) prepared_ = *prepared;
+    return work_->Await(context_->geometry->whole(), deadline_);
+  }
+
+  Status Meet(ByteSpan message) {
+    return work_->Attend(write_->keys->full, 0, deadline_, [&](Team& team) {
+      const Result<std::vector<Bytes>> heard = team.Exchange(message);
+      KVTRIE_RETURN_IF_ERROR(heard.status());
+      FieldReader reader(heard->front());
+      word_ = reader.Read<Word>();
+      std::vector<FrameOrder> orders;
+      for (const SpokenOrder& order : reader.ReadArray<SpokenOrder>(word_.orders)) {
+        const PromptKeys& keys = *write_->keys;
+        orders.push_back({order.lossless ? &context_->fallback : write_->encoder,
+                          order.windowed && keys.windowed ? &*keys.windowed : &keys.full, order.range, order.part});
+      }
+      return orders.empty() ? Status() : Fill(team, orders);
+    });
+  }
+
+  [[nodiscard]] uint64_t RawBytes(const FrameOrder& order) const {
+    const Geometry& geometry = *context_->geometry;
+    return geometry.Width(order.part.layer_begin, order.part.layer_end) * order.range.size() *
+           ElementBytes(geometry.dtype);
+  }
+
+  // An order that it puts off is left with no frames.
+  Status Fill(Team& team, std::span<const FrameOrder> orders) {
+    const auto is_joint = [this](const FrameOrder& order) { return order.encoder == write_->encoder; };
+    std::vector<FrameOrder> joint;
+    std::ranges::copy_if(orders, std::back_inserter(joint), is_joint);
+    GpuEncoder::Jobs begun = own_->Begin(joint);
+    if (!joint.empty()) team.Encode(write_->encoder->codec->spec(), begun.jobs);
+
+    filled_.assign(orders.size(), std::vector<Made>());
+    std::vector<uint32_t> lossless;
+    uint64_t lossless_bytes = 0;
+    auto job = begun.jobs.begin();
+    for (uint32_t index = 0; index < orders.size(); ++index) {
+      EncodeJob* const done = is_joint(orders[index]) ? &*job++ : nullptr;
+      if (done == nullptr || !done->status.ok()) {
+        if (lossless_bytes <= word_.most_bytes_by_heads) lossless.push_back(index);
+        lossless_bytes += RawBytes(orders[index]);
+      } else if (team.rank() == 0) {
+        filled_[index] = own_->End(orders[index], std::move(*done));
+      }
+    }
+    return lossless.empty() ? Status() : FillByHeads(team, orders, lossless);
+  }
+
+  // Each rank encodes its own heads by the fallback, and passes the frames to rank 0.
+  Status FillByHeads(Team& team, std::span<const FrameOrder> orders, std::span<const uint32_t> which) {
+    std::vector<FrameOrder> shares;
+    std::vector<uint32_t> order_of_share;
+    for (const uint32_t index : which) {
+      for (const Part& written : context_->share->written()) {
+        const Part part = written.Overlap(orders[index].part);
+        if (part.area() == 0) continue;
+        shares.push_back({&context_->fallback, orders[index].keys, orders[index].range, part});
+        order_of_share.push_back(index);
+      }
+    }
+    Bytes message;
+    const std::vector<Filled> own = own_->Encode(shares, std::min(deadline_, After(context_->team_timeout / 2)));
+    for (size_t index = 0; index < own.size(); ++index) {
+      const ByteSpan frame = own[index].ok() ? own[index]->front().frame : ByteSpan();
+      AppendField(message, SpokenFrame{order_of_share[index], own[index].status().code(), shares[index].part,
+                                       static_cast<uint32_t>(frame.size())});
+      AppendBytes(message, frame);
+    }
+    const Result<std::vector<Bytes>> heard = team.Exchange(message);
+    KVTRIE_RETURN_IF_ERROR(heard.status());
+    for (size_t rank = 0; rank < heard->size() && team.rank() == 0; ++rank) {
+      for (FieldReader reader((*heard)[rank]); !reader.rest().empty();) {
+        const auto spoken = reader.Read<SpokenFrame>();
+        Bytes frame = reader.ReadArray<uint8_t>(spoken.bytes);
+        Filled& filled = filled_[spoken.order];
+        if (spoken.code != Code::kOk) filled = Error(spoken.code, "rank ", rank, " could not encode its heads");
+        if (filled.ok()) filled->push_back({spoken.part, std::move(frame)});
+      }
+    }
+    return {};
+  }
+
+  const PipelineContext* context_;
+  const PromptWrite* write_;
+  GpuEncoder* own_;
+  GpuWork* work_;
+  Deadline deadline_;
+  Prepared prepared_;
+  Word word_;
+  std::vector<Filled> filled_;
+};
+
+}  // namespace
+
+Outcome WriteFromGpu(const PipelineContext& context, PromptWrite write, GpuWork& work, Deadline deadline) {
+  GpuEncoder own(context, *write.encoder, write.request->kv, work);
+  write.batches = &own;
+  // Without its team, a rank has no whole span, so its own heads go by the fallback.
+  if (write.encoder->codec->id() != CodecId::kPredictive || !context.share->splits_heads() || !work.has_team())
+    return WritePrompt(context, write, deadline);
+
+  JointEncoder joint(context, write, own, work, deadline);
+  if (context.share->tensor_rank() > 0) {
+    if (write.readiness != nullptr) write.readiness->Announce(false);
+    return joint.Serve();
+  }
+  write.batches = &joint;
+  write.parts = context.share->stage();
+  Outcome outcome = WritePrompt(context, write, deadline);
+  joint.Conclude(outcome);
+  return outcome;
+}
+
+}  // namespace kvtrie

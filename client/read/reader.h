@@ -1,0 +1,26 @@
+#pragma once
+
+#include "client/core/context.h"
+#include "client/core/prompt_keys.h"
+#include "client/lookup/trail.h"
+#include "client/read/loader.h"
+#include "client/types/requests.h"
+
+namespace kvtrie {
+
+struct RowRead {
+  Strand strand;
+  const Trail* trail = nullptr;
+  TokenRange range;  // From a block boundary, and inside the trail's prefix.
+  LoaderMaker make_loader;
+  bool arriving = false;
+  bool jointly = false;  // It takes all heads of only this rank's turn of the blocks, and counts the others as loaded.
+  std::stop_token stop;
+};
+
+// Fetches rows for a loader, which decodes frames while the next ones arrive. It trusts the nodes for nothing: a token
+// counts only once verified frames have covered all of the client's layers and heads. The outcome's tokens are the end
+// of what was loaded, which may be up to a link past the range.
+Outcome ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline);
+
+}  // namespace kvtrie

@@ -1,0 +1,32 @@
+// Decides what a put sends, and to which nodes.
+#pragma once
+
+#include <vector>
+
+#include "client/lookup/lookup.h"
+#include "client/write/parcel.h"
+
+namespace kvtrie {
+
+// All that it points to must outlive the parcels that are planned for it.
+struct PromptWrite {
+  const FrameEncoder* encoder = nullptr;
+  const PromptKeys* keys = nullptr;
+  const PutRequest* request = nullptr;  // Valid, with its view numbered as the model is. Its prompt is not read.
+  Readiness* readiness = nullptr;       // Set for a hand-off.
+  std::span<const Part> parts;          // What it writes of each segment.
+  BatchEncoder* batches = nullptr;      // Set for KV on a GPU.
+};
+
+struct WritePlan {
+  std::vector<Parcel> parcels;
+  Status unreachable;  // Set if the plan ends early, at a leg whose owners are all gone.
+};
+
+// What the cluster lacks of the prompt, in the order of its tokens.
+WritePlan PlanWrite(const PipelineContext& context, const PromptWrite& write, const Findings& found);
+
+// Splits the blocks where the prompt would add one branch to very many.
+std::vector<Parcel> PlanSignposts(const PromptKeys& keys, const Routes& routes);
+
+}  // namespace kvtrie

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "client/write/write_plan.h"
+
+namespace kvtrie {
+
+// Stores what the cluster lacks of a prompt, over all its strands.
+Outcome WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline);
+
+}  // namespace kvtrie

@@ -1,0 +1,135 @@
+// CacheStore: opening and writing.
+#include "services/shard/cache_store.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "services/storage/disk/rocksdb_tier.h"
+
+namespace kvtrie {
+
+Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& settings, NodeMetrics& metrics,
+                                                     const Shares& shares) {
+  if (settings.memory_bytes < kMinMemoryBytes)
+    return Invalid("--memory must be at least ", kMinMemoryBytes / kMiB, "MiB");
+  // An eighth is left for messages in transit, leases, unfinished writes and what the allocator keeps.
+  const Learning learning = {settings.policy, LearningBytes(settings.policy, settings.memory_bytes)};
+  const uint64_t memory_bytes = settings.memory_bytes - settings.memory_bytes / 8 - learning.bytes;
+  if (settings.data_dir.empty()) {
+    return std::make_unique<CacheStore>(memory_bytes, nullptr, metrics, settings.ttl, learning, shares);
+  }
+
+  if (settings.disk_bytes < kMinDiskBytes) return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB");
+  const RocksDbLimits limits = {settings.disk_bytes, std::min(settings.memory_bytes / 8, 256 * kMiB),
+                                settings.bad_sector_patience};
+  const auto open = [&]() -> Result<std::unique_ptr<CacheStore>> {
+    Result<std::unique_ptr<Tier>> disk = OpenRocksDbTier(settings.data_dir, limits);
+    KVTRIE_RETURN_IF_ERROR(disk.status());
+    if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
+    auto store = std::make_unique<CacheStore>(memory_bytes - limits.memory_bytes, *std::move(disk), metrics,
+                                              settings.ttl, learning, shares);
+    KVTRIE_RETURN_IF_ERROR(store->Recover());
+    return store;
+  };
+  // By the last attempt an error has either passed, or shown itself as a bad sector, or is the operator's to mend.
+  constexpr int kAttemptsInPatience = 10;
+  for (int attempt = 0;; ++attempt) {
+    Result<std::unique_ptr<CacheStore>> store = open();
+    if (store.status().code() != Code::kUnavailable || attempt == 2 * kAttemptsInPatience) return store;
+    spdlog::warn("trying again: {}", store.status().message());
+    std::this_thread::sleep_for(settings.bad_sector_patience / kAttemptsInPatience);
+  }
+}
+
+CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics,
+                       std::chrono::milliseconds default_ttl, Learning learning, const Shares& shares)
+    : metrics_(&metrics),
+      default_ttl_(default_ttl),
+      inventory_(memory_bytes, std::move(lasting), learning, metrics),
+      arrivals_(inventory_, metrics),
+      tidier_([this](const std::stop_token& stop) { Tidy(stop); }) {
+  SetShares(shares);
+}
+
+void CacheStore::SetShares(const Shares& shares) {
+  const std::scoped_lock lock(mutex_);
+  inventory_.SetShares(shares);
+}
+
+Status CacheStore::Recover() {
+  const std::scoped_lock lock(mutex_);
+  return inventory_.Recover(tombstones_);
+}
+
+void CacheStore::Tidy(const std::stop_token& stop) {
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex_);
+  while (!stopped.wait_for(lock, stop, std::chrono::milliseconds(100), [&stop] { return stop.stop_requested(); })) {
+    inventory_.Expire();
+    arrivals_.Expire();
+    inventory_.tiers().AdmitOverdue();
+    inventory_.ShowTenants();
+  }
+}
+
+std::optional<std::chrono::milliseconds> CacheStore::TtlFor(uint64_t milliseconds, bool or_default) const {
+  constexpr uint64_t kLongest = std::chrono::milliseconds(std::chrono::years(100)).count();
+  if (milliseconds != 0) return std::chrono::milliseconds(std::min(milliseconds, kLongest));
+  return or_default && default_ttl_.count() != 0 ? std::optional(default_ttl_) : std::nullopt;
+}
+
+Result<SharedArrival> CacheStore::BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
+                                             std::shared_ptr<const WriteTerms> terms, EntryId follows) {
+  const std::scoped_lock lock(mutex_);
+  if (terms->mover_drops.value_or(tombstones_.fingerprint()) != tombstones_.fingerprint()) {
+    return Error(Code::kUnavailable, "the two nodes have not carried out the same drops yet");
+  }
+  return arrivals_.Open(caller, subject, std::move(terms), follows);
+}
+
+Result<std::shared_ptr<Blob>> CacheStore::Reserve(const Caller& caller, Arrival& arrival, const StoredBlob& blob) {
+  // Another writer may take the memory that was freed for this one.
+  constexpr auto kEvictAgainAfter = std::chrono::milliseconds(10);
+  // A hand-off holds the others up while it waits, and any write holds up a stop.
+  const Deadline deadline = std::min(caller.deadline, After(std::chrono::seconds(20)));
+  std::unique_lock lock(mutex_);
+  KVTRIE_RETURN_IF_ERROR(arrivals_.Announce(arrival, blob));
+  for (;; lock.lock()) {
+    inventory_.EvictPastReaders(caller.tenant, blob.size, arrivals_.SparedFor(arrival));
+    lock.unlock();
+    const Deadline until =
+        inventory_.tiers().lasting() != nullptr ? deadline : std::min(deadline, After(kEvictAgainAfter));
+    Result<std::shared_ptr<Blob>> bytes = inventory_.tiers().Allocate(blob.size, until, arrival.terms->hand_off);
+    if (bytes.ok() || until == deadline) return bytes;
+  }
+}
+
+Result<std::optional<bool>> CacheStore::Append(const SharedArrival& arrival, const StoredBlob& blob, SharedBlob bytes) {
+  std::unique_lock lock(mutex_);
+  KVTRIE_RETURN_IF_ERROR(arrivals_.Append(*arrival, blob, std::move(bytes)));
+  const SegmentKey* key = arrival->record.segment();
+  if (key == nullptr || arrival->filling > 0 || !arrival->announced.complete()) return {std::nullopt};
+  const Result<bool> stored = arrivals_.Commit(arrival);
+  lock.unlock();
+  // A mover cannot cut its segments anew, so one that has no place here must not end its stream.
+  if (stored.status().code() == Code::kNotFound && arrival->terms->mover_drops) return {false};
+  KVTRIE_RETURN_IF_ERROR(stored.status());
+  if (*stored && on_stored_) on_stored_(key->path.home);
+  return {*stored};
+}
+
+Status CacheStore::CommitProfile(const SharedArrival& arrival) {
+  const std::scoped_lock lock(mutex_);
+  return arrivals_.Commit(arrival).status();
+}
+
+void CacheStore::Abandon(const Caller& caller, std::span<const SharedArrival> arrivals, uint64_t write_id) {
+  const std::scoped_lock lock(mutex_);
+  if (write_id != 0) arrivals_.AbandonWrite(caller, write_id);
+  for (const SharedArrival& arrival : arrivals) {
+    if (arrival) arrivals_.Abandon(arrival, Error(Code::kNotFound, "the write was given up"));
+  }
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,31 @@
+// The way along one path through stored segments and hand-offs that are still arriving.
+#pragma once
+
+#include <vector>
+
+#include "services/shard/arrivals.h"
+
+namespace kvtrie {
+
+struct Route {
+  struct Awaited {
+    SharedArrival arrival;
+    uint32_t end = 0;
+  };
+
+  std::vector<PrefixTrie::Step> stored;
+  std::vector<Awaited> awaited;  // They follow the stored ones.
+  uint32_t end = 0;
+
+  [[nodiscard]] uint32_t stored_end(const BlockPath& path) const {
+    return stored.empty() ? path.range.begin : stored.back().end;
+  }
+
+  // Makes it the longest for `path`. `hand_offs` are those with the path's home.
+  void Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedArrival> hand_offs);
+};
+
+// Adds the short links in which those hand-offs end, where they go on from the match.
+void AddShortLinks(const BlockPath& path, std::span<const SharedArrival> hand_offs, BlockMatch& match);
+
+}  // namespace kvtrie

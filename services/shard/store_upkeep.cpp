@@ -1,0 +1,113 @@
+// CacheStore: what the rebalancer and operators ask of it.
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "services/shard/cache_store.h"
+
+namespace kvtrie {
+
+std::vector<Catalog::Leg> CacheStore::Scan(Catalog::Cursor& cursor, size_t count) {
+  const std::scoped_lock lock(mutex_);
+  return inventory_.catalog().Scan(cursor, count);
+}
+
+std::vector<Catalog::Leg> CacheStore::LegsOf(const Caller& caller, std::span<const BlockPath> paths) {
+  std::vector<Catalog::Leg> legs;
+  const std::scoped_lock lock(mutex_);
+  for (const BlockPath& path : paths) {
+    std::vector<PrefixTrie::Step> steps;
+    inventory_.catalog().TrieOf(caller.tenant).Walk(path, steps);
+    if (!steps.empty()) legs.push_back({steps.front().segment, path.home});
+  }
+  return legs;
+}
+
+std::vector<StoredEntry> CacheStore::SegmentsFrom(EntryId top) {
+  std::vector<StoredEntry> segments;
+  const std::scoped_lock lock(mutex_);
+  if (!inventory_.catalog().Has(top)) return segments;
+  const std::vector<EntryId> ids = inventory_.catalog().TrieWith(top)->Subtree(top);
+  segments.reserve(ids.size());
+  for (const EntryId id : ids) segments.push_back({id, inventory_.RecordOf(id)});
+  return segments;
+}
+
+std::vector<uint64_t> CacheStore::PinsOf(EntryId id) {
+  const std::scoped_lock lock(mutex_);
+  return inventory_.PinsOf(id);
+}
+
+bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
+  bool all = true;
+  for (size_t left = parents_first.size(); left > 0; --left) {
+    const EntryId id = parents_first[left - 1];
+    const std::scoped_lock lock(mutex_);
+    if (!inventory_.catalog().Has(id)) continue;
+    const bool needed = inventory_.IsLeased(id) || inventory_.catalog().TrieWith(id)->HasChildren(id);
+    if (!needed) inventory_.Remove(id, v1::FATE_UNKNOWN);
+    all = all && !needed;
+  }
+  return all;
+}
+
+uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
+  if (tombstone.unix_microseconds() == 0) {
+    const std::scoped_lock lock(mutex_);
+    tombstone.set_unix_microseconds(tombstones_.NextTime());
+  }
+  v1::Tombstones one;
+  *one.add_tombstones() = tombstone;
+  return Drop(one);
+}
+
+uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
+  const std::scoped_lock lock(mutex_);
+  const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, inventory_.next_id());
+  if (news.empty()) return 0;
+  const auto covered = [&news](const std::string& tenant, const ModelLabel* label) {
+    return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, tenant, label); });
+  };
+  arrivals_.AbandonIf([&covered](const Record& record) { return covered(record.tenant, record.label.get()); },
+                      Error(Code::kExhausted, "the model or the tenant was dropped during the write"));
+  uint64_t removed = 0;
+  for (const EntryId id : inventory_.catalog().Select(covered)) {
+    if (inventory_.catalog().Has(id)) removed += inventory_.Remove(id, v1::FATE_DROPPED);
+  }
+  // After the entries, so that a crash in between has the drop carried out again.
+  inventory_.tiers().PutRecord(Inventory::kNodeRecord, AsBytes(tombstones_.Serialise()), /*last=*/true);
+  if (removed > 0) spdlog::info("a drop removed {} entries", removed);
+  return removed;
+}
+
+v1::Tombstones CacheStore::tombstones() {
+  const std::scoped_lock lock(mutex_);
+  return tombstones_.All();
+}
+
+std::vector<ModelUse> CacheStore::Models() {
+  const std::scoped_lock lock(mutex_);
+  return inventory_.catalog().Models();
+}
+
+v1::ExplainResponse CacheStore::Explain(const Caller& caller, const Link& root, const Link& last_hit,
+                                        std::span<const Link> next) {
+  v1::ExplainResponse response;
+  const std::scoped_lock lock(mutex_);
+  inventory_.Expire();
+  const PrefixTrie& trie = inventory_.catalog().TrieOf(caller.tenant);
+  response.set_knows_root(trie.BranchesAfter(root) > 0);
+  response.set_branches(trie.BranchesAfter(last_hit));
+  if (arrivals_.AnyHolds(caller.tenant, next)) {
+    response.set_fate(v1::FATE_ARRIVING);
+  } else if (const auto ghost = inventory_.ghosts().Find(caller.tenant, next)) {
+    response.set_fate(ghost->fate);
+    response.set_seconds_ago(std::chrono::duration<double>(Clock::now() - ghost->when).count());
+  }
+  for (const ModelUse& use : inventory_.catalog().Models()) {
+    if (use.tenant == caller.tenant) *response.add_models() = use.label->model;
+  }
+  return response;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,100 @@
+#include "services/shard/tombstones.h"
+
+#include <ranges>
+
+#include "common/frame/checksum.h"
+#include "common/keys/model_label.h"
+#include "kvtrie/records/v1/record.pb.h"
+
+namespace kvtrie {
+
+Status Tombstones::Check(const v1::Tombstone& tombstone) {
+  constexpr size_t kLongestNames = 1024;
+  const size_t size = tombstone.tenant().size() + tombstone.model().size();
+  if (size == 0) return Invalid("a drop names a model, a tenant or both");
+  if (size > kLongestNames) return Invalid("a drop's names are past the limit of ", kLongestNames, " bytes");
+  return {};
+}
+
+bool Tombstones::Covers(const v1::Tombstone& tombstone, const std::string& tenant, const ModelLabel* label) {
+  return (tombstone.tenant().empty() || tombstone.tenant() == tenant) &&
+         (tombstone.model().empty() || (label != nullptr && IsNamed(label->model, tombstone.model())));
+}
+
+std::vector<v1::Tombstone> Tombstones::Merge(const v1::Tombstones& others, EntryId next_entry) {
+  std::vector<v1::Tombstone> news;
+  for (const v1::Tombstone& other : others.tombstones() | std::views::take(kMost)) {
+    if (Add(other, next_entry)) news.push_back(other);
+  }
+  if (!news.empty()) fingerprint_ = FingerprintOf(All().SerializeAsString());
+  return news;
+}
+
+bool Tombstones::Add(const v1::Tombstone& tombstone, EntryId next_entry) {
+  if (!Check(tombstone).ok()) return false;
+  const std::pair name = {tombstone.tenant(), tombstone.model()};
+  const uint64_t time = std::max<uint64_t>(tombstone.unix_microseconds(), 1);
+  Drop& drop = drops_[name];
+  if (drop.tombstone.unix_microseconds() >= time) return false;
+  drop.tombstone.set_tenant(name.first);
+  drop.tombstone.set_model(name.second);
+  drop.tombstone.set_unix_microseconds(time);
+  drop.first_later_entry = next_entry;
+  if (drops_.size() > kMost) ForgetOne();
+  return drops_.contains(name);
+}
+
+// The oldest of the tenant that has the most. What remains does not depend on the order of merging, so nodes agree.
+void Tombstones::ForgetOne() {
+  std::map<std::string_view, size_t> counts;
+  for (const auto& [name, drop] : drops_) ++counts[name.first];
+  const std::string tenant(std::ranges::max_element(counts, {}, [](const auto& one) { return one.second; })->first);
+  drops_.erase(std::ranges::min_element(drops_, {}, [&tenant](const auto& one) {
+    return std::pair(one.first.first != tenant, one.second.tombstone.unix_microseconds());
+  }));
+}
+
+EntryId Tombstones::DroppedBelow(const std::string& tenant, const ModelLabel* label) const {
+  EntryId below = kNoEntry;
+  for (const auto& [name, drop] : drops_) {
+    if (Covers(drop.tombstone, tenant, label)) below = std::max(below, drop.first_later_entry);
+  }
+  return below;
+}
+
+EntryId Tombstones::first_free_entry() const {
+  EntryId first = kNoEntry;
+  for (const auto& [name, drop] : drops_) first = std::max(first, drop.first_later_entry);
+  return first;
+}
+
+std::string Tombstones::Serialise() const {
+  records::v1::NodeRecord record;
+  for (const auto& [name, drop] : drops_) {
+    records::v1::NodeRecord::Drop& stored = *record.add_drops();
+    *stored.mutable_tombstone() = drop.tombstone;
+    stored.set_first_later_entry(drop.first_later_entry);
+  }
+  return record.SerializeAsString();
+}
+
+void Tombstones::Restore(ByteSpan record) {
+  records::v1::NodeRecord stored;
+  if (!stored.ParseFromArray(record.data(), static_cast<int>(record.size()))) return;
+  for (const auto& drop : stored.drops()) Add(drop.tombstone(), drop.first_later_entry());
+  if (!drops_.empty()) fingerprint_ = FingerprintOf(All().SerializeAsString());
+}
+
+uint64_t Tombstones::NextTime() const {
+  auto next = static_cast<uint64_t>(std::chrono::microseconds(WallNow().time_since_epoch()).count());
+  for (const auto& [name, drop] : drops_) next = std::max(next, drop.tombstone.unix_microseconds() + 1);
+  return next;
+}
+
+v1::Tombstones Tombstones::All() const {
+  v1::Tombstones all;
+  for (const auto& [name, drop] : drops_) *all.add_tombstones() = drop.tombstone;
+  return all;
+}
+
+}  // namespace kvtrie

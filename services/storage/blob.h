@@ -1,0 +1,50 @@
+// The bytes that tiers hold, and their keys.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "common/base/bytes.h"
+#include "services/entry_id.h"
+#include "services/storage/memory/blob_memory.h"
+
+namespace kvtrie {
+
+struct BlobKey {
+  // The index of the blob that describes an entry.
+  static constexpr uint32_t kRecord = UINT32_MAX;
+
+  EntryId entry = kNoEntry;
+  uint32_t index = 0;
+
+  auto operator<=>(const BlobKey&) const = default;
+};
+
+// Bytes that count against a budget for as long as anything refers to them, a slow reader included.
+class Blob {
+ public:
+  // What a blob costs beyond its bytes: this object, its place in a tier, and the allocator's headers.
+  static constexpr uint64_t kOverheadBytes = 256;
+
+  // Takes over size + kOverheadBytes that were already taken from the budget. The bytes are not initialised.
+  Blob(size_t size, BlobMemory& memory) : bytes_(memory.Allocate(size)), memory_(&memory) {}
+  Blob(const Blob&) = delete;
+  Blob& operator=(const Blob&) = delete;
+  ~Blob() {
+    memory_->Free(bytes_);
+    memory_->budget().Give(bytes_.size() + kOverheadBytes);
+  }
+
+  [[nodiscard]] std::span<uint8_t> bytes() { return bytes_; }
+  [[nodiscard]] ByteSpan bytes() const { return bytes_; }
+
+ private:
+  std::span<uint8_t> bytes_;
+  BlobMemory* memory_;
+};
+
+using SharedBlob = std::shared_ptr<const Blob>;
+
+}  // namespace kvtrie

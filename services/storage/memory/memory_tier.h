@@ -1,0 +1,35 @@
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "services/storage/blob.h"
+
+namespace kvtrie {
+
+// The blobs that are in memory. A blob is held until it is released, which says that a lasting tier has it too; from
+// then on it may be evicted, least recently used first. Its owner serialises the calls.
+class MemoryTier {
+ public:
+  // Does nothing if the key is here already.
+  void Hold(BlobKey key, SharedBlob blob);
+  void Release(BlobKey key);
+  void Erase(BlobKey key);
+
+  // Null for a blob that is not here.
+  SharedBlob Find(BlobKey key);
+
+  // False if no blob is released.
+  bool EvictOne();
+
+ private:
+  struct Slot {
+    SharedBlob blob;
+    std::list<BlobKey>::iterator place;  // released_.end() while it is held.
+  };
+
+  std::map<BlobKey, Slot> slots_;
+  std::list<BlobKey> released_;  // The next to go first.
+};
+
+}  // namespace kvtrie
