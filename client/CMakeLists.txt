@@ -24,30 +24,30 @@ add_library(kvtrie_client STATIC
   core/frame_encoder.cpp
   read/loader.cpp
   lookup/lookup.cpp
-  core/share.cpp
-  write/shipment.cpp
+  core/rank_shard.cpp
+  write/put_pipeline.cpp
   read/state.cpp
   core/thread_pool.cpp
   write/write_plan.cpp
   profiles/profile_cache.cpp
   profiles/profile_file.cpp
-  lookup/node_link.cpp
+  lookup/node_client.cpp
   lookup/router.cpp
   lookup/search.cpp
-  lookup/survey.cpp
-  lookup/trail.cpp
+  lookup/fanout.cpp
+  lookup/block_locations.cpp
   extensions/near_duplicates/alignment.cpp
-  extensions/near_duplicates/anchors.cpp
+  extensions/near_duplicates/min_hash.cpp
   extensions/near_duplicates/base_choice.cpp
   extensions/near_duplicates/base_frame.cpp
-  extensions/near_duplicates/base_shelf.cpp
+  extensions/near_duplicates/base_cache.cpp
   extensions/near_duplicates/candidates.cpp
-  extensions/near_duplicates/card.cpp
+  extensions/near_duplicates/similarity_record.cpp
   extensions/near_duplicates/gather.cpp
   extensions/near_duplicates/information.cpp
   extensions/near_duplicates/near_write.cpp
   extensions/near_duplicates/nearest.cpp
-  extensions/near_duplicates/ties.cpp)
+  extensions/near_duplicates/base_manifest.cpp)
 target_compile_options(kvtrie_client PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_client
   PUBLIC kvtrie_common kvtrie_kernels

@@ -41,7 +41,7 @@ add_library(kvtrie_kernels STATIC
   format/rans.cpp
   format/tensors.cpp
   format/turbo.cpp
-  parallel/agenda.cpp
+  parallel/collective_scheduler.cpp
   backends/scalar/byte_steps.cpp
   backends/scalar/rans_coder.cpp
   backends/scalar/scalar_backend.cpp

@@ -24,14 +24,14 @@ target_link_libraries(kvtrie_eviction
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(kvtrie_services STATIC
-  auth/gate.cpp
+  auth/authenticator.cpp
   auth/socket_owner.cpp
   auth/tenants.cpp
   cluster/dns_membership.cpp
-  cluster/enrolment.cpp
+  cluster/registration.cpp
   cluster/etcd_membership.cpp
   cluster/peer_table.cpp
-  cluster/roster.cpp
+  cluster/membership_view.cpp
   cluster/static_membership.cpp
   shard/catalog.cpp
   shard/prefix_trie.cpp
@@ -46,9 +46,9 @@ add_library(kvtrie_services STATIC
   rpc/listener.cpp
   rpc/node.cpp
   rpc/uploads.cpp
-  shard/arrivals.cpp
+  shard/pending_writes.cpp
   shard/cache_store.cpp
-  shard/inventory.cpp
+  shard/capacity_manager.cpp
   shard/leases.cpp
   shard/pins.cpp
   shard/route.cpp

@@ -45,7 +45,7 @@ struct NodeSettings {
   std::string ucx_devices;            // For RDMA, as in UCX_NET_DEVICES.
 
   // How long a writer on a direct connection may stall inside a frame. Between frames it may be waiting for a prefill.
-  std::chrono::milliseconds writer_patience = std::chrono::seconds(20);
+  std::chrono::milliseconds writer_timeout = std::chrono::seconds(20);
 
   // At most one of these three is set. With none, the node is alone and the rest do not matter.
   std::string peers;
@@ -61,7 +61,7 @@ struct NodeSettings {
   uint64_t move_bytes_per_second = 100 * kMiB;
 
   // How long a read must keep failing before its place on the disk counts as damaged.
-  std::chrono::milliseconds bad_sector_patience = std::chrono::seconds(20);
+  std::chrono::milliseconds bad_sector_timeout = std::chrono::seconds(20);
 
   // For a program that embeds a node, and wants to stand between it and its disk.
   std::function<std::unique_ptr<Tier>(std::unique_ptr<Tier>)> wrap_disk;

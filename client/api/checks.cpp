@@ -42,10 +42,10 @@ Result<std::optional<TurboWidths>> TurboWidthsOf(const ClientOptions& options) {
   return {TurboWidths{static_cast<uint8_t>(keys), static_cast<uint8_t>(values)}};
 }
 
-Status CheckGet(const GetRequest& request, const Share& share) {
+Status CheckGet(const GetRequest& request, const RankShard& shard) {
   const KvView& view = request.destination;
-  const Geometry& geometry = share.geometry();
-  const bool full_only = view.layers.size() == geometry.full_layers() && geometry.has_state() && share.whole();
+  const Geometry& geometry = shard.geometry();
+  const bool full_only = view.layers.size() == geometry.full_layers() && geometry.has_state() && shard.whole();
   KVTRIE_RETURN_IF_ERROR(full_only ? Validate(view, geometry.FullAttention()) : Validate(view, geometry));
   if (view.tokens < request.prompt.tokens.size()) {
     return Invalid("the destination holds ", view.tokens, " tokens, but the prompt has ", request.prompt.tokens.size());
@@ -53,8 +53,8 @@ Status CheckGet(const GetRequest& request, const Share& share) {
   return {};
 }
 
-Status CheckPut(const PutRequest& request, const Share& share, const std::string& state_format) {
-  const Geometry& geometry = share.geometry();
+Status CheckPut(const PutRequest& request, const RankShard& shard, const std::string& state_format) {
+  const Geometry& geometry = shard.geometry();
   if (request.ttl.count() < 0) return Invalid("a time to live cannot be negative");
   if (!request.log_probs.empty() && request.log_probs.size() != request.prompt.tokens.size()) {
     return Invalid("there are ", request.log_probs.size(), " log_probs, but the prompt has ",
@@ -63,8 +63,8 @@ Status CheckPut(const PutRequest& request, const Share& share, const std::string
   if (!std::ranges::all_of(request.log_probs, [](float value) { return value <= 0; })) {
     return Invalid("log_probs are logarithms of probabilities, so none can be positive or NaN");
   }
-  if (!share.whole() && request.write_id == 0) return Invalid("a rank's put needs the write_id that all ranks give");
-  if (!share.whole() && !request.state.empty()) return Invalid("a rank stores rows, and takes no state");
+  if (!shard.whole() && request.write_id == 0) return Invalid("a rank's put needs the write_id that all ranks give");
+  if (!shard.whole() && !request.state.empty()) return Invalid("a rank stores rows, and takes no state");
   if (request.state.empty()) {
     if (geometry.recurrent && !request.prompt.tokens.empty()) {
       return Invalid("the model has recurrent layers, so a put needs their state");

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "client/api/options.h"
-#include "client/core/share.h"
+#include "client/core/rank_shard.h"
 #include "client/types/requests.h"
 
 namespace kvtrie {
@@ -17,8 +17,8 @@ const Geometry& GeometryOfViews(const ClientOptions& options);
 // Empty unless the options name the codec turbo.
 Result<std::optional<TurboWidths>> TurboWidthsOf(const ClientOptions& options);
 
-Status CheckGet(const GetRequest& request, const Share& share);
-Status CheckPut(const PutRequest& request, const Share& share, const std::string& state_format);
+Status CheckGet(const GetRequest& request, const RankShard& shard);
+Status CheckPut(const PutRequest& request, const RankShard& shard, const std::string& state_format);
 
 // Fails if storing such KV would pass it off as better than it is.
 Status CheckProvenance(const Provenance& provenance, Quality quality, std::optional<TurboWidths> turbo);

@@ -57,7 +57,7 @@ std::unique_ptr<HandOff> Client::BeginHandOff(PutRequest request, Deadline deadl
   std::vector<PutRequest> requests;
   requests.push_back(std::move(request));
   if (ForkedAfterFirstCall()) readiness->Announce(false);
-  return std::make_unique<HandOff>(readiness, session_->context().share->layers(), UnlessForked(1, [&] {
+  return std::make_unique<HandOff>(readiness, session_->context().shard->layers(), UnlessForked(1, [&] {
                                      return session_->Put(std::move(requests), readiness, deadline);
                                    }));
 }

@@ -1,6 +1,6 @@
 #include "client/api/pins.h"
 
-#include "client/extensions/near_duplicates/ties.h"
+#include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/lookup/lookup.h"
 
 namespace kvtrie {
@@ -15,13 +15,13 @@ Outcome PinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadli
       near::ClaimWithBases(context, keys, {.purpose = v1::LookupRequest::PURPOSE_PIN, .pin = PinOf(keys)}, deadline);
   const Status& failure = found.routes->any_failure;
   return {.tokens = found.longest(),
-          .reason = failure.ok() ? ReasonForPrefix(found.longest(), keys.full, found.routes->trouble) : failure};
+          .reason = failure.ok() ? ReasonForPrefix(found.longest(), keys.full, found.routes->error) : failure};
 }
 
 // Every node is told, since a pin moves with its segments.
 Outcome UnpinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline) {
   const PromptKeys* const prompt = &keys;
-  Outcome outcome = {.reason = Survey::Greet(*context.router, deadline)};
+  Outcome outcome = {.reason = LookupFanout::Greet(*context.router, deadline)};
   if (!outcome.reason.ok()) return outcome;
   // It brings the list of members up to date.
   outcome.tokens =
@@ -33,7 +33,7 @@ Outcome UnpinPrompt(const PipelineContext& context, const PromptKeys& keys, Dead
   std::vector<std::future<Result<v1::ReleaseResponse>>> answers;
   answers.reserve(topology->links.size());
   const Deadline until = std::min(deadline, After(context.router->lookup_timeout()));
-  for (const SharedLink& node : topology->links)
+  for (const SharedNode& node : topology->links)
     answers.push_back(node->channel().Ask<v1::ReleaseResponse>(request, until));
   for (auto& answer : answers) {
     if (const Status status = answer.get().status(); outcome.reason.ok()) outcome.reason = status;

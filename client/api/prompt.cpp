@@ -28,14 +28,14 @@ class PromptReader {
 
   Outcome Run() {
     if (const uint32_t length = found_.longest(); context_->geometry->full_layers() > 0) {
-      found_.full_rows = Rows(Strand::Full(*keys_, *context_->geometry), found_.routes->full, {0, length});
+      found_.full_rows = Rows(CacheGroup::Full(*keys_, *context_->geometry), found_.routes->full, {0, length});
     }
     // Each failure takes a candidate out of the findings.
     while (found_.longest() > 0 && !Completes(found_.longest())) {
     }
     outcome_.tokens = found_.longest();
     if (outcome_.reason.ok() || outcome_.tokens == keys_->full.size()) {
-      outcome_.reason = ReasonForPrefix(outcome_.tokens, keys_->full, found_.routes->trouble);
+      outcome_.reason = ReasonForPrefix(outcome_.tokens, keys_->full, found_.routes->error);
     }
     return std::move(outcome_);
   }
@@ -47,7 +47,7 @@ class PromptReader {
     if (!keys_->windowed) return true;
     const uint32_t begin = context_->geometry->FirstWindowedRow(length) / kBlockTokens * kBlockTokens;
     if (begin < windowed_.begin || length > windowed_.end) {
-      windowed_ = {begin, Rows(Strand::Windowed(*keys_->windowed, *context_->geometry), found_.routes->windowed,
+      windowed_ = {begin, Rows(CacheGroup::Windowed(*keys_->windowed, *context_->geometry), found_.routes->windowed,
                                {begin, length})};
     }
     if (windowed_.end >= length) return true;
@@ -56,10 +56,10 @@ class PromptReader {
   }
 
   bool LoadsState(uint32_t length) {
-    const auto leg = found_.routes->states.find(length);
+    const auto placement = found_.routes->states.find(length);
     Outcome read;
-    if (leg != found_.routes->states.end()) {
-      read = ReadState(*context_, keys_->full, length, leg->second, found_.routes->arriving, deadline_);
+    if (placement != found_.routes->states.end()) {
+      read = ReadState(*context_, keys_->full, length, placement->second, found_.routes->arriving, deadline_);
     }
     Note(read);
     outcome_.state = std::move(read.state);
@@ -68,16 +68,16 @@ class PromptReader {
   }
 
   // Returns the token up to which the rows were loaded.
-  uint32_t Rows(const Strand& strand, const Trail& trail, TokenRange range) {
+  uint32_t Rows(const CacheGroup& cache_group, const BlockLocations& locations, TokenRange range) {
     // Where the destination has no pages, nothing need be fetched. Ranks must begin alike, whatever each has found.
-    const uint32_t first_held = destination_->FirstHeld(strand.layers, {range.begin, strand.keys->size()});
+    const uint32_t first_held = destination_->FirstHeld(cache_group.layers, {range.begin, cache_group.keys->size()});
     range.begin = std::max(range.begin, first_held / kBlockTokens * kBlockTokens);
-    const RowRead rows = {strand, &trail, range,
-                          gpu_ != nullptr ? GpuLoaders(*context_, *strand.keys, *destination_, *gpu_)
-                                          : HostLoaders(*context_, *strand.keys, *destination_),
+    const RowRead rows = {cache_group, &locations, range,
+                          gpu_ != nullptr ? GpuLoaders(*context_, *cache_group.keys, *destination_, *gpu_)
+                                          : HostLoaders(*context_, *cache_group.keys, *destination_),
                           found_.routes->arriving};
     // Which windowed rows a rank asks for depends on what it has found, so it fetches those few by itself.
-    const bool jointly = gpu_ != nullptr && strand.keys == &keys_->full && ReadsJointly(*context_, *gpu_);
+    const bool jointly = gpu_ != nullptr && cache_group.keys == &keys_->full && ReadsJointly(*context_, *gpu_);
     const Outcome read = jointly ? ReadRowsJointly(*context_, rows, *destination_, *gpu_, deadline_)
                                  : ReadRows(*context_, rows, deadline_);
     Note(read);

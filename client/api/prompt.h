@@ -1,4 +1,4 @@
-// Loads a prompt over all its strands. A hit ends only where every layer has what it needs.
+// Loads a prompt over all its cache groups. A hit ends only where every layer has what it needs.
 #pragma once
 
 #include "client/core/context.h"
@@ -9,7 +9,7 @@ namespace kvtrie {
 
 class GpuWork;
 
-// Loads the longest hit that `found` promises into a valid view, or the next longest if a strand fails.
+// Loads the longest hit that `found` promises into a valid view, or the next longest if a cache group fails.
 // The findings must lead to the prompt, and the view be numbered as the model is.
 // `gpu` is for a destination that lies there, and otherwise null.
 Outcome ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found, const KvView& destination,

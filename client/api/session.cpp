@@ -70,7 +70,7 @@ TransportMaker TransportsOf(TransportChoice choice, const std::weak_ptr<const Lo
 
 struct Session::Parts {
   std::shared_ptr<const LogSink> log;
-  Share share;
+  RankShard shard;
   std::unique_ptr<Router> router;
   const Backend* backend = nullptr;
   CodecId codec = CodecId::kRaw;
@@ -89,11 +89,11 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   Result<std::unique_ptr<Router>> router =
       Router::Make(options.address, options.credentials, std::move(make_transport), options.lookup_timeout);
   KVTRIE_RETURN_IF_ERROR(router.status());
-  Result<Share> share = Share::Make(GeometryOfViews(options), options.rank);
-  KVTRIE_RETURN_IF_ERROR(share.status());
+  Result<RankShard> shard = RankShard::Make(GeometryOfViews(options), options.rank);
+  KVTRIE_RETURN_IF_ERROR(shard.status());
   const Result<const Backend*> backend = ChooseBackend(options.backend);
   KVTRIE_RETURN_IF_ERROR(backend.status());
-  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec, !options.profile.empty() && share->whole());
+  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec, !options.profile.empty() && shard->whole());
   KVTRIE_RETURN_IF_ERROR(codec.status());
   const Result<std::optional<TurboWidths>> turbo = TurboWidthsOf(options);
   KVTRIE_RETURN_IF_ERROR(turbo.status());
@@ -102,21 +102,21 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   if (ForkedAfterFirstCall()) {
     (*log)(LogLevel::kWarning, NoteCall().message());
   } else if (options.greeting_timeout.count() > 0) {
-    const Status greeted = Survey::Greet(**router, After(options.greeting_timeout));
+    const Status greeted = LookupFanout::Greet(**router, After(options.greeting_timeout));
     if (greeted.code() == Code::kIncompatible) return greeted;
   }
   return std::unique_ptr<Session>(new Session(
-      std::move(options), {log, *std::move(share), *std::move(router), *backend, *codec, *turbo, *std::move(profile)}));
+      std::move(options), {log, *std::move(shard), *std::move(router), *backend, *codec, *turbo, *std::move(profile)}));
 }
 
 Session::Session(ClientOptions options, Parts parts)
     : options_(std::move(options)),
-      share_(parts.share),
-      reporter_(parts.log, share_.whole() ? options_.model.geometry : share_.geometry()),
+      shard_(parts.shard),
+      reporter_(parts.log, shard_.whole() ? options_.model.geometry : shard_.geometry()),
       router_(std::move(parts.router)),
       encoder_(FrameEncoder::Make(parts.codec, options_.quality, parts.turbo, parts.profile, *parts.backend)),
       profiles_(options_.profile_cache, parts.profile ? parts.profile->profile : nullptr),
-      device_(options_.model.geometry, share_, options_.gpu_memory,
+      device_(options_.model.geometry, shard_, options_.gpu_memory,
               [this] { reporter_.counters().gpu_profile_evictions->Increment(); }),
       codec_threads_(options_.threads),
       transfer_threads_(kTransferThreads),
@@ -132,7 +132,7 @@ Session::Session(ClientOptions options, Parts parts)
                .team_timeout = options_.team_timeout,
                .gpu_memory = options_.gpu_memory,
                .backend = parts.backend,
-               .share = &share_,
+               .shard = &shard_,
                .router = router_.get(),
                .codec_threads = &codec_threads_,
                .transfer_threads = &transfer_threads_,
@@ -212,7 +212,7 @@ std::future<Session::Results> Session::Ask(Operation operation, std::vector<Prom
 
 std::shared_ptr<GpuWork> Session::BeginGpuWork(const KvView& view, uint64_t job, Readiness* readiness) {
   if (!view.gpu) {
-    if (Agenda* const agenda = job != 0 ? device_.agenda() : nullptr) agenda->Drop(job);
+    if (CollectiveScheduler* const scheduler = job != 0 ? device_.scheduler() : nullptr) scheduler->Drop(job);
     return nullptr;
   }
   auto work = std::make_shared<GpuWork>(device_, *view.gpu, job);
@@ -247,7 +247,7 @@ std::future<Session::Results> Session::Put(std::vector<PutRequest> requests,
   const auto write_all = [this, deadline, ready = readiness.get()](std::span<const Job* const> jobs) {
     std::vector<Outcome> outcomes(jobs.size());
     std::ranges::transform(jobs, outcomes.begin(), [&](const Job* job) {
-      const PromptWrite write = {&*encoder_, &job->keys, &job->put, ready, share_.written()};
+      const PromptWrite write = {&*encoder_, &job->keys, &job->put, ready, shard_.written()};
       if (job->gpu == nullptr) return WritePrompt(context_, write, deadline);
       Outcome outcome = job->gpu->status().ok() ? WriteFromGpu(context_, write, *job->gpu, deadline)
                                                 : Outcome{.reason = job->gpu->status()};
@@ -284,22 +284,22 @@ Result<Session::Job> Session::Admit(Prompt prompt, GpuWork* /*gpu*/) const {
 }
 
 Result<Session::Job> Session::Admit(GetRequest request, GpuWork* gpu) const {
-  KVTRIE_RETURN_IF_ERROR(CheckGet(request, share_));
+  KVTRIE_RETURN_IF_ERROR(CheckGet(request, shard_));
   KVTRIE_RETURN_IF_ERROR(CheckOnGpu(options_, request.destination, gpu));
   Result<Job> job = Admit(std::exchange(request.prompt, {}));
   if (!job.ok()) return job;
-  request.destination = share_.InModel(std::move(request.destination));
+  request.destination = shard_.InModel(std::move(request.destination));
   job->get = std::move(request);
   job->gpu = gpu;
   return job;
 }
 
 Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
-  KVTRIE_RETURN_IF_ERROR(CheckPut(request, share_, options_.model.state_format));
+  KVTRIE_RETURN_IF_ERROR(CheckPut(request, shard_, options_.model.state_format));
   KVTRIE_RETURN_IF_ERROR(CheckProvenance(request.provenance, options_.quality, context_.turbo));
   KVTRIE_RETURN_IF_ERROR(encoder_.status());
   KVTRIE_RETURN_IF_ERROR(CheckOnGpu(options_, request.kv, gpu));
-  if (encoder_->codec->id() == CodecId::kPredictive && share_.splits_heads() &&
+  if (encoder_->codec->id() == CodecId::kPredictive && shard_.splits_heads() &&
       (gpu == nullptr || !gpu->named_to_team())) {
     return Invalid(
         "the codec predictive needs all heads, so ranks must join a team and have their KV on GPUs, or else store by "
@@ -307,7 +307,7 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
   }
   Result<Job> job = Admit(std::exchange(request.prompt, {}));
   if (!job.ok()) return job;
-  request.kv = share_.InModel(std::move(request.kv));
+  request.kv = shard_.InModel(std::move(request.kv));
   job->put = std::move(request);
   job->gpu = gpu;
   return job;
@@ -316,13 +316,13 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
 std::vector<Outcome> Session::Look(std::span<const Job* const> jobs, HandOffs hand_offs, Deadline deadline) const {
   std::vector<const PromptKeys*> prompts(jobs.size());
   std::ranges::transform(jobs, prompts.begin(), [](const Job* job) { return &job->keys; });
-  const Question question = {
+  const LookupOptions lookup_options = {
       .arriving = hand_offs == HandOffs::kAwait, .lease = options_.lease, .leases = std::make_shared<LeaseSet>()};
   std::vector<Outcome> outcomes;
   outcomes.reserve(jobs.size());
-  for (Findings& found : Find(context_, prompts, question, deadline)) {
+  for (Findings& found : Find(context_, prompts, lookup_options, deadline)) {
     const uint32_t tokens = found.longest();
-    Status reason = ReasonForPrefix(tokens, prompts[outcomes.size()]->full, found.routes->trouble);
+    Status reason = ReasonForPrefix(tokens, prompts[outcomes.size()]->full, found.routes->error);
     outcomes.push_back({.tokens = tokens, .reason = std::move(reason), .found = std::move(found)});
   }
   return outcomes;
@@ -332,14 +332,14 @@ std::vector<Outcome> Session::Look(std::span<const Job* const> jobs, HandOffs ha
 std::vector<Outcome> Session::Read(std::span<const Job* const> jobs, HandOffs hand_offs, Deadline deadline) const {
   const auto knows_way = [](const Job* job) { return job->get.found && LeadsTo(*job->get.found, job->keys); };
   std::vector<const PromptKeys*> unknown;
-  Question question = {.arriving = hand_offs == HandOffs::kAwait};
+  LookupOptions lookup_options = {.arriving = hand_offs == HandOffs::kAwait};
   for (const Job* job : jobs) {
     if (knows_way(job)) continue;
     unknown.push_back(&job->keys);
     const std::optional<Findings>& found = job->get.found;
-    if (found && found->routes && found->routes->arriving) question.arriving = true;
+    if (found && found->routes && found->routes->arriving) lookup_options.arriving = true;
   }
-  const std::vector<Findings> findings = Find(context_, unknown, question, deadline);
+  const std::vector<Findings> findings = Find(context_, unknown, lookup_options, deadline);
   auto next = findings.begin();
   std::vector<Outcome> outcomes(jobs.size());
   std::ranges::transform(jobs, outcomes.begin(), [&](const Job* job) {

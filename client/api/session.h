@@ -9,7 +9,7 @@
 #include "client/api/reporter.h"
 #include "client/core/context.h"
 #include "client/core/prompt_keys.h"
-#include "client/lookup/survey.h"
+#include "client/lookup/fanout.h"
 #include "client/parallel/gpu_work.h"
 #include "client/types/requests.h"
 #include "client/write/readiness.h"
@@ -76,7 +76,7 @@ class Session {
                                           Deadline deadline) const;
 
   const ClientOptions options_;
-  const Share share_;
+  const RankShard shard_;
   Reporter reporter_;
   const std::unique_ptr<Router> router_;
   const Result<FrameEncoder> encoder_;  // Only a put minds its failure.

@@ -6,7 +6,7 @@
 
 #include "client/core/counters.h"
 #include "client/core/frame_encoder.h"
-#include "client/core/share.h"
+#include "client/core/rank_shard.h"
 #include "client/core/thread_pool.h"
 #include "client/lookup/router.h"
 #include "client/profiles/profile_cache.h"
@@ -27,7 +27,7 @@ struct PipelineContext {
   Clock::duration team_timeout{};
   uint64_t gpu_memory = 0;
   const Backend* backend = nullptr;
-  const Share* share = nullptr;
+  const RankShard* shard = nullptr;
   Router* router = nullptr;
   ThreadPool* codec_threads = nullptr;
   ThreadPool* transfer_threads = nullptr;  // Each waits on one node.

@@ -1,4 +1,4 @@
-// A prompt's KV is stored in up to three strands: the rows of its full-attention layers, the rows of its windowed
+// A prompt's KV is stored in up to three cache groups: the rows of its full-attention layers, the rows of its windowed
 // layers, and states. A hit needs the first, and one of the other two if the model has such layers.
 #pragma once
 
@@ -17,27 +17,27 @@ struct PromptKeys {
 };
 
 // The rows of a run of layers, under keys of their own.
-struct Strand {
+struct CacheGroup {
   const KeyChain* keys = nullptr;
   Part layers;  // With all heads.
 
-  static Strand Full(const PromptKeys& keys, const Geometry& geometry) {
+  static CacheGroup Full(const PromptKeys& keys, const Geometry& geometry) {
     return {&keys.full, geometry.Layers(0, geometry.full_layers())};
   }
 
-  static Strand Windowed(const KeyChain& keys, const Geometry& geometry) {
+  static CacheGroup Windowed(const KeyChain& keys, const Geometry& geometry) {
     return {&keys, geometry.Layers(geometry.full_layers(), geometry.whole().layer_end)};
   }
 
-  // What lies in the strand of some parts.
+  // What lies in the cache group of some parts.
   [[nodiscard]] std::vector<Part> Clip(std::vector<Part> parts) const {
     for (Part& part : parts) part = part.Overlap(layers);
     std::erase_if(parts, [](const Part& part) { return part.area() == 0; });
     return parts;
   }
 
-  // A segment counts its layers from the strand's first, and a frame from the model's. An earlier layer wraps around
-  // to a number that no segment has.
+  // A segment counts its layers from the cache group's first, and a frame from the model's. An earlier layer wraps
+  // around to a number that no segment has.
   [[nodiscard]] Part InSegment(Part part) const {
     part.layer_begin -= layers.layer_begin;
     part.layer_end -= layers.layer_begin;

@@ -51,7 +51,7 @@ Testimony Canvass(Router& router, const v1::ExplainRequest& request, Deadline de
   const Deadline until = std::min(deadline, After(router.lookup_timeout()));
   std::vector<std::future<Result<v1::ExplainResponse>>> answers;
   answers.reserve(topology->links.size());
-  for (const SharedLink& node : topology->links) {
+  for (const SharedNode& node : topology->links) {
     answers.push_back(node->channel().Ask<v1::ExplainResponse>(request, until));
   }
   Testimony testimony;
@@ -128,12 +128,15 @@ Explanation ExplainUnknownRoot(const v1::Model& ours, const Testimony& testimony
   return nearest;
 }
 
-Explanation ExplainRows(const v1::Model& ours, const KeyChain& keys, const Trail& trail, const Testimony& testimony) {
-  const uint32_t hit = trail.prefix;
+Explanation ExplainRows(const v1::Model& ours, const KeyChain& keys, const BlockLocations& locations,
+                        const Testimony& testimony) {
+  const uint32_t hit = locations.prefix;
   if (hit == 0 && !testimony.knows_root) return ExplainUnknownRoot(ours, testimony);
-  // Only the node that matched the leg knows of a segment that goes on through the end of the hit.
-  const auto parts_here = [hit](const Leg& leg) { return leg.range.end == hit && leg.branches > 0; };
-  if (hit % kLinkTokens != 0 || !(testimony.goes_on || std::ranges::any_of(trail.legs, parts_here))) {
+  // Only the node that matched the placement range knows of a segment that goes on through the end of the hit.
+  const auto parts_here = [hit](const PlacementRange& placement) {
+    return placement.range.end == hit && placement.branches > 0;
+  };
+  if (hit % kLinkTokens != 0 || !(testimony.goes_on || std::ranges::any_of(locations.placements, parts_here))) {
     return Because(MissCause::kNeverStored,
                    "A stored prompt ends there. The rest was never stored, or went too long ago to tell.");
   }
@@ -146,8 +149,8 @@ Explanation ExplainRows(const v1::Model& ours, const KeyChain& keys, const Trail
 
 Explanation ExplainMiss(const PipelineContext& context, const PromptKeys& keys, const Findings& found,
                         Deadline deadline) {
-  if (const Status& trouble = found.routes->trouble; !trouble.ok()) {
-    return Because(MissCause::kUnreachable, "No node that would hold what follows has answered: ", trouble.message());
+  if (const Status& error = found.routes->error; !error.ok()) {
+    return Because(MissCause::kUnreachable, "No node that would hold what follows has answered: ", error.message());
   }
   const bool lacks_rows = found.longest() == found.full_rows;
   v1::ExplainRequest request = AskingAfter(keys.full, found.longest());

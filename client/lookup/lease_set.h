@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/lookup/node_link.h"
+#include "client/lookup/node_client.h"
 #include "common/base/fork.h"
 
 namespace kvtrie {
@@ -24,14 +24,14 @@ class LeaseSet {
     }
   }
 
-  void Add(const SharedLink& node, uint64_t lease) {
+  void Add(const SharedNode& node, uint64_t lease) {
     const std::scoped_lock lock(mutex_);
     leases_.emplace_back(node, lease);
   }
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<SharedLink, uint64_t>> leases_;
+  std::vector<std::pair<SharedNode, uint64_t>> leases_;
 };
 
 }  // namespace kvtrie

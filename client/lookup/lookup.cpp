@@ -15,17 +15,17 @@ void AddStates(const KeyChain& keys, std::string_view format, Search& search) {
   search.EndStates(keys);
 }
 
-std::map<uint32_t, Leg> TakeStates(const KeyChain& keys, std::string_view format, Search& search) {
-  std::map<uint32_t, Leg> states;
+std::map<uint32_t, PlacementRange> TakeStates(const KeyChain& keys, std::string_view format, Search& search) {
+  std::map<uint32_t, PlacementRange> states;
   for (uint32_t begin = 0; begin < keys.size(); begin += kLinkTokens) {
     const size_t listing = search.TakePath();
     if (!search.ListsAny(listing)) continue;
     for (uint32_t length = begin + 1; length <= std::min(begin + kLinkTokens, keys.size() - 1); ++length) {
-      Leg leg = search.LegOf(listing, StateKey(keys, format, length), kStateRange);
-      if (leg.range.size() > 0) states[length] = std::move(leg);
+      PlacementRange placement = search.PlacementRangeOf(listing, StateKey(keys, format, length), kStateRange);
+      if (placement.range.size() > 0) states[length] = std::move(placement);
     }
   }
-  states[keys.size()] = search.LegOf(search.TakePath(), StateKey(keys, format, keys.size()), kStateRange);
+  states[keys.size()] = search.PlacementRangeOf(search.TakePath(), StateKey(keys, format, keys.size()), kStateRange);
   return states;
 }
 
@@ -36,34 +36,34 @@ Findings TakeFindings(const PipelineContext& context, const PromptKeys& keys, Se
   if (geometry.full_layers() > 0) found.full_rows = (routes.full = search.TakeRows(keys.full)).prefix;
   if (keys.windowed) found.windowed_rows = (routes.windowed = search.TakeRows(*keys.windowed)).prefix;
   if (geometry.has_state() && size > 0) routes.states = TakeStates(keys.full, context.state_format, search);
-  for (const auto& [length, leg] : routes.states) {
-    if (leg.range.size() > 0 && context.share->whole()) found.states.push_back(length);
+  for (const auto& [length, placement] : routes.states) {
+    if (placement.range.size() > 0 && context.shard->whole()) found.states.push_back(length);
   }
-  routes.trouble = routes.full.trouble;
-  if (routes.trouble.ok() && !routes.states.empty()) routes.trouble = routes.states.at(size).trouble;
-  if (routes.trouble.ok()) routes.trouble = routes.windowed.trouble;
+  routes.error = routes.full.error;
+  if (routes.error.ok() && !routes.states.empty()) routes.error = routes.states.at(size).error;
+  if (routes.error.ok()) routes.error = routes.windowed.error;
   found.routes = std::make_shared<const Routes>(std::move(routes));
   return found;
 }
 
-bool EndsInUnnamedLink(const Trail& trail, const KeyChain& keys) {
-  return trail.prefix % kLinkTokens != 0 && trail.prefix != keys.size();
+bool EndsInUnnamedLink(const BlockLocations& locations, const KeyChain& keys) {
+  return locations.prefix % kLinkTokens != 0 && locations.prefix != keys.size();
 }
 
-// With all legs before the short link, or that would be further from eviction than they are.
-void AddPrefixPaths(const Trail& trail, const KeyChain& keys, std::vector<BlockPath>& paths) {
-  if (!EndsInUnnamedLink(trail, keys)) return;
-  for (const Leg& leg : trail.legs) {
-    if (leg.range.begin < trail.prefix) paths.push_back(leg.PathTo(keys, leg.range.end));
+// With all placement ranges before the short link, or that would be further from eviction than they are.
+void AddPrefixPaths(const BlockLocations& locations, const KeyChain& keys, std::vector<BlockPath>& paths) {
+  if (!EndsInUnnamedLink(locations, keys)) return;
+  for (const PlacementRange& placement : locations.placements) {
+    if (placement.range.begin < locations.prefix) paths.push_back(placement.PathTo(keys, placement.range.end));
   }
 }
 
 }  // namespace
 
 std::vector<Findings> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
-                           const Question& question, Deadline deadline) {
+                           const LookupOptions& lookup_options, Deadline deadline) {
   const Geometry& geometry = *context.geometry;
-  Search search(*context.router, question);
+  Search search(*context.router, lookup_options);
   for (const PromptKeys* keys : prompts) {
     if (geometry.full_layers() > 0) search.AddRows(keys->full);
     if (keys->windowed) search.AddRows(*keys->windowed);
@@ -71,24 +71,26 @@ std::vector<Findings> Find(const PipelineContext& context, std::span<const Promp
   }
   search.Run(deadline);
 
-  const Routes common = {.arriving = question.arriving, .any_failure = search.AnyTrouble(), .leases = question.leases};
+  const Routes common = {
+      .arriving = lookup_options.arriving, .any_failure = search.AnyError(), .leases = lookup_options.leases};
   std::vector<Findings> findings;
   findings.reserve(prompts.size());
   for (const PromptKeys* keys : prompts) findings.push_back(TakeFindings(context, *keys, search, common));
   return findings;
 }
 
-Findings Claim(const PipelineContext& context, const PromptKeys& keys, const Question& question, Deadline deadline) {
+Findings Claim(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+               Deadline deadline) {
   const PromptKeys* const prompt = &keys;
-  Findings found = std::move(Find(context, {&prompt, 1}, question, deadline).front());
+  Findings found = std::move(Find(context, {&prompt, 1}, lookup_options, deadline).front());
   std::vector<BlockPath> paths;
   AddPrefixPaths(found.routes->full, keys.full, paths);
   if (keys.windowed) AddPrefixPaths(found.routes->windowed, *keys.windowed, paths);
-  if (const uint32_t length = found.longest(); question.pin && length > found.by_rows()) {
+  if (const uint32_t length = found.longest(); lookup_options.pin && length > found.by_rows()) {
     paths.push_back(BlockPath::To(StateKey(keys.full, context.state_format, length), kStateRange.end));
   }
-  const Status claimed = Survey::Take(*context.router, paths, question, deadline).AnyTrouble();
-  if (!claimed.ok() && question.pin) {
+  const Status claimed = LookupFanout::Take(*context.router, paths, lookup_options, deadline).AnyError();
+  if (!claimed.ok() && lookup_options.pin) {
     Routes routes = *found.routes;
     routes.any_failure = claimed;
     found.routes = std::make_shared<const Routes>(std::move(routes));
@@ -96,16 +98,17 @@ Findings Claim(const PipelineContext& context, const PromptKeys& keys, const Que
   return found;
 }
 
-// A prompt that is cut inside a link ends in a short one, which may lie in another leg than the longer prompt's.
+// A prompt that is cut inside a link ends in a short one, which may lie in another placement range than the longer
+// prompt's.
 bool LeadsTo(const Findings& found, const PromptKeys& keys) {
   if (!found.routes) return false;
   const uint32_t size = keys.full.size();
   return size % kLinkTokens == 0 || std::max(found.routes->full.prefix, found.routes->windowed.prefix) <= size;
 }
 
-Status ReasonForPrefix(uint32_t prefix, const KeyChain& keys, const Status& trouble) {
+Status ReasonForPrefix(uint32_t prefix, const KeyChain& keys, const Status& error) {
   if (prefix == keys.size()) return {};
-  return trouble.ok() ? Error(Code::kNotFound, "nothing is stored past token ", prefix) : trouble;
+  return error.ok() ? Error(Code::kNotFound, "nothing is stored past token ", prefix) : error;
 }
 
 }  // namespace kvtrie

@@ -4,18 +4,18 @@
 #include <tuple>
 #include <vector>
 
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
 
 namespace kvtrie {
 
-// The nodes from which one read may fetch one leg, and which of them to ask next.
+// The nodes from which one read may fetch one placement range, and which of them to ask next.
 class ReplicaChoice {
  public:
-  ReplicaChoice(const Leg& leg, TokenRange wanted) {
-    for (const Holder& holder : leg.holders) {
-      if (holder.answered && holder.end <= wanted.begin) continue;
-      const Holds holds = holder.end >= wanted.end ? Holds::kAll : Holds::kSome;
-      candidates_.push_back({holder.node, holder.answered ? holds : Holds::kUnknown});
+  ReplicaChoice(const PlacementRange& placement, TokenRange wanted) {
+    for (const Replica& replica : placement.replicas) {
+      if (replica.answered && replica.end <= wanted.begin) continue;
+      const Holds holds = replica.end >= wanted.end ? Holds::kAll : Holds::kSome;
+      candidates_.push_back({replica.node, replica.answered ? holds : Holds::kUnknown});
     }
     // Ties then fall evenly, which spreads the reads of a hot block even when they come one at a time.
     thread_local std::minstd_rand random(std::random_device{}());
@@ -23,7 +23,7 @@ class ReplicaChoice {
   }
 
   // Null if none is left. A hedge takes only a node that is not being asked, and that may hold it all.
-  [[nodiscard]] SharedLink Best(bool for_hedge) const {
+  [[nodiscard]] SharedNode Best(bool for_hedge) const {
     const Candidate* best = nullptr;
     for (const Candidate& candidate : candidates_) {
       if (for_hedge ? !candidate.spare() : candidate.tries >= kMaxTries) continue;
@@ -34,13 +34,13 @@ class ReplicaChoice {
 
   [[nodiscard]] bool has_spare() const { return std::ranges::any_of(candidates_, &Candidate::spare); }
 
-  void NoteAsked(const SharedLink& node) {
+  void NoteAsked(const SharedNode& node) {
     ++Find(node).tries;
     Find(node).busy = true;
   }
-  void NoteEnded(const SharedLink& node) { Find(node).busy = false; }
-  void NoteUntried(const SharedLink& node) { --Find(node).tries; }
-  void NoteFailed(const SharedLink& node) { Find(node).tries = 2 * kMaxTries; }
+  void NoteEnded(const SharedNode& node) { Find(node).busy = false; }
+  void NoteUntried(const SharedNode& node) { --Find(node).tries; }
+  void NoteFailed(const SharedNode& node) { Find(node).tries = 2 * kMaxTries; }
 
  private:
   // A node that lost to a hedge gets one more turn.
@@ -49,7 +49,7 @@ class ReplicaChoice {
   enum class Holds : uint8_t { kAll, kUnknown, kSome };
 
   struct Candidate {
-    SharedLink node;
+    SharedNode node;
     Holds holds = Holds::kAll;
     int tries = 0;
     bool busy = false;
@@ -60,7 +60,7 @@ class ReplicaChoice {
     }
   };
 
-  Candidate& Find(const SharedLink& node) { return *std::ranges::find(candidates_, node, &Candidate::node); }
+  Candidate& Find(const SharedNode& node) { return *std::ranges::find(candidates_, node, &Candidate::node); }
 
   std::vector<Candidate> candidates_;
 };

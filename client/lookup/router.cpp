@@ -18,7 +18,7 @@ Result<std::unique_ptr<Router>> Router::Make(std::string_view seeds, const Crede
   KVTRIE_RETURN_IF_ERROR(keyring.status());
   router->keyring_ = *keyring;
   for (const Address& address : *addresses) {
-    Result<SharedLink> link = router->NewLink(address);
+    Result<SharedNode> link = router->NewNode(address);
     KVTRIE_RETURN_IF_ERROR(link.status());
     router->seeds_.push_back(*std::move(link));
   }
@@ -31,18 +31,18 @@ std::shared_ptr<const Topology> Router::topology() {
   return topology_;
 }
 
-void Router::Adopt(View view, const SharedLink& source) {
+void Router::Adopt(View view, const SharedNode& source) {
   std::shared_ptr<const Topology> replaced;  // Outlives the lock, since closing a link takes time.
   const std::scoped_lock lock(mutex_);
   if (view.fingerprint() == topology_->view.fingerprint() && view.members().size() > 1) return;
-  std::map<std::string, SharedLink> known = {{"", source}};
-  for (const SharedLink& link : topology_->links) known.emplace(link->address(), link);
-  for (const SharedLink& link : seeds_) known.emplace(link->address(), link);
+  std::map<std::string, SharedNode> known = {{"", source}};
+  for (const SharedNode& link : topology_->links) known.emplace(link->address(), link);
+  for (const SharedNode& link : seeds_) known.emplace(link->address(), link);
 
   Topology next = {std::move(view)};
   for (const Member& member : next.view.members()) {
     const auto found = known.find(member.address);
-    Result<SharedLink> link = found != known.end() ? found->second : NewLink(*ParseAddress(member.address));
+    Result<SharedNode> link = found != known.end() ? found->second : NewNode(*ParseAddress(member.address));
     if (!link.ok()) return;
     next.links.push_back(*std::move(link));
   }
@@ -51,13 +51,13 @@ void Router::Adopt(View view, const SharedLink& source) {
 
 void Router::Refresh() {
   constexpr size_t kMembersAtOnce = 3;
-  std::vector<SharedLink> asked = seeds_;
+  std::vector<SharedNode> asked = seeds_;
   v1::LookupRequest request;
   {
     const std::scoped_lock lock(mutex_);
     if (!Passed(next_refresh_)) return;
     next_refresh_ = After(std::chrono::milliseconds(200));
-    const std::vector<SharedLink>& members = topology_->links;
+    const std::vector<SharedNode>& members = topology_->links;
     for (size_t count = 0; count < std::min(kMembersAtOnce, members.size()); ++count) {
       asked.push_back(members[next_member_++ % members.size()]);
     }
@@ -65,7 +65,7 @@ void Router::Refresh() {
     request.set_view(topology_->view.fingerprint());
   }
   request.set_purpose(v1::LookupRequest::PURPOSE_PEEK);
-  for (const SharedLink& link : asked) {
+  for (const SharedNode& link : asked) {
     link->Lookup(request, [this, link](const Result<v1::LookupResponse>& answer) {
       if (!answer.ok() || !answer->has_view()) return;
       if (Result<View> view = FromWire(answer->view()); view.ok()) Adopt(*std::move(view), link);
@@ -73,11 +73,11 @@ void Router::Refresh() {
   }
 }
 
-Result<SharedLink> Router::NewLink(Address address) const {
+Result<SharedNode> Router::NewNode(Address address) const {
   auto channel = std::make_shared<Channel>(std::move(address), *loop_, keyring_);
   Result<std::unique_ptr<Transport>> transport = make_transport_(channel);
   KVTRIE_RETURN_IF_ERROR(transport.status());
-  return std::make_shared<NodeLink>(loop_, std::move(channel), *std::move(transport), lookup_timeout_);
+  return std::make_shared<NodeClient>(loop_, std::move(channel), *std::move(transport), lookup_timeout_);
 }
 
 }  // namespace kvtrie

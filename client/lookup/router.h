@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "client/lookup/node_link.h"
+#include "client/lookup/node_client.h"
 #include "client/lookup/split_cache.h"
 #include "common/cluster/view.h"
 #include "common/rpc/credentials.h"
@@ -15,7 +15,7 @@ using TransportMaker = std::function<Result<std::unique_ptr<Transport>>(std::sha
 
 struct Topology {
   View view;                      // Empty until a node has answered.
-  std::vector<SharedLink> links;  // One for each member, or until then for each seed.
+  std::vector<SharedNode> links;  // One for each member, or until then for each seed.
 
   [[nodiscard]] bool known() const { return view.fingerprint() != 0; }
 };
@@ -36,22 +36,23 @@ class Router {
   std::shared_ptr<const Topology> topology();
 
   // Takes up the view that `source` gave.
-  void Adopt(View view, const SharedLink& source);
+  void Adopt(View view, const SharedNode& source);
 
-  // Asks the seeds and a few members for their view, in the background. For when the owners of a leg are all gone.
+  // Asks the seeds and a few members for their view, in the background. For when the owners of a placement range are
+  // all gone.
   void Refresh();
 
  private:
   Router(TransportMaker make_transport, Clock::duration lookup_timeout)
       : make_transport_(std::move(make_transport)), lookup_timeout_(lookup_timeout) {}
 
-  [[nodiscard]] Result<SharedLink> NewLink(Address address) const;
+  [[nodiscard]] Result<SharedNode> NewNode(Address address) const;
 
   const TransportMaker make_transport_;
   const Clock::duration lookup_timeout_;
   const std::shared_ptr<RpcLoop> loop_ = std::make_shared<RpcLoop>();
   std::shared_ptr<Keyring> keyring_;
-  std::vector<SharedLink> seeds_;
+  std::vector<SharedNode> seeds_;
   SplitCache splits_;
 
   std::mutex mutex_;  // Guards the rest.

@@ -1,17 +1,17 @@
-// Follows prompts through the cluster: in one survey, and one more for each split that is new to the client.
+// Follows prompts through the cluster: in one fan-out, and one more for each split that is new to the client.
 #pragma once
 
 #include <vector>
 
-#include "client/lookup/survey.h"
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
+#include "client/lookup/fanout.h"
 
 namespace kvtrie {
 
 // Add what to look for, run it once, and then take the results in the same order.
 class Search {
  public:
-  Search(Router& router, Question question) : router_(&router), question_(std::move(question)) {}
+  Search(Router& router, LookupOptions lookup_options) : router_(&router), lookup_options_(std::move(lookup_options)) {}
 
   // The keys must outlive the search.
   void AddRows(const KeyChain& keys);
@@ -19,49 +19,49 @@ class Search {
   // A path that no split can concern.
   void AddPath(const BlockPath& path);
 
-  // Says that the paths added since the last strand are those of a prompt's states.
-  void EndStates(const KeyChain& keys) { EndStrand(keys, true); }
+  // Says that the paths added since the last cache group are those of a prompt's states.
+  void EndStates(const KeyChain& keys) { EndCacheGroup(keys, true); }
 
   void Run(Deadline deadline);
 
-  Trail TakeRows(const KeyChain& keys);
+  BlockLocations TakeRows(const KeyChain& keys);
 
   // What was added by AddPath, as a handle for the next two.
   size_t TakePath() { return loose_paths_[next_loose_path_++]; }
   [[nodiscard]] bool ListsAny(size_t handle) const;
 
   // With the short links of `keys` counted in.
-  [[nodiscard]] Leg LegOf(size_t handle, const KeyChain& keys, TokenRange range) const;
+  [[nodiscard]] PlacementRange PlacementRangeOf(size_t handle, const KeyChain& keys, TokenRange range) const;
 
-  [[nodiscard]] Status AnyTrouble() const;
+  [[nodiscard]] Status AnyError() const;
 
  private:
   // Paths are numbered through all rounds.
   struct Round {
     size_t first_path = 0;
-    Survey survey;
+    LookupFanout fanout;
   };
 
   struct Block {
     const KeyChain* keys = nullptr;
     TokenRange range;
-    size_t first_leg = 0;
+    size_t first_placement = 0;
     std::optional<size_t> listing;
     std::vector<size_t> past_splits;
   };
 
   size_t Ask(const BlockPath& path);
-  void EndStrand(const KeyChain& keys, bool states);
-  [[nodiscard]] std::pair<const Survey*, size_t> Locate(size_t path) const;
+  void EndCacheGroup(const KeyChain& keys, bool states);
+  [[nodiscard]] std::pair<const LookupFanout*, size_t> Locate(size_t path) const;
 
   // Zero if no node reports one.
   [[nodiscard]] uint32_t SplitOf(size_t path) const;
-  [[nodiscard]] std::optional<size_t> LegPast(const Block& block, uint32_t split) const;
+  [[nodiscard]] std::optional<size_t> PlacementRangePast(const Block& block, uint32_t split) const;
   void AskPastNewSplit(Block& block);
-  void AppendLegs(const Block& block, std::vector<Leg>& legs) const;
+  void AppendPlacementRanges(const Block& block, std::vector<PlacementRange>& placements) const;
 
   Router* router_;
-  Question question_;
+  LookupOptions lookup_options_;
   std::vector<BlockPath> paths_;
   std::vector<PathOrigin> origins_;  // Of the first round's paths.
   std::vector<Round> rounds_;

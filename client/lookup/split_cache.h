@@ -8,8 +8,8 @@
 
 namespace kvtrie {
 
-// The splits that a client has met, so that it can ask for the legs behind them in the first round trip. It decides
-// nothing: a leg counts only if a node reports its split. Any thread may call.
+// The splits that a client has met, so that it can ask for the placement ranges behind them in the first round trip. It
+// decides nothing: a placement range counts only if a node reports its split. Any thread may call.
 class SplitCache {
  public:
   void Add(const KeyChain& keys, uint32_t position) {

@@ -44,7 +44,7 @@ Result<Accelerator*> Device::Open(int ordinal) {
 }
 
 Status Device::Join(int ordinal, std::shared_ptr<Collective> collective, Deadline deadline, Clock::duration timeout) {
-  if (agenda() != nullptr) return Invalid("this client has joined a team already");
+  if (scheduler() != nullptr) return Invalid("this client has joined a team already");
   const Result<Accelerator*> accelerator = Open(ordinal);
   KVTRIE_RETURN_IF_ERROR(accelerator.status());
   Result<std::unique_ptr<Team>> team = (*accelerator)->Join(std::move(collective), deadline, timeout);
@@ -52,23 +52,23 @@ Status Device::Join(int ordinal, std::shared_ptr<Collective> collective, Deadlin
   const std::scoped_lock lock(mutex_);
   if (team_) return Invalid("this client has joined a team already");
   team_ = *std::move(team);
-  agenda_ = std::make_unique<Agenda>(*team_);
+  scheduler_ = std::make_unique<CollectiveScheduler>(*team_);
   return {};
 }
 
 Status Device::Step(void* stream) {
-  Agenda* const own = agenda();
+  CollectiveScheduler* const own = scheduler();
   if (own == nullptr) return {};
-  KVTRIE_RETURN_IF_ERROR(own->trouble());
+  KVTRIE_RETURN_IF_ERROR(own->error());
   // Two communicators that run at once, in an order that differs by rank, can deadlock. The engine's work may take
   // longer than any timeout of ours. If the wait fails, the others still expect this rank at the step.
   if (const auto fence = accelerator_->Mark(stream); fence.ok()) std::ignore = (*fence)->Wait(Deadline::max());
   return own->Step();
 }
 
-Agenda* Device::agenda() {
+CollectiveScheduler* Device::scheduler() {
   const std::scoped_lock lock(mutex_);
-  return agenda_.get();
+  return scheduler_.get();
 }
 
 }  // namespace kvtrie

@@ -4,8 +4,8 @@
 #include <memory>
 #include <mutex>
 
-#include "client/core/share.h"
-#include "kernels/parallel/agenda.h"
+#include "client/core/rank_shard.h"
+#include "kernels/parallel/collective_scheduler.h"
 
 namespace kvtrie {
 
@@ -16,8 +16,8 @@ Result<const GpuLibrary*> LoadGpuLibraryWithNccl();
 // Nothing of CUDA is touched until a GPU is first asked for. Any thread may call.
 class Device {
  public:
-  Device(const Geometry& geometry, const Share& share, uint64_t memory, std::function<void()> on_eviction)
-      : options_{0, memory, geometry, share.held(), share.written(), std::move(on_eviction)} {}
+  Device(const Geometry& geometry, const RankShard& shard, uint64_t memory, std::function<void()> on_eviction)
+      : options_{0, memory, geometry, shard.held(), shard.written(), std::move(on_eviction)} {}
 
   // A client has one GPU: the first that it is asked for.
   Result<Accelerator*> Open(int ordinal);
@@ -29,14 +29,14 @@ class Device {
   Status Step(void* stream);
 
   // Null without a team.
-  [[nodiscard]] Agenda* agenda();
+  [[nodiscard]] CollectiveScheduler* scheduler();
 
  private:
   std::mutex mutex_;
   AcceleratorOptions options_;
   std::unique_ptr<Accelerator> accelerator_;
   std::unique_ptr<Team> team_;
-  std::unique_ptr<Agenda> agenda_;
+  std::unique_ptr<CollectiveScheduler> scheduler_;
 };
 
 }  // namespace kvtrie

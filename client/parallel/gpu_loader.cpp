@@ -68,7 +68,7 @@ class GpuLoader final : public Loader {
     KVTRIE_RETURN_IF_ERROR(codec.Decode(job.payload, slice, job.stop));
     slice.range.end = job.stop;
     context_->counters->host_frames->Increment();
-    for (const Part& held : context_->share->held()) {
+    for (const Part& held : context_->shard->held()) {
       slice.part = held.Overlap(job.slice.part);
       if (slice.part.area() > 0) KVTRIE_RETURN_IF_ERROR(CopyToGpu(slice));
     }

@@ -13,7 +13,7 @@ class GpuWork {
   GpuWork(Device& device, GpuPlace place, uint64_t job)
       : accelerator_(device.Open(place.ordinal)),
         stream_(place.stream),
-        agenda_(job != 0 ? device.agenda() : nullptr),
+        scheduler_(job != 0 ? device.scheduler() : nullptr),
         job_(job) {}
 
   // The rest may be called only if this is ok, but for Mark and Leave.
@@ -26,18 +26,18 @@ class GpuWork {
   // The layers must have been marked.
   Status Await(const Part& part, Deadline deadline);
 
-  [[nodiscard]] bool named_to_team() const { return agenda_ != nullptr; }
-  [[nodiscard]] bool has_team() const { return agenda_ != nullptr && agenda_->trouble().ok(); }
+  [[nodiscard]] bool named_to_team() const { return scheduler_ != nullptr; }
+  [[nodiscard]] bool has_team() const { return scheduler_ != nullptr && scheduler_->error().ok(); }
 
-  // The job's next meeting. It is dropped if the ranks differ in their keys or first tokens. One thread may call.
+  // The job's next collective op. It is dropped if the ranks differ in their keys or first tokens. One thread may call.
   Status Attend(const KeyChain& keys, uint32_t first_token, Deadline deadline,
                 const std::function<Status(Team&)>& action) {
-    return agenda_->Attend({job_, keys.At(keys.size()), uint64_t{first_token} << 32 | turns_++}, deadline, action);
+    return scheduler_->Attend({job_, keys.At(keys.size()), uint64_t{first_token} << 32 | turns_++}, deadline, action);
   }
 
   // However a request ends, the other ranks stop waiting for it.
   void Leave() const {
-    if (agenda_ != nullptr) agenda_->Drop(job_);
+    if (scheduler_ != nullptr) scheduler_->Drop(job_);
   }
 
  private:
@@ -48,7 +48,7 @@ class GpuWork {
 
   Result<Accelerator*> accelerator_;
   void* stream_;
-  Agenda* agenda_;
+  CollectiveScheduler* scheduler_;
   uint64_t job_;
   uint32_t turns_ = 0;
 

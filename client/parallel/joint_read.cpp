@@ -8,32 +8,32 @@ namespace kvtrie {
 namespace {
 
 // What one rank has fetched of a wave of blocks.
-struct Catch {
-  struct Caught {
+struct FetchedBatch {
+  struct Frame {
     ArrivedFrame arrival;
     Channel* node = nullptr;
   };
 
   std::mutex mutex;
-  std::vector<Caught> frames;  // Those of a fetch that failed later are right too.
+  std::vector<Frame> frames;  // Those of a fetch that failed later are right too.
   Outcome outcome;
 };
 
-class Catcher final : public Loader {
+class BatchCollector final : public Loader {
  public:
-  Catcher(Catch& haul, Channel& node) : haul_(&haul), node_(&node) {}
+  BatchCollector(FetchedBatch& fetched_batch, Channel& node) : fetched_batch_(&fetched_batch), node_(&node) {}
 
   void Load(ArrivedFrame arrival, const Settle& settle) override {
     arrival.frame.Keep();
     settle({arrival.path, arrival.segment_id});
-    const std::scoped_lock lock(haul_->mutex);
-    haul_->frames.push_back({std::move(arrival), node_});
+    const std::scoped_lock lock(fetched_batch_->mutex);
+    fetched_batch_->frames.push_back({std::move(arrival), node_});
   }
 
   void Finish(const Settle& /*settle*/) override {}
 
  private:
-  Catch* haul_;
+  FetchedBatch* fetched_batch_;
   Channel* node_;
 };
 
@@ -58,10 +58,11 @@ class JointReader {
               Deadline deadline)
       : context_(&context), read_(&read), destination_(&destination), work_(&work), deadline_(deadline) {
     const uint64_t raw_bytes = context.quality == Quality::kExact || context.turbo ? kWaveBytes / 2 : kWaveBytes;
-    const uint64_t block_bytes = kBlockTokens * ElementBytes(context.geometry->dtype) *
-                                 context.geometry->Width(read.strand.layers.layer_begin, read.strand.layers.layer_end);
+    const uint64_t block_bytes =
+        kBlockTokens * ElementBytes(context.geometry->dtype) *
+        context.geometry->Width(read.cache_group.layers.layer_begin, read.cache_group.layers.layer_end);
     const uint64_t blocks = std::clamp<uint64_t>(raw_bytes / block_bytes, 1, kMostBlocks);
-    wave_tokens_ = static_cast<uint32_t>(blocks * kBlockTokens * context.share->tensor_width());
+    wave_tokens_ = static_cast<uint32_t>(blocks * kBlockTokens * context.shard->tensor_width());
   }
 
   JointReader(const JointReader&) = delete;
@@ -73,19 +74,19 @@ class JointReader {
   }
 
   Outcome Run() {
-    std::unique_ptr<Catch> haul = Fetch(read_->range.begin);
+    std::unique_ptr<FetchedBatch> fetched_batch = Fetch(read_->range.begin);
     outcome_.tokens = std::min(read_->range.begin, read_->range.end);
     for (uint32_t end = read_->range.begin + wave_tokens_;; end += wave_tokens_) {
-      const bool has_room = haul->outcome.bytes <= kWaveBytes / 2;
+      const bool has_room = fetched_batch->outcome.bytes <= kWaveBytes / 2;
       if (end < read_->range.end && has_room)
         next_ = context_->transfer_threads->Submit([this, end] { return Fetch(end); });
-      const Status met = Share(*haul, end);
-      outcome_.bytes += haul->outcome.bytes;
+      const Status met = Distribute(*fetched_batch, end);
+      outcome_.bytes += fetched_batch->outcome.bytes;
       if (!met.ok()) return {.tokens = outcome_.tokens, .bytes = outcome_.bytes, .reason = met};
       outcome_.tokens = reach_.tokens;
       if (reach_.tokens < end || end >= least_found_) break;
-      haul.reset();
-      haul = next_.valid() ? next_.get() : Fetch(end);
+      fetched_batch.reset();
+      fetched_batch = next_.valid() ? next_.get() : Fetch(end);
     }
     if (reach_.reason != Code::kOk)
       outcome_.reason = Error(reach_.reason, "a rank has nothing past token ", reach_.tokens);
@@ -98,48 +99,50 @@ class JointReader {
   static constexpr uint64_t kWaveBytes = 256 * kMiB;
   static constexpr uint64_t kMostBlocks = 64;
 
-  [[nodiscard]] std::unique_ptr<Catch> Fetch(uint32_t begin) const {
-    auto haul = std::make_unique<Catch>();
+  [[nodiscard]] std::unique_ptr<FetchedBatch> Fetch(uint32_t begin) const {
+    auto fetched_batch = std::make_unique<FetchedBatch>();
     RowRead own = *read_;
     own.range = {begin, std::min(begin + wave_tokens_, read_->range.end)};
     own.jointly = true;
     own.stop = stop_.get_token();
-    own.make_loader = [&haul](const FrameDecoder& decoder) { return std::make_unique<Catcher>(*haul, decoder.node()); };
-    haul->outcome = ReadRows(*context_, own, deadline_);
-    return haul;
+    own.make_loader = [&fetched_batch](const FrameDecoder& decoder) {
+      return std::make_unique<BatchCollector>(*fetched_batch, decoder.node());
+    };
+    fetched_batch->outcome = ReadRows(*context_, own, deadline_);
+    return fetched_batch;
   }
 
   // Leaves the tokens that all ranks have loaded in reach_.
-  Status Share(const Catch& haul, uint32_t wave_end) {
+  Status Distribute(const FetchedBatch& fetched_batch, uint32_t wave_end) {
     KVTRIE_RETURN_IF_ERROR(work_->Await(context_->geometry->whole(), deadline_));
     for (const bool last_try : {false, true}) {
       bool lacks_profiles = false;
-      const auto meeting = [&](Team& team) {
-        KVTRIE_RETURN_IF_ERROR(List(team, haul, wave_end));
+      const auto op = [&](Team& team) {
+        KVTRIE_RETURN_IF_ERROR(List(team, fetched_batch, wave_end));
         const uint32_t fetched = reach_.tokens;
         KVTRIE_RETURN_IF_ERROR(Agree(team, FindCodecs(last_try)));
         lacks_profiles = reach_.tokens < fetched && !last_try;
-        return lacks_profiles ? Status() : Decode(team, haul);
+        return lacks_profiles ? Status() : Decode(team, fetched_batch);
       };
-      KVTRIE_RETURN_IF_ERROR(work_->Attend(*read_->strand.keys, read_->range.begin, deadline_, meeting));
+      KVTRIE_RETURN_IF_ERROR(work_->Attend(*read_->cache_group.keys, read_->range.begin, deadline_, op));
       if (!lacks_profiles) break;
       FetchProfiles();
     }
-    for (const Catch::Caught* caught : std::exchange(damaged_, {}))
-      ReportDamage(*caught->node, caught->arrival.segment_id, /*undecodable=*/true,
+    for (const FetchedBatch::Frame* fetched : std::exchange(damaged_, {}))
+      ReportDamage(*fetched->node, fetched->arrival.segment_id, /*undecodable=*/true,
                    std::min(deadline_, After(context_->router->lookup_timeout())));
     return {};
   }
 
-  Status List(Team& team, const Catch& haul, uint32_t wave_end) {
+  Status List(Team& team, const FetchedBatch& fetched_batch, uint32_t wave_end) {
     Reach own = {std::min(wave_end, read_->range.end)};
-    if (own.tokens < std::min(wave_end, read_->strand.keys->size())) own.reason = Code::kNotFound;
-    own.CutAt({haul.outcome.tokens, haul.outcome.reason.code()});
+    if (own.tokens < std::min(wave_end, read_->cache_group.keys->size())) own.reason = Code::kNotFound;
+    own.CutAt({fetched_batch.outcome.tokens, fetched_batch.outcome.reason.code()});
     Bytes message;
     AppendField(message, own);
     AppendField(message, read_->range.end);
-    for (const Catch::Caught& caught : haul.frames)
-      AppendField(message, ListedFrame{caught.arrival.frame.header(), caught.arrival.frame.usable_end()});
+    for (const FetchedBatch::Frame& fetched : fetched_batch.frames)
+      AppendField(message, ListedFrame{fetched.arrival.frame.header(), fetched.arrival.frame.usable_end()});
     const Result<std::vector<Bytes>> heard = team.Exchange(message);
     KVTRIE_RETURN_IF_ERROR(heard.status());
 
@@ -192,28 +195,29 @@ class JointReader {
     for (const ListedFrame& frame : listed_) {
       if (!NeedsProfile(static_cast<CodecId>(frame.header.codec)) || !tried.insert(frame.header.profile).second)
         continue;
-      const auto leg = std::ranges::find_if(read_->trail->legs,
-                                            [&](const Leg& one) { return one.range.end > frame.header.range.begin; });
-      if (leg == read_->trail->legs.end()) continue;
-      for (const Holder& holder : leg->holders) {
-        if (leg->HeldBy(holder) &&
-            context_->profiles->Get(frame.header.profile, holder.node->channel(), deadline_, {}).ok())
+      const auto placement = std::ranges::find_if(read_->locations->placements, [&](const PlacementRange& one) {
+        return one.range.end > frame.header.range.begin;
+      });
+      if (placement == read_->locations->placements.end()) continue;
+      for (const Replica& replica : placement->replicas) {
+        if (placement->HeldBy(replica) &&
+            context_->profiles->Get(frame.header.profile, replica.node->channel(), deadline_, {}).ok())
           break;
       }
       std::ignore = CodecOnGpu(frame.header, deadline_);
     }
   }
 
-  Status Decode(Team& team, const Catch& haul) {
+  Status Decode(Team& team, const FetchedBatch& fetched_batch) {
     std::vector<DecodeJob> jobs;
-    std::vector<const Catch::Caught*> sources;
+    std::vector<const FetchedBatch::Frame*> sources;
     for (size_t index = 0; index < listed_.size(); ++index) {
       const FrameHeader& header = listed_[index].header;
       if (header.range.begin >= reach_.tokens) continue;
-      const bool own = index >= first_own_ && index < first_own_ + haul.frames.size();
-      sources.push_back(own ? &haul.frames[index - first_own_] : nullptr);
+      const bool own = index >= first_own_ && index < first_own_ + fetched_batch.frames.size();
+      sources.push_back(own ? &fetched_batch.frames[index - first_own_] : nullptr);
       jobs.push_back({codecs_[index],
-                      {context_->geometry, destination_, header.part, header.range, read_->strand.keys->tokens()},
+                      {context_->geometry, destination_, header.part, header.range, read_->cache_group.keys->tokens()},
                       listed_[index].stop,
                       own ? sources.back()->arrival.frame.payload() : ByteSpan()});
     }
@@ -242,7 +246,7 @@ class JointReader {
   Deadline deadline_;
   uint32_t wave_tokens_ = 0;
   std::stop_source stop_;
-  std::future<std::unique_ptr<Catch>> next_;
+  std::future<std::unique_ptr<FetchedBatch>> next_;
   std::set<Prepared> prepared_;
   Outcome outcome_;
 
@@ -253,14 +257,14 @@ class JointReader {
 
   std::vector<CodecSpec> codecs_;  // For each listed frame.
   size_t first_own_ = 0;
-  std::vector<const Catch::Caught*> damaged_;
+  std::vector<const FetchedBatch::Frame*> damaged_;
 };
 
 }  // namespace
 
 bool ReadsJointly(const PipelineContext& context, const GpuWork& work) {
   const bool predictive = context.quality != Quality::kExact && !context.turbo;
-  return context.share->tensor_width() > 1 && (predictive || !context.share->splits_heads()) && work.has_team();
+  return context.shard->tensor_width() > 1 && (predictive || !context.shard->splits_heads()) && work.has_team();
 }
 
 Outcome ReadRowsJointly(const PipelineContext& context, const RowRead& read, const KvView& destination, GpuWork& work,

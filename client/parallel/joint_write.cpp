@@ -7,12 +7,12 @@
 namespace kvtrie {
 namespace {
 
-// Frames that go by heads pass through the host of every rank, while the engine waits. So a meeting takes only this
-// share of gpu_memory in their raw bytes, and puts off the rest.
+// Frames that go by heads pass through the host of every rank, while the engine waits. So a collective op takes only
+// this share of gpu_memory in their raw bytes, and puts off the rest.
 constexpr uint64_t kShareByHeads = 32;
 
-// What rank 0 says at a meeting. Its orders follow.
-struct Word {
+// What rank 0 says at a collective op. Its orders follow.
+struct ControlHeader {
   bool done = false;
   Code reason = Code::kOk;
   uint32_t tokens = 0;
@@ -20,7 +20,7 @@ struct Word {
   uint64_t most_bytes_by_heads = 0;
 };
 
-struct SpokenOrder {
+struct SentOrder {
   TokenRange range;
   Part part;
   bool windowed = false;
@@ -28,7 +28,7 @@ struct SpokenOrder {
 };
 
 // One rank's frame for some of an order's heads. Its bytes follow.
-struct SpokenFrame {
+struct SentFrame {
   uint32_t order = 0;
   Code code = Code::kOk;
   Part part;
@@ -51,12 +51,12 @@ class JointEncoder final : public BatchEncoder {
     Status met = GetReady();
     for (bool put_off = false; met.ok() && !left.empty(); put_off = true) {
       Bytes message;
-      AppendField(message, Word{.orders = static_cast<uint32_t>(left.size()),
-                                .most_bytes_by_heads = context_->gpu_memory / kShareByHeads});
+      AppendField(message, ControlHeader{.orders = static_cast<uint32_t>(left.size()),
+                                         .most_bytes_by_heads = context_->gpu_memory / kShareByHeads});
       for (const size_t index : left) {
         const FrameOrder& order = orders[index];
-        AppendField(message, SpokenOrder{order.range, order.part, order.keys != &write_->keys->full,
-                                         put_off || order.encoder != write_->encoder});
+        AppendField(message, SentOrder{order.range, order.part, order.keys != &write_->keys->full,
+                                       put_off || order.encoder != write_->encoder});
       }
       met = Meet(message);
       if (!met.ok()) break;
@@ -70,25 +70,25 @@ class JointEncoder final : public BatchEncoder {
   // For rank 0. If the others do not hear it, they end when the job is dropped.
   void Conclude(const Outcome& outcome) {
     Bytes message;
-    AppendField(message, Word{true, outcome.reason.code(), outcome.tokens});
+    AppendField(message, ControlHeader{true, outcome.reason.code(), outcome.tokens});
     std::ignore = Meet(message);
   }
 
   // For the other ranks.
   Outcome Serve() {
     Status status = GetReady();
-    while (status.ok() && !word_.done) status = Meet({});
+    while (status.ok() && !control_.done) status = Meet({});
     if (!status.ok()) return {.reason = status};
-    return {
-        .tokens = word_.tokens,
-        .reason = word_.reason == Code::kOk ? Status() : Error(word_.reason, "rank 0 did not store the whole prompt")};
+    return {.tokens = control_.tokens,
+            .reason = control_.reason == Code::kOk ? Status()
+                                                   : Error(control_.reason, "rank 0 did not store the whole prompt")};
   }
 
  private:
   // A step must wait for nothing but the other ranks.
   Status GetReady() {
     const auto has_all = [this](const Readiness::Layers& ready) {
-      return std::ranges::all_of(context_->share->stage(),
+      return std::ranges::all_of(context_->shard->stage(),
                                  [&](const Part& part) { return Readiness::Covers(ready, part); });
     };
     for (Readiness::Layers seen; write_->readiness != nullptr && !has_all(seen);) {
@@ -108,9 +108,9 @@ class JointEncoder final : public BatchEncoder {
       const Result<std::vector<Bytes>> heard = team.Exchange(message);
       KVTRIE_RETURN_IF_ERROR(heard.status());
       FieldReader reader(heard->front());
-      word_ = reader.Read<Word>();
+      control_ = reader.Read<ControlHeader>();
       std::vector<FrameOrder> orders;
-      for (const SpokenOrder& order : reader.ReadArray<SpokenOrder>(word_.orders)) {
+      for (const SentOrder& order : reader.ReadArray<SentOrder>(control_.orders)) {
         const PromptKeys& keys = *write_->keys;
         orders.push_back({order.lossless ? &context_->fallback : write_->encoder,
                           order.windowed && keys.windowed ? &*keys.windowed : &keys.full, order.range, order.part});
@@ -140,7 +140,7 @@ class JointEncoder final : public BatchEncoder {
     for (uint32_t index = 0; index < orders.size(); ++index) {
       EncodeJob* const done = is_joint(orders[index]) ? &*job++ : nullptr;
       if (done == nullptr || !done->status.ok()) {
-        if (lossless_bytes <= word_.most_bytes_by_heads) lossless.push_back(index);
+        if (lossless_bytes <= control_.most_bytes_by_heads) lossless.push_back(index);
         lossless_bytes += RawBytes(orders[index]);
       } else if (team.rank() == 0) {
         filled_[index] = own_->End(orders[index], std::move(*done));
@@ -154,7 +154,7 @@ class JointEncoder final : public BatchEncoder {
     std::vector<FrameOrder> shares;
     std::vector<uint32_t> order_of_share;
     for (const uint32_t index : which) {
-      for (const Part& written : context_->share->written()) {
+      for (const Part& written : context_->shard->written()) {
         const Part part = written.Overlap(orders[index].part);
         if (part.area() == 0) continue;
         shares.push_back({&context_->fallback, orders[index].keys, orders[index].range, part});
@@ -165,19 +165,19 @@ class JointEncoder final : public BatchEncoder {
     const std::vector<Filled> own = own_->Encode(shares, std::min(deadline_, After(context_->team_timeout / 2)));
     for (size_t index = 0; index < own.size(); ++index) {
       const ByteSpan frame = own[index].ok() ? own[index]->front().frame : ByteSpan();
-      AppendField(message, SpokenFrame{order_of_share[index], own[index].status().code(), shares[index].part,
-                                       static_cast<uint32_t>(frame.size())});
+      AppendField(message, SentFrame{order_of_share[index], own[index].status().code(), shares[index].part,
+                                     static_cast<uint32_t>(frame.size())});
       AppendBytes(message, frame);
     }
     const Result<std::vector<Bytes>> heard = team.Exchange(message);
     KVTRIE_RETURN_IF_ERROR(heard.status());
     for (size_t rank = 0; rank < heard->size() && team.rank() == 0; ++rank) {
       for (FieldReader reader((*heard)[rank]); !reader.rest().empty();) {
-        const auto spoken = reader.Read<SpokenFrame>();
-        Bytes frame = reader.ReadArray<uint8_t>(spoken.bytes);
-        Filled& filled = filled_[spoken.order];
-        if (spoken.code != Code::kOk) filled = Error(spoken.code, "rank ", rank, " could not encode its heads");
-        if (filled.ok()) filled->push_back({spoken.part, std::move(frame)});
+        const auto sent = reader.Read<SentFrame>();
+        Bytes frame = reader.ReadArray<uint8_t>(sent.bytes);
+        Filled& filled = filled_[sent.order];
+        if (sent.code != Code::kOk) filled = Error(sent.code, "rank ", rank, " could not encode its heads");
+        if (filled.ok()) filled->push_back({sent.part, std::move(frame)});
       }
     }
     return {};
@@ -189,7 +189,7 @@ class JointEncoder final : public BatchEncoder {
   GpuWork* work_;
   Deadline deadline_;
   Prepared prepared_;
-  Word word_;
+  ControlHeader control_;
   std::vector<Filled> filled_;
 };
 
@@ -199,16 +199,16 @@ Outcome WriteFromGpu(const PipelineContext& context, PromptWrite write, GpuWork&
   GpuEncoder own(context, *write.encoder, write.request->kv, work);
   write.batches = &own;
   // Without its team, a rank has no whole span, so its own heads go by the fallback.
-  if (write.encoder->codec->id() != CodecId::kPredictive || !context.share->splits_heads() || !work.has_team())
+  if (write.encoder->codec->id() != CodecId::kPredictive || !context.shard->splits_heads() || !work.has_team())
     return WritePrompt(context, write, deadline);
 
   JointEncoder joint(context, write, own, work, deadline);
-  if (context.share->tensor_rank() > 0) {
+  if (context.shard->tensor_rank() > 0) {
     if (write.readiness != nullptr) write.readiness->Announce(false);
     return joint.Serve();
   }
   write.batches = &joint;
-  write.parts = context.share->stage();
+  write.parts = context.shard->stage();
   Outcome outcome = WritePrompt(context, write, deadline);
   joint.Conclude(outcome);
   return outcome;

@@ -19,8 +19,8 @@ struct Want {
   uint32_t end = 0;
   uint32_t attempts = 0;  // Under way.
   bool failed_once = false;
-  Status trouble;
-  SharedLink supplier;  // Set once it is whole.
+  Status error;
+  SharedNode supplier;  // Set once it is whole.
 
   // A replica may hold another write than the one whose rows it has begun to overwrite.
   void LoseFrom(uint32_t token) {
@@ -30,14 +30,14 @@ struct Want {
   }
 
   // The first counts, but any failure says more than a miss.
-  void NoteTrouble(const Status& cause) {
-    if (trouble.ok() || (trouble.code() == Code::kNotFound && !cause.ok())) trouble = cause;
+  void NoteError(const Status& cause) {
+    if (error.ok() || (error.code() == Code::kNotFound && !cause.ok())) error = cause;
   }
 };
 
 // One fetch from one node.
 struct Attempt {
-  SharedLink node;
+  SharedNode node;
   std::vector<size_t> wants;  // Rising.
   std::vector<bool> arrived;
   bool is_hedge = false;
@@ -46,7 +46,7 @@ struct Attempt {
   bool unpacking = false;
   bool finished = false;
   Clock::time_point heard = Clock::now();
-  Clock::duration patience{};
+  Clock::duration timeout{};
   std::stop_source stop;
   std::future<void> thread;
 
@@ -63,7 +63,7 @@ class Fetcher {
     wants_.reserve(useful_);
     for (size_t index = 0; index < useful_; ++index) {
       const TokenRange range = job.paths[index].range;
-      wants_.push_back({ReplicaChoice(*job.legs[index], range), range.begin});
+      wants_.push_back({ReplicaChoice(*job.placements[index], range), range.begin});
     }
   }
 
@@ -117,9 +117,9 @@ class Fetcher {
     for (size_t index = 0; index < useful_; ++index) {
       Want& want = wants_[index];
       if (IsWhole(index) || want.attempts > 0) continue;
-      const SharedLink node = want.replicas.Best(false);
-      if (node && Passed(deadline_) && want.trouble.ok()) {
-        want.trouble = Error(Code::kDeadlineExceeded, "the deadline passed during the fetch");
+      const SharedNode node = want.replicas.Best(false);
+      if (node && Passed(deadline_) && want.error.ok()) {
+        want.error = Error(Code::kDeadlineExceeded, "the deadline passed during the fetch");
       }
       if (!node || Passed(deadline_)) {
         useful_ = index;
@@ -130,11 +130,11 @@ class Fetcher {
     return begun;
   }
 
-  void Enlist(size_t want, const SharedLink& node, bool may_begin, std::vector<Attempt*>& begun) {
+  void Enlist(size_t want, const SharedNode& node, bool may_begin, std::vector<Attempt*>& begun) {
     auto found = std::ranges::find(begun, node, &Attempt::node);
     if (found == begun.end()) {
       if (!may_begin) return;
-      attempts_.push_back({.node = node, .patience = node->hedge_after()});
+      attempts_.push_back({.node = node, .timeout = node->hedge_after()});
       under_way_.push_back(&attempts_.back());
       found = begun.insert(found, &attempts_.back());
     }
@@ -155,11 +155,11 @@ class Fetcher {
     Deadline next = After(std::chrono::seconds(1));
     for (Attempt* slow : std::vector(under_way_)) {
       if (slow->stop.stop_requested()) continue;
-      if (!slow->unpacking && Passed(slow->heard + slow->patience)) {
-        slow->patience *= 2;
+      if (!slow->unpacking && Passed(slow->heard + slow->timeout)) {
+        slow->timeout *= 2;
         Hedge(*slow);
       }
-      next = std::min(next, (slow->unpacking ? Clock::now() : slow->heard) + slow->patience);
+      next = std::min(next, (slow->unpacking ? Clock::now() : slow->heard) + slow->timeout);
     }
     return next;
   }
@@ -169,7 +169,7 @@ class Fetcher {
     std::vector<Attempt*> begun;
     for (size_t slot = 0; slot < slow.wants.size() && slow.wants[slot] < useful_; ++slot) {
       if (slow.arrived[slot]) continue;
-      if (const SharedLink node = wants_[slow.wants[slot]].replicas.Best(true))
+      if (const SharedNode node = wants_[slow.wants[slot]].replicas.Best(true))
         Enlist(slow.wants[slot], node, true, begun);
     }
     for (Attempt* hedge : begun) {
@@ -210,7 +210,7 @@ class Fetcher {
     paths.reserve(attempt.wants.size());
     for (const size_t want : attempt.wants)
       AddToWire(*paths.emplace_back(&job_->paths[want]), *request.mutable_paths());
-    for (const Part& part : job_->share) ToWire(part, *request.add_share());
+    for (const Part& part : job_->shard) ToWire(part, *request.add_share());
     request.set_arriving(job_->arriving);
 
     const std::unique_ptr<Unpacker> unpacker = job_->make_unpacker(paths, *attempt.node, attempt.stop.get_token());
@@ -285,7 +285,7 @@ class Fetcher {
           want.replicas.NoteFailed(attempt.node);
           want.failed_once = true;
         }
-        want.NoteTrouble(at_fault ? fault->status : ending);
+        want.NoteError(at_fault ? fault->status : ending);
       } else if (!stopped || (attempt.is_hedge && !attempt.has_spoken)) {
         want.replicas.NoteUntried(attempt.node);
       }
@@ -299,11 +299,11 @@ class Fetcher {
       const Want& want = wants_[index];
       outcome.tokens = want.end;
       if (!want.supplier) {
-        outcome.reason = want.trouble;
+        outcome.reason = want.error;
         break;
       }
       if (want.failed_once) context_->counters->failovers->Increment();
-      if (want.failed_once || job_->legs[index]->needs_repair()) repairs.Add(want.supplier, job_->paths[index]);
+      if (want.failed_once || job_->placements[index]->needs_repair()) repairs.Add(want.supplier, job_->paths[index]);
     }
     Count(*context_->counters->repairs, repairs.Send());
     return outcome;

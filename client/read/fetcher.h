@@ -1,4 +1,4 @@
-// Brings the frames of some legs from their replicas: spread over them, hedged, and with failover.
+// Brings the frames of some placement ranges from their replicas: spread over them, hedged, and with failover.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/core/context.h"
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
 #include "client/types/requests.h"
 
 namespace kvtrie {
@@ -43,12 +43,12 @@ class Unpacker {
 };
 
 struct FetchJob {
-  std::vector<BlockPath> paths;  // In the order of their tokens. There is at least one.
-  std::vector<const Leg*> legs;  // One for each path.
-  std::vector<Part> share;       // As in FetchRequest.
+  std::vector<BlockPath> paths;                   // In the order of their tokens. There is at least one.
+  std::vector<const PlacementRange*> placements;  // One for each path.
+  std::vector<Part> shard;                        // As in FetchRequest.
   bool arriving = false;
   std::stop_token stop;  // For a caller that no longer wants the outcome.
-  std::function<std::unique_ptr<Unpacker>(std::vector<const BlockPath*>, NodeLink&, std::stop_token)> make_unpacker;
+  std::function<std::unique_ptr<Unpacker>(std::vector<const BlockPath*>, NodeClient&, std::stop_token)> make_unpacker;
 };
 
 // Has the node check the segment. If the report is lost, the next reader makes it again.

@@ -56,13 +56,13 @@ Status FrameDecoder::Decode(const Codec& codec, const VerifiedFrame& frame, cons
   const Geometry& geometry = *context_->geometry;
   KvSlice slice = {&geometry, &destination, frame.header().part, frame.header().range, keys.tokens()};
   const TokenRange rows = {slice.range.begin, frame.usable_end()};
-  if (context_->share->Holds(slice.part) && destination.FirstLeftOut(slice.part, rows) == rows.end)
+  if (context_->shard->Holds(slice.part) && destination.FirstLeftOut(slice.part, rows) == rows.end)
     return codec.Decode(frame.payload(), slice, rows.end);
 
   const ScratchKv scratch(geometry, slice.part, slice.range);
   slice.view = &scratch.view();
   KVTRIE_RETURN_IF_ERROR(codec.Decode(frame.payload(), slice, frame.usable_end()));
-  for (const Part& held : context_->share->held()) {
+  for (const Part& held : context_->shard->held()) {
     const Part own = held.Overlap(slice.part);
     for (uint32_t layer = own.layer_begin; layer < own.layer_end; ++layer)
       CopyHeldRows(geometry, scratch.view(), destination, {layer, layer + 1, own.head_begin, own.head_end}, rows);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "client/extensions/near_duplicates/base_shelf.h"
-#include "client/extensions/near_duplicates/ties.h"
+#include "client/extensions/near_duplicates/base_cache.h"
+#include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/lookup/lookup.h"
 #include "client/read/fetcher.h"
 #include "common/base/coverage.h"
@@ -14,10 +14,10 @@ namespace {
 // The frames of a hand-off come layer by layer, so many segments are open at once.
 class RowUnpacker final : public Unpacker {
  public:
-  RowUnpacker(const RowRead& read, std::span<const Part> share, std::vector<const BlockPath*> paths,
-              FrameDecoder decoder, near::BaseShelf& bases)
+  RowUnpacker(const RowRead& read, std::span<const Part> shard, std::vector<const BlockPath*> paths,
+              FrameDecoder decoder, near::BaseCache& bases)
       : read_(&read),
-        share_(share),
+        shard_(shard),
         paths_(std::move(paths)),
         decoder_(std::move(decoder)),
         segments_(paths_.size()),
@@ -27,7 +27,8 @@ class RowUnpacker final : public Unpacker {
   }
 
   Result<bool> Accept(const FetchedFrame& fetched) override {
-    if (!fault_ && !near::IsTie(fetched.bytes)) Blame({fetched.path, fetched.segment_id, StartDecoding(fetched)});
+    if (!fault_ && !near::IsBaseManifest(fetched.bytes))
+      Blame({fetched.path, fetched.segment_id, StartDecoding(fetched)});
     if (fault_) return fault_->status;
     return EndOf(fetched.path, &Segment::arrived) == paths_[fetched.path]->range.end;
   }
@@ -60,20 +61,20 @@ class RowUnpacker final : public Unpacker {
   };
 
   Status StartDecoding(const FetchedFrame& fetched) {
-    const Strand& strand = read_->strand;
+    const CacheGroup& cache_group = read_->cache_group;
     const uint32_t stop = std::min(fetched.matched_end, paths_[fetched.path]->range.end);
-    Result<VerifiedFrame> frame = VerifiedFrame::Verify(fetched.bytes, *strand.keys, stop);
+    Result<VerifiedFrame> frame = VerifiedFrame::Verify(fetched.bytes, *cache_group.keys, stop);
     KVTRIE_RETURN_IF_ERROR(frame.status());
     const Part part = frame->header().part;
     Segment* segment = Place(fetched, {frame->header().range.begin, frame->usable_end()});
     if (segment == nullptr) return Damaged("the frame holds other tokens than its place in the prompt");
-    if (!segment->coverage.Add(strand.InSegment(part))) {
+    if (!segment->coverage.Add(cache_group.InSegment(part))) {
       return Damaged("the frame's layers and heads do not fit the model's");
     }
     Result<std::shared_ptr<const Codec>> codec = decoder_.CodecFor(frame->header());
     Blame({fetched.path, fetched.segment_id, codec.status(), /*undecodable=*/true});
     KVTRIE_RETURN_IF_ERROR(codec.status());
-    segment->missing_area -= AreaInShare(part);
+    segment->missing_area -= AreaInShard(part);
     ++segment->undecoded;
     loader_->Load({fetched.path, segment->id, *std::move(codec), *std::move(frame)}, settle_);
     return {};
@@ -88,14 +89,14 @@ class RowUnpacker final : public Unpacker {
     }
     const auto next = std::ranges::find_if(segments, [&](const Segment& one) { return one.usable.end > usable.begin; });
     if (next != segments.end() && next->usable.begin < usable.end) return nullptr;
-    const Part& layers = read_->strand.layers;
+    const Part& layers = read_->cache_group.layers;
     return &*segments.insert(
-        next, {fetched.segment_id, usable, Coverage(read_->strand.InSegment(layers)), AreaInShare(layers)});
+        next, {fetched.segment_id, usable, Coverage(read_->cache_group.InSegment(layers)), AreaInShard(layers)});
   }
 
-  [[nodiscard]] uint64_t AreaInShare(const Part& part) const {
+  [[nodiscard]] uint64_t AreaInShard(const Part& part) const {
     uint64_t area = 0;
-    for (const Part& held : share_) area += held.Overlap(part).area();
+    for (const Part& held : shard_) area += held.Overlap(part).area();
     return area;
   }
 
@@ -117,7 +118,7 @@ class RowUnpacker final : public Unpacker {
   }
 
   const RowRead* read_;
-  std::span<const Part> share_;
+  std::span<const Part> shard_;
   const std::vector<const BlockPath*> paths_;
   const FrameDecoder decoder_;
 
@@ -130,34 +131,35 @@ class RowUnpacker final : public Unpacker {
 }  // namespace
 
 Outcome ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline) {
-  const KeyChain& keys = *read.strand.keys;
-  const std::vector<Part> share = read.strand.Clip(read.jointly ? context.share->stage() : context.share->held());
-  if (share.empty() || read.range.begin >= read.range.end) return {.tokens = read.range.end};
+  const KeyChain& keys = *read.cache_group.keys;
+  const std::vector<Part> shard = read.cache_group.Clip(read.jointly ? context.shard->stage() : context.shard->held());
+  if (shard.empty() || read.range.begin >= read.range.end) return {.tokens = read.range.end};
 
   // A node finds tokens only by a link that it holds.
   const uint32_t next_link = (read.range.end + kLinkTokens - 1) / kLinkTokens * kLinkTokens;
-  const uint32_t end = std::min({next_link, read.trail->prefix, keys.size()});
+  const uint32_t end = std::min({next_link, read.locations->prefix, keys.size()});
   FetchJob job = {.arriving = read.arriving, .stop = read.stop};
-  for (const Leg& leg : read.trail->legs) {
-    if (leg.range.begin < read.range.begin || leg.range.begin >= end) continue;
-    if (read.jointly && leg.range.begin / kBlockTokens % context.share->tensor_width() != context.share->tensor_rank())
+  for (const PlacementRange& placement : read.locations->placements) {
+    if (placement.range.begin < read.range.begin || placement.range.begin >= end) continue;
+    if (read.jointly &&
+        placement.range.begin / kBlockTokens % context.shard->tensor_width() != context.shard->tensor_rank())
       continue;
-    job.paths.push_back(leg.PathTo(keys, std::min(leg.range.end, end)));
-    job.legs.push_back(&leg);
+    job.paths.push_back(placement.PathTo(keys, std::min(placement.range.end, end)));
+    job.placements.push_back(&placement);
   }
-  if (!context.share->whole()) {
-    for (const Part& part : share) job.share.push_back(read.strand.InSegment(part));
+  if (!context.shard->whole()) {
+    for (const Part& part : shard) job.shard.push_back(read.cache_group.InSegment(part));
   }
-  near::BaseShelf bases(context, job.share, deadline);
-  job.make_unpacker = [&](std::vector<const BlockPath*> paths, NodeLink& node, std::stop_token stop) {
-    return std::make_unique<RowUnpacker>(read, share, std::move(paths),
+  near::BaseCache bases(context, job.shard, deadline);
+  job.make_unpacker = [&](std::vector<const BlockPath*> paths, NodeClient& node, std::stop_token stop) {
+    return std::make_unique<RowUnpacker>(read, shard, std::move(paths),
                                          FrameDecoder(context, node.channel(), deadline, std::move(stop)), bases);
   };
   Outcome outcome = job.paths.empty() ? Outcome{.tokens = read.range.begin} : Fetch(context, job, deadline);
   outcome.bytes += bases.fetched_bytes();
   // Something else may have ended the hit earlier, and the residuals up to the orphan are then sound.
   if (const uint32_t sound = std::max(outcome.tokens, bases.first_orphan()); sound < end)
-    near::DropResidualsPast(context, read.strand, *read.trail, sound, deadline);
+    near::DropResidualsPast(context, read.cache_group, *read.locations, sound, deadline);
   if (read.jointly && (job.paths.empty() || outcome.tokens == job.paths.back().range.end)) outcome.tokens = end;
   outcome.reason = outcome.tokens < read.range.end ? ReasonForPrefix(outcome.tokens, keys, outcome.reason) : Status();
   return outcome;

@@ -2,16 +2,16 @@
 
 #include "client/core/context.h"
 #include "client/core/prompt_keys.h"
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
 #include "client/read/loader.h"
 #include "client/types/requests.h"
 
 namespace kvtrie {
 
 struct RowRead {
-  Strand strand;
-  const Trail* trail = nullptr;
-  TokenRange range;  // From a block boundary, and inside the trail's prefix.
+  CacheGroup cache_group;
+  const BlockLocations* locations = nullptr;
+  TokenRange range;  // From a block boundary, and inside the block locations's prefix.
   LoaderMaker make_loader;
   bool arriving = false;
   bool jointly = false;  // It takes all heads of only this rank's turn of the blocks, and counts the others as loaded.

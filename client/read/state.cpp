@@ -72,15 +72,15 @@ class StateUnpacker final : public Unpacker {
 
 }  // namespace
 
-Parcel PackState(const PipelineContext& context, const KeyChain& keys, ByteSpan state) {
+SegmentWrite PackState(const PipelineContext& context, const KeyChain& keys, ByteSpan state) {
   const KeyChain key = StateKey(keys, context.state_format, keys.size());
-  Parcel parcel = {.key = {.path = BlockPath::To(key, kStateRange.end),
-                           .parent = key.At(0),
-                           .whole = {0, 1, 0, PartOfPiece(state.size() - 1).head_end}}};
+  SegmentWrite segment_write = {.key = {.path = BlockPath::To(key, kStateRange.end),
+                                        .parent = key.At(0),
+                                        .whole = {0, 1, 0, PartOfPiece(state.size() - 1).head_end}}};
   for (uint64_t offset = 0; offset < state.size(); offset += kStatePieceBytes) {
-    parcel.pieces.push_back({PartOfPiece(offset), Readiness::kState, kStatePieceBytes});
+    segment_write.pieces.push_back({PartOfPiece(offset), Readiness::kState, kStatePieceBytes});
   }
-  parcel.encode = [key, state](const Parcel::Piece& piece) -> Result<Bytes> {
+  segment_write.encode = [key, state](const SegmentWrite::Piece& piece) -> Result<Bytes> {
     const ByteSpan rest = state.subspan(piece.in_segment.head_begin * kStatePieceBytes);
     const ByteSpan bytes = rest.first(std::min(kStatePieceBytes, rest.size()));
     Bytes frame = BeginFrame({kNoCodec, kStateRange, piece.in_segment}, key);
@@ -91,15 +91,15 @@ Parcel PackState(const PipelineContext& context, const KeyChain& keys, ByteSpan 
     SealFrame(frame);
     return frame;
   };
-  return parcel;
+  return segment_write;
 }
 
-Outcome ReadState(const PipelineContext& context, const KeyChain& keys, uint32_t length, const Leg& leg, bool arriving,
-                  Deadline deadline) {
+Outcome ReadState(const PipelineContext& context, const KeyChain& keys, uint32_t length,
+                  const PlacementRange& placement, bool arriving, Deadline deadline) {
   const KeyChain key = StateKey(keys, context.state_format, length);
   Bytes state;
-  FetchJob job = {.paths = {BlockPath::To(key, kStateRange.end)}, .legs = {&leg}, .arriving = arriving};
-  job.make_unpacker = [&](const std::vector<const BlockPath*>& /*paths*/, NodeLink& /*node*/,
+  FetchJob job = {.paths = {BlockPath::To(key, kStateRange.end)}, .placements = {&placement}, .arriving = arriving};
+  job.make_unpacker = [&](const std::vector<const BlockPath*>& /*paths*/, NodeClient& /*node*/,
                           const std::stop_token& /*stop*/) { return std::make_unique<StateUnpacker>(key, state); };
   Outcome outcome = Fetch(context, job, deadline);
   outcome.tokens = state.empty() ? 0 : length;

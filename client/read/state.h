@@ -2,9 +2,9 @@
 #pragma once
 
 #include "client/core/context.h"
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
 #include "client/types/requests.h"
-#include "client/write/parcel.h"
+#include "client/write/segment_write.h"
 
 namespace kvtrie {
 
@@ -13,10 +13,10 @@ inline constexpr uint64_t kMaxStateBytes = kMaxHeads * kStatePieceBytes;
 
 // The state after all tokens of `keys`, with no targets yet. Neither may be empty, and the state must be within the
 // limit.
-Parcel PackState(const PipelineContext& context, const KeyChain& keys, ByteSpan state);
+SegmentWrite PackState(const PipelineContext& context, const KeyChain& keys, ByteSpan state);
 
 // Fetches the state after exactly `length` tokens: all of it, or nothing.
-Outcome ReadState(const PipelineContext& context, const KeyChain& keys, uint32_t length, const Leg& leg, bool arriving,
-                  Deadline deadline);
+Outcome ReadState(const PipelineContext& context, const KeyChain& keys, uint32_t length,
+                  const PlacementRange& placement, bool arriving, Deadline deadline);
 
 }  // namespace kvtrie

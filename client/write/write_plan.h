@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "client/lookup/lookup.h"
-#include "client/write/parcel.h"
+#include "client/write/segment_write.h"
 
 namespace kvtrie {
 
-// All that it points to must outlive the parcels that are planned for it.
+// All that it points to must outlive the segment writes that are planned for it.
 struct PromptWrite {
   const FrameEncoder* encoder = nullptr;
   const PromptKeys* keys = nullptr;
@@ -19,14 +19,14 @@ struct PromptWrite {
 };
 
 struct WritePlan {
-  std::vector<Parcel> parcels;
-  Status unreachable;  // Set if the plan ends early, at a leg whose owners are all gone.
+  std::vector<SegmentWrite> segment_writes;
+  Status unreachable;  // Set if the plan ends early, at a placement range whose owners are all gone.
 };
 
 // What the cluster lacks of the prompt, in the order of its tokens.
 WritePlan PlanWrite(const PipelineContext& context, const PromptWrite& write, const Findings& found);
 
 // Splits the blocks where the prompt would add one branch to very many.
-std::vector<Parcel> PlanSignposts(const PromptKeys& keys, const Routes& routes);
+std::vector<SegmentWrite> PlanSplitMarkers(const PromptKeys& keys, const Routes& routes);
 
 }  // namespace kvtrie

@@ -3,9 +3,9 @@
 #include <set>
 #include <utility>
 
+#include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/extensions/near_duplicates/near_write.h"
-#include "client/extensions/near_duplicates/ties.h"
-#include "client/write/shipment.h"
+#include "client/write/put_pipeline.h"
 #include "common/base/random_id.h"
 
 namespace kvtrie {
@@ -20,12 +20,12 @@ class Writer {
       : context_(&context),
         write_(&write),
         size_(write.keys->full.size()),
-        question_{.purpose = v1::LookupRequest::PURPOSE_WRITE,
-                  .ttl = write.request->ttl,
-                  .profile = write.encoder->profile_hash(),
-                  .log_probs = write.request->log_probs},
+        lookup_options_{.purpose = v1::LookupRequest::PURPOSE_WRITE,
+                        .ttl = write.request->ttl,
+                        .profile = write.encoder->profile_hash(),
+                        .log_probs = write.request->log_probs},
         deadline_(deadline) {
-    if (context.near_duplicates) near_.emplace(context, write, question_, deadline);
+    if (context.near_duplicates) near_.emplace(context, write, lookup_options_, deadline);
   }
 
   Outcome Run() {
@@ -33,13 +33,13 @@ class Writer {
     SplitCrowdedBlocks();
     for (int attempt = 1;; ++attempt) {
       WritePlan plan = PlanWrite(*context_, *write_, found_);
-      if (near_) near_->Shrink(plan.parcels);
+      if (near_) near_->Shrink(plan.segment_writes);
       Status shipped = Ship(plan);
       if (near_ && shipped.ok()) shipped = near_->KeepBases();
       outcome_.reason = shipped.ok() ? plan.unreachable : shipped;
-      if (outcome_.reason.ok()) return Succeed(!plan.parcels.empty());
+      if (outcome_.reason.ok()) return Succeed(!plan.segment_writes.empty());
       const bool cancelled = write_->readiness != nullptr && write_->readiness->cancelled();
-      if (shipped.code() == Code::kDeadlineExceeded || plan.parcels.empty() || cancelled) return outcome_;
+      if (shipped.code() == Code::kDeadlineExceeded || plan.segment_writes.empty() || cancelled) return outcome_;
       LookUp();  // If only to count what the nodes did take.
       if (attempt == kAttempts || !WorthAnotherTry(shipped)) return outcome_;
     }
@@ -47,29 +47,29 @@ class Writer {
 
  private:
   void LookUp() {
-    found_ = (near_ ? near::ClaimWithBases : Claim)(*context_, *write_->keys, question_, deadline_);
-    outcome_.tokens = std::max(found_.longest(), found_.routes->trouble.ok() ? 0 : outcome_.tokens);
+    found_ = (near_ ? near::ClaimWithBases : Claim)(*context_, *write_->keys, lookup_options_, deadline_);
+    outcome_.tokens = std::max(found_.longest(), found_.routes->error.ok() ? 0 : outcome_.tokens);
   }
 
   // The other ranks would not start over with this one.
   [[nodiscard]] bool WorthAnotherTry(const Status& failure) const {
-    return context_->share->whole() && (failure.code() == Code::kNotFound || failure.code() == Code::kUnavailable);
+    return context_->shard->whole() && (failure.code() == Code::kNotFound || failure.code() == Code::kUnavailable);
   }
 
   // If that fails, the prompt becomes one more branch.
   void SplitCrowdedBlocks() {
-    const std::vector<Parcel> signposts = PlanSignposts(*write_->keys, *found_.routes);
-    if (signposts.empty()) return;
-    Shipment shipment(*context_, signposts, PlainTerms(), deadline_);
-    if (shipment.Send(nullptr, nullptr).ok()) static_cast<void>(shipment.Finish());
-    outcome_.bytes += shipment.bytes();
+    const std::vector<SegmentWrite> split_markers = PlanSplitMarkers(*write_->keys, *found_.routes);
+    if (split_markers.empty()) return;
+    PutPipeline pipeline(*context_, split_markers, PlainTerms(), deadline_);
+    if (pipeline.Send(nullptr, nullptr).ok()) static_cast<void>(pipeline.Finish());
+    outcome_.bytes += pipeline.bytes();
     LookUp();
   }
 
   [[nodiscard]] v1::WriteTerms PlainTerms() const {
     v1::WriteTerms terms;
     *terms.mutable_model() = context_->label;
-    terms.set_ttl_milliseconds(static_cast<uint64_t>(question_.ttl.count()));
+    terms.set_ttl_milliseconds(static_cast<uint64_t>(lookup_options_.ttl.count()));
     return terms;
   }
 
@@ -77,57 +77,59 @@ class Writer {
     Readiness* const readiness = write_->readiness;
     v1::WriteTerms terms = PlainTerms();
     terms.set_hand_off(readiness != nullptr);
-    if (!context_->share->whole()) {
+    if (!context_->shard->whole()) {
       terms.set_write_id(write_->request->write_id);
     } else if (readiness != nullptr) {
       terms.set_write_id(RandomId());
     }
-    Shipment shipment(*context_, plan.parcels, std::move(terms), deadline_);
-    TendReplicas(shipment);
+    PutPipeline pipeline(*context_, plan.segment_writes, std::move(terms), deadline_);
+    TendReplicas(pipeline);
     if (readiness != nullptr) {
-      KVTRIE_RETURN_IF_ERROR(shipment.Announce());
+      KVTRIE_RETURN_IF_ERROR(pipeline.Announce());
       readiness->Announce(plan.unreachable.ok());
     }
-    Status sent = shipment.Send(readiness, write_->batches);
-    outcome_.bytes += shipment.bytes();
+    Status sent = pipeline.Send(readiness, write_->batches);
+    outcome_.bytes += pipeline.bytes();
     if (sent.code() == Code::kDeadlineExceeded) return sent;
-    const Status finished = shipment.Finish();
+    const Status finished = pipeline.Finish();
     return sent.ok() ? finished : sent;
   }
 
-  // Gives the owners the profile, and what they lack of the legs that are stored.
-  void TendReplicas(Shipment& shipment) const {
-    std::set<SharedLink> without_profile;
+  // Gives the owners the profile, and what they lack of the placement ranges that are stored.
+  void TendReplicas(PutPipeline& pipeline) const {
+    std::set<SharedNode> without_profile;
     Repairs repairs;
-    const auto tend = [&](const Trail& trail, const KeyChain& keys) {
-      for (const Leg& leg : trail.legs) {
-        for (const Holder& holder : leg.holders) {
-          if (holder.answered && !holder.has_profile) without_profile.insert(holder.node);
+    const auto tend = [&](const BlockLocations& locations, const KeyChain& keys) {
+      for (const PlacementRange& placement : locations.placements) {
+        for (const Replica& replica : placement.replicas) {
+          if (replica.answered && !replica.has_profile) without_profile.insert(replica.node);
         }
-        if (!leg.needs_repair()) continue;
-        const auto source = std::ranges::find_if(leg.holders, [&leg](const Holder& one) { return leg.HeldBy(one); });
-        if (source != leg.holders.end()) repairs.Add(source->node, leg.PathTo(keys, leg.range.end));
+        if (!placement.needs_repair()) continue;
+        const auto source = std::ranges::find_if(placement.replicas,
+                                                 [&placement](const Replica& one) { return placement.HeldBy(one); });
+        if (source != placement.replicas.end()) repairs.Add(source->node, placement.PathTo(keys, placement.range.end));
       }
     };
     tend(found_.routes->full, write_->keys->full);
     if (write_->keys->windowed) tend(found_.routes->windowed, *write_->keys->windowed);
     Count(*context_->counters->repairs, repairs.Send());
     if (!write_->encoder->profile) return;
-    for (const SharedLink& node : without_profile) {
+    for (const SharedNode& node : without_profile) {
       const Status uploaded = context_->profiles->Upload(*write_->encoder->profile, node->channel(), deadline_);
-      if (!uploaded.ok()) shipment.Fail(node, uploaded);
+      if (!uploaded.ok()) pipeline.Fail(node, uploaded);
     }
   }
 
   Outcome Succeed(bool sent_any) {
-    if (near_) outcome_.bytes += near_->PostCards(PlainTerms());
+    if (near_) outcome_.bytes += near_->PostSimilarityRecords(PlainTerms());
     outcome_.tokens = size_;
-    if (!sent_any || !context_->geometry->has_state() || !context_->share->whole()) return outcome_;
-    // One strand may have evicted another. This lookup also leaves a state nearer eviction than the rows that it needs.
+    if (!sent_any || !context_->geometry->has_state() || !context_->shard->whole()) return outcome_;
+    // One cache group may have evicted another. This lookup also leaves a state nearer eviction than the rows that it
+    // needs.
     outcome_.tokens = 0;
     LookUp();
     if (outcome_.tokens == size_) return outcome_;
-    outcome_.reason = found_.routes->trouble;
+    outcome_.reason = found_.routes->error;
     if (outcome_.reason.ok())
       outcome_.reason = {Code::kExhausted, "the node did not keep all layers of the prompt at once"};
     return outcome_;
@@ -136,7 +138,7 @@ class Writer {
   const PipelineContext* context_;
   const PromptWrite* write_;
   const uint32_t size_;
-  const Question question_;
+  const LookupOptions lookup_options_;
   const Deadline deadline_;
   std::optional<near::NearWrite> near_;
   Findings found_;

@@ -4,7 +4,7 @@
 
 namespace kvtrie {
 
-// Stores what the cluster lacks of a prompt, over all its strands.
+// Stores what the cluster lacks of a prompt, over all its cache groups.
 Outcome WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline);
 
 }  // namespace kvtrie

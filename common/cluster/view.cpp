@@ -22,9 +22,9 @@ View::View(std::string cluster, std::vector<Member> members, uint32_t replicas)
   fingerprint_ = FingerprintOf(AsText(rest));
 }
 
-View::Ranking View::Owners(const Link& home) const {
+View::Ranking View::Owners(const Link& placement_key) const {
   Ranking owners;
-  AppendBest(home, replicas_, [this](uint32_t index) { return !members_[index].draining; }, owners);
+  AppendBest(placement_key, replicas_, [this](uint32_t index) { return !members_[index].draining; }, owners);
   return owners;
 }
 

@@ -19,10 +19,10 @@ struct Member {
   std::string address;  // Empty for a node that is alone.
   double weight = 1;
   bool draining = false;
-  bool unsettled = false;  // It may hold legs that their owners do not have yet.
+  bool unsettled = false;  // It may hold placement ranges that their owners do not have yet.
 };
 
-// Places each leg by weighted rendezvous hashing on its home. Immutable, so any thread may call.
+// Places each placement range by weighted rendezvous hashing on its placement key. Immutable, so any thread may call.
 class View {
  public:
   // Indexes into members(), the best first.
@@ -40,16 +40,16 @@ class View {
   [[nodiscard]] uint64_t fingerprint() const { return fingerprint_; }
   [[nodiscard]] uint64_t placement() const { return placement_; }
 
-  // The members that should hold a leg.
-  [[nodiscard]] Ranking Owners(const Link& home) const;
+  // The members that should hold a placement range.
+  [[nodiscard]] Ranking Owners(const Link& placement_key) const;
 
   // Appends the `count` best of the members that are `eligible`, and at most kMaxReplicas + 1.
   template <typename Eligible>
-  void AppendBest(const Link& home, uint32_t count, const Eligible& eligible, Ranking& out) const {
+  void AppendBest(const Link& placement_key, uint32_t count, const Eligible& eligible, Ranking& out) const {
     std::array<std::pair<double, uint32_t>, kMaxReplicas + 2> best{};  // By rising cost.
     count = std::min(count, kMaxReplicas + 1);
     uint32_t found = 0;
-    const uint64_t key = LinkHash()(home);
+    const uint64_t key = LinkHash()(placement_key);
     for (uint32_t index = 0; index < seats_.size() && count > 0; ++index) {
       // The cost is exponential with the weight as its rate. It is never below this bound, which spares most
       // logarithms.

@@ -12,26 +12,28 @@
 
 namespace kvtrie {
 
-// The keys of a prompt along one leg: from where a block begins or is split, up to some token in that block.
+// The keys of a prompt along one placement range: from where a block begins or is split, up to some token in that
+// block.
 struct BlockPath {
-  TokenRange range;  // Begins on a multiple of kLinkTokens. An empty one only lists the short links that follow.
-  Link home{};       // Places the leg on its nodes, and keeps it apart from other legs that have the same links.
-  Link anchor{};     // Ends at range.begin.
+  TokenRange range;      // Begins on a multiple of kLinkTokens. An empty one only lists the short links that follow.
+  Link placement_key{};  // Places the placement range on its nodes, and keeps it apart from other placement ranges that
+                         // have the same links.
+  Link anchor{};         // Ends at range.begin.
   std::array<Link, kBlockLinks> slots{};
 
-  static BlockPath Along(const KeyChain& keys, TokenRange range, const Link& home) {
-    BlockPath path = {range, home, keys.At(range.begin)};
+  static BlockPath Along(const KeyChain& keys, TokenRange range, const Link& placement_key) {
+    BlockPath path = {range, placement_key, keys.At(range.begin)};
     for (uint32_t index = 0; index < range.links(); ++index) path.slots[index] = keys.At(range.LinkEnd(index));
     return path;
   }
 
-  // The leg that a split at range.begin leads to. Its home is its first link.
+  // The placement range that a split at range.begin leads to. Its placement key is its first link.
   static BlockPath PastSplit(const KeyChain& keys, TokenRange range) {
     return Along(keys, range, keys.At(range.LinkEnd(0)));
   }
 
-  // The first leg of the block that holds token `end - 1`. Its home is its first link too, unless that is short: a
-  // longer prompt does not know such a link, and looks for it at the anchor.
+  // The first placement range of the block that holds token `end - 1`. Its placement key is its first link too, unless
+  // that is short: a longer prompt does not know such a link, and looks for it at the anchor.
   static BlockPath To(const KeyChain& keys, uint32_t end) {
     const TokenRange range = {(end - 1) / kBlockTokens * kBlockTokens, end};
     return range.size() < kLinkTokens ? Along(keys, range, keys.At(range.begin)) : PastSplit(keys, range);
@@ -50,7 +52,7 @@ struct BlockPath {
     return count == 0 ? anchor : slots[count - 1];
   }
 
-  // The same leg up to `end`, where `last` ends.
+  // The same placement range up to `end`, where `last` ends.
   [[nodiscard]] BlockPath CutAt(uint32_t end, const Link& last) const {
     BlockPath cut = *this;
     cut.range.end = end;
@@ -69,7 +71,7 @@ struct ShortLink {
 struct BlockMatch {
   uint32_t end = 0;
   uint32_t branches = 0;               // The segments that go on from `end`.
-  bool split = false;                  // One of them is a signpost.
+  bool split = false;                  // One of them is a split marker.
   std::vector<ShortLink> short_links;  // These go on from `end`, in this prompt or in others.
 };
 
@@ -85,16 +87,16 @@ struct SegmentKey {
   [[nodiscard]] std::span<const Link> own_links() const { return path.links().last(range().links()); }
 };
 
-// A signpost says that a block is split after a full link. It is a segment of one token, under a link that no prompt
-// has, so it is stored, copied and evicted like any other.
-inline Link SignpostLink(Link split) {
+// A split marker says that a block is split after a full link. It is a segment of one token, under a link that no
+// prompt has, so it is stored, copied and evicted like any other.
+inline Link SplitMarkerLink(Link split) {
   for (uint8_t& byte : split) byte = static_cast<uint8_t>(~byte);
   return split;
 }
 
-inline SegmentKey SignpostAt(const BlockPath& leg, uint32_t position) {
-  const Link& split = leg.FullLinkAt(position);
-  return {leg.CutAt(position + 1, SignpostLink(split)), position, split, {0, 1, 0, 1}, std::nullopt};
+inline SegmentKey SplitMarkerAt(const BlockPath& placement, uint32_t position) {
+  const Link& split = placement.FullLinkAt(position);
+  return {placement.CutAt(position + 1, SplitMarkerLink(split)), position, split, {0, 1, 0, 1}, std::nullopt};
 }
 
 }  // namespace kvtrie

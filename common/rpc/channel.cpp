@@ -101,7 +101,7 @@ RpcLoop::~RpcLoop() { Stop(); }
 void RpcLoop::Stop() { queue_->Stop(); }
 
 // A request on its way, which may be sent twice.
-struct Channel::Errand {
+struct Channel::NodeRequest {
   std::string method;
   grpc::ByteBuffer request;
   Message* response = nullptr;
@@ -171,29 +171,30 @@ Status Channel::Close(const Line& line, const grpc::Status& status) {
 
 void Channel::Start(const Message& request, Message& response, Deadline deadline,
                     std::function<void(const Status&)> done, OnStop on_stop) {
-  auto errand = std::make_shared<Errand>(Errand{MethodFor(request), {}, &response, deadline, std::move(done), on_stop});
+  auto node_request =
+      std::make_shared<NodeRequest>(NodeRequest{MethodFor(request), {}, &response, deadline, std::move(done), on_stop});
   grpc::Slice bytes(request.ByteSizeLong());
   request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(bytes.begin()));
-  errand->request = grpc::ByteBuffer(&bytes, 1);
-  Send(errand, true);
+  node_request->request = grpc::ByteBuffer(&bytes, 1);
+  Send(node_request, true);
 }
 
-void Channel::Send(const std::shared_ptr<Errand>& errand, bool may_repeat) {
+void Channel::Send(const std::shared_ptr<NodeRequest>& node_request, bool may_repeat) {
   const Line line = Open();
   auto call = std::make_unique<UnaryCall>();
-  line.Prepare(call->context, errand->deadline);
-  call->lingers = errand->on_stop == OnStop::kLinger;
-  call->done = [self = shared_from_this(), errand, line, may_repeat](UnaryCall& ended) {
+  line.Prepare(call->context, node_request->deadline);
+  call->lingers = node_request->on_stop == OnStop::kLinger;
+  call->done = [self = shared_from_this(), node_request, line, may_repeat](UnaryCall& ended) {
     if (ended.status.ok())
-      ended.status = grpc::SerializationTraits<Message>::Deserialize(&ended.reply, errand->response);
+      ended.status = grpc::SerializationTraits<Message>::Deserialize(&ended.reply, node_request->response);
     const Status status = self->Close(line, ended.status);
     if (may_repeat && line.WasStale(ended.status)) {
-      self->Send(errand, false);
+      self->Send(node_request, false);
     } else {
-      errand->done(status);
+      node_request->done(status);
     }
   };
-  loop_->queue_->Start(line.channel, errand->method, errand->request, std::move(call));
+  loop_->queue_->Start(line.channel, node_request->method, node_request->request, std::move(call));
 }
 
 }  // namespace kvtrie

@@ -98,7 +98,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void Abandon(const Line& line);
 
  private:
-  struct Errand;
+  struct NodeRequest;
 
   enum class OnStop : uint8_t { kCancel, kLinger };
 
@@ -108,7 +108,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
     std::string token;
   };
 
-  void Send(const std::shared_ptr<Errand>& errand, bool may_repeat);
+  void Send(const std::shared_ptr<NodeRequest>& node_request, bool may_repeat);
   void Start(const google::protobuf::Message& request, google::protobuf::Message& response, Deadline deadline,
              std::function<void(const Status&)> done, OnStop on_stop = OnStop::kCancel);
 

@@ -95,7 +95,7 @@ Keyring::Keys Keyring::Current() {
   const std::scoped_lock lock(mutex_);
   if (!Passed(fresh_until_)) return keys_;
   Result<Keys> keys = ReadKeys(credentials_);
-  trouble_ = keys.status();
+  error_ = keys.status();
   if (keys.ok()) keys_ = *std::move(keys);
   fresh_until_ = After(std::chrono::milliseconds(250));
   return keys_;

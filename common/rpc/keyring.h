@@ -38,16 +38,16 @@ class Keyring {
   Keys Current();
 
   // Why the files were not taken when they were last read.
-  Status trouble() {
+  Status error() {
     const std::scoped_lock lock(mutex_);
-    return trouble_;
+    return error_;
   }
 
  private:
   const Credentials credentials_;
   std::mutex mutex_;
   Keys keys_;
-  Status trouble_;
+  Status error_;
   Deadline fresh_until_;
 };
 

@@ -34,7 +34,10 @@ Result<T> FixedFromWire(const std::string& bytes, std::string_view what) {
 void AddToWire(const BlockPath& path, v1::Paths& out) {
   out.add_bounds(path.range.begin);
   out.add_bounds(path.range.end);
-  out.mutable_links()->append(AsText(path.home)).append(AsText(path.anchor)).append(AsText(BytesOf(path.links())));
+  out.mutable_links()
+      ->append(AsText(path.placement_key))
+      .append(AsText(path.anchor))
+      .append(AsText(BytesOf(path.links())));
 }
 
 void AddToWire(const BlockMatch& match, v1::LookupResponse& out) {

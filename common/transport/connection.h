@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// How long a node waits for the holder of a ticket.
+// How long a node waits for the replica of a ticket.
 inline constexpr auto kTicketLife = std::chrono::seconds(5);
 
 // A node closes a connection that has been idle for this long. A client does at half of it, so the two never race.

@@ -28,8 +28,8 @@ struct Ways {
 class DirectPutStream final : public PutStream {
  public:
   DirectPutStream(std::shared_ptr<Ways> ways, std::unique_ptr<Connection> connection, Deadline deadline,
-                  Clock::duration patience)
-      : ways_(std::move(ways)), connection_(std::move(connection)), deadline_(deadline), patience_(patience) {}
+                  Clock::duration timeout)
+      : ways_(std::move(ways)), connection_(std::move(connection)), deadline_(deadline), timeout_(timeout) {}
 
   bool Send(const v1::PutRequest& header, ByteSpan frame) override {
     if (closed_ || !status_.ok()) return false;
@@ -82,13 +82,13 @@ class DirectPutStream final : public PutStream {
  private:
   [[nodiscard]] Wait NextWait() const {
     const Deadline now = Clock::now();
-    return {now + std::min(patience_, deadline_ - now)};
+    return {now + std::min(timeout_, deadline_ - now)};
   }
 
   std::shared_ptr<Ways> ways_;
   std::unique_ptr<Connection> connection_;
   Deadline deadline_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   bool begun_ = false;
   bool closed_ = false;
   Status status_;
@@ -153,11 +153,11 @@ class DirectTransport final : public Transport {
     return ways_->grpc->Fetch(request, sink, deadline, stop);
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) override {
+  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
     const Deadline now = Clock::now();
-    std::unique_ptr<Connection> connection = ways_->direct.Take({now + std::min(patience, deadline - now)});
-    if (!connection) return ways_->grpc->BeginPut(deadline, patience);
-    return std::make_unique<DirectPutStream>(ways_, std::move(connection), deadline, patience);
+    std::unique_ptr<Connection> connection = ways_->direct.Take({now + std::min(timeout, deadline - now)});
+    if (!connection) return ways_->grpc->BeginPut(deadline, timeout);
+    return std::make_unique<DirectPutStream>(ways_, std::move(connection), deadline, timeout);
   }
 
  private:

@@ -54,8 +54,8 @@ class Transport {
   virtual Status Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
                        const std::stop_token& stop) = 0;
 
-  // The stream ends with kDeadlineExceeded if the node takes no bytes, or gives no answer, for `patience`.
-  virtual std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) = 0;
+  // The stream ends with kDeadlineExceeded if the node takes no bytes, or gives no answer, for `timeout`.
+  virtual std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) = 0;
 };
 
 }  // namespace kvtrie

@@ -88,7 +88,7 @@ ReplayPoint Advise(const ReplayReport& report, const ReplayOptions& options) {
   return enough;
 }
 
-Status FileTrouble(const char* verb, const std::string& path) {
+Status FileError(const char* verb, const std::string& path) {
   return Invalid("cannot ", verb, ' ', path, ": ", std::generic_category().message(errno));
 }
 
@@ -97,7 +97,7 @@ Status RunReplay(const ReplayOptions& options) {
     return Invalid("--compression says how many times smaller the stored KV is, such as 1.5 or 50");
   }
   std::ifstream file(options.trace, std::ios::binary);
-  if (!file || (file.peek(), file.bad())) return FileTrouble("read", options.trace);
+  if (!file || (file.peek(), file.bad())) return FileError("read", options.trace);
   const Result<Trace> trace = ReadTrace(file);
   if (!trace.ok()) return Invalid(options.trace, ": ", trace.status().message());
   std::ofstream plot;
@@ -106,7 +106,7 @@ Status RunReplay(const ReplayOptions& options) {
       return Invalid("--plot would overwrite the trace");
     }
     plot.open(options.plot);
-    if (!plot) return FileTrouble("write", options.plot);
+    if (!plot) return FileError("write", options.plot);
   }
 
   const uint64_t capacity = options.deployment.capacity_blocks;
@@ -120,7 +120,7 @@ Status RunReplay(const ReplayOptions& options) {
   (options.json ? PrintReplayJson : PrintReplay)(report, std::cout);
   if (!plot.is_open()) return {};
   PlotReplay(report, plot);
-  return plot.flush() ? Status() : FileTrouble("write", options.plot);
+  return plot.flush() ? Status() : FileError("write", options.plot);
 }
 
 template <typename Count>

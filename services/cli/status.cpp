@@ -145,8 +145,8 @@ void PrintCluster(const Json& cluster, uint64_t members) {
     nodes.push_back(NodeRow(node));
     if (!node.contains("trouble")) continue;
     const std::string prefix = node.at("address").get<std::string>() + ": ";
-    const std::string trouble = node.at("trouble");
-    notes += Printable(trouble.starts_with(prefix) ? trouble : prefix + trouble) + '\n';
+    const std::string error = node.at("trouble");
+    notes += Printable(error.starts_with(prefix) ? error : prefix + error) + '\n';
   }
   PrintTable(nodes, std::cout);
   std::cout << (notes.empty() ? "" : "\n") << notes << '\n';

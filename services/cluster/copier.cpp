@@ -14,7 +14,7 @@
 namespace kvtrie {
 namespace {
 
-constexpr auto kPeerPatience = std::chrono::seconds(5);
+constexpr auto kPeerTimeout = std::chrono::seconds(5);
 constexpr auto kLongestStream = std::chrono::hours(1);
 
 Status Interrupted() { return Error(Code::kUnavailable, "the node is stopping, or the cluster has changed"); }
@@ -33,7 +33,7 @@ Result<std::set<EntryId>> Lacking(Channel& node, const View& view, std::span<con
     request.set_purpose(pins.empty() ? v1::LookupRequest::PURPOSE_PEEK : v1::LookupRequest::PURPOSE_PIN);
     request.mutable_pins()->Assign(pins.begin(), pins.end());
     for (const StoredEntry* segment : asked) AddToWire(segment->record.segment()->path, *request.mutable_paths());
-    const Result<v1::LookupResponse> response = node.Ask<v1::LookupResponse>(request, After(kPeerPatience)).get();
+    const Result<v1::LookupResponse> response = node.Ask<v1::LookupResponse>(request, After(kPeerTimeout)).get();
     KVTRIE_RETURN_IF_ERROR(response.status());
     const Result<std::vector<BlockMatch>> matches = FromWire(*response, asked.size());
     KVTRIE_RETURN_IF_ERROR(matches.status());
@@ -44,7 +44,7 @@ Result<std::set<EntryId>> Lacking(Channel& node, const View& view, std::span<con
   return lacking;
 }
 
-struct LegToCopy {
+struct PlacementRangeToCopy {
   std::vector<StoredEntry> segments;
   View::Ranking owners;
 
@@ -60,23 +60,24 @@ struct Target {
   Result<std::set<EntryId>> lacking = std::set<EntryId>();
   std::vector<const StoredEntry*> to_send;
 
-  [[nodiscard]] bool HasAll(const LegToCopy& leg) const {
-    return lacking.ok() &&
-           std::ranges::none_of(leg.segments, [this](const StoredEntry& one) { return lacking->contains(one.id); });
+  [[nodiscard]] bool HasAll(const PlacementRangeToCopy& placement) const {
+    return lacking.ok() && std::ranges::none_of(placement.segments,
+                                                [this](const StoredEntry& one) { return lacking->contains(one.id); });
   }
 };
 
 using Targets = std::map<std::pair<uint32_t, std::string>, Target>;
 
-void ChooseWhatToSend(const LegToCopy& leg, std::optional<uint32_t> self, Copier::Duty duty, Targets& targets) {
-  if (leg.segments.empty()) return;
-  const auto has_all = [&](uint32_t owner) { return targets.at(leg.TargetAt(owner)).HasAll(leg); };
-  const auto own_rank = std::ranges::find(leg.owners, self.value_or(0));
-  if (duty == Copier::Duty::kUnlessAnotherWill && std::any_of(leg.owners.begin(), own_rank, has_all)) return;
-  for (const uint32_t owner : leg.owners) {
+void ChooseWhatToSend(const PlacementRangeToCopy& placement, std::optional<uint32_t> self, Copier::Duty duty,
+                      Targets& targets) {
+  if (placement.segments.empty()) return;
+  const auto has_all = [&](uint32_t owner) { return targets.at(placement.TargetAt(owner)).HasAll(placement); };
+  const auto own_rank = std::ranges::find(placement.owners, self.value_or(0));
+  if (duty == Copier::Duty::kUnlessAnotherWill && std::any_of(placement.owners.begin(), own_rank, has_all)) return;
+  for (const uint32_t owner : placement.owners) {
     if (owner == self) continue;
-    Target& target = targets.at(leg.TargetAt(owner));
-    for (const StoredEntry& segment : leg.segments) {
+    Target& target = targets.at(placement.TargetAt(owner));
+    for (const StoredEntry& segment : placement.segments) {
       if (target.lacking.ok() && target.lacking->contains(segment.id)) target.to_send.push_back(&segment);
     }
   }
@@ -84,42 +85,45 @@ void ChooseWhatToSend(const LegToCopy& leg, std::optional<uint32_t> self, Copier
 
 }  // namespace
 
-Result<std::vector<EntryId>> Copier::Copy(const Roster::Standing& standing, std::span<const Catalog::Leg> legs,
-                                          Duty duty, Refusals refusals) {
-  const View& view = *standing.view;
+Result<std::vector<EntryId>> Copier::Copy(const MembershipView::ClusterState& cluster_state,
+                                          std::span<const Catalog::PlacementRange> placements, Duty duty,
+                                          Refusals refusals) {
+  const View& view = *cluster_state.view;
   const uint64_t drops = store_->drops();  // Before the segments are read, so that it vouches for them.
-  std::vector<LegToCopy> copies(legs.size());
+  std::vector<PlacementRangeToCopy> copies(placements.size());
   Targets targets;
   std::vector<EntryId> seen_to;
-  for (size_t index = 0; index < legs.size(); ++index) {
-    const LegToCopy& leg = copies[index] = {store_->SegmentsFrom(legs[index].top), view.Owners(legs[index].home)};
-    if (leg.owners.empty()) return Error(Code::kUnavailable, "every node is draining");
-    for (const StoredEntry& segment : leg.segments) {
+  for (size_t index = 0; index < placements.size(); ++index) {
+    const PlacementRangeToCopy& placement =
+        copies[index] = {store_->SegmentsFrom(placements[index].top), view.Owners(placements[index].placement_key)};
+    if (placement.owners.empty()) return Error(Code::kUnavailable, "every node is draining");
+    for (const StoredEntry& segment : placement.segments) {
       seen_to.push_back(segment.id);
-      for (const uint32_t owner : leg.owners) targets[leg.TargetAt(owner)].owned.push_back(&segment);
+      for (const uint32_t owner : placement.owners) targets[placement.TargetAt(owner)].owned.push_back(&segment);
     }
   }
-  std::erase_if(targets, [&standing](const auto& target) { return target.first.first == standing.self; });
+  std::erase_if(targets, [&cluster_state](const auto& target) { return target.first.first == cluster_state.self; });
   for (auto& [name, target] : targets) {
-    target.channel = roster_->ChannelTo(view.members()[name.first])->ActingFor(name.second);
-    target.lacking = Outdated(standing) ? Interrupted() : Lacking(*target.channel, view, target.owned);
+    target.channel = membership_view_->ChannelTo(view.members()[name.first])->ActingFor(name.second);
+    target.lacking = Outdated(cluster_state) ? Interrupted() : Lacking(*target.channel, view, target.owned);
   }
-  for (const LegToCopy& leg : copies) ChooseWhatToSend(leg, standing.self, duty, targets);
-  Status trouble;
+  for (const PlacementRangeToCopy& placement : copies) ChooseWhatToSend(placement, cluster_state.self, duty, targets);
+  Status error;
   for (const auto& [name, target] : targets) {
     Status status = target.lacking.status();
-    const Errand errand = {&standing, target.channel, drops};
-    if (status.ok()) status = Send(errand, target.to_send, refusals);
+    const NodeRequest node_request = {&cluster_state, target.channel, drops};
+    if (status.ok()) status = Send(node_request, target.to_send, refusals);
     // Between owners that both had a segment, a pin that one lacks may have been taken off.
-    if (status.ok()) status = CopyPins(errand, duty == Duty::kAlways ? target.owned : target.to_send, refusals);
-    if (!status.ok()) trouble = status;
+    if (status.ok()) status = CopyPins(node_request, duty == Duty::kAlways ? target.owned : target.to_send, refusals);
+    if (!status.ok()) error = status;
   }
-  KVTRIE_RETURN_IF_ERROR(trouble);
+  KVTRIE_RETURN_IF_ERROR(error);
   return seen_to;
 }
 
-bool Copier::Outdated(const Roster::Standing& standing) const {
-  return stop_.stop_requested() || roster_->standing().view->placement() != standing.view->placement();
+bool Copier::Outdated(const MembershipView::ClusterState& cluster_state) const {
+  return stop_.stop_requested() ||
+         membership_view_->cluster_state().view->placement() != cluster_state.view->placement();
 }
 
 Status Copier::UnlessFinal(const Status& status, Refusals refusals, size_t segments) {
@@ -132,27 +136,28 @@ Status Copier::UnlessFinal(const Status& status, Refusals refusals, size_t segme
   return {};
 }
 
-Status Copier::Send(const Errand& errand, std::vector<const StoredEntry*> segments, Refusals refusals) {
-  if (const Status offered = SendProfiles(*errand.target, segments); !offered.ok()) {
+Status Copier::Send(const NodeRequest& node_request, std::vector<const StoredEntry*> segments, Refusals refusals) {
+  if (const Status offered = SendProfiles(*node_request.target, segments); !offered.ok()) {
     const size_t without_profile =
         std::erase_if(segments, [](const StoredEntry* one) { return one->record.needed_profile() != nullptr; });
     KVTRIE_RETURN_IF_ERROR(UnlessFinal(offered, refusals, without_profile));
   }
   for (Segments rest = segments; !rest.empty();) {
     // A refusal ends its stream, and does not say which segment it was for.
-    const Result<size_t> done = SendStream(errand, refusals == Refusals::kAreFinal ? rest.first(1) : rest);
+    const Result<size_t> done = SendStream(node_request, refusals == Refusals::kAreFinal ? rest.first(1) : rest);
     KVTRIE_RETURN_IF_ERROR(UnlessFinal(done.status(), refusals, 1));
     rest = rest.subspan(done.ok() ? *done : 1);
   }
   return {};
 }
 
-Result<size_t> Copier::SendStream(const Errand& errand, Segments segments) {
-  const std::unique_ptr<Transport> transport = MakeGrpcTransport(errand.target);
-  const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kLongestStream), kPeerPatience);
+Result<size_t> Copier::SendStream(const NodeRequest& node_request, Segments segments) {
+  const std::unique_ptr<Transport> transport = MakeGrpcTransport(node_request.target);
+  const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kLongestStream), kPeerTimeout);
   for (uint32_t ordinal = 0; ordinal < segments.size(); ++ordinal) {
-    const Result<bool> open =
-        Outdated(*errand.standing) ? Interrupted() : SendSegment(*stream, *segments[ordinal], ordinal, errand.drops);
+    const Result<bool> open = Outdated(*node_request.cluster_state)
+                                  ? Interrupted()
+                                  : SendSegment(*stream, *segments[ordinal], ordinal, node_request.drops);
     if (open.ok() && *open) continue;
     if (open.ok()) break;
     // The target keeps what is whole, and calls a stream that ends inside a segment invalid.
@@ -167,12 +172,12 @@ Result<size_t> Copier::SendStream(const Errand& errand, Segments segments) {
 }
 
 // As they are now: the segments may have taken long to send.
-Status Copier::CopyPins(const Errand& errand, Segments segments, Refusals refusals) {
+Status Copier::CopyPins(const NodeRequest& node_request, Segments segments, Refusals refusals) {
   std::map<std::vector<uint64_t>, std::vector<const StoredEntry*>> by_pins;
   for (const StoredEntry* segment : segments) by_pins[store_->PinsOf(segment->id)].push_back(segment);
   by_pins.erase(std::vector<uint64_t>());
   for (const auto& [pins, pinned] : by_pins) {
-    const Status status = Lacking(*errand.target, *errand.standing->view, pinned, pins).status();
+    const Status status = Lacking(*node_request.target, *node_request.cluster_state->view, pinned, pins).status();
     KVTRIE_RETURN_IF_ERROR(UnlessFinal(status, refusals, pinned.size()));
   }
   return {};
@@ -236,7 +241,7 @@ Result<SharedBlob> Copier::ReadInTurn(const StoredEntry& entry, const StoredBlob
   next_turn_ = std::max(next_turn_, Clock::now() - kCredit) +
                std::chrono::nanoseconds(uint64_t{blob.size} * 1'000'000'000 / bytes_per_second_);
   Count(metrics_->moved_bytes, blob.size);
-  return store_->Read({entry.record.tenant, After(kPeerPatience)}, entry.id, blob);
+  return store_->Read({entry.record.tenant, After(kPeerTimeout)}, entry.id, blob);
 }
 
 }  // namespace kvtrie

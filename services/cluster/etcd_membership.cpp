@@ -15,7 +15,7 @@ namespace {
 namespace etcd = etcdserverpb;
 
 // Past this, the lease is left to expire.
-constexpr auto kRevokePatience = std::chrono::seconds(1);
+constexpr auto kRevokeTimeout = std::chrono::seconds(1);
 
 // Escaped, so that no cluster's keys lie among another's.
 std::string NodesPrefix(std::string_view cluster) {
@@ -43,7 +43,7 @@ class EtcdMembership final : public Membership {
     etcd::LeaseRevokeRequest revoke;
     revoke.set_id(lease_);
     try {
-      static_cast<void>(Call<etcd::LeaseRevokeResponse>(revoke, After(kRevokePatience)));
+      static_cast<void>(Call<etcd::LeaseRevokeResponse>(revoke, After(kRevokeTimeout)));
     } catch (const std::exception& error) {
       spdlog::warn("the lease in etcd is left to run out: {}", error.what());
     }

@@ -33,7 +33,7 @@ void PeerTable::Answered(const std::string& address, v1::Presence presence) {
   presence.clear_tombstones();
   peer.presence = std::move(presence);
   peer.failures = 0;
-  peer.trouble.clear();
+  peer.error.clear();
 }
 
 void PeerTable::Failed(const std::string& address, const Status& status, Clock::duration waited) {
@@ -41,8 +41,8 @@ void PeerTable::Failed(const std::string& address, const Status& status, Clock::
   if (peer.failures++ == 0) peer.failing_since = Clock::now() - waited;
   const bool refused =
       status.code() == Code::kIncompatible || status.code() == Code::kUnauthenticated || status.code() == Code::kDenied;
-  if (refused && peer.trouble != status.message()) spdlog::error("not joining {}", Printable(status.message()));
-  peer.trouble = status.message();
+  if (refused && peer.error != status.message()) spdlog::error("not joining {}", Printable(status.message()));
+  peer.error = status.message();
   changed_ = changed_ || peer.failures == 1;
 
   // One failure says little, since it may be this node that was frozen.

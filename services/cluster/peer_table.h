@@ -17,7 +17,7 @@ struct Peer {
   bool listed = false;                   // Otherwise it is known only from its own probes, and while it answers.
   std::optional<v1::Presence> presence;  // Set for a member.
   std::optional<uint64_t> drops;         // As it last said.
-  std::string trouble = "it has not answered yet";
+  std::string error = "it has not answered yet";
 
   bool probing = false;
   Deadline next_probe;

@@ -9,20 +9,22 @@
 
 namespace kvtrie {
 
-// After each change in the cluster it hands over its strays, the legs that it no longer owns. When all nodes have done
-// that, it removes them, and copies its own legs to the other owners that lack them. Any thread may call.
+// After each change in the cluster it hands over its strays, the placement ranges that it no longer owns. When all
+// nodes have done that, it removes them, and copies its own placement ranges to the other owners that lack them. Any
+// thread may call.
 class Rebalancer {
  public:
-  Rebalancer(const NodeSettings& settings, CacheStore& store, Roster& roster, NodeMetrics& metrics);
+  Rebalancer(const NodeSettings& settings, CacheStore& store, MembershipView& membership_view, NodeMetrics& metrics);
 
-  // Has these legs copied to the owners that lack them. Past a bound, they wait for the next reader to ask again.
-  void Repair(std::span<const Catalog::Leg> legs);
+  // Has these placement ranges copied to the owners that lack them. Past a bound, they wait for the next reader to ask
+  // again.
+  void Repair(std::span<const Catalog::PlacementRange> placements);
 
   // A writer with another view may have left a stray.
-  void NoteStored(const Link& home);
+  void NoteStored(const Link& placement_key);
 
  private:
-  // A pass over all legs, which is repeated until it succeeds.
+  // A pass over all placement ranges, which is repeated until it succeeds.
   struct Chore {
     bool due = false;
     Deadline not_before;
@@ -30,14 +32,14 @@ class Rebalancer {
   };
 
   void Run(const std::stop_token& stop, uint64_t bytes_per_second);
-  void Step(const Roster::Standing& standing, Copier& copier);
-  void HandOver(const Roster::Standing& standing, Copier& copier);
-  Result<std::vector<EntryId>> Pass(const Roster::Standing& standing, Copier& copier, bool strays);
-  void ServeRepairs(const Roster::Standing& standing, Copier& copier);
+  void Step(const MembershipView::ClusterState& cluster_state, Copier& copier);
+  void HandOver(const MembershipView::ClusterState& cluster_state, Copier& copier);
+  Result<std::vector<EntryId>> Pass(const MembershipView::ClusterState& cluster_state, Copier& copier, bool strays);
+  void ServeRepairs(const MembershipView::ClusterState& cluster_state, Copier& copier);
   void Conclude(Chore& chore, const Status& status);
 
   CacheStore* store_;
-  Roster* roster_;
+  MembershipView* membership_view_;
   NodeMetrics* metrics_;
   std::atomic<bool> new_strays_ = false;
 

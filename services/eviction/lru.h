@@ -19,7 +19,7 @@ class LruPolicy final : public EvictionPolicy {
   void Remove(EntryId entry) override;
   EntryId Victim(EntryId /*spared*/) override { return order_.empty() ? kNoEntry : order_.front(); }
   [[nodiscard]] bool Doubts(SegmentName /*name*/) const override { return false; }
-  [[nodiscard]] PolicyStanding standing() const override { return {.trust = 0}; }
+  [[nodiscard]] PolicyState standing() const override { return {.trust = 0}; }
 
  private:
   std::list<EntryId> order_;  // The next victim first.

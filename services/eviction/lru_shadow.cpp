@@ -82,7 +82,7 @@ void LruShadow::Score(double own_hits, double lru_hits, Tick now) {
   variance_ = variance_ * kept * kept + (own_hits - lru_hits) * (own_hits - lru_hits);
 }
 
-PolicyStanding LruShadow::standing() const {
+PolicyState LruShadow::standing() const {
   const double allowance = std::max({kAllowance * lru_hits_, kLuck * std::sqrt(variance_), 1.0});
   return {(own_hits_ + 1) / (lru_hits_ + 1), std::clamp(1 - (lru_hits_ - own_hits_) / allowance, 0.0, 1.0)};
 }

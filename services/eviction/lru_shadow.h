@@ -29,7 +29,7 @@ class LruShadow {
   // Counts the tokens that one read hit, and would have hit.
   void Score(double own_hits, double lru_hits, Tick now);
 
-  [[nodiscard]] PolicyStanding standing() const;
+  [[nodiscard]] PolicyState standing() const;
 
  private:
   static constexpr uint64_t kStretches = 512;  // To the capacity. There are at most four times as many.

@@ -36,7 +36,7 @@ struct Visit {
 };
 
 // How a policy has lately done.
-struct PolicyStanding {
+struct PolicyState {
   double gain = 1;   // Its hits over those that LRU would have had.
   double trust = 1;  // From 1 down to 0, at which it evicts just as LRU does.
 };
@@ -72,7 +72,7 @@ class EvictionPolicy {
   // Whether a segment that is about to arrive is expected to be among the next victims.
   [[nodiscard]] virtual bool Doubts(SegmentName name) const = 0;
 
-  [[nodiscard]] virtual PolicyStanding standing() const = 0;
+  [[nodiscard]] virtual PolicyState standing() const = 0;
 };
 
 }  // namespace kvtrie

@@ -250,7 +250,7 @@ void ReusePolicy::Review(int leaves) {
   }
 }
 
-// In hits for each tick, of an entry with the usual bytes to a token. States, signposts and profiles serve other
+// In hits for each tick, of an entry with the usual bytes to a token. States, split markers and profiles serve other
 // tokens than their own, and pass for such entries.
 float ReusePolicy::WorthOf(const Usage& usage) const {
   const float rate = model_.HitRate(usage.traits(), now_ - usage.last);

@@ -28,7 +28,7 @@ class ReusePolicy final : public EvictionPolicy {
   void Remove(EntryId id) override;
   EntryId Victim(EntryId spared) override;
   [[nodiscard]] bool Doubts(SegmentName name) const override;
-  [[nodiscard]] PolicyStanding standing() const override { return shadow_.standing(); }
+  [[nodiscard]] PolicyState standing() const override { return shadow_.standing(); }
 
  private:
   struct Entry {

@@ -21,13 +21,13 @@ Rights RightsFor(const v1::LookupRequest& request) {
 
 grpc::Status CacheService::Lookup(grpc::ServerContext* context, const v1::LookupRequest* request,
                                   v1::LookupResponse* response) {
-  return ServeIf(*gate_, *context, RightsFor(*request),
+  return ServeIf(*authenticator_, *context, RightsFor(*request),
                  [&](const Caller& caller) { return data_->Lookup(caller, *request, *response); });
 }
 
 grpc::Status CacheService::Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
                                    v1::ReleaseResponse* /*response*/) {
-  return ServeIf(*gate_, *context, request->pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite,
+  return ServeIf(*authenticator_, *context, request->pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite,
                  [&](const Caller& caller) {
                    store_->Release(caller, IdsOf(request->leases()), IdsOf(request->pins()));
                    return Status();
@@ -36,7 +36,7 @@ grpc::Status CacheService::Release(grpc::ServerContext* context, const v1::Relea
 
 grpc::Status CacheService::Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
                                v1::PutResponse* response) {
-  return ServeIf(*gate_, *context, kMayWrite, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayWrite, [&](const Caller& caller) {
     const std::unique_ptr<SegmentUpload> upload = data_->BeginPut(caller);
     v1::PutRequest message;
     {
@@ -59,13 +59,13 @@ grpc::Status CacheService::Fetch(grpc::ServerContext* context, const v1::FetchRe
     *message.mutable_frame() = header;
     return WritePieces(frame ? frame->bytes() : ByteSpan(), message, *writer);
   };
-  return ServeIf(*gate_, *context, kMayRead,
+  return ServeIf(*authenticator_, *context, kMayRead,
                  [&](const Caller& caller) { return data_->Fetch(caller, *request, send); });
 }
 
 grpc::Status CacheService::ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,
                                         v1::ReportDamageResponse* /*response*/) {
-  return ServeIf(*gate_, *context, kMayRead, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayRead, [&](const Caller& caller) {
     const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kRead);
     KVTRIE_RETURN_IF_ERROR(slot.status());
     if (!request->orphaned()) store_->DropIfDamaged(caller, request->segment_id());
@@ -77,16 +77,16 @@ grpc::Status CacheService::ReportDamage(grpc::ServerContext* context, const v1::
 
 grpc::Status CacheService::Repair(grpc::ServerContext* context, const v1::RepairRequest* request,
                                   v1::RepairResponse* /*response*/) {
-  return ServeIf(*gate_, *context, kMayRead | kMayWrite, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayRead | kMayWrite, [&](const Caller& caller) {
     const Result<std::vector<BlockPath>> paths = FromWire(request->paths());
-    if (paths.ok()) rebalancer_->Repair(store_->LegsOf(caller, *paths));
+    if (paths.ok()) rebalancer_->Repair(store_->PlacementRangesOf(caller, *paths));
     return paths.status();
   });
 }
 
 grpc::Status CacheService::Explain(grpc::ServerContext* context, const v1::ExplainRequest* request,
                                    v1::ExplainResponse* response) {
-  return ServeIf(*gate_, *context, kMayRead, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayRead, [&](const Caller& caller) {
     const Result<Link> root = LinkFromWire(request->root());
     const Result<Link> last_hit = LinkFromWire(request->last_hit());
     const size_t size = request->next().size();
@@ -101,7 +101,7 @@ grpc::Status CacheService::Explain(grpc::ServerContext* context, const v1::Expla
 
 grpc::Status CacheService::PutProfile(grpc::ServerContext* context, grpc::ServerReader<v1::PutProfileRequest>* reader,
                                       v1::PutProfileResponse* /*response*/) {
-  return ServeIf(*gate_, *context, kMayWrite, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayWrite, [&](const Caller& caller) {
     const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kWrite);
     KVTRIE_RETURN_IF_ERROR(slot.status());
     ProfileUpload upload(*store_, caller);
@@ -112,7 +112,7 @@ grpc::Status CacheService::PutProfile(grpc::ServerContext* context, grpc::Server
 
 grpc::Status CacheService::FetchProfile(grpc::ServerContext* context, const v1::FetchProfileRequest* request,
                                         grpc::ServerWriter<v1::FetchProfileResponse>* writer) {
-  return ServeIf(*gate_, *context, kMayRead,
+  return ServeIf(*authenticator_, *context, kMayRead,
                  [&](const Caller& caller) { return SendProfile(caller, *request, *writer); });
 }
 

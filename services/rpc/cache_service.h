@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kvtrie/v1/cache.grpc.pb.h"
-#include "services/auth/gate.h"
+#include "services/auth/authenticator.h"
 #include "services/cluster/rebalancer.h"
 #include "services/rpc/data_plane.h"
 
@@ -10,8 +10,8 @@ namespace kvtrie {
 // The handlers of proto/kvtrie/v1/cache.proto.
 class CacheService final : public v1::CacheService::Service {
  public:
-  CacheService(Gate& gate, CacheStore& store, DataPlane& data, Rebalancer& rebalancer)
-      : gate_(&gate), store_(&store), data_(&data), rebalancer_(&rebalancer) {}
+  CacheService(Authenticator& authenticator, CacheStore& store, DataPlane& data, Rebalancer& rebalancer)
+      : authenticator_(&authenticator), store_(&store), data_(&data), rebalancer_(&rebalancer) {}
 
   grpc::Status Lookup(grpc::ServerContext* context, const v1::LookupRequest* request,
                       v1::LookupResponse* response) override;
@@ -36,7 +36,7 @@ class CacheService final : public v1::CacheService::Service {
   Status SendProfile(const Caller& caller, const v1::FetchProfileRequest& request,
                      grpc::ServerWriter<v1::FetchProfileResponse>& writer);
 
-  Gate* gate_;
+  Authenticator* authenticator_;
   CacheStore* store_;
   DataPlane* data_;
   Rebalancer* rebalancer_;

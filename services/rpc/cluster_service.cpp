@@ -10,8 +10,8 @@ namespace kvtrie {
 
 grpc::Status ClusterService::Probe(grpc::ServerContext* context, const v1::ProbeRequest* request,
                                    v1::ProbeResponse* response) {
-  return ServeIf(*gate_, *context, kIsNode, [&](const Caller& /*caller*/) {
-    Result<v1::Presence> presence = roster_->Answer(request->presence());
+  return ServeIf(*authenticator_, *context, kIsNode, [&](const Caller& /*caller*/) {
+    Result<v1::Presence> presence = membership_view_->Answer(request->presence());
     if (presence.ok()) *response->mutable_presence() = *presence;
     return presence.status();
   });
@@ -19,15 +19,15 @@ grpc::Status ClusterService::Probe(grpc::ServerContext* context, const v1::Probe
 
 grpc::Status ClusterService::Report(grpc::ServerContext* context, const v1::ReportRequest* request,
                                     v1::ReportResponse* response) {
-  return ServeIf(*gate_, *context, kAllRights, [&](const Caller& caller) {
-    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), roster_->cluster()));
+  return ServeIf(*authenticator_, *context, kAllRights, [&](const Caller& caller) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
     return Describe(caller, *response);
   });
 }
 
 Status ClusterService::Describe(const Caller& caller, v1::ReportResponse& report) {
-  KVTRIE_RETURN_IF_ERROR(roster_->ViewFor(0, caller.deadline).status());
-  roster_->Describe(report);
+  KVTRIE_RETURN_IF_ERROR(membership_view_->ViewFor(0, caller.deadline).status());
+  membership_view_->Describe(report);
   for (const ModelUse& use : store_->Models()) {
     if (use.tenant != caller.tenant && !caller.HasAny(kMayOperate)) continue;
     v1::ReportResponse::ModelUse& added = *report.add_models();
@@ -53,8 +53,8 @@ Status ClusterService::Describe(const Caller& caller, v1::ReportResponse& report
 
 grpc::Status ClusterService::Drop(grpc::ServerContext* context, const v1::DropRequest* request,
                                   v1::DropResponse* response) {
-  return ServeIf(*gate_, *context, kMayAdminister | kMayOperate, [&](const Caller& caller) {
-    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), roster_->cluster()));
+  return ServeIf(*authenticator_, *context, kMayAdminister | kMayOperate, [&](const Caller& caller) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
     v1::Tombstone& tombstone = *response->mutable_tombstone() = request->tombstone();
     KVTRIE_RETURN_IF_ERROR(Tombstones::Check(tombstone));
     if (!caller.HasAny(kMayOperate)) KVTRIE_RETURN_IF_ERROR(Confine(caller, tombstone));
@@ -65,7 +65,7 @@ grpc::Status ClusterService::Drop(grpc::ServerContext* context, const v1::DropRe
 
 Status ClusterService::Confine(const Caller& caller, v1::Tombstone& tombstone) {
   if (tombstone.tenant().empty()) tombstone.set_tenant(caller.tenant);
-  if (tombstone.tenant() != caller.tenant) return gate_->Deny(caller, "drop what another tenant has");
+  if (tombstone.tenant() != caller.tenant) return authenticator_->Deny(caller, "drop what another tenant has");
   // Every later drop gets a later time, which must not overflow.
   const std::chrono::microseconds latest = (WallNow() + std::chrono::days(1)).time_since_epoch();
   if (std::cmp_greater(tombstone.unix_microseconds(), latest.count()))
@@ -75,9 +75,9 @@ Status ClusterService::Confine(const Caller& caller, v1::Tombstone& tombstone) {
 
 grpc::Status ClusterService::Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
                                    v1::DrainResponse* /*response*/) {
-  return ServeIf(*gate_, *context, kMayOperate, [&](const Caller& /*caller*/) {
-    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), roster_->cluster()));
-    return roster_->SetDraining(request->draining());
+  return ServeIf(*authenticator_, *context, kMayOperate, [&](const Caller& /*caller*/) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
+    return membership_view_->SetDraining(request->draining());
   });
 }
 

@@ -1,16 +1,21 @@
 #pragma once
 
 #include "kvtrie/v1/cluster.grpc.pb.h"
-#include "services/auth/gate.h"
-#include "services/cluster/roster.h"
+#include "services/auth/authenticator.h"
+#include "services/cluster/membership_view.h"
 
 namespace kvtrie {
 
 // The handlers of proto/kvtrie/v1/cluster.proto.
 class ClusterService final : public v1::ClusterService::Service {
  public:
-  ClusterService(Gate& gate, CacheStore& store, Roster& roster, NodeMetrics& metrics, bool has_disk)
-      : gate_(&gate), store_(&store), roster_(&roster), metrics_(&metrics), has_disk_(has_disk) {}
+  ClusterService(Authenticator& authenticator, CacheStore& store, MembershipView& membership_view, NodeMetrics& metrics,
+                 bool has_disk)
+      : authenticator_(&authenticator),
+        store_(&store),
+        membership_view_(&membership_view),
+        metrics_(&metrics),
+        has_disk_(has_disk) {}
 
   grpc::Status Probe(grpc::ServerContext* context, const v1::ProbeRequest* request,
                      v1::ProbeResponse* response) override;
@@ -24,9 +29,9 @@ class ClusterService final : public v1::ClusterService::Service {
   Status Describe(const Caller& caller, v1::ReportResponse& report);
   Status Confine(const Caller& caller, v1::Tombstone& tombstone);
 
-  Gate* gate_;
+  Authenticator* authenticator_;
   CacheStore* store_;
-  Roster* roster_;
+  MembershipView* membership_view_;
   NodeMetrics* metrics_;
   const bool has_disk_;
   const Clock::time_point started_ = Clock::now();

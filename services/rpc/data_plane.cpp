@@ -72,13 +72,13 @@ class FrameSender {
 
 Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request, v1::LookupResponse& response) {
   const Stopwatch stopwatch(metrics_->lookup_seconds);
-  KVTRIE_RETURN_IF_ERROR(CheckGreeting(request.greeting(), roster_->cluster()));
+  KVTRIE_RETURN_IF_ERROR(CheckGreeting(request.greeting(), membership_view_->cluster()));
   const Result<std::vector<BlockPath>> paths = FromWire(request.paths());
   KVTRIE_RETURN_IF_ERROR(paths.status());
   if (std::cmp_greater(request.pins_size(), Pins::kMaxPerEntry)) {
     return Invalid("a lookup is past the limit of ", Pins::kMaxPerEntry, " pins");
   }
-  const Result<std::shared_ptr<const View>> view = roster_->ViewFor(request.view(), caller.deadline);
+  const Result<std::shared_ptr<const View>> view = membership_view_->ViewFor(request.view(), caller.deadline);
   KVTRIE_RETURN_IF_ERROR(view.status());
   if ((*view)->fingerprint() != request.view()) ToWire(**view, *response.mutable_view());
   if (!request.profile().empty()) {
@@ -103,7 +103,7 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
     const BlockMatch& match = answer->matches[index];
     const TokenRange range = (*paths)[index].range;
     AddToWire(match, response);
-    asked += (match.split ? match.end : range.end) - range.begin;  // The rest is asked for in another leg.
+    asked += (match.split ? match.end : range.end) - range.begin;  // The rest is asked for in another placement range.
     matched += match.end - range.begin;
   }
   if (request.purpose() == v1::LookupRequest::PURPOSE_READ) {
@@ -126,7 +126,7 @@ Status DataPlane::Fetch(const Caller& caller, const v1::FetchRequest& request, c
     return Invalid("a share is past the limit of ", kMaxLayers, " parts");
   const Result<Admission::Slot> slot = admission_.Enter(caller, Admission::Kind::kRead);
   KVTRIE_RETURN_IF_ERROR(slot.status());
-  KVTRIE_RETURN_IF_ERROR(roster_->AwaitFirstRound(caller.deadline));
+  KVTRIE_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
 
   FrameSender sender(*store_, *metrics_, caller, request, outlet);
   Watch watch;

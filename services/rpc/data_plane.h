@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "kvtrie/v1/cache.pb.h"
-#include "services/cluster/roster.h"
+#include "services/cluster/membership_view.h"
 #include "services/rpc/admission.h"
 #include "services/rpc/uploads.h"
 #include "services/shard/cache_store.h"
@@ -19,8 +19,8 @@ class DataPlane {
   // for as long as the sending takes. False once the reader has gone.
   using FrameOutlet = std::function<bool(const v1::FetchedFrame& header, SharedBlob frame)>;
 
-  DataPlane(CacheStore& store, Roster& roster, NodeMetrics& metrics)
-      : store_(&store), roster_(&roster), metrics_(&metrics), admission_(metrics) {}
+  DataPlane(CacheStore& store, MembershipView& membership_view, NodeMetrics& metrics)
+      : store_(&store), membership_view_(&membership_view), metrics_(&metrics), admission_(metrics) {}
 
   // It waits only for a caller that has no view, and while the node is starting.
   Status Lookup(const Caller& caller, const v1::LookupRequest& request, v1::LookupResponse& response);
@@ -34,7 +34,7 @@ class DataPlane {
 
  private:
   CacheStore* store_;
-  Roster* roster_;
+  MembershipView* membership_view_;
   NodeMetrics* metrics_;
   Admission admission_;
 };

@@ -13,11 +13,12 @@
 namespace kvtrie {
 
 Result<std::unique_ptr<DirectService>> DirectService::Make(const NodeSettings& settings, const std::string& host,
-                                                           Gate& gate, DataPlane& data, NodeMetrics& metrics) {
+                                                           Authenticator& authenticator, DataPlane& data,
+                                                           NodeMetrics& metrics) {
   // If the host does not resolve, gRPC's failure to listen says so.
   Result<std::vector<Ip>> own = Ip::Resolve(host);
   std::unique_ptr<DirectService> service(
-      new DirectService(settings, own.ok() ? *std::move(own) : std::vector<Ip>(), gate, data, metrics));
+      new DirectService(settings, own.ok() ? *std::move(own) : std::vector<Ip>(), authenticator, data, metrics));
   // Settings for RDMA that cannot work should stop the node, not slow its clients.
   if (!settings.ucx_transports.empty() && !service->own_.empty()) {
     const Ip& first = service->own_.front();
@@ -28,13 +29,13 @@ Result<std::unique_ptr<DirectService>> DirectService::Make(const NodeSettings& s
   return service;
 }
 
-DirectService::DirectService(const NodeSettings& settings, std::vector<Ip> own, Gate& gate, DataPlane& data,
-                             NodeMetrics& metrics)
+DirectService::DirectService(const NodeSettings& settings, std::vector<Ip> own, Authenticator& authenticator,
+                             DataPlane& data, NodeMetrics& metrics)
     : most_(settings.direct_connections),
-      writer_patience_(settings.writer_patience),
+      writer_timeout_(settings.writer_timeout),
       ucx_{settings.ucx_transports, settings.ucx_devices},
       own_(std::move(own)),
-      gate_(&gate),
+      authenticator_(&authenticator),
       data_(&data),
       metrics_(&metrics) {}
 
@@ -52,11 +53,12 @@ void DirectService::Close(Deadline grace) {
 
 grpc::Status DirectService::Ticket(grpc::ServerContext* context, const v1::TicketRequest* request,
                                    v1::TicketResponse* response) {
-  return ServeIf(*gate_, *context, kMayRead | kMayWrite,
-                 [&](const Caller& caller) { return Issue(caller, ProofOf(*gate_, *context), *request, *response); });
+  return ServeIf(*authenticator_, *context, kMayRead | kMayWrite, [&](const Caller& caller) {
+    return Issue(caller, CallerCredentialsOf(*authenticator_, *context), *request, *response);
+  });
 }
 
-Status DirectService::Issue(const Caller& caller, Proof proof, const v1::TicketRequest& request,
+Status DirectService::Issue(const Caller& caller, CallerCredentials presented, const v1::TicketRequest& request,
                             v1::TicketResponse& ticket) {
   KVTRIE_RETURN_IF_ERROR(CheckGreeting(request.greeting(), request.greeting().cluster()));
   if (!SharesMemoryWith(request) && request.ip().empty()) return {};
@@ -75,8 +77,8 @@ Status DirectService::Issue(const Caller& caller, Proof proof, const v1::TicketR
   }
   Result<std::unique_ptr<Pipe>> pipe = Offer(request, secret, ticket);
   if (!pipe.ok()) return {Code::kNotFound, pipe.status().message()};
-  DirectSession::Terms terms = {
-      gate_, std::move(proof), secret, writer_patience_, metrics_, closing_.get_token(), closed_.get_token()};
+  DirectSession::Terms terms = {authenticator_,       std::move(presented), secret, writer_timeout_, metrics_,
+                                closing_.get_token(), closed_.get_token()};
   sessions_.emplace_back(caller.tenant, std::async(std::launch::async, [this, pipe = *std::move(pipe),
                                                                         terms = std::move(terms)]() mutable {
                            metrics_->direct_connections.Increment();

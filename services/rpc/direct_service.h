@@ -8,7 +8,7 @@
 #include "common/transport/shm/shared_pipe.h"
 #include "common/transport/ucx/ucx_pipe.h"
 #include "kvtrie/v1/direct.grpc.pb.h"
-#include "services/auth/gate.h"
+#include "services/auth/authenticator.h"
 #include "services/rpc/data_plane.h"
 #include "services/settings.h"
 
@@ -18,8 +18,9 @@ namespace kvtrie {
 class DirectService final : public v1::DirectService::Service {
  public:
   // UCX will listen on no other address than `host` stands for.
-  static Result<std::unique_ptr<DirectService>> Make(const NodeSettings& settings, const std::string& host, Gate& gate,
-                                                     DataPlane& data, NodeMetrics& metrics);
+  static Result<std::unique_ptr<DirectService>> Make(const NodeSettings& settings, const std::string& host,
+                                                     Authenticator& authenticator, DataPlane& data,
+                                                     NodeMetrics& metrics);
 
   DirectService(const DirectService&) = delete;
   DirectService& operator=(const DirectService&) = delete;
@@ -37,19 +38,21 @@ class DirectService final : public v1::DirectService::Service {
     std::future<void> ending;
   };
 
-  DirectService(const NodeSettings& settings, std::vector<Ip> own, Gate& gate, DataPlane& data, NodeMetrics& metrics);
+  DirectService(const NodeSettings& settings, std::vector<Ip> own, Authenticator& authenticator, DataPlane& data,
+                NodeMetrics& metrics);
 
-  Status Issue(const Caller& caller, Proof proof, const v1::TicketRequest& request, v1::TicketResponse& ticket);
+  Status Issue(const Caller& caller, CallerCredentials presented, const v1::TicketRequest& request,
+               v1::TicketResponse& ticket);
   [[nodiscard]] bool SharesMemoryWith(const v1::TicketRequest& request) const;
   Result<std::unique_ptr<Pipe>> Offer(const v1::TicketRequest& request, const Secret& secret,
                                       v1::TicketResponse& ticket) const;
 
   const size_t most_;
-  const Clock::duration writer_patience_;
+  const Clock::duration writer_timeout_;
   const UcxOptions ucx_;
   const std::vector<Ip> own_;
   const uint64_t memory_domain_ = MemoryDomain();
-  Gate* gate_;
+  Authenticator* authenticator_;
   DataPlane* data_;
   NodeMetrics* metrics_;
   std::stop_source closing_;

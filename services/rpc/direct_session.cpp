@@ -50,7 +50,7 @@ bool DirectSession::Accept(const v1::Label& label, ByteSpan body) {
   }
   put_closed_ = label.kind() == v1::Label::KIND_CLOSE;
   if (!upload_) {
-    const Result<Caller> caller = terms_.gate->Admit(terms_.proof, kMayWrite, deadline_);
+    const Result<Caller> caller = terms_.authenticator->Admit(terms_.presented, kMayWrite, deadline_);
     refusal_ = caller.status();
     if (!caller.ok()) return false;
     upload_ = data_->BeginPut(*caller);
@@ -58,7 +58,7 @@ bool DirectSession::Accept(const v1::Label& label, ByteSpan body) {
   refusal_ = put_closed_ ? Status() : Upload(label, body);
   const bool goes_on = !put_closed_ && refusal_.ok();
   const bool inside_frame = goes_on && !upload_->unfilled().empty();
-  wait_.deadline = inside_frame ? std::min(deadline_, After(terms_.writer_patience)) : deadline_;
+  wait_.deadline = inside_frame ? std::min(deadline_, After(terms_.writer_timeout)) : deadline_;
   return goes_on;
 }
 
@@ -94,7 +94,7 @@ Status DirectSession::ServeFetch(ByteSpan body) {
     return sent.ok();
   };
   v1::FetchRequest request;
-  const Result<Caller> caller = terms_.gate->Admit(terms_.proof, kMayRead, deadline_);
+  const Result<Caller> caller = terms_.authenticator->Admit(terms_.presented, kMayRead, deadline_);
   Status status = caller.ok() ? ParseBody(body, request) : caller.status();
   if (status.ok()) status = data_->Fetch(*caller, request, send);
   KVTRIE_RETURN_IF_ERROR(sent);

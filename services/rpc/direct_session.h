@@ -6,7 +6,7 @@
 
 #include "common/transport/connection.h"
 #include "common/transport/shm/shared_pipe.h"
-#include "services/auth/gate.h"
+#include "services/auth/authenticator.h"
 #include "services/rpc/data_plane.h"
 
 namespace kvtrie {
@@ -15,10 +15,11 @@ namespace kvtrie {
 class DirectSession {
  public:
   struct Terms {
-    Gate* gate;
-    Proof proof;  // Of the ticket's caller. It is checked for each call, since its rights may have ended.
+    Authenticator* authenticator;
+    CallerCredentials
+        presented;  // Of the ticket's caller. It is checked for each call, since its rights may have ended.
     Secret secret;
-    Clock::duration writer_patience;
+    Clock::duration writer_timeout;
     NodeMetrics* metrics;
     std::stop_token closing;  // Ends it between calls.
     std::stop_token closed;   // Ends it at once.

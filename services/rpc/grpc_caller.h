@@ -6,24 +6,25 @@
 #include <algorithm>
 
 #include "common/rpc/wire.h"
-#include "services/auth/gate.h"
+#include "services/auth/authenticator.h"
 
 namespace kvtrie {
 
-inline Proof ProofOf(const Gate& gate, const grpc::ServerContext& context) {
+inline CallerCredentials CallerCredentialsOf(const Authenticator& authenticator, const grpc::ServerContext& context) {
   // As ipv4:HOST:PORT, or with an IPv6 address between escaped brackets.
   const std::string peer = absl::StrReplaceAll(context.peer(), {{"%5B", "["}, {"%5D", "]"}});
-  Proof proof = {.is_own_user = gate.IsOwnUser(std::string_view(peer).substr(peer.find(':') + 1))};
+  CallerCredentials presented = {.is_own_user =
+                                     authenticator.IsOwnUser(std::string_view(peer).substr(peer.find(':') + 1))};
   for (const grpc::string_ref& name : context.auth_context()->GetPeerIdentity()) {
-    proof.names.push_back(CanonicalName({name.data(), name.size()}));
+    presented.names.push_back(CanonicalName({name.data(), name.size()}));
   }
   for (const auto& [key, text] : context.client_metadata()) {
     const std::string_view value(text.data(), text.size());
-    if (key == kTenantHeader) proof.acts_for = value;
+    if (key == kTenantHeader) presented.acts_for = value;
     // What is left of another scheme matches no token.
-    if (key == kTokenHeader) proof.token = HashOfToken(value.substr(value.rfind(' ') + 1));
+    if (key == kTokenHeader) presented.token = HashOfToken(value.substr(value.rfind(' ') + 1));
   }
-  return proof;
+  return presented;
 }
 
 inline Deadline DeadlineOf(const grpc::ServerContext& context) {
@@ -33,8 +34,10 @@ inline Deadline DeadlineOf(const grpc::ServerContext& context) {
 
 // Every handler runs inside this. `handle` takes a Caller that has one of the rights, and returns a Status.
 template <typename Handler>
-grpc::Status ServeIf(Gate& gate, const grpc::ServerContext& context, Rights wanted, const Handler& handle) {
-  const Result<Caller> caller = gate.Admit(ProofOf(gate, context), wanted, DeadlineOf(context));
+grpc::Status ServeIf(Authenticator& authenticator, const grpc::ServerContext& context, Rights wanted,
+                     const Handler& handle) {
+  const Result<Caller> caller =
+      authenticator.Admit(CallerCredentialsOf(authenticator, context), wanted, DeadlineOf(context));
   return ToWire(caller.ok() ? handle(*caller) : caller.status());
 }
 

@@ -48,7 +48,7 @@ class RenewedTls final : public grpc::ServerCredentials {
 
  private:
   int AddPortToServer(const std::string& address, grpc_server* server) override {
-    // A caller without a certificate may have a token, and otherwise the gate tells it what it lacks.
+    // A caller without a certificate may have a token, and otherwise the authenticator tells it what it lacks.
     const std::unique_ptr<grpc_server_credentials, void (*)(grpc_server_credentials*)> credentials(
         grpc_ssl_server_credentials_create_with_options(grpc_ssl_server_credentials_create_options_using_config_fetcher(
             GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY, Renew, this)),

@@ -37,7 +37,7 @@ Node::~Node() {
   server_.reset();
   direct_service_.reset();
   rebalancer_.reset();
-  roster_.reset();
+  membership_view_.reset();
   store_.reset();
   // By itself it would wait for a caller that watches it.
   if (health_server_) health_server_->Shutdown(ToWire(Clock::now()));
@@ -49,14 +49,15 @@ Result<std::unique_ptr<Node>> Node::Start(const NodeSettings& settings) {
   KVTRIE_RETURN_IF_ERROR(CheckClusterSettings(settings));
   std::unique_ptr<Node> node(new Node(settings));
   node->address_ = *address;
-  Result<std::unique_ptr<Gate>> gate = Gate::Open(settings, node->metrics_);
-  KVTRIE_RETURN_IF_ERROR(gate.status());
-  node->gate_ = *std::move(gate);
+  Result<std::unique_ptr<Authenticator>> authenticator = Authenticator::Open(settings, node->metrics_);
+  KVTRIE_RETURN_IF_ERROR(authenticator.status());
+  node->authenticator_ = *std::move(authenticator);
   const Result<std::shared_ptr<Keyring>> keyring = Keyring::Open(settings.tls);
   if (!keyring.ok()) return Invalid("--tls-cert, --tls-key or --tls-ca: ", keyring.status().message());
   node->keyring_ = *keyring;
   KVTRIE_RETURN_IF_ERROR(node->OpenSidePorts());
-  Result<std::unique_ptr<CacheStore>> store = CacheStore::Open(settings, node->metrics_, node->gate_->shares());
+  Result<std::unique_ptr<CacheStore>> store =
+      CacheStore::Open(settings, node->metrics_, node->authenticator_->shares());
   KVTRIE_RETURN_IF_ERROR(store.status());
   node->store_ = *std::move(store);
   KVTRIE_RETURN_IF_ERROR(node->Serve());
@@ -81,26 +82,27 @@ Status Node::OpenSidePorts() {
 }
 
 Status Node::Serve() {
-  roster_ = std::make_unique<Roster>(settings_, keyring_, *store_, metrics_);
-  rebalancer_ = std::make_unique<Rebalancer>(settings_, *store_, *roster_, metrics_);
-  data_ = std::make_unique<DataPlane>(*store_, *roster_, metrics_);
-  cache_service_ = std::make_unique<CacheService>(*gate_, *store_, *data_, *rebalancer_);
-  cluster_service_ = std::make_unique<ClusterService>(*gate_, *store_, *roster_, metrics_, !settings_.data_dir.empty());
+  membership_view_ = std::make_unique<MembershipView>(settings_, keyring_, *store_, metrics_);
+  rebalancer_ = std::make_unique<Rebalancer>(settings_, *store_, *membership_view_, metrics_);
+  data_ = std::make_unique<DataPlane>(*store_, *membership_view_, metrics_);
+  cache_service_ = std::make_unique<CacheService>(*authenticator_, *store_, *data_, *rebalancer_);
+  cluster_service_ = std::make_unique<ClusterService>(*authenticator_, *store_, *membership_view_, metrics_,
+                                                      !settings_.data_dir.empty());
   Result<std::unique_ptr<DirectService>> direct =
-      DirectService::Make(settings_, address_.host, *gate_, *data_, metrics_);
+      DirectService::Make(settings_, address_.host, *authenticator_, *data_, metrics_);
   KVTRIE_RETURN_IF_ERROR(direct.status());
   direct_service_ = *std::move(direct);
 
   const std::array<grpc::Service*, 3> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get()};
   if (keyring_) tls_ = ServeTlsWith(*keyring_);
-  gate_->SetPort(address_.port);
-  Listener listener = {address_, tls_, !gate_->authenticates(), services};
+  authenticator_->SetPort(address_.port);
+  Listener listener = {address_, tls_, !authenticator_->authenticates(), services};
   Result<std::unique_ptr<grpc::Server>> server = Listen(listener);
   KVTRIE_RETURN_IF_ERROR(server.status());
   server_ = *std::move(server);
   address_ = listener.address;
-  gate_->SetPort(address_.port);  // If it was zero.
-  if (!settings_.alone()) roster_->Start(Enrol(settings_, address_.port));
+  authenticator_->SetPort(address_.port);  // If it was zero.
+  if (!settings_.alone()) membership_view_->Start(Register(settings_, address_.port));
   ShowReadiness();
   keeper_ = std::jthread([this](const std::stop_token& stop) { KeepUp(stop); });
   return {};
@@ -115,8 +117,8 @@ void Node::Drain() {
 }
 
 void Node::HandOver() {
-  Status status = roster_->SetDraining(true);
-  if (status.ok()) status = roster_->AwaitHandedOver(After(settings_.stop_hand_over));
+  Status status = membership_view_->SetDraining(true);
+  if (status.ok()) status = membership_view_->AwaitHandedOver(After(settings_.stop_hand_over));
   if (status.ok()) {
     spdlog::info("the other nodes have this one's blocks");
   } else {
@@ -127,7 +129,7 @@ void Node::HandOver() {
 void Node::KeepUp(const std::stop_token& stop) {
   std::string complaint;
   while (!stop.stop_requested()) {
-    if (gate_->Reload()) store_->SetShares(gate_->shares());
+    if (authenticator_->Reload()) store_->SetShares(authenticator_->shares());
     if (keyring_) ShowKeys(complaint);
     ShowReadiness();
     SleepUntil(stop, After(std::chrono::seconds(1)));
@@ -137,7 +139,7 @@ void Node::KeepUp(const std::stop_token& stop) {
 void Node::ShowKeys(std::string& last_complaint) {
   metrics_.certificate_expiry.Set(
       std::chrono::duration<double>(keyring_->Current().expires.time_since_epoch()).count());
-  const Status files = keyring_->trouble();
+  const Status files = keyring_->error();
   if (std::exchange(last_complaint, files.message()) != last_complaint && !files.ok()) {
     spdlog::error("the last sound certificates stand: {}", last_complaint);
   }
@@ -145,7 +147,7 @@ void Node::ShowKeys(std::string& last_complaint) {
 
 void Node::ShowReadiness() {
   const std::scoped_lock lock(readiness_mutex_);
-  const bool ready = !stopping_ && !roster_->draining();
+  const bool ready = !stopping_ && !membership_view_->draining();
   if (ready == (metrics_.ready.Value() != 0)) return;
   SetReady(*server_, ready);
   if (health_server_) SetReady(*health_server_, ready);

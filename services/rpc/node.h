@@ -25,10 +25,10 @@ class CacheStore;
 class ClusterService;
 class DataPlane;
 class DirectService;
-class Gate;
+class Authenticator;
 class Keyring;
 class Rebalancer;
-class Roster;
+class MembershipView;
 
 // A running cache node. Destroying it gives the calls under way a moment to end, and writes everything to disk.
 class Node {
@@ -67,9 +67,9 @@ class Node {
   std::unique_ptr<grpc::Server> health_server_;  // It outlasts the store, whose last writes may take long.
   std::shared_ptr<Keyring> keyring_;
   std::shared_ptr<grpc::ServerCredentials> tls_;
-  std::unique_ptr<Gate> gate_;
+  std::unique_ptr<Authenticator> authenticator_;
   std::unique_ptr<CacheStore> store_;
-  std::unique_ptr<Roster> roster_;
+  std::unique_ptr<MembershipView> membership_view_;
   std::unique_ptr<Rebalancer> rebalancer_;
   std::unique_ptr<DataPlane> data_;
   std::unique_ptr<CacheService> cache_service_;

@@ -82,10 +82,11 @@ Status SegmentUpload::Open(const v1::Segment& segment) {
   const Result<SegmentKey> key = FromWire(segment);
   KVTRIE_RETURN_IF_ERROR(key.status());
   // A writer sends one prompt in order. A mover's segments are of many.
-  Result<SharedArrival> arrival = store_->BeginWrite(caller_, *key, terms_, terms_->mover_drops ? kNoEntry : previous_);
-  KVTRIE_RETURN_IF_ERROR(arrival.status());
-  previous_ = (*arrival)->id;
-  segments_.push_back(*std::move(arrival));
+  Result<SharedPendingWrite> pending_write =
+      store_->BeginWrite(caller_, *key, terms_, terms_->mover_drops ? kNoEntry : previous_);
+  KVTRIE_RETURN_IF_ERROR(pending_write.status());
+  previous_ = (*pending_write)->id;
+  segments_.push_back(*std::move(pending_write));
   ++unfinished_;
   return {};
 }
@@ -136,9 +137,9 @@ Status ProfileUpload::Begin(const v1::PutProfileRequest& message) {
   if (message.size() > kMaxProfileBytes) {
     return Invalid("a profile of ", message.size(), " bytes is past the limit of ", kMaxProfileBytes);
   }
-  Result<SharedArrival> arrival = store_->BeginWrite(caller_, *hash, std::make_shared<const WriteTerms>());
-  KVTRIE_RETURN_IF_ERROR(arrival.status());
-  profile_ = *std::move(arrival);
+  Result<SharedPendingWrite> pending_write = store_->BeginWrite(caller_, *hash, std::make_shared<const WriteTerms>());
+  KVTRIE_RETURN_IF_ERROR(pending_write.status());
+  profile_ = *std::move(pending_write);
   announced_ = *hash;
   missing_ = message.size();
   return store_->CouldHold(missing_);

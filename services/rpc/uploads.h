@@ -48,7 +48,7 @@ class SegmentUpload {
   Stopwatch stopwatch_;
   Admission::Slot slot_;
   std::shared_ptr<const WriteTerms> terms_;
-  std::vector<SharedArrival> segments_;  // Null once this stream has made one whole.
+  std::vector<SharedPendingWrite> segments_;  // Null once this stream has made one whole.
   size_t unfinished_ = 0;
   EntryId previous_ = kNoEntry;
   uint32_t filling_ = 0;
@@ -77,7 +77,7 @@ class ProfileUpload {
 
   CacheStore* store_;
   Caller caller_;
-  SharedArrival profile_;
+  SharedPendingWrite profile_;
   Digest announced_{};
   Sha256 hash_;
   uint32_t pieces_ = 0;

@@ -22,7 +22,7 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
 
   if (settings.disk_bytes < kMinDiskBytes) return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB");
   const RocksDbLimits limits = {settings.disk_bytes, std::min(settings.memory_bytes / 8, 256 * kMiB),
-                                settings.bad_sector_patience};
+                                settings.bad_sector_timeout};
   const auto open = [&]() -> Result<std::unique_ptr<CacheStore>> {
     Result<std::unique_ptr<Tier>> disk = OpenRocksDbTier(settings.data_dir, limits);
     KVTRIE_RETURN_IF_ERROR(disk.status());
@@ -33,43 +33,43 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
     return store;
   };
   // By the last attempt an error has either passed, or shown itself as a bad sector, or is the operator's to mend.
-  constexpr int kAttemptsInPatience = 10;
+  constexpr int kAttemptsInTimeout = 10;
   for (int attempt = 0;; ++attempt) {
     Result<std::unique_ptr<CacheStore>> store = open();
-    if (store.status().code() != Code::kUnavailable || attempt == 2 * kAttemptsInPatience) return store;
+    if (store.status().code() != Code::kUnavailable || attempt == 2 * kAttemptsInTimeout) return store;
     spdlog::warn("trying again: {}", store.status().message());
-    std::this_thread::sleep_for(settings.bad_sector_patience / kAttemptsInPatience);
+    std::this_thread::sleep_for(settings.bad_sector_timeout / kAttemptsInTimeout);
   }
 }
 
-CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics,
+CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics,
                        std::chrono::milliseconds default_ttl, Learning learning, const Shares& shares)
     : metrics_(&metrics),
       default_ttl_(default_ttl),
-      inventory_(memory_bytes, std::move(lasting), learning, metrics),
-      arrivals_(inventory_, metrics),
+      capacity_manager_(memory_bytes, std::move(persistent), learning, metrics),
+      pending_writes_(capacity_manager_, metrics),
       tidier_([this](const std::stop_token& stop) { Tidy(stop); }) {
   SetShares(shares);
 }
 
 void CacheStore::SetShares(const Shares& shares) {
   const std::scoped_lock lock(mutex_);
-  inventory_.SetShares(shares);
+  capacity_manager_.SetShares(shares);
 }
 
 Status CacheStore::Recover() {
   const std::scoped_lock lock(mutex_);
-  return inventory_.Recover(tombstones_);
+  return capacity_manager_.Recover(tombstones_);
 }
 
 void CacheStore::Tidy(const std::stop_token& stop) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);
   while (!stopped.wait_for(lock, stop, std::chrono::milliseconds(100), [&stop] { return stop.stop_requested(); })) {
-    inventory_.Expire();
-    arrivals_.Expire();
-    inventory_.tiers().AdmitOverdue();
-    inventory_.ShowTenants();
+    capacity_manager_.Expire();
+    pending_writes_.Expire();
+    capacity_manager_.tiers().AdmitOverdue();
+    capacity_manager_.ShowTenants();
   }
 }
 
@@ -79,56 +79,59 @@ std::optional<std::chrono::milliseconds> CacheStore::TtlFor(uint64_t millisecond
   return or_default && default_ttl_.count() != 0 ? std::optional(default_ttl_) : std::nullopt;
 }
 
-Result<SharedArrival> CacheStore::BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                             std::shared_ptr<const WriteTerms> terms, EntryId follows) {
+Result<SharedPendingWrite> CacheStore::BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
+                                                  std::shared_ptr<const WriteTerms> terms, EntryId follows) {
   const std::scoped_lock lock(mutex_);
   if (terms->mover_drops.value_or(tombstones_.fingerprint()) != tombstones_.fingerprint()) {
     return Error(Code::kUnavailable, "the two nodes have not carried out the same drops yet");
   }
-  return arrivals_.Open(caller, subject, std::move(terms), follows);
+  return pending_writes_.Open(caller, subject, std::move(terms), follows);
 }
 
-Result<std::shared_ptr<Blob>> CacheStore::Reserve(const Caller& caller, Arrival& arrival, const StoredBlob& blob) {
+Result<std::shared_ptr<Blob>> CacheStore::Reserve(const Caller& caller, PendingWrite& pending_write,
+                                                  const StoredBlob& blob) {
   // Another writer may take the memory that was freed for this one.
   constexpr auto kEvictAgainAfter = std::chrono::milliseconds(10);
   // A hand-off holds the others up while it waits, and any write holds up a stop.
   const Deadline deadline = std::min(caller.deadline, After(std::chrono::seconds(20)));
   std::unique_lock lock(mutex_);
-  KVTRIE_RETURN_IF_ERROR(arrivals_.Announce(arrival, blob));
+  KVTRIE_RETURN_IF_ERROR(pending_writes_.Announce(pending_write, blob));
   for (;; lock.lock()) {
-    inventory_.EvictPastReaders(caller.tenant, blob.size, arrivals_.SparedFor(arrival));
+    capacity_manager_.EvictPastReaders(caller.tenant, blob.size, pending_writes_.SparedFor(pending_write));
     lock.unlock();
     const Deadline until =
-        inventory_.tiers().lasting() != nullptr ? deadline : std::min(deadline, After(kEvictAgainAfter));
-    Result<std::shared_ptr<Blob>> bytes = inventory_.tiers().Allocate(blob.size, until, arrival.terms->hand_off);
+        capacity_manager_.tiers().persistent() != nullptr ? deadline : std::min(deadline, After(kEvictAgainAfter));
+    Result<std::shared_ptr<Blob>> bytes =
+        capacity_manager_.tiers().Allocate(blob.size, until, pending_write.terms->hand_off);
     if (bytes.ok() || until == deadline) return bytes;
   }
 }
 
-Result<std::optional<bool>> CacheStore::Append(const SharedArrival& arrival, const StoredBlob& blob, SharedBlob bytes) {
+Result<std::optional<bool>> CacheStore::Append(const SharedPendingWrite& pending_write, const StoredBlob& blob,
+                                               SharedBlob bytes) {
   std::unique_lock lock(mutex_);
-  KVTRIE_RETURN_IF_ERROR(arrivals_.Append(*arrival, blob, std::move(bytes)));
-  const SegmentKey* key = arrival->record.segment();
-  if (key == nullptr || arrival->filling > 0 || !arrival->announced.complete()) return {std::nullopt};
-  const Result<bool> stored = arrivals_.Commit(arrival);
+  KVTRIE_RETURN_IF_ERROR(pending_writes_.Append(*pending_write, blob, std::move(bytes)));
+  const SegmentKey* key = pending_write->record.segment();
+  if (key == nullptr || pending_write->filling > 0 || !pending_write->announced.complete()) return {std::nullopt};
+  const Result<bool> stored = pending_writes_.Commit(pending_write);
   lock.unlock();
   // A mover cannot cut its segments anew, so one that has no place here must not end its stream.
-  if (stored.status().code() == Code::kNotFound && arrival->terms->mover_drops) return {false};
+  if (stored.status().code() == Code::kNotFound && pending_write->terms->mover_drops) return {false};
   KVTRIE_RETURN_IF_ERROR(stored.status());
-  if (*stored && on_stored_) on_stored_(key->path.home);
+  if (*stored && on_stored_) on_stored_(key->path.placement_key);
   return {*stored};
 }
 
-Status CacheStore::CommitProfile(const SharedArrival& arrival) {
+Status CacheStore::CommitProfile(const SharedPendingWrite& pending_write) {
   const std::scoped_lock lock(mutex_);
-  return arrivals_.Commit(arrival).status();
+  return pending_writes_.Commit(pending_write).status();
 }
 
-void CacheStore::Abandon(const Caller& caller, std::span<const SharedArrival> arrivals, uint64_t write_id) {
+void CacheStore::Abandon(const Caller& caller, std::span<const SharedPendingWrite> pending_writes, uint64_t write_id) {
   const std::scoped_lock lock(mutex_);
-  if (write_id != 0) arrivals_.AbandonWrite(caller, write_id);
-  for (const SharedArrival& arrival : arrivals) {
-    if (arrival) arrivals_.Abandon(arrival, Error(Code::kNotFound, "the write was given up"));
+  if (write_id != 0) pending_writes_.AbandonWrite(caller, write_id);
+  for (const SharedPendingWrite& pending_write : pending_writes) {
+    if (pending_write) pending_writes_.Abandon(pending_write, Error(Code::kNotFound, "the write was given up"));
   }
 }
 

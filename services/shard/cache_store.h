@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "services/settings.h"
-#include "services/shard/arrivals.h"
+#include "services/shard/pending_writes.h"
 #include "services/shard/tombstones.h"
 #include "services/shard/visits.h"
 
@@ -40,13 +40,13 @@ class CacheStore {
   static Result<std::unique_ptr<CacheStore>> Open(const NodeSettings& settings, NodeMetrics& metrics,
                                                   const Shares& shares = {{kDefaultTenant, 1}});
 
-  CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics,
+  CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics,
              std::chrono::milliseconds default_ttl = {}, Learning learning = {},
              const Shares& shares = {{kDefaultTenant, 1}});
 
   void SetShares(const Shares& shares);
 
-  [[nodiscard]] uint64_t capacity() const { return inventory_.capacity(); }
+  [[nodiscard]] uint64_t capacity() const { return capacity_manager_.capacity(); }
 
   // What a caller's time to live comes to. Empty for none.
   [[nodiscard]] std::optional<std::chrono::milliseconds> TtlFor(uint64_t milliseconds, bool or_default = true) const;
@@ -73,21 +73,21 @@ class CacheStore {
   void DropIfDamaged(const Caller& caller, EntryId segment);  // It reads all frames.
   void Evict(const Caller& caller, EntryId id);
 
-  // Writing: see Arrivals. Append commits a segment that it makes whole, and then returns whether it was stored.
-  Result<SharedArrival> BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                   std::shared_ptr<const WriteTerms> terms, EntryId follows = kNoEntry);
-  [[nodiscard]] Status CouldHold(uint64_t bytes) const { return inventory_.CouldHold(bytes); }
-  Result<std::shared_ptr<Blob>> Reserve(const Caller& caller, Arrival& arrival, const StoredBlob& blob);
-  Result<std::optional<bool>> Append(const SharedArrival& arrival, const StoredBlob& blob, SharedBlob bytes);
-  Status CommitProfile(const SharedArrival& arrival);
-  void Abandon(const Caller& caller, std::span<const SharedArrival> arrivals, uint64_t write_id = 0);
+  // Writing: see Pending writes. Append commits a segment that it makes whole, and then returns whether it was stored.
+  Result<SharedPendingWrite> BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
+                                        std::shared_ptr<const WriteTerms> terms, EntryId follows = kNoEntry);
+  [[nodiscard]] Status CouldHold(uint64_t bytes) const { return capacity_manager_.CouldHold(bytes); }
+  Result<std::shared_ptr<Blob>> Reserve(const Caller& caller, PendingWrite& pending_write, const StoredBlob& blob);
+  Result<std::optional<bool>> Append(const SharedPendingWrite& pending_write, const StoredBlob& blob, SharedBlob bytes);
+  Status CommitProfile(const SharedPendingWrite& pending_write);
+  void Abandon(const Caller& caller, std::span<const SharedPendingWrite> pending_writes, uint64_t write_id = 0);
 
   // Set it before the first write. It is called without the lock.
-  void OnSegmentStored(std::function<void(const Link& home)> listener) { on_stored_ = std::move(listener); }
+  void OnSegmentStored(std::function<void(const Link& placement_key)> listener) { on_stored_ = std::move(listener); }
 
   // Moving.
-  std::vector<Catalog::Leg> Scan(Catalog::Cursor& cursor, size_t count);
-  std::vector<Catalog::Leg> LegsOf(const Caller& caller, std::span<const BlockPath> paths);
+  std::vector<Catalog::PlacementRange> Scan(Catalog::Cursor& cursor, size_t count);
+  std::vector<Catalog::PlacementRange> PlacementRangesOf(const Caller& caller, std::span<const BlockPath> paths);
   std::vector<StoredEntry> SegmentsFrom(EntryId top);  // Parents first.
 
   std::vector<uint64_t> PinsOf(EntryId id);
@@ -100,7 +100,7 @@ class CacheStore {
   uint64_t Drop(const v1::Tombstones& tombstones);
   v1::Tombstones tombstones();
   [[nodiscard]] uint64_t drops() const { return tombstones_.fingerprint(); }
-  Status Sync(Deadline deadline) { return inventory_.tiers().Sync(deadline); }
+  Status Sync(Deadline deadline) { return capacity_manager_.tiers().Sync(deadline); }
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
 
@@ -113,8 +113,8 @@ class CacheStore {
   std::function<void(const Link&)> on_stored_;
 
   std::mutex mutex_;  // Guards the rest, but for the tombstones' fingerprint. It is taken before any lock of the tiers.
-  Inventory inventory_;
-  Arrivals arrivals_;
+  CapacityManager capacity_manager_;
+  PendingWrites pending_writes_;
   Tombstones tombstones_;
   std::jthread tidier_;
 };

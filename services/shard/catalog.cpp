@@ -166,18 +166,19 @@ std::vector<EntryId> Catalog::Select(
   return ids;
 }
 
-std::vector<Catalog::Leg> Catalog::Scan(Cursor& cursor, size_t count) const {
+std::vector<Catalog::PlacementRange> Catalog::Scan(Cursor& cursor, size_t count) const {
   if (cursor.buckets != entries_.bucket_count()) cursor = {.buckets = entries_.bucket_count()};
-  std::vector<Leg> legs;
+  std::vector<PlacementRange> placements;
   for (size_t seen = 0; seen < count && cursor.bucket < cursor.buckets; ++cursor.bucket) {
     for (auto entry = entries_.begin(cursor.bucket); entry != entries_.end(cursor.bucket); ++entry, ++seen) {
       const auto& [id, listing] = *entry;
       const PrefixTrie& trie = listing.tenant->trie;
-      if (listing.model != nullptr && trie.BeginsLeg(id)) legs.push_back({id, trie.HomeOf(id)});
+      if (listing.model != nullptr && trie.BeginsPlacementRange(id))
+        placements.push_back({id, trie.PlacementKeyOf(id)});
     }
   }
   cursor.done = cursor.bucket == cursor.buckets;
-  return legs;
+  return placements;
 }
 
 Catalog::Tenant& Catalog::TenantNamed(const std::string& name) {

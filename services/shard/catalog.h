@@ -41,10 +41,10 @@ class Catalog {
     bool done = false;
   };
 
-  // The segment at the start of a leg.
-  struct Leg {
+  // The segment at the start of a placement range.
+  struct PlacementRange {
     EntryId top = kNoEntry;
-    Link home{};
+    Link placement_key{};
   };
 
   // Each tenant has a policy of its own, so that no other's traffic changes what it learns.
@@ -76,8 +76,8 @@ class Catalog {
   [[nodiscard]] uint64_t& CostOf(EntryId id) { return entries_.at(id).cost; }
   void SetExpiry(EntryId id, WallTime expires);
 
-  // False, adding nothing, if it is stored already. It fails if the segment before it in its leg is missing.
-  // `follows` is the nearest segment before it in its prompt that its writer knows to be here, if any.
+  // False, adding nothing, if it is stored already. It fails if the segment before it in its placement range is
+  // missing. `follows` is the nearest segment before it in its prompt that its writer knows to be here, if any.
   Result<bool> Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows);
 
   // A segment must have no children.
@@ -96,8 +96,8 @@ class Catalog {
   [[nodiscard]] std::vector<EntryId> Select(
       const std::function<bool(const std::string& tenant, const ModelLabel* label)>& wanted) const;
 
-  // The legs among about `count` more entries.
-  [[nodiscard]] std::vector<Leg> Scan(Cursor& cursor, size_t count) const;
+  // The placement ranges among about `count` more entries.
+  [[nodiscard]] std::vector<PlacementRange> Scan(Cursor& cursor, size_t count) const;
 
  private:
   struct ProfileUse {

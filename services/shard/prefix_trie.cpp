@@ -7,16 +7,18 @@
 namespace kvtrie {
 namespace {
 
-// Not LinkHash, which is the same for a link and its signpost.
+// Not LinkHash, which is the same for a link and its split marker.
 uint64_t HeadOf(const Link& link) { return std::bit_cast<std::array<uint64_t, 2>>(link)[0]; }
 
-// The home is rotated, since a leg's first link is often its home.
-uint64_t InLeg(const Link& link, const Link& home) { return HeadOf(link) ^ std::rotl(HeadOf(home), 23); }
+// The placement key is rotated, since a placement range's first link is often its placement key.
+uint64_t InPlacementRange(const Link& link, const Link& placement_key) {
+  return HeadOf(link) ^ std::rotl(HeadOf(placement_key), 23);
+}
 
 }  // namespace
 
 bool PrefixTrie::Segment::listed_as_short() const {
-  return range.end % kLinkTokens != 0 && links.back() != home && links.back() != SignpostLink(before);
+  return range.end % kLinkTokens != 0 && links.back() != placement_key && links.back() != SplitMarkerLink(before);
 }
 
 bool PrefixTrie::Segment::Holds(const Link& link, uint32_t end) const {
@@ -26,22 +28,24 @@ bool PrefixTrie::Segment::Holds(const Link& link, uint32_t end) const {
 }
 
 PrefixTrie::Segment* PrefixTrie::Enter(const Link& link, uint32_t end, const BlockPath& path) const {
-  const auto found = by_entrance_.find(InLeg(link, path.home));
+  const auto found = by_entrance_.find(InPlacementRange(link, path.placement_key));
   if (found == by_entrance_.end()) return nullptr;
   Segment* segment = found->second;
-  const bool in_leg = segment->home == path.home && segment->leg_begin == path.range.begin;
-  return in_leg && segment->Holds(link, end) ? segment : nullptr;
+  const bool in_placement =
+      segment->placement_key == path.placement_key && segment->placement_begin == path.range.begin;
+  return in_placement && segment->Holds(link, end) ? segment : nullptr;
 }
 
 void PrefixTrie::Prefetch(std::span<const BlockPath> paths) const {
   for (const BlockPath& path : paths) {
-    path.range.size() == 0 ? forks_.prefetch(path.anchor) : by_entrance_.prefetch(InLeg(path.slots[0], path.home));
+    path.range.size() == 0 ? forks_.prefetch(path.anchor)
+                           : by_entrance_.prefetch(InPlacementRange(path.slots[0], path.placement_key));
   }
   std::vector<const Segment*> tops;
   tops.reserve(paths.size());
   for (const BlockPath& path : paths) {
     if (path.range.size() == 0) continue;
-    const auto found = by_entrance_.find(InLeg(path.slots[0], path.home));
+    const auto found = by_entrance_.find(InPlacementRange(path.slots[0], path.placement_key));
     if (found == by_entrance_.end()) continue;
     tops.push_back(found->second);
     __builtin_prefetch(&found->second->id);
@@ -59,13 +63,13 @@ PrefixTrie::Reach PrefixTrie::Follow(const BlockPath& path) const {
   for (uint32_t index = 0; index < links; ++index) {
     const uint32_t end = path.range.LinkEnd(index);
     const bool continues = reach.segment != nullptr && reach.segment->Holds(path.slots[index], end);
-    Segment* holder = continues ? reach.segment : Enter(path.slots[index], end, path);
-    if (holder == nullptr && reach.segment == nullptr) break;
+    Segment* replica = continues ? reach.segment : Enter(path.slots[index], end, path);
+    if (replica == nullptr && reach.segment == nullptr) break;
     // One that goes on from a short link may have outlived those that held its first links.
-    if (holder == nullptr) continue;
-    reach = {holder, end};
+    if (replica == nullptr) continue;
+    reach = {replica, end};
     // A link stands for all that come before it.
-    if (!continues && holder->Holds(path.slots[links - 1], path.range.end)) return {holder, path.range.end};
+    if (!continues && replica->Holds(path.slots[links - 1], path.range.end)) return {replica, path.range.end};
   }
   return reach;
 }
@@ -94,21 +98,22 @@ BlockMatch PrefixTrie::MatchAt(const BlockPath& path, uint32_t end) const {
   if (fork == forks_.end()) return match;
   if (end > path.range.begin) {
     match.branches += fork->second.branches;
-    match.split = SignpostAt(path, end) != kNoEntry;
+    match.split = SplitMarkerAt(path, end) != kNoEntry;
   }
   const Segment* segment = fork->second.newest_short;
   for (size_t seen = 0; segment != nullptr && seen < kMaxShortLinks; ++seen, segment = segment->shorts.next) {
     const bool follows = segment->range.end / kLinkTokens == end / kLinkTokens;
-    if (follows && segment->home == path.home && (only_lists || segment->range.end < path.range.end)) {
+    if (follows && segment->placement_key == path.placement_key &&
+        (only_lists || segment->range.end < path.range.end)) {
       match.short_links.push_back({segment->range.end, segment->links.back()});
     }
   }
   return match;
 }
 
-EntryId PrefixTrie::SignpostAt(const BlockPath& path, uint32_t end) const {
-  const Segment* signpost = Enter(SignpostLink(path.FullLinkAt(end)), end + 1, path);
-  return signpost == nullptr ? kNoEntry : signpost->id;
+EntryId PrefixTrie::SplitMarkerAt(const BlockPath& path, uint32_t end) const {
+  const Segment* split_marker = Enter(SplitMarkerLink(path.FullLinkAt(end)), end + 1, path);
+  return split_marker == nullptr ? kNoEntry : split_marker->id;
 }
 
 uint32_t PrefixTrie::BranchesAfter(const Link& link) const {
@@ -116,13 +121,13 @@ uint32_t PrefixTrie::BranchesAfter(const Link& link) const {
   return fork == forks_.end() ? 0 : fork->second.branches;
 }
 
-PrefixTrie::Segment* PrefixTrie::ParentInLeg(const SegmentKey& key) const {
+PrefixTrie::Segment* PrefixTrie::ParentInPlacementRange(const SegmentKey& key) const {
   const Reach reach = Follow(key.path.CutAt(key.begin, key.parent));
   return reach.end == key.begin ? reach.segment : nullptr;
 }
 
 EntryId PrefixTrie::ParentOf(const SegmentKey& key) const {
-  if (const Segment* parent = ParentInLeg(key)) return parent->id;
+  if (const Segment* parent = ParentInPlacementRange(key)) return parent->id;
   const auto before = by_block_end_.find(HeadOf(key.parent));
   return before == by_block_end_.end() ? kNoEntry : before->second->id;
 }
@@ -132,22 +137,22 @@ Result<bool> PrefixTrie::Insert(EntryId id, const SegmentKey& key, Overlap overl
   const bool overlaps = held.end > key.begin;
   if (held.end == key.path.range.end || (overlaps && overlap == Overlap::kRefused)) return false;
   // Only the segment that ends in a short link leads up to it.
-  Segment* parent = overlaps && key.begin % kLinkTokens == 0 ? held.segment : ParentInLeg(key);
+  Segment* parent = overlaps && key.begin % kLinkTokens == 0 ? held.segment : ParentInPlacementRange(key);
   if (parent == nullptr && key.begin != key.path.range.begin) {
     return Error(Code::kNotFound, "the tokens before token ", key.begin, " are no longer stored");
   }
   const std::span<const Link> links = key.own_links();
   const uint32_t shared = overlaps ? held.end / kLinkTokens - key.begin / kLinkTokens : 0;
-  const auto [entrance, is_new] = by_entrance_.try_emplace(InLeg(links[shared], key.path.home));
+  const auto [entrance, is_new] = by_entrance_.try_emplace(InPlacementRange(links[shared], key.path.placement_key));
   if (!is_new) return false;
 
   Segment& segment = segments_[id] = {.id = id,
                                       .range = key.range(),
-                                      .home = key.path.home,
+                                      .placement_key = key.path.placement_key,
                                       .before = key.path.FullLinkAt(key.begin),
                                       .links = {links.begin(), links.end()},
                                       .shared = shared,
-                                      .leg_begin = key.path.range.begin,
+                                      .placement_begin = key.path.range.begin,
                                       .parent = parent};
   entrance->second = &segment;
   if (parent != nullptr) Prepend(parent->first_child, segment, &Segment::siblings);
@@ -172,7 +177,7 @@ std::vector<EntryId> PrefixTrie::Subtree(EntryId id) const {
 void PrefixTrie::Remove(EntryId id) {
   Segment& segment = segments_.at(id);
   if (segment.parent != nullptr) Detach(segment.parent->first_child, segment, &Segment::siblings);
-  by_entrance_.erase(InLeg(segment.entrance(), segment.home));
+  by_entrance_.erase(InPlacementRange(segment.entrance(), segment.placement_key));
   if (const auto end = by_block_end_.find(HeadOf(segment.links.back()));
       end != by_block_end_.end() && end->second == &segment) {
     by_block_end_.erase(end);
@@ -191,7 +196,7 @@ SegmentKey PrefixTrie::KeyOf(EntryId id) const {
   const Segment& own = segments_.at(id);
   const Segment* top = &own;
   while (top->parent != nullptr) top = top->parent;
-  SegmentKey key = {.path = {{top->range.begin, own.range.end}, own.home, top->before},
+  SegmentKey key = {.path = {{top->range.begin, own.range.end}, own.placement_key, top->before},
                     .begin = own.range.begin,
                     .parent = own.range.begin % kLinkTokens == 0 ? own.before : own.parent->links.back()};
   // Each segment fills the slots that those after it have left.

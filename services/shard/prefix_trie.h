@@ -13,8 +13,8 @@
 
 namespace kvtrie {
 
-// Each leg is a trie of its own, so that legs can be lost, healed and placed one by one. Its owner serialises the
-// calls.
+// Each placement range is a trie of its own, so that placement ranges can be lost, healed and placed one by one. Its
+// owner serialises the calls.
 class PrefixTrie {
  public:
   // How many short links a match lists. A prompt that ends in an older one finds it by asking for exactly that.
@@ -38,26 +38,27 @@ class PrefixTrie {
 
   // What goes on from `end`, where a walk ended.
   [[nodiscard]] BlockMatch MatchAt(const BlockPath& path, uint32_t end) const;
-  [[nodiscard]] EntryId SignpostAt(const BlockPath& path, uint32_t end) const;
+  [[nodiscard]] EntryId SplitMarkerAt(const BlockPath& path, uint32_t end) const;
 
-  // How many segments go on from a full link, in any leg.
+  // How many segments go on from a full link, in any placement range.
   [[nodiscard]] uint32_t BranchesAfter(const Link& link) const;
 
   // The segment that holds the token before `key`'s first, or kNoEntry.
   [[nodiscard]] EntryId ParentOf(const SegmentKey& key) const;
 
-  // False, inserting nothing, if others hold its links. It fails if the segment before it in its leg is missing.
+  // False, inserting nothing, if others hold its links. It fails if the segment before it in its placement range is
+  // missing.
   Result<bool> Insert(EntryId id, const SegmentKey& key, Overlap overlap);
 
-  // A segment and those that continue it in its leg, parents first.
+  // A segment and those that continue it in its placement range, parents first.
   [[nodiscard]] std::vector<EntryId> Subtree(EntryId id) const;
 
   // The segment must have no children.
   void Remove(EntryId id);
 
   [[nodiscard]] bool HasChildren(EntryId id) const { return segments_.at(id).first_child != nullptr; }
-  [[nodiscard]] bool BeginsLeg(EntryId id) const { return segments_.at(id).parent == nullptr; }
-  [[nodiscard]] const Link& HomeOf(EntryId id) const { return segments_.at(id).home; }
+  [[nodiscard]] bool BeginsPlacementRange(EntryId id) const { return segments_.at(id).parent == nullptr; }
+  [[nodiscard]] const Link& PlacementKeyOf(EntryId id) const { return segments_.at(id).placement_key; }
   [[nodiscard]] TokenRange RangeOf(EntryId id) const { return segments_.at(id).range; }
 
   // The link by which a walk finds it.
@@ -77,12 +78,12 @@ class PrefixTrie {
   struct Segment {
     EntryId id = kNoEntry;
     TokenRange range;
-    Link home{};
+    Link placement_key{};
     Link before{};  // The last full link at or before range.begin.
     std::vector<Link> links;
     uint32_t shared = 0;  // How many of them other segments held already.
-    uint32_t leg_begin = 0;
-    Segment* parent = nullptr;  // Null at the start of a leg.
+    uint32_t placement_begin = 0;
+    Segment* parent = nullptr;  // Null at the start of a placement range.
     Segment* first_child = nullptr;
     Neighbours siblings;
     Neighbours shorts;
@@ -110,7 +111,7 @@ class PrefixTrie {
 
   [[nodiscard]] Reach Follow(const BlockPath& path) const;
   [[nodiscard]] Segment* Enter(const Link& link, uint32_t end, const BlockPath& path) const;
-  [[nodiscard]] Segment* ParentInLeg(const SegmentKey& key) const;
+  [[nodiscard]] Segment* ParentInPlacementRange(const SegmentKey& key) const;
   void ForgetIfBare(const Link& fork);
 
   static void Prepend(Segment*& first, Segment& segment, Neighbours Segment::* list);
@@ -119,7 +120,7 @@ class PrefixTrie {
   std::unordered_map<EntryId, Segment> segments_;
 
   // These two go by 64 bits of a link. Links that share them cost a miss at worst, since a walk compares the whole.
-  absl::flat_hash_map<uint64_t, Segment*> by_entrance_;  // Mixed with the home.
+  absl::flat_hash_map<uint64_t, Segment*> by_entrance_;  // Mixed with the placement key.
   absl::flat_hash_map<uint64_t, Segment*> by_block_end_;
   absl::flat_hash_map<Link, Fork, LinkHash> forks_;
 };

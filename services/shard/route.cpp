@@ -14,7 +14,7 @@ uint32_t CommonEnd(const BlockPath& one, const BlockPath& other) {
 
 }  // namespace
 
-void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedArrival> hand_offs) {
+void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedPendingWrite> hand_offs) {
   awaited.clear();
   if (hand_offs.empty()) {
     stored.clear();
@@ -26,15 +26,15 @@ void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const 
   while (true) {
     stored.clear();
     Awaited best = {nullptr, end = trie.Walk(rest, stored)};
-    for (const SharedArrival& arrival : hand_offs) {
-      const SegmentKey& key = *arrival->record.segment();
+    for (const SharedPendingWrite& pending_write : hand_offs) {
+      const SegmentKey& key = *pending_write->record.segment();
       const uint32_t common = CommonEnd(rest, key.path);
-      if (common > best.end && common > key.begin) best = {arrival, common};
+      if (common > best.end && common > key.begin) best = {pending_write, common};
     }
     if (!awaited.empty() && best.end != rest.range.end) awaited.clear();
-    if (!best.arrival) break;
+    if (!best.pending_write) break;
     awaited.insert(awaited.begin(), best);
-    const SegmentKey& key = *best.arrival->record.segment();
+    const SegmentKey& key = *best.pending_write->record.segment();
     rest = rest.CutAt(key.begin, key.parent);
   }
   if (!awaited.empty()) {
@@ -45,9 +45,9 @@ void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const 
   }
 }
 
-void AddShortLinks(const BlockPath& path, std::span<const SharedArrival> hand_offs, BlockMatch& match) {
-  for (const SharedArrival& arrival : hand_offs) {
-    const BlockPath& theirs = arrival->record.segment()->path;
+void AddShortLinks(const BlockPath& path, std::span<const SharedPendingWrite> hand_offs, BlockMatch& match) {
+  for (const SharedPendingWrite& pending_write : hand_offs) {
+    const BlockPath& theirs = pending_write->record.segment()->path;
     if (theirs.range.end % kLinkTokens != 0 && theirs.range.end > match.end &&
         theirs.range.end / kLinkTokens == match.end / kLinkTokens &&
         theirs.FullLinkAt(theirs.range.end) == path.FullLinkAt(match.end) &&

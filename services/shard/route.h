@@ -3,13 +3,13 @@
 
 #include <vector>
 
-#include "services/shard/arrivals.h"
+#include "services/shard/pending_writes.h"
 
 namespace kvtrie {
 
 struct Route {
   struct Awaited {
-    SharedArrival arrival;
+    SharedPendingWrite pending_write;
     uint32_t end = 0;
   };
 
@@ -21,11 +21,11 @@ struct Route {
     return stored.empty() ? path.range.begin : stored.back().end;
   }
 
-  // Makes it the longest for `path`. `hand_offs` are those with the path's home.
-  void Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedArrival> hand_offs);
+  // Makes it the longest for `path`. `hand_offs` are those with the path's placement key.
+  void Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedPendingWrite> hand_offs);
 };
 
 // Adds the short links in which those hand-offs end, where they go on from the match.
-void AddShortLinks(const BlockPath& path, std::span<const SharedArrival> hand_offs, BlockMatch& match);
+void AddShortLinks(const BlockPath& path, std::span<const SharedPendingWrite> hand_offs, BlockMatch& match);
 
 }  // namespace kvtrie

@@ -44,49 +44,49 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
   Visits visits(caller.tenant, terms.purpose, terms.origins);
 
   const std::scoped_lock lock(mutex_);
-  inventory_.Expire();
-  const PrefixTrie& trie = inventory_.catalog().TrieOf(caller.tenant);
+  capacity_manager_.Expire();
+  const PrefixTrie& trie = capacity_manager_.catalog().TrieOf(caller.tenant);
   trie.Prefetch(paths);
   for (const BlockPath& path : paths) {
-    const auto hand_offs =
-        terms.arriving ? arrivals_.HandOffsAt(caller.tenant, path.home) : std::vector<SharedArrival>();
+    const auto hand_offs = terms.arriving ? pending_writes_.HandOffsAt(caller.tenant, path.placement_key)
+                                          : std::vector<SharedPendingWrite>();
     route.Find(path, trie, hand_offs);
     BlockMatch& match = answer.matches.emplace_back(trie.MatchAt(path, route.end));
     AddShortLinks(path, hand_offs, match);
     const size_t first = found.size();
     for (const PrefixTrie::Step& step : route.stored) found.push_back(step.segment);
-    if (match.split) found.push_back(trie.SignpostAt(path, match.end));
+    if (match.split) found.push_back(trie.SplitMarkerAt(path, match.end));
     visits.Add(path, std::span(found).subspan(first), match.split ? path.range.end : route.stored_end(path));
   }
   if (terms.purpose == v1::LookupRequest::PURPOSE_PEEK) return answer;
 
-  visits.Tell(inventory_.catalog().PolicyOf(caller.tenant));
+  visits.Tell(capacity_manager_.catalog().PolicyOf(caller.tenant));
   if (terms.purpose == v1::LookupRequest::PURPOSE_WRITE) {
-    inventory_.KeepUntil(found, terms.ttl ? WallNow() + *terms.ttl : kNever);
+    capacity_manager_.KeepUntil(found, terms.ttl ? WallNow() + *terms.ttl : kNever);
   }
   if (!terms.pins.empty()) {
     std::ranges::sort(found);
     found.erase(std::ranges::unique(found).begin(), found.end());
   }
-  for (const uint64_t pin : terms.pins) KVTRIE_RETURN_IF_ERROR(inventory_.Pin(caller.tenant, pin, found));
+  for (const uint64_t pin : terms.pins) KVTRIE_RETURN_IF_ERROR(capacity_manager_.Pin(caller.tenant, pin, found));
   if (terms.lease > Clock::duration()) {
     AddListedSegments(trie, paths, answer.matches, found);
-    answer.lease = inventory_.Lease(caller.tenant, found, terms.lease);
+    answer.lease = capacity_manager_.Lease(caller.tenant, found, terms.lease);
   }
   return answer;
 }
 
 void CacheStore::Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins) {
   const std::scoped_lock lock(mutex_);
-  for (const uint64_t lease : leases) inventory_.EndLease(caller.tenant, lease);
-  for (const uint64_t pin : pins) inventory_.Unpin(caller.tenant, pin);
+  for (const uint64_t lease : leases) capacity_manager_.EndLease(caller.tenant, lease);
+  for (const uint64_t pin : pins) capacity_manager_.Unpin(caller.tenant, pin);
 }
 
 std::optional<StoredEntry> CacheStore::FindProfile(const Caller& caller, const Digest& hash) {
   const std::scoped_lock lock(mutex_);
-  const EntryId id = inventory_.catalog().FindProfile(caller.tenant, hash);
+  const EntryId id = capacity_manager_.catalog().FindProfile(caller.tenant, hash);
   if (id == kNoEntry) return std::nullopt;
-  return StoredEntry{id, inventory_.RecordOf(id)};
+  return StoredEntry{id, capacity_manager_.RecordOf(id)};
 }
 
 std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const BlockPath> paths, Watch* watch) {
@@ -95,19 +95,21 @@ std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const 
   Route route;
 
   const std::scoped_lock lock(mutex_);
-  inventory_.Expire();
-  Catalog& catalog = inventory_.catalog();
+  capacity_manager_.Expire();
+  Catalog& catalog = capacity_manager_.catalog();
   const PrefixTrie& trie = catalog.TrieOf(caller.tenant);
   trie.Prefetch(paths);
   for (uint32_t index = 0; index < paths.size(); ++index) {
     const BlockPath& path = paths[index];
     route.Find(path, trie,
-               watch != nullptr ? arrivals_.HandOffsAt(caller.tenant, path.home) : std::vector<SharedArrival>());
+               watch != nullptr ? pending_writes_.HandOffsAt(caller.tenant, path.placement_key)
+                                : std::vector<SharedPendingWrite>());
     for (const auto& [segment, end] : route.stored) {
       found.push_back(segment);
       if (end > 0) deliveries.push_back({index, segment, end});
     }
-    for (const auto& [arrival, end] : route.awaited) Arrivals::AddToWatch(arrival, {index, arrival->id, end}, *watch);
+    for (const auto& [pending_write, end] : route.awaited)
+      PendingWrites::AddToWatch(pending_write, {index, pending_write->id, end}, *watch);
   }
   catalog.PolicyOf(caller.tenant).Touch(found);
   return deliveries;
@@ -115,8 +117,8 @@ std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const 
 
 Result<std::vector<Delivery>> CacheStore::FramesOf(const Delivery& segment) {
   const std::scoped_lock lock(mutex_);
-  if (!inventory_.catalog().Has(segment.segment)) return EvictedMeanwhile();
-  const std::vector<StoredBlob> blobs = inventory_.catalog().BlobsOf(segment.segment);
+  if (!capacity_manager_.catalog().Has(segment.segment)) return EvictedMeanwhile();
+  const std::vector<StoredBlob> blobs = capacity_manager_.catalog().BlobsOf(segment.segment);
   std::vector<Delivery> frames(blobs.size(), segment);
   for (size_t index = 0; index < blobs.size(); ++index) frames[index].blob = blobs[index];
   return frames;
@@ -127,7 +129,7 @@ std::optional<std::vector<Delivery>> CacheStore::Await(Watch& watch, Deadline un
   watch.changed.wait_until(lock, until, [&watch] { return !watch.ready.empty() || watch.awaited == 0; });
   if (watch.ready.empty() && watch.awaited == 0) return std::nullopt;
   // Such a hand-off may never end: ranks that find a block stored leave their part of it out.
-  if (watch.ready.empty() && arrivals_.AwaitsOnlyWhatIsStored(watch)) {
+  if (watch.ready.empty() && pending_writes_.AwaitsOnlyWhatIsStored(watch)) {
     watch.failure = Error(Code::kNotFound, "another write has overtaken the hand-off");
     return std::nullopt;
   }
@@ -136,17 +138,17 @@ std::optional<std::vector<Delivery>> CacheStore::Await(Watch& watch, Deadline un
 
 Status CacheStore::EndWatch(Watch& watch) {
   const std::scoped_lock lock(mutex_);
-  arrivals_.EndWatch(watch);
+  pending_writes_.EndWatch(watch);
   return watch.failure;
 }
 
 Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify) {
-  Result<SharedBlob> bytes = inventory_.tiers().Get({id, blob.index}, blob.size, caller.deadline, verify);
+  Result<SharedBlob> bytes = capacity_manager_.tiers().Get({id, blob.index}, blob.size, caller.deadline, verify);
   const Code code = bytes.status().code();
   if (code != Code::kDamaged && code != Code::kNotFound) return bytes;
   {
     const std::scoped_lock lock(mutex_);
-    if (!inventory_.catalog().Has(id)) return EvictedMeanwhile();
+    if (!capacity_manager_.catalog().Has(id)) return EvictedMeanwhile();
   }
   // What is not found is what the disk did not take, or a rebuild left out. Both were counted then.
   code == Code::kDamaged ? DropDamaged(caller, id, bytes.status().message()) : Evict(caller, id);
@@ -155,11 +157,11 @@ Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const Stor
 
 void CacheStore::DropIfDamaged(const Caller& caller, EntryId segment) {
   std::unique_lock lock(mutex_);
-  if (!inventory_.catalog().Has(caller.tenant, segment)) return;
-  const Record record = inventory_.RecordOf(segment);
+  if (!capacity_manager_.catalog().Has(caller.tenant, segment)) return;
+  const Record record = capacity_manager_.RecordOf(segment);
   const Digest* const profile = record.needed_profile();
   const bool lacks_profile =
-      profile != nullptr && inventory_.catalog().FindProfile(caller.tenant, *profile) == kNoEntry;
+      profile != nullptr && capacity_manager_.catalog().FindProfile(caller.tenant, *profile) == kNoEntry;
   lock.unlock();
   if (record.segment() == nullptr) return;
   Status status = lacks_profile ? Damaged("its profile is gone") : Status();
@@ -173,15 +175,16 @@ void CacheStore::DropIfDamaged(const Caller& caller, EntryId segment) {
 
 void CacheStore::DropDamaged(const Caller& caller, EntryId id, std::string_view cause) {
   const std::scoped_lock lock(mutex_);
-  if (!inventory_.catalog().Has(caller.tenant, id)) return;
+  if (!capacity_manager_.catalog().Has(caller.tenant, id)) return;
   spdlog::warn("dropping entry {}: {}", id, cause);
   metrics_->integrity_failures.Increment();
-  inventory_.Remove(id, v1::FATE_DAMAGED);
+  capacity_manager_.Remove(id, v1::FATE_DAMAGED);
 }
 
 void CacheStore::Evict(const Caller& caller, EntryId id) {
   const std::scoped_lock lock(mutex_);
-  if (inventory_.catalog().Has(caller.tenant, id)) Count(metrics_->evictions, inventory_.Remove(id, v1::FATE_EVICTED));
+  if (capacity_manager_.catalog().Has(caller.tenant, id))
+    Count(metrics_->evictions, capacity_manager_.Remove(id, v1::FATE_EVICTED));
 }
 
 }  // namespace kvtrie

@@ -7,35 +7,36 @@
 
 namespace kvtrie {
 
-std::vector<Catalog::Leg> CacheStore::Scan(Catalog::Cursor& cursor, size_t count) {
+std::vector<Catalog::PlacementRange> CacheStore::Scan(Catalog::Cursor& cursor, size_t count) {
   const std::scoped_lock lock(mutex_);
-  return inventory_.catalog().Scan(cursor, count);
+  return capacity_manager_.catalog().Scan(cursor, count);
 }
 
-std::vector<Catalog::Leg> CacheStore::LegsOf(const Caller& caller, std::span<const BlockPath> paths) {
-  std::vector<Catalog::Leg> legs;
+std::vector<Catalog::PlacementRange> CacheStore::PlacementRangesOf(const Caller& caller,
+                                                                   std::span<const BlockPath> paths) {
+  std::vector<Catalog::PlacementRange> placements;
   const std::scoped_lock lock(mutex_);
   for (const BlockPath& path : paths) {
     std::vector<PrefixTrie::Step> steps;
-    inventory_.catalog().TrieOf(caller.tenant).Walk(path, steps);
-    if (!steps.empty()) legs.push_back({steps.front().segment, path.home});
+    capacity_manager_.catalog().TrieOf(caller.tenant).Walk(path, steps);
+    if (!steps.empty()) placements.push_back({steps.front().segment, path.placement_key});
   }
-  return legs;
+  return placements;
 }
 
 std::vector<StoredEntry> CacheStore::SegmentsFrom(EntryId top) {
   std::vector<StoredEntry> segments;
   const std::scoped_lock lock(mutex_);
-  if (!inventory_.catalog().Has(top)) return segments;
-  const std::vector<EntryId> ids = inventory_.catalog().TrieWith(top)->Subtree(top);
+  if (!capacity_manager_.catalog().Has(top)) return segments;
+  const std::vector<EntryId> ids = capacity_manager_.catalog().TrieWith(top)->Subtree(top);
   segments.reserve(ids.size());
-  for (const EntryId id : ids) segments.push_back({id, inventory_.RecordOf(id)});
+  for (const EntryId id : ids) segments.push_back({id, capacity_manager_.RecordOf(id)});
   return segments;
 }
 
 std::vector<uint64_t> CacheStore::PinsOf(EntryId id) {
   const std::scoped_lock lock(mutex_);
-  return inventory_.PinsOf(id);
+  return capacity_manager_.PinsOf(id);
 }
 
 bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
@@ -43,9 +44,9 @@ bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
   for (size_t left = parents_first.size(); left > 0; --left) {
     const EntryId id = parents_first[left - 1];
     const std::scoped_lock lock(mutex_);
-    if (!inventory_.catalog().Has(id)) continue;
-    const bool needed = inventory_.IsLeased(id) || inventory_.catalog().TrieWith(id)->HasChildren(id);
-    if (!needed) inventory_.Remove(id, v1::FATE_UNKNOWN);
+    if (!capacity_manager_.catalog().Has(id)) continue;
+    const bool needed = capacity_manager_.IsLeased(id) || capacity_manager_.catalog().TrieWith(id)->HasChildren(id);
+    if (!needed) capacity_manager_.Remove(id, v1::FATE_UNKNOWN);
     all = all && !needed;
   }
   return all;
@@ -63,19 +64,19 @@ uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
 
 uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
   const std::scoped_lock lock(mutex_);
-  const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, inventory_.next_id());
+  const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, capacity_manager_.next_id());
   if (news.empty()) return 0;
   const auto covered = [&news](const std::string& tenant, const ModelLabel* label) {
     return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, tenant, label); });
   };
-  arrivals_.AbandonIf([&covered](const Record& record) { return covered(record.tenant, record.label.get()); },
-                      Error(Code::kExhausted, "the model or the tenant was dropped during the write"));
+  pending_writes_.AbandonIf([&covered](const Record& record) { return covered(record.tenant, record.label.get()); },
+                            Error(Code::kExhausted, "the model or the tenant was dropped during the write"));
   uint64_t removed = 0;
-  for (const EntryId id : inventory_.catalog().Select(covered)) {
-    if (inventory_.catalog().Has(id)) removed += inventory_.Remove(id, v1::FATE_DROPPED);
+  for (const EntryId id : capacity_manager_.catalog().Select(covered)) {
+    if (capacity_manager_.catalog().Has(id)) removed += capacity_manager_.Remove(id, v1::FATE_DROPPED);
   }
   // After the entries, so that a crash in between has the drop carried out again.
-  inventory_.tiers().PutRecord(Inventory::kNodeRecord, AsBytes(tombstones_.Serialise()), /*last=*/true);
+  capacity_manager_.tiers().PutRecord(CapacityManager::kNodeRecord, AsBytes(tombstones_.Serialise()), /*last=*/true);
   if (removed > 0) spdlog::info("a drop removed {} entries", removed);
   return removed;
 }
@@ -87,24 +88,24 @@ v1::Tombstones CacheStore::tombstones() {
 
 std::vector<ModelUse> CacheStore::Models() {
   const std::scoped_lock lock(mutex_);
-  return inventory_.catalog().Models();
+  return capacity_manager_.catalog().Models();
 }
 
 v1::ExplainResponse CacheStore::Explain(const Caller& caller, const Link& root, const Link& last_hit,
                                         std::span<const Link> next) {
   v1::ExplainResponse response;
   const std::scoped_lock lock(mutex_);
-  inventory_.Expire();
-  const PrefixTrie& trie = inventory_.catalog().TrieOf(caller.tenant);
+  capacity_manager_.Expire();
+  const PrefixTrie& trie = capacity_manager_.catalog().TrieOf(caller.tenant);
   response.set_knows_root(trie.BranchesAfter(root) > 0);
   response.set_branches(trie.BranchesAfter(last_hit));
-  if (arrivals_.AnyHolds(caller.tenant, next)) {
+  if (pending_writes_.AnyHolds(caller.tenant, next)) {
     response.set_fate(v1::FATE_ARRIVING);
-  } else if (const auto ghost = inventory_.ghosts().Find(caller.tenant, next)) {
+  } else if (const auto ghost = capacity_manager_.ghosts().Find(caller.tenant, next)) {
     response.set_fate(ghost->fate);
     response.set_seconds_ago(std::chrono::duration<double>(Clock::now() - ghost->when).count());
   }
-  for (const ModelUse& use : inventory_.catalog().Models()) {
+  for (const ModelUse& use : capacity_manager_.catalog().Models()) {
     if (use.tenant == caller.tenant) *response.add_models() = use.label->model;
   }
   return response;

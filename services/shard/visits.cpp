@@ -20,8 +20,8 @@ Result<PathOrigins> PathOrigins::Of(const v1::LookupRequest& request, size_t pat
       {request.strands().data(), static_cast<size_t>(request.strands_size())},
       {request.log_probabilities().data(), static_cast<size_t>(request.log_probabilities_size())}};
   uint64_t covered = 0;
-  for (const v1::LookupRequest::Strand& strand : request.strands()) covered += strand.paths();
-  if (!origins.strands.empty() && covered != paths) {
+  for (const v1::LookupRequest::Strand& cache_group : request.strands()) covered += cache_group.paths();
+  if (!origins.cache_groups.empty() && covered != paths) {
     return Invalid("a lookup's strands cover ", covered, " paths, and it has ", paths);
   }
   if ((!origins.log_probabilities.empty() && origins.log_probabilities.size() != paths) ||
@@ -46,8 +46,8 @@ void Visits::Add(const BlockPath& path, std::span<const EntryId> stored, uint32_
 }
 
 void Visits::Tell(EvictionPolicy& policy) const {
-  // The bases of near-duplicates belong to no strand.
-  if (origins_.strands.empty() || purpose_ == v1::LookupRequest::PURPOSE_PIN) {
+  // The bases of near-duplicates belong to no cache group.
+  if (origins_.cache_groups.empty() || purpose_ == v1::LookupRequest::PURPOSE_PIN) {
     policy.Shelter(EntriesOf(stops_));
     return;
   }
@@ -56,17 +56,17 @@ void Visits::Tell(EvictionPolicy& policy) const {
     return std::span(stops_).first(first_stops_[first_path + paths]).subspan(first_stops_[first_path]);
   };
   size_t path = 0;
-  for (size_t index = 0; index < origins_.strands.size(); ++index) {
-    const v1::LookupRequest::Strand& strand = *origins_.strands[index];
-    Visit visit = {writes, strand.tokens(), stops_of(path, strand.paths())};
-    path += strand.paths();
-    if (strand.states() || visit.stops.empty()) {
+  for (size_t index = 0; index < origins_.cache_groups.size(); ++index) {
+    const v1::LookupRequest::Strand& cache_group = *origins_.cache_groups[index];
+    Visit visit = {writes, cache_group.tokens(), stops_of(path, cache_group.paths())};
+    path += cache_group.paths();
+    if (cache_group.states() || visit.stops.empty()) {
       policy.Touch(EntriesOf(visit.stops));
       continue;
     }
     // A writer asks about one prompt, whose states follow its rows. Its own state comes last.
-    if (writes && index + 1 < origins_.strands.size() && origins_.strands[index + 1]->states()) {
-      const std::span states = stops_of(path, origins_.strands[index + 1]->paths());
+    if (writes && index + 1 < origins_.cache_groups.size() && origins_.cache_groups[index + 1]->states()) {
+      const std::span states = stops_of(path, origins_.cache_groups[index + 1]->paths());
       if (!states.empty()) visit.state = states.back().name;
     }
     policy.Observe(visit);

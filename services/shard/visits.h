@@ -13,7 +13,7 @@ namespace kvtrie {
 
 // What a lookup says of the prompts that its paths belong to. It points into the request.
 struct PathOrigins {
-  std::span<const v1::LookupRequest::Strand* const> strands;
+  std::span<const v1::LookupRequest::Strand* const> cache_groups;
   std::span<const float> log_probabilities;
 
   static Result<PathOrigins> Of(const v1::LookupRequest& request, size_t paths);

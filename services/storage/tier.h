@@ -10,7 +10,7 @@ namespace kvtrie {
 // Who checks that the bytes read are those written. A frame carries a checksum that its reader must check anyway.
 enum class Verify : uint8_t { kHere, kByReader };
 
-// Holds blobs in a lasting medium behind the memory. One thread changes it, while any may read.
+// Holds blobs in a persistent medium behind the memory. One thread changes it, while any may read.
 class Tier {
  public:
   Tier() = default;

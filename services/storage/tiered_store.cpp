@@ -12,7 +12,7 @@ namespace {
 // The most that a crash loses, beyond what is still queued.
 constexpr auto kFlushInterval = std::chrono::seconds(1);
 
-constexpr auto kLongestHoldBack = std::chrono::seconds(10);
+constexpr auto kLongestDeferral = std::chrono::seconds(10);
 
 // An idle folder may still shrink.
 constexpr auto kMeasureInterval = std::chrono::seconds(10);
@@ -22,11 +22,11 @@ constexpr auto kEvictionPoll = std::chrono::milliseconds(1);
 
 }  // namespace
 
-TieredStore::TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics)
-    : metrics_(&metrics), budget_(memory_bytes, metrics.memory_bytes), lasting_(std::move(lasting)) {
+TieredStore::TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics)
+    : metrics_(&metrics), budget_(memory_bytes, metrics.memory_bytes), persistent_(std::move(persistent)) {
   metrics.memory_capacity_bytes.Set(static_cast<double>(memory_bytes));
-  if (!lasting_) return;
-  metrics.disk_bytes.Set(static_cast<double>(lasting_->MeasureBytes()));
+  if (!persistent_) return;
+  metrics.disk_bytes.Set(static_cast<double>(persistent_->MeasureBytes()));
   writer_ = std::thread([this] { WriteBehind(); });
 }
 
@@ -49,14 +49,14 @@ Status TieredStore::CouldAllocate(uint64_t size, uint64_t index_bytes) const {
 Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline deadline, bool urgent) {
   KVTRIE_RETURN_IF_ERROR(CouldAllocate(size));
   std::optional<MemoryBudget::Priority> priority;
-  for (Deadline patience = Clock::now(); !budget_.Take(size + Blob::kOverheadBytes, patience, urgent);) {
+  for (Deadline timeout = Clock::now(); !budget_.Take(size + Blob::kOverheadBytes, timeout, urgent);) {
     if (urgent && !priority) priority.emplace(budget_);
     const std::scoped_lock lock(mutex_);
     const bool evicted = memory_.EvictOne();
-    if (!evicted && !held_back_.empty()) Admit(held_back_.begin());
+    if (!evicted && !deferred_.empty()) Admit(deferred_.begin());
     if (!evicted && Passed(deadline))
       return Error(Code::kExhausted, "the node's memory stayed full of frames in transit");
-    patience = evicted ? Clock::now() : After(kEvictionPoll);
+    timeout = evicted ? Clock::now() : After(kEvictionPoll);
   }
   return std::make_shared<Blob>(size, blob_memory_);
 }
@@ -65,69 +65,69 @@ void TieredStore::Put(BlobKey key, SharedBlob blob) {
   const std::scoped_lock lock(mutex_);
   const uint64_t size = blob->bytes().size();
   memory_.Hold(key, std::move(blob));
-  const auto held = held_back_.find(key.entry);
-  if (held == held_back_.end()) {
+  const auto held = deferred_.find(key.entry);
+  if (held == deferred_.end()) {
     Queue({key, false});
     return;
   }
   held->second.blobs[key.index] = size;
-  held_back_bytes_ += size;
+  deferred_bytes_ += size;
   // The rest of memory is for what is being read.
-  while (held_back_bytes_ > budget_.limit() / 4) Admit(held_back_.begin());
+  while (deferred_bytes_ > budget_.limit() / 4) Admit(deferred_.begin());
 }
 
 void TieredStore::Erase(BlobKey key) {
   const std::scoped_lock lock(mutex_);
   memory_.Erase(key);
   records_.erase(key);
-  const auto held = held_back_.find(key.entry);
-  if (held == held_back_.end()) {
+  const auto held = deferred_.find(key.entry);
+  if (held == deferred_.end()) {
     Queue({key, true});
   } else if (key.index == BlobKey::kRecord) {
     held->second.record.reset();
   } else if (const auto blob = held->second.blobs.extract(key.index)) {
-    held_back_bytes_ -= blob.mapped();
+    deferred_bytes_ -= blob.mapped();
     Count(metrics_->unwritten_bytes, blob.mapped());
-    if (held->second.blobs.empty()) held_back_.erase(held);
+    if (held->second.blobs.empty()) deferred_.erase(held);
   }
 }
 
-void TieredStore::HoldBack(EntryId entry) {
+void TieredStore::Defer(EntryId entry) {
   const std::scoped_lock lock(mutex_);
-  if (lasting_) held_back_.try_emplace(entry, HeldBack{After(kLongestHoldBack)});
+  if (persistent_) deferred_.try_emplace(entry, Deferred{After(kLongestDeferral)});
 }
 
 void TieredStore::Admit(EntryId entry) {
   const std::scoped_lock lock(mutex_);
-  if (const auto held = held_back_.find(entry); held != held_back_.end()) Admit(held);
+  if (const auto held = deferred_.find(entry); held != deferred_.end()) Admit(held);
 }
 
 void TieredStore::AdmitOverdue() {
   const std::scoped_lock lock(mutex_);
-  while (!held_back_.empty() && Passed(held_back_.begin()->second.due)) Admit(held_back_.begin());
+  while (!deferred_.empty() && Passed(deferred_.begin()->second.due)) Admit(deferred_.begin());
 }
 
-void TieredStore::Admit(HeldBackEntries::iterator entry) {
+void TieredStore::Admit(DeferredEntries::iterator entry) {
   auto& [id, held] = *entry;
   for (const auto& [index, size] : held.blobs) {
     Queue({{id, index}, false});
-    held_back_bytes_ -= size;
+    deferred_bytes_ -= size;
   }
   if (held.record) QueueRecord({id, BlobKey::kRecord}, std::move(held.record), /*last=*/false);
-  held_back_.erase(entry);
+  deferred_.erase(entry);
 }
 
 void TieredStore::AdmitAll() {
-  while (!held_back_.empty()) Admit(held_back_.begin());
+  while (!deferred_.empty()) Admit(deferred_.begin());
 }
 
 void TieredStore::PutRecord(BlobKey key, ByteSpan bytes, bool last) {
-  if (!lasting_) return;
+  if (!persistent_) return;
   budget_.Overdraw(bytes.size() + Blob::kOverheadBytes);
   auto blob = std::make_shared<Blob>(bytes.size(), blob_memory_);
   std::ranges::copy(bytes, blob->bytes().begin());
   const std::scoped_lock lock(mutex_);
-  if (const auto held = held_back_.find(key.entry); held != held_back_.end()) {
+  if (const auto held = deferred_.find(key.entry); held != deferred_.end()) {
     held->second.record = std::move(blob);
   } else {
     QueueRecord(key, std::move(blob), last);
@@ -165,10 +165,10 @@ Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadlin
       return blob;
     }
   }
-  if (!lasting_) return Error(Code::kNotFound, "the blob is gone");
+  if (!persistent_) return Error(Code::kNotFound, "the blob is gone");
   const Result<std::shared_ptr<Blob>> blob = Allocate(size, deadline);
   KVTRIE_RETURN_IF_ERROR(blob.status());
-  KVTRIE_RETURN_IF_ERROR(lasting_->Read(key, (*blob)->bytes(), verify));
+  KVTRIE_RETURN_IF_ERROR(persistent_->Read(key, (*blob)->bytes(), verify));
   metrics_->disk_reads.Increment();
 
   // If it was erased meanwhile, nothing will ask for it again, and it ages out like any other.
@@ -179,7 +179,7 @@ Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadlin
 }
 
 void TieredStore::Queue(Change change) {
-  if (!lasting_) return;
+  if (!persistent_) return;
   // So writers wait for a slow disk, even if their blobs are erased before their turn.
   budget_.Overdraw(sizeof(Change));
   changes_.push_back(change);
@@ -203,7 +203,7 @@ void TieredStore::WriteBehind() {
       synced_.notify_all();
     }
     lock.unlock();
-    metrics_->disk_bytes.Set(static_cast<double>(lasting_->MeasureBytes()));
+    metrics_->disk_bytes.Set(static_cast<double>(persistent_->MeasureBytes()));
     lock.lock();
   }
 }
@@ -216,7 +216,7 @@ Status TieredStore::WriteUntilFlushed(std::unique_lock<std::mutex>& lock) {
     if (Status status = ApplyNext(lock); !status.ok()) outcome = std::move(status);
   }
   lock.unlock();
-  const Status flushed = lasting_->Flush();
+  const Status flushed = persistent_->Flush();
   Report(flushed);
   lock.lock();
   return outcome.ok() ? flushed : outcome;
@@ -235,7 +235,7 @@ Status TieredStore::ApplyNext(std::unique_lock<std::mutex>& lock) {
     if (!blob) return {};  // Erased before its turn came.
   }
   lock.unlock();
-  Status status = change.erase ? lasting_->Erase(change.key) : lasting_->Write(change.key, blob->bytes());
+  Status status = change.erase ? persistent_->Erase(change.key) : persistent_->Write(change.key, blob->bytes());
   Report(status);
   lock.lock();
   // Even after a failure: a full disk must cost hits, not block every write.

@@ -13,12 +13,12 @@
 
 namespace kvtrie {
 
-// Blobs in memory, with a lasting tier behind that gets them in the background, in order. It never
+// Blobs in memory, with a persistent tier behind that gets them in the background, in order. It never
 // drops a blob by itself: its user keeps within the limits. Any thread may call.
 class TieredStore {
  public:
-  // `lasting` may be null.
-  TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> lasting, NodeMetrics& metrics);
+  // `persistent` may be null.
+  TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics);
   TieredStore(const TieredStore&) = delete;
   TieredStore& operator=(const TieredStore&) = delete;
 
@@ -26,7 +26,7 @@ class TieredStore {
   ~TieredStore();
 
   [[nodiscard]] MemoryBudget& budget() { return budget_; }
-  [[nodiscard]] const Tier* lasting() const { return lasting_.get(); }
+  [[nodiscard]] const Tier* persistent() const { return persistent_.get(); }
 
   // Fails for a blob that is larger than all of memory.
   [[nodiscard]] Status CouldAllocate(uint64_t size, uint64_t index_bytes = 0) const;
@@ -38,9 +38,9 @@ class TieredStore {
   void Put(BlobKey key, SharedBlob blob);
   void Erase(BlobKey key);
 
-  // Keeps an entry's blobs and its record from the lasting tier, which never sees them if they are erased first. Call
-  // it before the first Put. The entry is admitted once memory is short, by a Sync, and at the end.
-  void HoldBack(EntryId entry);
+  // Keeps an entry's blobs and its record from the persistent tier, which never sees them if they are erased first.
+  // Call it before the first Put. The entry is admitted once memory is short, by a Sync, and at the end.
+  void Defer(EntryId entry);
 
   // Does nothing for an entry that is not held back.
   void Admit(EntryId entry);
@@ -48,11 +48,13 @@ class TieredStore {
   // Admits what has been held back for long, which bounds what a crash loses.
   void AdmitOverdue();
 
-  // Queues bytes for the lasting tier alone, if there is one. It never waits, and may overdraw the budget. They replace
-  // the key's earlier value, and take its place in the queue if that is still there, unless they must come `last`.
+  // Queues bytes for the persistent tier alone, if there is one. It never waits, and may overdraw the budget. They
+  // replace the key's earlier value, and take its place in the queue if that is still there, unless they must come
+  // `last`.
   void PutRecord(BlobKey key, ByteSpan bytes, bool last = false);
 
-  // Waits until what was queued before the call would outlast a crash. It fails if the lasting tier refused a change.
+  // Waits until what was queued before the call would outlast a crash. It fails if the persistent tier refused a
+  // change.
   Status Sync(Deadline deadline);
 
   // kExhausted means that memory was short, and says nothing about the blob.
@@ -69,15 +71,15 @@ class TieredStore {
     SharedBlob blob;
   };
 
-  struct HeldBack {
+  struct Deferred {
     Deadline due;
     std::map<uint32_t, uint64_t> blobs;  // Their sizes, by index.
     SharedBlob record;
   };
 
-  using HeldBackEntries = std::map<EntryId, HeldBack>;  // The oldest first.
+  using DeferredEntries = std::map<EntryId, Deferred>;  // The oldest first.
 
-  void Admit(HeldBackEntries::iterator entry);
+  void Admit(DeferredEntries::iterator entry);
   void AdmitAll();
   void QueueRecord(BlobKey key, SharedBlob blob, bool last);
   void Queue(Change change);
@@ -90,15 +92,15 @@ class TieredStore {
   NodeMetrics* metrics_;
   MemoryBudget budget_;
   BlobMemory blob_memory_{budget_};
-  const std::unique_ptr<Tier> lasting_;
+  const std::unique_ptr<Tier> persistent_;
 
   std::mutex mutex_;  // Guards the rest.
   MemoryTier memory_;
   std::deque<Change> changes_;
   std::condition_variable changed_;
   std::map<BlobKey, QueuedRecord> records_;
-  HeldBackEntries held_back_;
-  uint64_t held_back_bytes_ = 0;
+  DeferredEntries deferred_;
+  uint64_t deferred_bytes_ = 0;
   bool stopping_ = false;
 
   // Changes are numbered from 1. These are the last of each kind.

@@ -116,7 +116,7 @@ class Contest {
     payloads_ = AllocateOnGpu(bytes + sizeof(uint64_t));
     uint8_t* next = payloads_.get();
     for (DecodeJob& job : decodes_) {
-      decodings_.emplace_back(cuda::Survey(job)).frame.payload = {next, job.payload.size()};
+      decodings_.emplace_back(cuda::ParseJob(job)).frame.payload = {next, job.payload.size()};
       CopyToGpu(job.payload, std::exchange(next, next + job.payload.size()));
     }
     return bytes;
@@ -136,7 +136,7 @@ class Contest {
   GpuPages target_;
   std::unique_ptr<Accelerator> gpu_;
   cuda::Budget budget_{kMemory};
-  cuda::ProfileShelf shelf_{rank_, budget_};
+  cuda::DeviceProfiles shelf_{rank_, budget_};
   std::array<std::unique_ptr<cuda::Lane>, 2> lanes_;
   std::shared_ptr<const Codec> codec_;
   std::vector<EncodeJob> encodes_;

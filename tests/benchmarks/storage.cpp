@@ -35,7 +35,7 @@ constexpr uint64_t kLargeValue = 4 * kMiB;
 constexpr uint64_t kDiskSetBytes = 512 * kMiB;
 constexpr uint64_t kReadMemoryBytes = 128 * kMiB;
 constexpr uint64_t kPutMemoryBytes = 512 * kMiB;
-constexpr auto kPatience = std::chrono::minutes(1);
+constexpr auto kTimeout = std::chrono::minutes(1);
 
 void DropPageCache(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
@@ -92,7 +92,7 @@ class DiskReads {
     };
     SharedBlob blob;
     const auto read_tier = [&](uint64_t number) {
-      blob = Must(store_->Get({number + 1, 0}, size_, After(kPatience), Verify::kByReader));
+      blob = Must(store_->Get({number + 1, 0}, size_, After(kTimeout), Verify::kByReader));
       return blob->bytes();
     };
     // The first pass leaves in memory only what the later ones come to last.
@@ -213,7 +213,7 @@ void ReportPuts() {
   }
 }
 
-// A lasting tier that takes no memory, so that the heap holds only what the node keeps for itself.
+// A persistent tier that takes no memory, so that the heap holds only what the node keeps for itself.
 class ForgetfulTier final : public Tier {
  public:
   [[nodiscard]] uint64_t capacity() const override { return 1024 * kGiB; }
@@ -247,11 +247,11 @@ void ReportIndexSize(uint32_t parts) {
   for (uint64_t blocks = 1; blocks <= kBlocks; ++blocks) {
     writer.Write(blocks / 8, blocks % 8);
     if (blocks % (kBlocks / 20) != 0) continue;
-    Must(store.Sync(After(kPatience)));
+    Must(store.Sync(After(kTimeout)));
     const double with_frames = HeapBytes();
     // Taking all the memory that the index leaves evicts every frame.
     const Caller hasty = {"default", Clock::now()};
-    const SharedArrival large = Must(store.BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
+    const SharedPendingWrite large = Must(store.BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
     for (uint32_t size = kMemory; !store.Reserve(hasty, *large, {0, size}).ok();) size -= 4096;
     store.Abandon(hasty, {&large, 1});
     frame = (with_frames - HeapBytes()) / (kBlocks / 20.0 * parts) - MadeUpWriter::kFrameBytes;
@@ -300,7 +300,7 @@ class FilledNode {
 
  private:
   LookupAnswer AskStore(std::span<const BlockPath> paths) {
-    return Must(node_->store().Lookup(PatientCaller(), paths, {.lease = kPatience}));
+    return Must(node_->store().Lookup(PatientCaller(), paths, {.lease = kTimeout}));
   }
 
   LookupAnswer AskNode(std::span<const BlockPath> paths) {
@@ -308,7 +308,7 @@ class FilledNode {
     *request.mutable_greeting() = GreetingFor("");
     request.set_lease_milliseconds(60'000);
     for (const BlockPath& path : paths) AddToWire(path, *request.mutable_paths());
-    const v1::LookupResponse response = Must(channel_->Ask<v1::LookupResponse>(request, After(kPatience)).get());
+    const v1::LookupResponse response = Must(channel_->Ask<v1::LookupResponse>(request, After(kTimeout)).get());
     return {Must(FromWire(response, paths.size())), response.lease()};
   }
 

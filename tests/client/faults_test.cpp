@@ -179,7 +179,7 @@ TEST_F(Faults, PastItsDeadlineACallTouchesNothing) {
             Code::kDeadlineExceeded);
 }
 
-// S2: writes that a slow node holds up are dropped and counted past the bound, and hold up neither reads nor hand-offs.
+// Writes that a slow node holds up are dropped and counted past the bound, and hold up neither reads nor hand-offs.
 TEST_F(Faults, CallsReturnAtOnceAndWritesBeyondTheBoundAreDropped) {
   std::latch stalled(Client::kMaxCalls);
   std::latch release(1);

@@ -288,7 +288,7 @@ TEST_P(GpuPair, RanksWithDifferentProfilesStoreLosslessly) {
   EXPECT_EQ(Get(*ConnectReader(Quality::kHigh), tokens).kv.Bits({0, 40}), whole.Bits({0, 40}));
 }
 
-// So little memory also spreads the frames that go by heads over several meetings.
+// So little memory also spreads the frames that go by heads over several collective ops.
 TEST_P(GpuPair, WithoutRoomForTheProfileRanksStoreLosslesslyAndReadAlone) {
   Geometry wide = EightHeads();
   wide.layers[0].heads = 64;
@@ -362,8 +362,8 @@ TEST_P(GpuPair, AReadThatHasEndedStopsFetchingAhead) {
   EXPECT_LT(frames, 100);
 }
 
-// The last rank gathers the step's lists, and stops at the meeting's first collective.
-TEST_P(GpuPair, AfterATimeoutInsideAMeetingAReadGoesOnAlone) {
+// The last rank gathers the step's lists, and stops at the collective op's first collective.
+TEST_P(GpuPair, AfterATimeoutInsideACollectiveOpAReadGoesOnAlone) {
   tokens.resize(20);
   const OwnedKv whole = model.Prefill(tokens);
   Put(*Connect(Quality::kHigh), tokens);

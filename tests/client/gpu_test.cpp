@@ -161,7 +161,6 @@ TEST_F(GpuClient, ItsFramesAreBasesAndItReadsResidualsThroughTheHost) {
   EXPECT_EQ(GetOntoGpu(*client, edited, 2 * ToyModel::Tolerance(Quality::kHigh)).tokens, 101);
 }
 
-// W2
 TEST_F(GpuClient, APutTakesTheBytesThatItsStreamIsStillToWrite) {
   const auto client = Must(Client::Connect(GpuOptions()));
   Must(client->OpenGpu(TestGpu()));
@@ -209,7 +208,6 @@ TEST_F(GpuClient, AHandOffTakesEachLayerOnceItsStreamHasWrittenIt) {
   ExpectHit(*client, tokens, 290);
 }
 
-// P4
 TEST_F(GpuClient, ATransferMayStartOnANewThreadAndEndOnAnother) {
   const auto client = Must(Client::Connect(GpuOptions()));
   GpuKv source(model.Prefill(tokens));
@@ -222,7 +220,6 @@ TEST_F(GpuClient, ATransferMayStartOnANewThreadAndEndOnAnother) {
   EXPECT_TRUE(target.Read().SameMemory(source.Read()));
 }
 
-// W5
 TEST_F(GpuClient, AFlippedByteOrSwappedFramesAreNotLoaded) {
   const std::array<std::function<void(std::vector<CaughtFrame>&)>, 2> faults = {
       [](auto& frames) { frames.back().bytes[frames.back().bytes.size() / 2] ^= 1; },
@@ -235,7 +232,6 @@ TEST_F(GpuClient, AFlippedByteOrSwappedFramesAreNotLoaded) {
   }
 }
 
-// W5
 TEST_F(GpuClient, WhatTheDiskCannotGiveIsNotLoaded) {
   Put(*Connect(), tokens);
   StopNode();
@@ -248,7 +244,6 @@ TEST_F(GpuClient, WhatTheDiskCannotGiveIsNotLoaded) {
   EXPECT_EQ(GetOntoGpu(*Must(Client::Connect(GpuOptions())), tokens).tokens, 0);
 }
 
-// W5
 TEST_F(GpuClient, AFailedDeviceCopyIsNotLoadedOrStoredAndIsNotTheNodesFault) {
   if (!IsEmulated()) GTEST_SKIP() << "only the emulation can fail a copy";
   const auto client = Must(Client::Connect(GpuOptions()));

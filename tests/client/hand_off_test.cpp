@@ -58,7 +58,6 @@ TEST_F(Streaming, OneThatIsGivenUpEndsTheWaitAndLeavesNothing) {
   EXPECT_EQ(node->metrics().segments.Value(), 0);
 }
 
-// K7
 TEST_F(Streaming, AtItsDeadlineAReaderKeepsTheBlocksThatHaveEveryLayer) {
   Put(*writer, Branch(tokens, 256, 256));
   const auto hand_off = BeginWithFirstGroup();

@@ -56,7 +56,7 @@ TEST_F(Keeping, WhatALookupFoundStaysUntilItsFindingsGo) {
   EXPECT_EQ(Stored(*client, tokens), 0);
 }
 
-// M1. Findings that are never let go are all that a node sees of a client's death.
+// Findings that are never let go are all that a node sees of a client's death.
 TEST_F(Keeping, TenThousandLookupsThatAreNeverFetchedOrReleasedLeaveNothingLeased) {
   const auto reader = Leasing(500ms);
   std::vector<Findings> kept(10'000);
@@ -89,16 +89,16 @@ TEST_F(Keeping, PinsCannotTakeOverANode) {
   EXPECT_EQ(node->metrics().pinned_bytes.Value(), 0);
 }
 
-TEST_F(Keeping, APromptExpiresButNotWhatALastingOrPinnedOneNeedsOfIt) {
+TEST_F(Keeping, APromptExpiresButNotWhatAPersistentOrPinnedOneNeedsOfIt) {
   const std::vector<Token> passing = ToyModel::Text(2, 600);
-  const std::vector<Token> lasting = Branch(passing, 256, 300);
+  const std::vector<Token> persistent = Branch(passing, 256, 300);
   const std::vector<Token> pinned = ToyModel::Text(3, 40);
   PutFor(1000ms, pinned);
   EXPECT_EQ(Must(client->Pin({{pinned}}, Soon()).get()[0]).tokens, 40);
   PutFor(1000ms, passing);
-  Put(*client, lasting);
+  Put(*client, persistent);
   EXPECT_TRUE(Eventually([&] { return Stored(*client, passing) == 256; }));
-  ExpectHit(*client, lasting, 300);
+  ExpectHit(*client, persistent, 300);
   ExpectHit(*client, pinned, 40);
   Must(Must(client->Unpin({{pinned}}, Soon()).get()[0]).reason);
   EXPECT_EQ(Stored(*client, pinned), 0);

@@ -1,4 +1,4 @@
-// S1: a node at the far end of a long or narrow link.
+// A node at the far end of a long or narrow link.
 #include "tests/support/proxy.h"
 #include "tests/support/rig.h"
 

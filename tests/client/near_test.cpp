@@ -2,9 +2,9 @@
 #include <numeric>
 
 #include "client/extensions/near_duplicates/alignment.h"
-#include "client/extensions/near_duplicates/anchors.h"
 #include "client/extensions/near_duplicates/base_frame.h"
-#include "client/extensions/near_duplicates/ties.h"
+#include "client/extensions/near_duplicates/base_manifest.h"
+#include "client/extensions/near_duplicates/min_hash.h"
 #include "tests/support/cluster.h"
 #include "tests/support/edited.h"
 #include "tests/support/share_of.h"
@@ -80,14 +80,14 @@ TEST(NearAlignment, FollowsReplacedInsertedAndDeletedTokens) {
 
 TEST(NearAnchors, AreFoundAtAnyShiftAndOnlyUnderTheSameRoot) {
   const std::vector<Token> text = ToyModel::Text(1, 600);
-  const std::vector<near::Anchor> posted = near::AnchorsToPost(Must(KeyChain::Make({1}, text)), {256, 512});
+  const std::vector<near::MinHashKey> posted = near::MinHashesToPost(Must(KeyChain::Make({1}, text)), {256, 512});
   ASSERT_EQ(posted.size(), 4);
   const auto found = [&](const Digest& root, size_t shift) {
     const KeyChain keys = Must(KeyChain::Make(root, Edited(text, 0, 0, shift)));
-    const std::vector<near::Anchor> sought = near::AnchorsToSeek(keys, {0, keys.size()});
+    const std::vector<near::MinHashKey> sought = near::MinHashesToSeek(keys, {0, keys.size()});
     EXPECT_LT(sought.size(), keys.size() / 20);
-    return std::ranges::count_if(posted, [&](const near::Anchor& anchor) {
-      return std::ranges::find(sought, anchor.key, &near::Anchor::key) != sought.end();
+    return std::ranges::count_if(posted, [&](const near::MinHashKey& anchor) {
+      return std::ranges::find(sought, anchor.key, &near::MinHashKey::key) != sought.end();
     });
   };
   for (const size_t shift : {0U, 1U, 37U, 300U}) EXPECT_EQ(found({1}, shift), 4);
@@ -212,7 +212,7 @@ TEST_F(NearDuplicates, ABaseThatWasStoredAnewWithOtherBytesIsAMiss) {
   ExpectNearHit(*reader, edited, edited.size());
 }
 
-TEST_F(NearDuplicates, DamagedCardsAndTiesCostNoHit) {
+TEST_F(NearDuplicates, DamagedSimilarityRecordsAndBaseManifestsCostNoHit) {
   PutBoth();
   const auto damage_all = [](std::vector<CaughtFrame>& frames) {
     for (CaughtFrame& frame : frames) frame.bytes.back() ^= 1;

@@ -43,7 +43,6 @@ class Ranks : public Rig {
   ClientOptions options = Options();
 };
 
-// K6
 TEST_F(Ranks, WhatFourWroteIsReadAtAnyWidthAlsoWithFewerHeadsThanRanks) {
   for (const std::vector<uint32_t>& heads : {std::vector{8U, 8U}, {2, 2}, {1, 8, 4}}) {
     UseHeads(heads);
@@ -56,7 +55,6 @@ TEST_F(Ranks, WhatFourWroteIsReadAtAnyWidthAlsoWithFewerHeadsThanRanks) {
   }
 }
 
-// K7
 TEST_F(Ranks, BlocksCountOnlyOnceEveryStageHasWrittenItsLayers) {
   UseHeads({4, 4, 4, 4});
   const OwnedKv whole = GaussianKv(options.model.geometry, 300);

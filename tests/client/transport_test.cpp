@@ -47,8 +47,8 @@ class Transports : public testing::Test {
     settings.listen = node->address().ToString();
   }
 
-  [[nodiscard]] Status Put(const Value& value, Clock::duration patience = kAmple) const {
-    const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kAmple), patience);
+  [[nodiscard]] Status Put(const Value& value, Clock::duration timeout = kAmple) const {
+    const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kAmple), timeout);
     for (uint32_t layer = 0; layer < value.frames.size(); ++layer) {
       if (!stream->Send(value.Header(layer), AsBytes(value.frames[layer]))) break;
     }
@@ -165,7 +165,7 @@ TEST_P(EachTransport, AHandOffsFramesPassWhileItsStreamIsOpen) {
   Must(stream->Finish());
 }
 
-TEST_P(EachTransport, AStalledReadGetsTheOriginalBytesOrAMiss) {  // W3
+TEST_P(EachTransport, AStalledReadGetsTheOriginalBytesOrAMiss) {
   settings.memory_bytes = 16 * kMiB;
   settings.disk_bytes = 48 * kMiB;
   for (const bool from_disk : {false, true}) {
@@ -187,7 +187,7 @@ TEST_P(EachTransport, AStalledReadGetsTheOriginalBytesOrAMiss) {  // W3
   }
 }
 
-TEST_P(EachTransport, ATransferThatIsGivenUpTouchesNoMemoryAfterwards) {  // W4
+TEST_P(EachTransport, ATransferThatIsGivenUpTouchesNoMemoryAfterwards) {
   const NodeProcess process = StartProcess();
   Connect(process.address());
   Value value(1, std::vector<size_t>(48, kMiB));
@@ -225,7 +225,7 @@ TEST_P(EachTransport, ATransferThatIsGivenUpTouchesNoMemoryAfterwards) {  // W4
   ExpectRoundTrip(original);
 }
 
-TEST_P(EachTransport, SmallTransfersLeaveNothingBehind) {  // M5
+TEST_P(EachTransport, SmallTransfersLeaveNothingBehind) {
   Start();
   const auto count = [] { return std::array{FilesIn("/proc/self/fd"), FilesIn("/proc/self/task")}; };
   const auto transfer = [&](uint32_t begin, uint32_t end) {
@@ -246,7 +246,7 @@ TEST_P(EachTransport, SmallTransfersLeaveNothingBehind) {  // M5
       << testing::PrintToString(before) << " became " << testing::PrintToString(count());
 }
 
-TEST_P(EachTransport, TrafficResumesAfterEachRestart) {  // P3
+TEST_P(EachTransport, TrafficResumesAfterEachRestart) {
   std::atomic<int> round_trips = 0;
   const auto keep_busy = [&](const std::stop_token& stop, uint32_t first_id) {
     for (uint32_t id = first_id; !stop.stop_requested(); id += 2) {
@@ -310,7 +310,7 @@ TEST_P(EachDirectTransport, AMalformedMessageCostsOnlyItsConnection) {
 }
 
 TEST_P(EachDirectTransport, AWriterThatStallsInsideAFrameLosesItsRoomBeforeItsDeadline) {
-  settings.writer_patience = 100ms;
+  settings.writer_timeout = 100ms;
   Start();
   const Value value(1, {1000, 1000});
   const std::unique_ptr<Connection> connection = Open();
@@ -322,7 +322,7 @@ TEST_P(EachDirectTransport, AWriterThatStallsInsideAFrameLosesItsRoomBeforeItsDe
 
   const std::unique_ptr<PutStream> stream = transport->BeginPut(Soon(), kAmple);
   EXPECT_TRUE(stream->Send(value.Header(0), AsBytes(value.frames[0])));
-  std::this_thread::sleep_for(3 * settings.writer_patience);
+  std::this_thread::sleep_for(3 * settings.writer_timeout);
   EXPECT_TRUE(stream->Send(value.Header(1), AsBytes(value.frames[1])));
   Must(stream->Finish());
 }
@@ -426,7 +426,7 @@ TEST_F(Transports, AConnectionNeedsItsTicket) {
   request.set_memory_domain(MemoryDomain());
   const v1::TicketResponse ticket = Must(ask());
   EXPECT_FALSE(JoinSharedPipe(ticket.segment(), Secret()).ok());
-  const std::unique_ptr<Pipe> holder = Must(JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret())));
+  const std::unique_ptr<Pipe> replica = Must(JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret())));
   EXPECT_FALSE(JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret())).ok());
 }
 

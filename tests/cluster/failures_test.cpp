@@ -30,7 +30,6 @@ class FailuresMidway : public Cluster, public testing::WithParamInterface<std::s
 INSTANTIATE_TEST_SUITE_P(, FailuresMidway, testing::Values("auto", "ucx", "grpc"),
                          [](const auto& instance) { return instance.param; });
 
-// W4
 TEST_P(FailuresMidway, AGetThatTimesOutWritesNothingAfterItReturns) {
   constexpr uint32_t kTokens = 80'000;
   Start(1, {"--replicas", "1"});
@@ -49,7 +48,6 @@ TEST_P(FailuresMidway, AGetThatTimesOutWritesNothingAfterItReturns) {
   EXPECT_TRUE(loaded.Bits({0, outcome.tokens}) == prompts[0].kv.Bits({0, outcome.tokens}));
 }
 
-// P1
 TEST_P(FailuresMidway, ANodeThatIsKilledDuringAReadIsReplacedByAReplica) {
   Start(2);
   Store(*Via(0), 1, 40'000);
@@ -64,7 +62,6 @@ TEST_P(FailuresMidway, ANodeThatIsKilledDuringAReadIsReplacedByAReplica) {
   ExpectAllHit(*client);
 }
 
-// P1
 TEST_P(FailuresMidway, TheOnlyNodeKilledDuringAReadLeavesAShortHitAndTheNextCallWorks) {
   constexpr uint32_t kTokens = 80'000;
   Start(1, {"--replicas", "1"});
@@ -173,7 +170,6 @@ TEST_F(Failures, RowsThatASecondReplicaHasHalfOverwrittenAreNoHit) {
   EXPECT_EQ(hit_if_replicas_send({2, 1}), 0);
 }
 
-// P6
 TEST_F(Failures, CallsMeetTheirDeadlinesWhileEachNodeOrEtcdIsFrozenAndAllRejoin) {
   Etcd etcd;
   Start(3, {"--etcd", etcd.endpoints()[0].ToString()});
@@ -199,7 +195,6 @@ TEST_F(Failures, CallsMeetTheirDeadlinesWhileEachNodeOrEtcdIsFrozenAndAllRejoin)
   EXPECT_LE(traffic.tally().timed_out, 2 * 3);  // The breaker: a transfer that was under way, and one lookup.
 }
 
-// P7
 TEST_F(Failures, ANodeThatIsStoppedAndAddedAgainEmptyCostsFewTimeoutsAndGetsItsShare) {
   Start(3);
   Store(*Via(0), 150, 24);
@@ -219,7 +214,6 @@ TEST_F(Failures, ANodeThatIsStoppedAndAddedAgainEmptyCostsFewTimeoutsAndGetsItsS
   EXPECT_TRUE(Eventually([this] { return std::abs(SeriesOf(2, "segments") / Total("segments") - 1.0 / 3) < 0.04; }));
 }
 
-// U2
 TEST_F(Failures, RestartingEveryNodeInTurnCostsNoHit) {
   Start(3);
   Store(*Via(0), 10, 600);

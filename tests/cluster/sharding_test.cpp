@@ -137,7 +137,6 @@ TEST_F(Sharding, AHandOffOverThreeNodesReachesAWaitingReaderThatFetchesTheProfil
   EXPECT_EQ(Must(hand_off->Wait()).tokens, 2000);
 }
 
-// U4
 TEST_F(Sharding, ADroppedModelStaysAwayWhenAReplicaThatWasOfflineReturns) {
   Start(2);
   ClientOptions other = OptionsVia(0);

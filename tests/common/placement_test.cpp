@@ -14,28 +14,28 @@ std::vector<Member> Members(size_t count) {
   return members;
 }
 
-// Each full link of a real chain stands for one block's home.
-std::vector<Link> Homes(uint32_t count) {
-  std::vector<Link> homes;
-  for (uint8_t root = 0; homes.size() < count; ++root) {
+// Each full link of a real chain stands for one block's placement key.
+std::vector<Link> PlacementKeys(uint32_t count) {
+  std::vector<Link> placement_keys;
+  for (uint8_t root = 0; placement_keys.size() < count; ++root) {
     const uint32_t tokens = std::min(count, 100'000U) * kLinkTokens;
     const std::vector<Link> links = Must(KeyChain::Make({root}, std::vector<Token>(tokens))).Links({0, tokens});
-    homes.insert(homes.end(), links.begin(), links.end());
+    placement_keys.insert(placement_keys.end(), links.begin(), links.end());
   }
-  return homes;
+  return placement_keys;
 }
 
-std::vector<double> Loads(const View& view, const std::vector<Link>& homes) {
+std::vector<double> Loads(const View& view, const std::vector<Link>& placement_keys) {
   std::vector<double> loads(view.members().size());
-  for (const Link& home : homes) {
-    for (const uint32_t owner : view.Owners(home)) ++loads[owner];
+  for (const Link& placement_key : placement_keys) {
+    for (const uint32_t owner : view.Owners(placement_key)) ++loads[owner];
   }
   return loads;
 }
 
 // With 2,000 copies a node, chance alone makes for a deviation of 2.2%, and for about 7% at the extremes.
 TEST(Placement, KeepsAThousandNodesWithinATenthOfTheMean) {
-  const std::vector<double> loads = Loads(View("", Members(1000), 2), Homes(1'000'000));
+  const std::vector<double> loads = Loads(View("", Members(1000), 2), PlacementKeys(1'000'000));
   RecordProperty("least_and_most", Concat(std::ranges::min(loads), ' ', std::ranges::max(loads)));
   EXPECT_THAT(loads, testing::Each(testing::DoubleNear(2000, 200)));
 }
@@ -43,7 +43,7 @@ TEST(Placement, KeepsAThousandNodesWithinATenthOfTheMean) {
 TEST(Placement, FollowsTheWeights) {
   std::vector<Member> members = Members(3);
   members[2].weight = 6;
-  EXPECT_THAT(Loads(View("", members, 1), Homes(40'000)),
+  EXPECT_THAT(Loads(View("", members, 1), PlacementKeys(40'000)),
               testing::Pointwise(testing::DoubleNear(300), std::vector{5000.0, 5000.0, 30'000.0}));
 }
 
@@ -53,11 +53,11 @@ TEST(Placement, MovesBlocksOnlyToANewcomerAndOnlyFromADrainingNode) {
   const View grown("", members, 3);
   members[10].draining = true;
   const View draining("", members, 3);
-  for (const Link& home : Homes(5000)) {
-    View::Ranking stayed = grown.Owners(home);
+  for (const Link& placement_key : PlacementKeys(5000)) {
+    View::Ranking stayed = grown.Owners(placement_key);
     std::erase(stayed, 10);
-    ASSERT_THAT(stayed, testing::IsSubsetOf(before.Owners(home)));
-    ASSERT_EQ(draining.Owners(home), before.Owners(home));
+    ASSERT_THAT(stayed, testing::IsSubsetOf(before.Owners(placement_key)));
+    ASSERT_EQ(draining.Owners(placement_key), before.Owners(placement_key));
   }
 }
 

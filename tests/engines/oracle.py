@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from engine_support import VOCABULARY
 
-from kvtrie.vllm.wishes import MEDIA_ARE_HASHED
+from kvtrie.vllm.request_params import MEDIA_ARE_HASHED
 
 
 @dataclass(eq=False)

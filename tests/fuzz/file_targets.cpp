@@ -188,17 +188,18 @@ class FolderTarget final : public FuzzTarget {
     std::vector<Bytes> records;
     while (!AtEnd(reader)) records.push_back(TakeSized(reader));
     const size_t count = records.size();
-    Inventory inventory(kMiB, std::make_unique<RecordsTier>(std::move(records)), {PolicyChoice::kLru}, metrics_);
-    inventory.SetShares({{kDefaultTenant, 1}});
+    CapacityManager capacity_manager(kMiB, std::make_unique<RecordsTier>(std::move(records)), {PolicyChoice::kLru},
+                                     metrics_);
+    capacity_manager.SetShares({{kDefaultTenant, 1}});
     Tombstones tombstones;
-    static_cast<void>(inventory.Recover(tombstones));
-    const size_t listed = inventory.catalog().size();
+    static_cast<void>(capacity_manager.Recover(tombstones));
+    const size_t listed = capacity_manager.catalog().size();
     for (EntryId id = 1; id < count; ++id) {
-      if (!inventory.catalog().Has(id)) continue;
-      Must(Record::Parse(AsBytes(inventory.RecordOf(id).Serialise())));
-      inventory.Remove(id, v1::FATE_DROPPED);
+      if (!capacity_manager.catalog().Has(id)) continue;
+      Must(Record::Parse(AsBytes(capacity_manager.RecordOf(id).Serialise())));
+      capacity_manager.Remove(id, v1::FATE_DROPPED);
     }
-    Require(inventory.catalog().size() == 0, "every entry can be removed");
+    Require(capacity_manager.catalog().size() == 0, "every entry can be removed");
     return listed > 0 && listed + 1 == count;
   }
 

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "client/api/client.h"
-#include "client/extensions/near_duplicates/card.h"
+#include "client/extensions/near_duplicates/similarity_record.h"
 #include "common/frame/checksum.h"
 #include "common/frame/frame.h"
 #include "common/keys/sha256.h"
@@ -65,8 +65,8 @@ class ScriptedTransport final : public Transport {
     return real_->Fetch(request, record, deadline, stop);
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) override {
-    return real_->BeginPut(deadline, patience);
+  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
+    return real_->BeginPut(deadline, timeout);
   }
 
  private:
@@ -113,22 +113,24 @@ class FrameTarget final : public FuzzTarget {
     script_.recording = false;
 
     const KeyChain keys = Must(KeyChain::Make({}, text));
-    const Parcel card = near::PackCard(keys, {BlockPath::To(keys, 96), 0, keys.At(0)}).front();
-    AddSeed({kCard}, Must(card.encode(card.pieces.front())));
+    const SegmentWrite record = near::PackSimilarityRecord(keys, {BlockPath::To(keys, 96), 0, keys.At(0)}).front();
+    AddSeed({kSimilarityRecord}, Must(record.encode(record.pieces.front())));
   }
 
   bool Run(ByteSpan input) override {
     FieldReader reader(input);
     const auto choice = reader.Read<uint8_t>();
-    if (choice == kCard)
-      return near::Card::Parse(reader.rest(), FieldReader(Sha256().Add(reader.rest()).Finish()).Read<Link>()).ok();
+    if (choice == kSimilarityRecord)
+      return near::SimilarityRecord::Parse(reader.rest(),
+                                           FieldReader(Sha256().Add(reader.rest()).Finish()).Read<Link>())
+          .ok();
     const Read& read = reads_[choice % reads_.size()];
     script_.Begin(reader.rest());
     return Get(read).tokens == read.tokens.size();
   }
 
  private:
-  static constexpr uint8_t kCard = 0xFF;
+  static constexpr uint8_t kSimilarityRecord = 0xFF;
 
   struct Read {
     std::unique_ptr<Client> client;

@@ -95,9 +95,9 @@ class MessageTarget final : public FuzzTarget {
     AddToWire(path, *lookup.mutable_paths());
     lookup.set_lease_milliseconds(100);
     lookup.add_log_probabilities(-3);
-    v1::LookupRequest::Strand& strand = *lookup.add_strands();
-    strand.set_paths(1);
-    strand.set_tokens(40);
+    v1::LookupRequest::Strand& cache_group = *lookup.add_strands();
+    cache_group.set_paths(1);
+    cache_group.set_tokens(40);
     if (write_id != 0) lookup.add_pins(5);
     Bytes script;
     AppendSized(script, AsBytes(lookup.SerializeAsString()));
@@ -129,9 +129,9 @@ class MessageTarget final : public FuzzTarget {
 
   bool Serve(std::unique_ptr<Pipe> pipe, ByteSpan lookup) {
     const std::unique_ptr<CacheStore> store = Must(CacheStore::Open(settings_, metrics_));
-    Roster roster(settings_, nullptr, *store, metrics_);
-    DataPlane data(*store, roster, metrics_);
-    static_cast<void>(DirectSession(data, std::move(pipe), {gate_.get(), {}, {}, {}, &metrics_}).Run());
+    MembershipView membership_view(settings_, nullptr, *store, metrics_);
+    DataPlane data(*store, membership_view, metrics_);
+    static_cast<void>(DirectSession(data, std::move(pipe), {authenticator_.get(), {}, {}, {}, &metrics_}).Run());
     v1::LookupRequest request;
     v1::LookupResponse response;
     if (!ParseBody(lookup, request).ok() || !data.Lookup(PatientCaller(), request, response).ok()) return false;
@@ -157,7 +157,7 @@ class MessageTarget final : public FuzzTarget {
   const NodeSettings settings_ = {.memory_bytes = kMinMemoryBytes, .allow_anonymous = true};
   prometheus::Registry registry_;
   NodeMetrics metrics_{registry_};
-  const std::unique_ptr<Gate> gate_ = Must(Gate::Open(settings_, metrics_));
+  const std::unique_ptr<Authenticator> authenticator_ = Must(Authenticator::Open(settings_, metrics_));
 };
 
 }  // namespace

@@ -154,7 +154,7 @@ def test_a_writer_killed_halfway_leaves_nothing(watched):
 
 
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "shared_memory"), ("ucx", "tcp")])
-def test_a_writer_killed_halfway_on_a_direct_connection_is_missed_and_replaced(watched, transport, lane):  # P5
+def test_a_writer_killed_halfway_on_a_direct_connection_is_missed_and_replaced(watched, transport, lane):
     node, gauge = watched
     geometry = _native.Geometry("float32", [_native.LayerGeometry(8, 64, 64, [], False, 1.0)] * 16)
     identity, tokens = _native.ModelIdentity("w", "", "", geometry), list(range(256))
@@ -199,7 +199,7 @@ def test_a_writer_killed_halfway_on_a_direct_connection_is_missed_and_replaced(w
     assert (loaded == 1).all()
 
 
-def test_a_client_killed_after_many_lookups_leaves_nothing_leased(watched):  # M1
+def test_a_client_killed_after_many_lookups_leaves_nothing_leased(watched):
     node, gauge = watched
     model = MadeUpModel(node.address)
     for number in range(8):
@@ -259,7 +259,7 @@ def sync(node):
     subprocess.check_output([PROGRAM, "drop", node.address, "--model", "no such model", "--timeout", "60s"])
 
 
-def test_a_full_disk_tier_outlasts_a_crash_and_stays_inside_its_limit(tmp_path):  # M4
+def test_a_full_disk_tier_outlasts_a_crash_and_stays_inside_its_limit(tmp_path):
     limit, kept = 16 << 20, range(8)
     flags = ("--data-dir", tmp_path, "--memory", "4MiB", "--disk", str(limit))
 
@@ -297,7 +297,7 @@ def small_file_system(tmp_path):
         yield Path(f"/proc/{holder.pid}/root{tmp_path}")
 
 
-def test_a_full_file_system_costs_hits_and_not_the_process(small_file_system):  # M4
+def test_a_full_file_system_costs_hits_and_not_the_process(small_file_system):
     flags, ballast = ("--data-dir", small_file_system / "data", "--memory", "4MiB"), small_file_system / "ballast"
     with NodeProcess(*flags) as node:
         model = MadeUpModel(node.address)

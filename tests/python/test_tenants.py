@@ -50,7 +50,7 @@ def await_members(address, caller, count):
     wait_until(lambda: [node["state"] for node in status(address, caller)["nodes"]] == ["up"] * count)
 
 
-def test_another_tenant_finds_nothing_even_with_the_same_keys(authority, start, model, profile):  # A3
+def test_another_tenant_finds_nothing_even_with_the_same_keys(authority, start, model, profile):
     authority.admit(a=None, b=None)
     node = start(*authority.node_flags())
     own, other = (

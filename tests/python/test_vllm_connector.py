@@ -21,15 +21,15 @@ from promise_cases import overwrite, save_adapter
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.vllm import identity, releases
-from kvtrie.vllm.blueprint import Blueprint, Group, Layer
 from kvtrie.vllm.caches import read_caches
 from kvtrie.vllm.costs import Costs
-from kvtrie.vllm.identity import Engine, draw_blueprint
+from kvtrie.vllm.identity import Engine, make_kv_layout
+from kvtrie.vllm.kv_layout import Group, KVCacheLayout, Layer
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.messages import Prompt
+from kvtrie.vllm.request_params import RequestParams
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Tracked
-from kvtrie.vllm.wishes import Wishes
 
 prefill_seconds = Costs.prefill_seconds
 
@@ -125,7 +125,7 @@ class TestIdentity:
         tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.zeros(2, 2, 32, 16))
         caches, settings = read_caches(config, cache_config, tensors, model), ConnectorSettings(address="a:1")
         summaries = [rows.summary for rows in caches.rows]
-        return draw_blueprint(config, settings, caches.groups, summaries, [""], engine or Engine("0.36.0"))
+        return make_kv_layout(config, settings, caches.groups, summaries, [""], engine or Engine("0.36.0"))
 
     def test_a_usual_server_has_the_keys_of_the_first_release(self, checkpoints):
         facts = self.draw(checkpoints[0]).model
@@ -165,7 +165,7 @@ def test_a_growing_request_has_each_token_read_once():
             return super().__getitem__(part)
 
     request = SimpleNamespace(all_token_ids=Tokens(range(1000)), num_prompt_tokens=900, mm_features=[])
-    tracked = Tracked(request, Wishes(), "")
+    tracked = Tracked(request, RequestParams(), "")
     assert [len(tracked.prompt(length).tokens) for length in (899, 256, 512, 1000)] == [899, 256, 512, 1000]
     assert request.all_token_ids.read == 1000
     request.all_token_ids[899], request.num_prompt_tokens = 7, 899
@@ -183,8 +183,8 @@ def test_every_attribute_that_is_read_with_a_default_is_one_that_each_release_is
 
 def test_images_one_bit_apart_share_only_the_text_before_them(node):
     layer = Layer("attn", 0, 1, 2, 2)
-    blueprint = Blueprint(ModelFacts("m", "weights", ""), "float32", (Group(48),), (layer,), ("",), 1, False)
-    client = blueprint.connect_rows(ConnectorSettings(address=node.address))
+    kv_layout = KVCacheLayout(ModelFacts("m", "weights", ""), "float32", (Group(48),), (layer,), ("",), 1, False)
+    client = kv_layout.connect_rows(ConnectorSettings(address=node.address))
     pages = _native.Pages(client, [(torch.ones(1, 1, 48, 2), torch.ones(1, 1, 48, 2))], [0], 1)
 
     def showing(digest):

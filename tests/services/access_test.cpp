@@ -51,7 +51,7 @@ std::vector<std::string> EveryMethod() {
   return methods;
 }
 
-// A2. An address takes 64 bits, or bytes. Whoever adds such a field must show that a peer cannot aim memory with it.
+// An address takes 64 bits, or bytes. Whoever adds such a field must show that a peer cannot aim memory with it.
 TEST(Protocol, NoMessageOfADirectConnectionHasRoomForAMemoryAddress) {
   std::vector<std::string> wide;
   const std::function<void(const google::protobuf::Descriptor&)> visit = [&](const auto& message) {
@@ -200,7 +200,7 @@ class Access : public testing::Test {
   const Value value{1, {1000}};
 };
 
-TEST_F(Access, EveryMethodRefusesAStranger) {  // A2
+TEST_F(Access, EveryMethodRefusesAStranger) {
   Certify("ca", "unlisted", "DNS:unlisted.example");
   Certify("other-ca", "impostor", "DNS:nodes.example");
   ASSERT_EQ(EveryMethod().size(), 14);
@@ -247,7 +247,7 @@ TEST_F(Access, EachRightOpensItsOwnMethods) {
   }
 }
 
-TEST_F(Access, OnlyANodeActsForATenant) {  // A3
+TEST_F(Access, OnlyANodeActsForATenant) {
   Must(Store(*MakeGrpcTransport(As(Certified("a")))));
   EXPECT_EQ(Must(CountFrames(*MakeGrpcTransport(As(Certified("b"))->ActingFor("a")), value.fetch)), 0);
   EXPECT_EQ(Must(CountFrames(*MakeGrpcTransport(As(Certified("node"))->ActingFor("a")), value.fetch)), 1);
@@ -257,7 +257,7 @@ TEST_F(Access, OnlyANodeActsForATenant) {  // A3
   EXPECT_TRUE(Fails(Send(*MakeGrpcTransport(As(Certified("b"))), move, value.frames[0]), Code::kDenied, "only a node"));
 }
 
-TEST_F(Access, ADirectConnectionHasTheTenantAndTheRightsOfItsTicket) {  // A3
+TEST_F(Access, ADirectConnectionHasTheTenantAndTheRightsOfItsTicket) {
   Must(Store(*Direct(Certified("a"), true)));
   EXPECT_EQ(Must(CountFrames(*Direct(Certified("b"), true), value.fetch)), 0);
   EXPECT_TRUE(Fails(CountFrames(*Direct(WithToken("write"), true), value.fetch), Code::kDenied, "read"));
@@ -321,7 +321,7 @@ TEST_F(Access, AReaderCannotHaveASegmentEvictedOnItsWord) {
   EXPECT_EQ(node->metrics().integrity_failures.Value(), 0);
 }
 
-TEST_F(Access, ATicketThatHasExpiredOpensNothing) {  // A2
+TEST_F(Access, ATicketThatHasExpiredOpensNothing) {
   AllowUcx();
   const v1::TicketResponse memory = Must(TicketFor(*As(Certified("a")), MemoryDomain()));
   const v1::TicketResponse ucx = Must(TicketFor(*As(Certified("a")), 0));
@@ -335,7 +335,7 @@ TEST_F(Access, ATicketThatHasExpiredOpensNothing) {  // A2
   EXPECT_EQ(status.code(), Code::kUnavailable);
 }
 
-TEST_F(Access, ARangeThatIsOutOfBoundsOrOverflowsIsRefusedOnEveryTransport) {  // A2
+TEST_F(Access, ARangeThatIsOutOfBoundsOrOverflowsIsRefusedOnEveryTransport) {
   AllowUcx();
   using Change = std::function<void(v1::PutRequest&)>;
   const std::vector<Change> changes = {
@@ -365,7 +365,7 @@ TEST_F(Access, ARangeThatIsOutOfBoundsOrOverflowsIsRefusedOnEveryTransport) {  /
   EXPECT_EQ(node->metrics().stored_bytes.Value(), 0);
 }
 
-TEST_F(Access, AMalformedOrOversizedMessageGetsAnErrorFromEveryMethod) {  // A1
+TEST_F(Access, AMalformedOrOversizedMessageGetsAnErrorFromEveryMethod) {
   const std::shared_ptr<Channel> caller = As(Certified("node"));
   for (const std::string& method : EveryMethod()) {
     EXPECT_NE(CallWithBytes(*caller, method, "\xFF\xFF\xFF"), grpc::StatusCode::OK) << method;

@@ -32,7 +32,7 @@ SegmentKey SegmentOf(const KeyChain& keys, TokenRange range) {
 
 auto PlaceOf(const SegmentKey& key) {
   const std::vector<Link> links(key.path.links().begin(), key.path.links().end());
-  return std::tuple(key.path.range.begin, key.path.range.end, key.path.home, key.path.anchor, links, key.begin,
+  return std::tuple(key.path.range.begin, key.path.range.end, key.path.placement_key, key.path.anchor, links, key.begin,
                     key.parent);
 }
 
@@ -53,63 +53,65 @@ uint32_t EndOf(const BlockMatch& match, const KeyChain& keys) {
 // A trie beside a list of the tokens that lead to each of its segments, which needs no hashing.
 class TrieAndList : public testing::Test {
  protected:
-  static constexpr Token kSignpost = 99;
+  static constexpr Token kSplitMarker = 99;
 
   // The first two have the same links, and the third has their later ones.
-  struct Leg {
+  struct PlacementRange {
     uint32_t begin;
-    Link home;
+    Link placement_key;
   };
-  static constexpr std::array<Leg, 3> kLegs = {{{0, {1}}, {0, {2}}, {32, {3}}}};
+  static constexpr std::array<PlacementRange, 3> kPlacementRanges = {{{0, {1}}, {0, {2}}, {32, {3}}}};
 
   struct Listed {
-    size_t leg = 0;
+    size_t placement = 0;
     std::vector<Token> tokens;
     SegmentKey key;
   };
 
-  static BlockPath PathOf(size_t leg, const KeyChain& keys, uint32_t end) {
-    return BlockPath::Along(keys, {kLegs.at(leg).begin, end}, kLegs.at(leg).home);
+  static BlockPath PathOf(size_t placement, const KeyChain& keys, uint32_t end) {
+    return BlockPath::Along(keys, {kPlacementRanges.at(placement).begin, end},
+                            kPlacementRanges.at(placement).placement_key);
   }
 
   auto Any() { return std::next(list.begin(), random.Between<int>(0, static_cast<int>(list.size()) - 1)); }
 
-  // It goes on from a stored prompt of any leg, or parts from it. Those of the third leg share their first tokens.
-  std::vector<Token> NextPrompt(size_t leg) {
+  // It goes on from a stored prompt of any placement range, or parts from it. Those of the third placement range share
+  // their first tokens.
+  std::vector<Token> NextPrompt(size_t placement) {
     std::vector<Token> prompt = list.empty() ? std::vector<Token>() : Any()->second.tokens;
-    std::erase(prompt, kSignpost);
+    std::erase(prompt, kSplitMarker);
     if (random.Between(0, 1) == 0) prompt.resize(random.Between<size_t>(0, prompt.size()));
-    prompt.resize(std::max<size_t>(prompt.size(), kLegs.at(leg).begin));
-    std::fill_n(prompt.begin(), kLegs.at(leg).begin, 0);
+    prompt.resize(std::max<size_t>(prompt.size(), kPlacementRanges.at(placement).begin));
+    std::fill_n(prompt.begin(), kPlacementRanges.at(placement).begin, 0);
     for (const Token token : random.Many<Token>(random.Between<size_t>(1, 60), 0, 1)) prompt.push_back(token);
     prompt.resize(std::min<size_t>(prompt.size(), kBlockTokens));
     return prompt;
   }
 
-  [[nodiscard]] uint32_t ListedEnd(size_t leg, const std::vector<Token>& prompt) const {
-    size_t best = kLegs.at(leg).begin;
+  [[nodiscard]] uint32_t ListedEnd(size_t placement, const std::vector<Token>& prompt) const {
+    size_t best = kPlacementRanges.at(placement).begin;
     for (const auto& [id, one] : list) {
-      if (one.leg != leg) continue;
+      if (one.placement != placement) continue;
       const auto shared = static_cast<size_t>(std::ranges::mismatch(one.tokens, prompt).in1 - one.tokens.begin());
       best = std::max(best, shared == one.tokens.size() ? shared : shared / kLinkTokens * kLinkTokens);
     }
     return static_cast<uint32_t>(best);
   }
 
-  [[nodiscard]] bool ListsSignpost(size_t leg, std::vector<Token> prompt, uint32_t end) const {
+  [[nodiscard]] bool ListsSplitMarker(size_t placement, std::vector<Token> prompt, uint32_t end) const {
     prompt.resize(end);
-    prompt.push_back(kSignpost);
-    return ListedEnd(leg, prompt) == prompt.size();
+    prompt.push_back(kSplitMarker);
+    return ListedEnd(placement, prompt) == prompt.size();
   }
 
   // The segments of a fetch hold this prompt's tokens, each from where the one before it stops.
-  void CheckWalk(size_t leg, const KeyChain& keys, uint32_t end) {
+  void CheckWalk(size_t placement, const KeyChain& keys, uint32_t end) {
     std::vector<PrefixTrie::Step> steps;
-    ASSERT_EQ(trie.Walk(PathOf(leg, keys, end), steps), end);
-    uint32_t read = kLegs.at(leg).begin;
+    ASSERT_EQ(trie.Walk(PathOf(placement, keys, end), steps), end);
+    uint32_t read = kPlacementRanges.at(placement).begin;
     for (const PrefixTrie::Step& step : steps) {
       const Listed& listed = list.at(step.segment);
-      ASSERT_EQ(listed.leg, leg);
+      ASSERT_EQ(listed.placement, placement);
       overlapped += step.end == 0 ? 1 : 0;
       if (step.end == 0) continue;
       ASSERT_EQ(listed.key.begin, std::exchange(read, step.end));
@@ -118,21 +120,21 @@ class TrieAndList : public testing::Test {
     ASSERT_EQ(read, end);
   }
 
-  void Insert(size_t leg, std::vector<Token> tokens, const SegmentKey& key, Overlap overlap) {
+  void Insert(size_t placement, std::vector<Token> tokens, const SegmentKey& key, Overlap overlap) {
     ASSERT_TRUE(Must(trie.Insert(++last_id, key, overlap)));
     ASSERT_FALSE(Must(trie.Insert(last_id + 1, key, Overlap::kAllowed)));
-    list[last_id] = {leg, std::move(tokens), key};
+    list[last_id] = {placement, std::move(tokens), key};
   }
 
-  void Write(size_t leg, std::vector<Token> prompt) {
+  void Write(size_t placement, std::vector<Token> prompt) {
     const KeyChain keys = ChainOf(prompt);
-    const BlockPath path = PathOf(leg, keys, keys.size());
+    const BlockPath path = PathOf(placement, keys, keys.size());
     const BlockMatch match = MatchIn(trie, path);
     const uint32_t end = EndOf(match, keys);
-    ASSERT_EQ(end, ListedEnd(leg, prompt));
-    CheckWalk(leg, keys, end);
+    ASSERT_EQ(end, ListedEnd(placement, prompt));
+    CheckWalk(placement, keys, end);
     if (end == keys.size()) return;
-    ASSERT_EQ(match.split, ListsSignpost(leg, prompt, match.end));
+    ASSERT_EQ(match.split, ListsSplitMarker(placement, prompt, match.end));
     splits += match.split ? 1 : 0;
 
     const uint32_t links = (match.end - path.range.begin) / kLinkTokens;
@@ -140,13 +142,13 @@ class TrieAndList : public testing::Test {
     if (choice == 1) {
       const SegmentKey early = SegmentOn(path, keys, match.end - random.Between(1U, links) * kLinkTokens);
       ASSERT_FALSE(Must(trie.Insert(last_id + 1, early, Overlap::kRefused)));
-      Insert(leg, prompt, early, Overlap::kAllowed);
+      Insert(placement, prompt, early, Overlap::kAllowed);
     } else if (choice == 2 && !match.split) {
       prompt.resize(match.end);
-      prompt.push_back(kSignpost);
-      Insert(leg, prompt, SignpostAt(path, match.end), Overlap::kRefused);
+      prompt.push_back(kSplitMarker);
+      Insert(placement, prompt, SplitMarkerAt(path, match.end), Overlap::kRefused);
     } else {
-      Insert(leg, prompt, SegmentOn(path, keys, end), Overlap::kRefused);
+      Insert(placement, prompt, SegmentOn(path, keys, end), Overlap::kRefused);
     }
   }
 
@@ -163,7 +165,7 @@ class TrieAndList : public testing::Test {
     PrefixTrie rebuilt;
     for (const auto& [id, listed] : list) {
       ASSERT_EQ(PlaceOf(trie.KeyOf(id)), PlaceOf(listed.key));
-      ASSERT_EQ(trie.HomeOf(id), kLegs.at(listed.leg).home);
+      ASSERT_EQ(trie.PlacementKeyOf(id), kPlacementRanges.at(listed.placement).placement_key);
       ASSERT_TRUE(Must(rebuilt.Insert(id, trie.KeyOf(id), Overlap::kAllowed)));
     }
     trie = std::move(rebuilt);
@@ -177,11 +179,11 @@ class TrieAndList : public testing::Test {
   int splits = 0;
 };
 
-TEST_F(TrieAndList, AgreeUnderRandomInsertsOverlapsSignpostsAndRemovals) {
+TEST_F(TrieAndList, AgreeUnderRandomInsertsOverlapsSplitMarkersAndRemovals) {
   size_t most = 0;
   for (int step = 1; step <= 1500; ++step) {
-    const auto leg = random.Between<size_t>(0, kLegs.size() - 1);
-    Write(leg, NextPrompt(leg));
+    const auto placement = random.Between<size_t>(0, kPlacementRanges.size() - 1);
+    Write(placement, NextPrompt(placement));
     most = std::max(most, list.size());
     if (step % 4 == 0) RemoveSubtree(Any()->first);
     if (step % 100 == 0) Rebuild();
@@ -233,7 +235,7 @@ TEST(PrefixTrie, ListsThePromptsThatEndJustAfterABlock) {
   EXPECT_EQ(EndOf(MatchIn(trie, BlockPath::ShortLinksAt(keys, 256)), keys), 260);
 }
 
-TEST(PrefixTrie, ASegmentNeedsTheOneBeforeItOnlyInsideItsLeg) {
+TEST(PrefixTrie, ASegmentNeedsTheOneBeforeItOnlyInsideItsPlacementRange) {
   PrefixTrie trie;
   const KeyChain keys = Counting(0, 300);
   EXPECT_TRUE(Fails(trie.Insert(1, SegmentOf(keys, {32, 50}), {}), Code::kNotFound, "before token 32"));
@@ -261,18 +263,18 @@ TEST(PrefixTrie, ASegmentThatGoesOnFromAShortLinkMayOverlapOneThatItOutlives) {
   EXPECT_EQ(PlaceOf(trie.KeyOf(3)), PlaceOf(SegmentOf(keys, {20, 100})));
 }
 
-TEST(PrefixTrie, LegsThatBeginElsewhereStayApartUnderOneHome) {
+TEST(PrefixTrie, PlacementRangesThatBeginElsewhereStayApartUnderOnePlacementKey) {
   PrefixTrie trie;
   const KeyChain keys = Counting(0, 64);
-  const Link home = keys.At(16);
+  const Link placement_key = keys.At(16);
   Must(trie.Insert(1, SegmentOf(keys, {0, 32}), {}));
-  Must(trie.Insert(2, SegmentOn(BlockPath::Along(keys, {32, 48}, home), keys, 32), {}));
+  Must(trie.Insert(2, SegmentOn(BlockPath::Along(keys, {32, 48}, placement_key), keys, 32), {}));
   EXPECT_EQ(MatchIn(trie, BlockPath::To(keys, 64)).end, 32);
 
-  BlockPath far = BlockPath::Along(keys, {0, 4}, home);
+  BlockPath far = BlockPath::Along(keys, {0, 4}, placement_key);
   far.range = {4096, 4100};
   Must(trie.Insert(3, {far, 4096, far.anchor}, {}));
-  EXPECT_THAT(MatchIn(trie, BlockPath::Along(keys, {0, 0}, home)).short_links, testing::IsEmpty());
+  EXPECT_THAT(MatchIn(trie, BlockPath::Along(keys, {0, 0}, placement_key)).short_links, testing::IsEmpty());
 }
 
 class Catalogs : public testing::Test {
@@ -362,24 +364,24 @@ TEST_F(Catalogs, NameEachExpiredEntryOnce) {
   EXPECT_EQ(catalog.NextExpired(), kNoEntry);
 }
 
-TEST_F(Catalogs, AScanSeesEveryLegThoughOthersAreAddedMeanwhile) {
+TEST_F(Catalogs, AScanSeesEveryPlacementRangeThoughOthersAreAddedMeanwhile) {
   std::map<EntryId, Link> unseen;
   EntryId last = kNoEntry;
-  const auto add_leg = [&] {
+  const auto add_placement = [&] {
     const KeyChain own = Counting(static_cast<Token>(last), 40);
     Add(++last, Segment("a", SegmentOf(own, {0, 20})));
     Add(++last, Segment("a", SegmentOf(own, {20, 40})));
     return std::pair(last - 1, own.At(kLinkTokens));
   };
-  while (unseen.size() < 100) unseen.insert(add_leg());
+  while (unseen.size() < 100) unseen.insert(add_placement());
   for (Catalog::Cursor cursor; !cursor.done;) {
-    for (const auto& [top, home] : catalog.Scan(cursor, 10)) {
+    for (const auto& [top, placement_key] : catalog.Scan(cursor, 10)) {
       ASSERT_EQ(top % 2, 1);
-      if (const auto leg = unseen.extract(top)) {
-        ASSERT_EQ(leg.mapped(), home);
+      if (const auto placement = unseen.extract(top)) {
+        ASSERT_EQ(placement.mapped(), placement_key);
       }
     }
-    for (int added = 0; added < 10 && last < 1000; ++added) add_leg();
+    for (int added = 0; added < 10 && last < 1000; ++added) add_placement();
   }
   EXPECT_TRUE(unseen.empty());
 }

@@ -73,8 +73,8 @@ class Limits : public Rig {
   prometheus::Registry registry;
   NodeMetrics metrics{registry};
   const std::unique_ptr<CacheStore> store = Must(CacheStore::Open({.memory_bytes = 16 * kMiB}, metrics));
-  Roster roster{{}, nullptr, *store, metrics};
-  DataPlane data{*store, roster, metrics};
+  MembershipView membership_view{{}, nullptr, *store, metrics};
+  DataPlane data{*store, membership_view, metrics};
 
  private:
   rlimit memory_{};

@@ -79,7 +79,7 @@ TEST_F(PassingErrors, SoAreReadsWithoutDescriptors) {
   Write(2 * kPrompts, 100);
   // A write that takes all the memory leaves those in a file that has not been opened for reading.
   const Caller hasty = {"default", Clock::now()};
-  const SharedArrival large = Must(store->BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
+  const SharedPendingWrite large = Must(store->BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
   for (auto size = static_cast<uint32_t>(settings.memory_bytes); !store->Reserve(hasty, *large, {0, size}).ok();)
     size -= 4096;
   store->Abandon(hasty, {&large, 1});
@@ -92,7 +92,7 @@ TEST_F(PassingErrors, SoAreReadsWithoutDescriptors) {
 }
 
 TEST_F(PassingErrors, AStartWaitsForThemWhicheverReadFails) {
-  settings.bad_sector_patience = std::chrono::milliseconds(500);
+  settings.bad_sector_timeout = std::chrono::milliseconds(500);
   for (const auto& file : std::filesystem::directory_iterator(database)) {
     struct stat status{};
     if (stat(file.path().c_str(), &status) != 0 || !file.path().string().ends_with(".blob")) continue;
@@ -107,7 +107,7 @@ TEST_F(PassingErrors, AStartWaitsForThemWhicheverReadFails) {
 }
 
 TEST_F(PassingErrors, AStartThatRunsOutOfDescriptorsFailsAndChangesNothing) {
-  settings.bad_sector_patience = {};
+  settings.bad_sector_timeout = {};
   rlimit usual{};
   getrlimit(RLIMIT_NOFILE, &usual);
   for (rlimit few = {3, usual.rlim_max}; !store; ++few.rlim_cur) {
@@ -125,7 +125,7 @@ TEST_F(PassingErrors, AStartThatRunsOutOfDescriptorsFailsAndChangesNothing) {
 }
 
 TEST_F(PassingErrors, AReadThatKeepsFailingIsDamageAndDoesNotStopAStart) {
-  settings.bad_sector_patience = std::chrono::milliseconds(100);
+  settings.bad_sector_timeout = std::chrono::milliseconds(100);
   struct stat status{};
   const std::filesystem::path kept = folder.path() / "kept";  // So that no new file gets its inode.
   std::filesystem::create_hard_link(Must(BlobFilesIn(database)).begin()->second, kept);

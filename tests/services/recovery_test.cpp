@@ -64,7 +64,7 @@ TEST_F(Recovery, ABlobFileThatIsCutShortKeepsItsHead) {
   EXPECT_THAT(log.str(), testing::HasSubstr("damaged bytes of"));
 }
 
-TEST_F(Recovery, AFlippedBitInAStampsHeaderCostsNothing) {
+TEST_F(Recovery, AFlippedBitInABlobHeadersHeaderCostsNothing) {
   std::fstream(Must(BlobFilesIn(database)).begin()->second, std::ios::in | std::ios::out).seekp(30 + 9).put(1);
   Open();
   EXPECT_THAT(log.str(), testing::HasSubstr("rebuilding"));
@@ -150,7 +150,7 @@ TEST_F(Recovery, WritesAfterADropUnderAFastClockOutlastARestart) {
   dropped.Merge(drop, static_cast<EntryId>(ahead.count()));
   {
     const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(data, {64 * kMiB, 2 * kMiB}));
-    Must(disk->Write(Inventory::kNodeRecord, AsBytes(dropped.Serialise())));
+    Must(disk->Write(CapacityManager::kNodeRecord, AsBytes(dropped.Serialise())));
     Must(disk->Flush());
   }
   Open();

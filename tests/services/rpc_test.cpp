@@ -131,7 +131,6 @@ TEST_F(Rpc, HealthAndReflectionAnswer) {
               testing::HasSubstr("kvtrie.v1.CacheService"));
 }
 
-// U1
 TEST_F(Rpc, ReleasesThatShareAProtocolWorkTogetherAndOthersFailAtConnectWithBothNamed) {
   const std::vector<Token> tokens = ToyModel::Text(1, 40);
   Put(*Connect(), tokens);
@@ -150,7 +149,6 @@ TEST_F(Rpc, ReleasesThatShareAProtocolWorkTogetherAndOthersFailAtConnectWithBoth
   }
 }
 
-// P8
 TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
   const std::vector<Token> tokens = ToyModel::Text(1, 300);
   Put(*Connect(), tokens);
@@ -184,7 +182,6 @@ TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
   StopNode();
 }
 
-// W5
 TEST_F(Rpc, AReadErrorOfTheDiskIsAMissAndLosesNothing) {
   const std::vector<Token> tokens = ToyModel::Text(1, 200);
   const auto client = Connect();

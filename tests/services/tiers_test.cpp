@@ -133,7 +133,7 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
   {
     TieredStore store(kMiB, OpenDisk(), metrics);
     const auto put = [&store](EntryId entry, uint64_t size) {
-      store.HoldBack(entry);
+      store.Defer(entry);
       store.Put({entry, 0}, Must(store.Allocate(size, After(60s))));
       store.PutRecord({entry, BlobKey::kRecord}, Pattern(10, entry));
     };
@@ -143,7 +143,7 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
     store.Erase({1, 0});
     put(2, 1000);
     Must(store.Sync(After(60s)));
-    EXPECT_EQ(Must(store.lasting()->List()).size(), 2);
+    EXPECT_EQ(Must(store.persistent()->List()).size(), 2);
     put(3, kMiB / 5);
     put(4, kMiB - kMiB / 8);  // It needs the memory of the one before.
     put(5, 1000);
@@ -284,11 +284,9 @@ class TinyBlocks : public Tiers {
   }
 };
 
-TEST_F(TinyBlocks, MillionsLevelOffInsideMemory) {  // M2
-  ExpectMemoryToLevelOff({.memory_bytes = 16 * kMiB}, 2'000'000);
-}
+TEST_F(TinyBlocks, MillionsLevelOffInsideMemory) { ExpectMemoryToLevelOff({.memory_bytes = 16 * kMiB}, 2'000'000); }
 
-TEST_F(TinyBlocks, SoDoesTheIndexOfADiskThatHasRoomForAll) {  // M2
+TEST_F(TinyBlocks, SoDoesTheIndexOfADiskThatHasRoomForAll) {
   ExpectMemoryToLevelOff({.data_dir = folder.path(), .memory_bytes = 32 * kMiB}, 80'000);
 }
 

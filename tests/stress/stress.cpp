@@ -89,7 +89,7 @@ class Stress {
     Footprint elder(sandbox_.node(FaultSchedule::kElder)->id());
     Footprint clients(getpid());
     // Until then nothing lies on disk alone.
-    while (Survey().at("kvtrie_disk_reads_total") == 0) {
+    while (Scrape().at("kvtrie_disk_reads_total") == 0) {
       Demand(!Passed(began_ + kHang), "nothing is read from disk");
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
     }
@@ -97,7 +97,7 @@ class Stress {
     for (size_t rounds = 0; !Passed(began_ + length) || !read_enough() || !schedule_.DealtEveryKind();) {
       Demand(read_enough() || !Passed(began_ + kLongestInLengths * length + kHang), "too few reads give KV");
       schedule_.RunOne();
-      Survey();
+      Scrape();
       elder.Sample();
       malloc_trim(0);  // Threads come and go, and each arena would keep its highest use.
       clients.Sample();
@@ -149,7 +149,7 @@ class Stress {
   }
 
   // Between faults. Returns each series' sum over the nodes.
-  std::map<std::string, double> Survey() {
+  std::map<std::string, double> Scrape() {
     heard_by_[0] = After(kHang);
     std::map<std::string, double> sums;
     for (size_t host = 0; host < Sandbox::kHosts; ++host) {
@@ -165,13 +165,13 @@ class Stress {
   // Until a stretch in which nearly all gets hit and every disk takes its writes. Returns that share.
   double AwaitRecovery() {
     for (const Deadline deadline = After(kHang / 2);;) {
-      const double refused = Survey().at("kvtrie_disk_write_failures_total");
+      const double refused = Scrape().at("kvtrie_disk_write_failures_total");
       const uint64_t gets = tally_.recent_gets;
       const uint64_t hits = tally_.recent_hits;
       std::this_thread::sleep_for(std::chrono::seconds(3));
       const double share =
           static_cast<double>(tally_.recent_hits - hits) / static_cast<double>(tally_.recent_gets - gets);
-      if (share >= kFewestHitsAfterwards && Survey().at("kvtrie_disk_write_failures_total") == refused) return share;
+      if (share >= kFewestHitsAfterwards && Scrape().at("kvtrie_disk_write_failures_total") == refused) return share;
       Demand(!Passed(deadline),
              Concat("the cluster does not recover: ", share, " of recent puts hit, or a disk fails"));
     }

@@ -52,12 +52,12 @@ class MadeUpWriter {
     const Caller caller = PatientCaller();
     const BlockPath path = MadeUpPath(prompt, block);
     const SegmentKey key = {path, path.range.begin, path.anchor, {0, parts_, 0, 1}};
-    const SharedArrival arrival = Must(store_->BeginWrite(caller, key, terms_));
+    const SharedPendingWrite pending_write = Must(store_->BeginWrite(caller, key, terms_));
     for (uint32_t layer = 0; layer < parts_; ++layer) {
       const StoredBlob blob = StoredBlob::Frame({layer, layer + 1, 0, 1}, kFrameBytes);
-      const std::shared_ptr<Blob> frame = Must(store_->Reserve(caller, *arrival, blob));
-      std::ranges::copy(path.home, frame->bytes().begin());
-      Must(store_->Append(arrival, blob, frame));
+      const std::shared_ptr<Blob> frame = Must(store_->Reserve(caller, *pending_write, blob));
+      std::ranges::copy(path.placement_key, frame->bytes().begin());
+      Must(store_->Append(pending_write, blob, frame));
     }
   }
 

@@ -58,9 +58,9 @@ class MeddlingTransport final : public Transport {
     return status;
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) override {
+  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
     if (meddling_->before_transfer) meddling_->before_transfer();
-    std::unique_ptr<PutStream> stream = real_->BeginPut(deadline, patience);
+    std::unique_ptr<PutStream> stream = real_->BeginPut(deadline, timeout);
     return meddling_->sent ? std::make_unique<MeddlingStream>(std::move(stream), meddling_->sent) : std::move(stream);
   }
 

@@ -56,7 +56,7 @@ class StoredPrompts : public testing::Test {
       for (const Delivery& segment : store->Resolve(PatientCaller(), {&path, 1}, nullptr)) {
         const auto is_right = [&](const Delivery& frame) {
           const Result<SharedBlob> bytes = store->Read(PatientCaller(), frame.segment, frame.blob);
-          EXPECT_TRUE(!bytes.ok() || std::ranges::equal((*bytes)->bytes(), path.home));
+          EXPECT_TRUE(!bytes.ok() || std::ranges::equal((*bytes)->bytes(), path.placement_key));
           return bytes.ok();
         };
         whole += std::ranges::count_if(Must(store->FramesOf(segment)), is_right) == 2 ? 1U : 0U;

@@ -13,7 +13,7 @@ inline Bytes AddressOf(const SegmentKey& segment) {
   Bytes address;
   AppendVarint(address, range.begin);
   AppendVarint(address, range.size());
-  AppendField(address, segment.path.home);
+  AppendField(address, segment.path.placement_key);
   AppendBytes(address, BytesOf(segment.path.links().first(range.links())));
   return address;
 }

@@ -40,7 +40,7 @@ using Fetched = std::map<Bytes, std::vector<SharedBase>>;
 std::vector<const Candidate*> Cover(std::span<const Candidate> candidates, Lack lack, const Fetched& fetched) {
   std::vector<const Candidate*> chosen;
   for (const Candidate& candidate : candidates) {
-    const auto known = fetched.find(candidate.card.address);
+    const auto known = fetched.find(candidate.record.address);
     if (known != fetched.end() && known->second.empty()) continue;
     if (lack.Fill(candidate.shared.runs, kFewestSharedTokens)) chosen.push_back(&candidate);
   }
@@ -51,20 +51,20 @@ std::vector<const Candidate*> Cover(std::span<const Candidate> candidates, Lack 
 bool FetchBases(const PipelineContext& context, std::span<const Candidate* const> chosen, size_t parts,
                 Deadline deadline, Fetched& fetched) {
   Gathering gathering;
-  std::vector<const Card*> cards;
+  std::vector<const SimilarityRecord*> records;
   for (const Candidate* candidate : chosen) {
-    if (!fetched.try_emplace(candidate->card.address).second) continue;
-    gathering.paths.push_back(*PathOf(candidate->card.address));
-    cards.push_back(&candidate->card);
+    if (!fetched.try_emplace(candidate->record.address).second) continue;
+    gathering.paths.push_back(*PathOf(candidate->record.address));
+    records.push_back(&candidate->record);
   }
   gathering.take = [&](size_t path, ByteSpan frame) -> Result<bool> {
     const Result<SharedBase> base = OpenBase(frame);
     KVTRIE_RETURN_IF_ERROR(base.status());
-    std::vector<SharedBase>& frames = fetched[cards[path]->address];
+    std::vector<SharedBase>& frames = fetched[records[path]->address];
     const auto same_part = [&base](const SharedBase& other) { return other->header.part == (*base)->header.part; };
     // The path also leads through the segments before it, and what it leads to may have been stored anew.
-    if (*base && (*base)->header.range.begin == cards[path]->begin && (*base)->header.profile == cards[path]->profile &&
-        std::ranges::none_of(frames, same_part)) {
+    if (*base && (*base)->header.range.begin == records[path]->begin &&
+        (*base)->header.profile == records[path]->profile && std::ranges::none_of(frames, same_part)) {
       frames.push_back(*base);
     }
     return frames.size() == parts;
@@ -72,18 +72,18 @@ bool FetchBases(const PipelineContext& context, std::span<const Candidate* const
   const Gathered gathered = Gather(context, gathering, deadline);
   Count(*context.counters->base_bytes, gathered.bytes);
   // The node has dropped such a segment, with its sound frames.
-  for (size_t path = 0; path < cards.size(); ++path) {
-    if (gathered.statuses[path].code() == Code::kDamaged) fetched[cards[path]->address].clear();
+  for (size_t path = 0; path < records.size(); ++path) {
+    if (gathered.statuses[path].code() == Code::kDamaged) fetched[records[path]->address].clear();
   }
-  return !cards.empty();
+  return !records.empty();
 }
 
 std::vector<residual::Stretch> StretchesOf(const Candidate& candidate, uint32_t end) {
   std::vector<residual::Stretch> stretches;
-  auto described = candidate.card.ids.begin();
+  auto described = candidate.record.ids.begin();
   for (const SharedRun& run : candidate.shared.runs) {
     if (run.own >= end) break;
-    const auto first = candidate.card.ids.begin() + (run.stored - candidate.card.begin);
+    const auto first = candidate.record.ids.begin() + (run.stored - candidate.record.begin);
     stretches.push_back({{described, first}, {run.own, std::min(run.range().end, end)}});
     described = first + run.length;
   }
@@ -92,17 +92,18 @@ std::vector<residual::Stretch> StretchesOf(const Candidate& candidate, uint32_t 
 
 }  // namespace
 
-std::vector<Base> ChooseBases(const PipelineContext& context, std::span<Parcel* const> segments, Deadline deadline) {
-  const Parcel& first = *segments.front();
+std::vector<Base> ChooseBases(const PipelineContext& context, std::span<SegmentWrite* const> segments,
+                              Deadline deadline) {
+  const SegmentWrite& first = *segments.front();
   const KeyChain& keys = *first.rows_of;
   const TokenRange range = {first.key.begin, segments.back()->key.range().end};
   Lack lack(range);
-  for (const Parcel* segment : segments) lack.Add(segment->key.range());
+  for (const SegmentWrite* segment : segments) lack.Add(segment->key.range());
 
   Candidates candidates = FindCandidates(
       context, keys, range, Information::Estimate(keys.tokens(), SurroundingsOf(range, keys.size())), deadline);
   Count(*context.counters->base_bytes, candidates.bytes);
-  std::erase_if(candidates.found, [&first](const Candidate& one) { return one.card.profile != first.key.profile; });
+  std::erase_if(candidates.found, [&first](const Candidate& one) { return one.record.profile != first.key.profile; });
 
   Fetched fetched;
   std::vector<const Candidate*> chosen;
@@ -112,7 +113,7 @@ std::vector<Base> ChooseBases(const PipelineContext& context, std::span<Parcel* 
 
   std::vector<Base> bases;
   bases.reserve(chosen.size());
-  for (const Candidate* candidate : chosen) bases.push_back({*candidate, fetched[candidate->card.address]});
+  for (const Candidate* candidate : chosen) bases.push_back({*candidate, fetched[candidate->record.address]});
   return bases;
 }
 
@@ -122,12 +123,12 @@ Referred Refer(std::span<const Base> bases, TokenRange range, const Part& part) 
   lack.Add(range);
   for (const auto& [candidate, frames] : bases) {
     const auto frame = std::ranges::find_if(frames, [&](const SharedBase& one) {
-      return one->header.part == part && one->header.range == candidate.card.range();
+      return one->header.part == part && one->header.range == candidate.record.range();
     });
     if (frame == frames.end() || !lack.Fill(candidate.shared.runs, 1)) continue;
     referred.frames.push_back(*frame);
     referred.references.push_back(
-        {BaseName{(*frame)->checksum, candidate.card.address}.Serialise(), StretchesOf(candidate, range.end)});
+        {BaseName{(*frame)->checksum, candidate.record.address}.Serialise(), StretchesOf(candidate, range.end)});
     referred.candidates.push_back(&candidate);
     if (referred.frames.size() == residual::kMaxBases) break;
   }

@@ -15,7 +15,8 @@ struct Base {
 };
 
 // The segments rise, lie within kSearchTokens, and have the same keys, profile and pieces. The best base comes first.
-std::vector<Base> ChooseBases(const PipelineContext& context, std::span<Parcel* const> segments, Deadline deadline);
+std::vector<Base> ChooseBases(const PipelineContext& context, std::span<SegmentWrite* const> segments,
+                              Deadline deadline);
 
 // The bases of one frame, with a reference to each.
 struct Referred {

@@ -1,11 +1,11 @@
 #include "client/extensions/near_duplicates/base_frame.h"
 
-#include "client/extensions/near_duplicates/ties.h"
+#include "client/extensions/near_duplicates/base_manifest.h"
 
 namespace kvtrie::near {
 
 Result<SharedBase> OpenBase(ByteSpan frame) {
-  if (IsTie(frame)) return SharedBase();
+  if (IsBaseManifest(frame)) return SharedBase();
   const Result<OpenedFrame> opened = OpenFrame(frame);
   KVTRIE_RETURN_IF_ERROR(opened.status());
   if (static_cast<CodecId>(opened->header.codec) != CodecId::kPredictive) return SharedBase();

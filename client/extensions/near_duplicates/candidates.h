@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "client/core/context.h"
-#include "client/extensions/near_duplicates/card.h"
 #include "client/extensions/near_duplicates/information.h"
+#include "client/extensions/near_duplicates/similarity_record.h"
 
 namespace kvtrie::near {
 
@@ -13,15 +13,15 @@ namespace kvtrie::near {
 inline constexpr uint32_t kSearchTokens = 16 * kBlockTokens;
 
 struct Candidate {
-  Card card;
+  SimilarityRecord record;
   Neighbour shared;
-  std::vector<BlockPath> notes;  // Its card, and the anchors that led to that.
+  std::vector<BlockPath> notes;  // Its similarity record, and the anchors that led to that.
 };
 
 struct Candidates {
   std::vector<Candidate> found;  // By the information that they share, most first. Their segments may be gone.
   uint64_t bytes = 0;            // Fetched.
-  Status trouble;
+  Status error;
 };
 
 // The tokens that a search of `range` may find runs in.

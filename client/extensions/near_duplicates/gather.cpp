@@ -48,42 +48,47 @@ Status NotStored() { return Error(Code::kNotFound, "it is no longer stored"); }
 
 }  // namespace
 
-Leg LegAt(const Survey& survey, size_t index, const BlockPath& path) {
-  Leg leg = {.range = {path.range.begin, path.range.begin}, .home = path.home, .trouble = survey.TroubleAt(index)};
-  for (const Survey::Sighting& sighting : survey.SightingsOf(index)) {
-    const BlockMatch* match = survey.MatchOf(sighting);
+PlacementRange PlacementRangeAt(const LookupFanout& fanout, size_t index, const BlockPath& path) {
+  PlacementRange placement = {.range = {path.range.begin, path.range.begin},
+                              .placement_key = path.placement_key,
+                              .error = fanout.ErrorAt(index)};
+  for (const LookupFanout::ReplicaResult& replica_result : fanout.ReplicaResultsOf(index)) {
+    const BlockMatch* match = fanout.MatchOf(replica_result);
     const uint32_t end = match != nullptr ? match->end : path.range.begin;
-    leg.holders.push_back({survey.ErrandOf(sighting).node, end, sighting.owner, match != nullptr});
-    leg.range.end = std::max(leg.range.end, end);
-    if (sighting.owner && match == nullptr && leg.trouble.ok()) leg.trouble = survey.ErrandOf(sighting).failure;
+    placement.replicas.push_back(
+        {fanout.NodeRequestOf(replica_result).node, end, replica_result.owner, match != nullptr});
+    placement.range.end = std::max(placement.range.end, end);
+    if (replica_result.owner && match == nullptr && placement.error.ok())
+      placement.error = fanout.NodeRequestOf(replica_result).failure;
   }
-  return leg;
+  return placement;
 }
 
-Status PresenceOf(const Leg& leg, const BlockPath& path) {
-  if (leg.range.end == path.range.end) return {};
-  return leg.trouble.ok() ? NotStored() : leg.trouble;
+Status PresenceOf(const PlacementRange& placement, const BlockPath& path) {
+  if (placement.range.end == path.range.end) return {};
+  return placement.error.ok() ? NotStored() : placement.error;
 }
 
 Gathered Gather(const PipelineContext& context, const Gathering& gathering, Deadline deadline) {
   const std::vector<BlockPath>& paths = gathering.paths;
-  const Survey survey = Survey::Take(*context.router, paths, gathering.question, deadline);
+  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, gathering.lookup_options, deadline);
   Gathered gathered;
   Progress progress = {.gathering = &gathering, .done = std::vector<bool>(paths.size())};
-  std::vector<Leg> legs;
+  std::vector<PlacementRange> placements;
   for (size_t index = 0; index < paths.size(); ++index) {
-    legs.push_back(LegAt(survey, index, paths[index]));
-    if (gathered.statuses.emplace_back(PresenceOf(legs.back(), paths[index])).ok()) progress.left.push_back(index);
+    placements.push_back(PlacementRangeAt(fanout, index, paths[index]));
+    if (gathered.statuses.emplace_back(PresenceOf(placements.back(), paths[index])).ok())
+      progress.left.push_back(index);
   }
 
   // A fetch gives up at the first path that it loses.
   while (!progress.left.empty()) {
-    FetchJob job = {.share = gathering.share};
+    FetchJob job = {.shard = gathering.shard};
     for (const size_t index : progress.left) {
       job.paths.push_back(paths[index]);
-      job.legs.push_back(&legs[index]);
+      job.placements.push_back(&placements[index]);
     }
-    job.make_unpacker = [&](const std::vector<const BlockPath*>& asked, NodeLink& /*node*/,
+    job.make_unpacker = [&](const std::vector<const BlockPath*>& asked, NodeClient& /*node*/,
                             const std::stop_token& /*stop*/) {
       return std::make_unique<Gatherer>(progress, job, asked);
     };

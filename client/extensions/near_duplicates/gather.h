@@ -6,25 +6,25 @@
 #include <vector>
 
 #include "client/core/context.h"
-#include "client/lookup/survey.h"
-#include "client/lookup/trail.h"
+#include "client/lookup/block_locations.h"
+#include "client/lookup/fanout.h"
 
 namespace kvtrie::near {
 
-inline Question Peek() { return {.purpose = v1::LookupRequest::PURPOSE_PEEK}; }
+inline LookupOptions Peek() { return {.purpose = v1::LookupRequest::PURPOSE_PEEK}; }
 
-Leg LegAt(const Survey& survey, size_t index, const BlockPath& path);
+PlacementRange PlacementRangeAt(const LookupFanout& fanout, size_t index, const BlockPath& path);
 
 // kNotFound if every owner that was asked has answered, and no node holds all of the path.
-Status PresenceOf(const Leg& leg, const BlockPath& path);
+Status PresenceOf(const PlacementRange& placement, const BlockPath& path);
 
 // Whether no replica has what was wanted, as against a failure to find out.
 inline bool IsGone(const Status& status) { return status.code() == Code::kNotFound || status.code() == Code::kDamaged; }
 
 struct Gathering {
   std::vector<BlockPath> paths;
-  std::vector<Part> share;  // As in FetchRequest.
-  Question question = Peek();
+  std::vector<Part> shard;  // As in FetchRequest.
+  LookupOptions lookup_options = Peek();
 
   // Says whether the path has now given all that is wanted. Until then, further replicas are asked. Calls do not
   // overlap, and kDamaged has the node drop the frame's segment.

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "client/extensions/near_duplicates/anchors.h"
+#include "client/extensions/near_duplicates/min_hash.h"
 
 namespace kvtrie::near {
 namespace {

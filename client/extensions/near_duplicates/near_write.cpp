@@ -3,9 +3,9 @@
 #include <map>
 
 #include "client/extensions/near_duplicates/address.h"
+#include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/extensions/near_duplicates/gather.h"
-#include "client/extensions/near_duplicates/ties.h"
-#include "client/write/shipment.h"
+#include "client/write/put_pipeline.h"
 
 namespace kvtrie::near {
 namespace {
@@ -13,8 +13,8 @@ namespace {
 // A reader of a residual must fetch its bases too, and it can be a base to no other. So it has to save this much.
 constexpr double kLargestShare = 0.75;
 
-bool IsText(const Parcel& parcel) {
-  return parcel.rows_of != nullptr && parcel.rows_of->MediaIn(parcel.key.range()).empty();
+bool IsText(const SegmentWrite& segment_write) {
+  return segment_write.rows_of != nullptr && segment_write.rows_of->MediaIn(segment_write.key.range()).empty();
 }
 
 }  // namespace
@@ -27,38 +27,39 @@ struct NearWrite::Coded {
 };
 
 // A hand-off's reader is waiting, and a residual would only send it more.
-NearWrite::NearWrite(const PipelineContext& context, const PromptWrite& write, const Question& question,
+NearWrite::NearWrite(const PipelineContext& context, const PromptWrite& write, const LookupOptions& lookup_options,
                      Deadline deadline)
     : context_(&context),
       write_(&write),
-      question_(&question),
+      lookup_options_(&lookup_options),
       deadline_(deadline),
       shrink_deadline_(After((deadline - Clock::now()) / 2)),
-      makes_residuals_(write.encoder->codec->id() == CodecId::kPredictive && context.share->whole() &&
+      makes_residuals_(write.encoder->codec->id() == CodecId::kPredictive && context.shard->whole() &&
                        write.readiness == nullptr && write.batches == nullptr) {}
 
-void NearWrite::Shrink(std::vector<Parcel>& parcels) {
-  std::vector<Parcel*> wave;
-  for (Parcel& parcel : parcels) {
-    if (!makes_residuals_ || !IsText(parcel) || !parcel.key.profile || parcel.key.whole.layer_end == kMaxLayers)
+void NearWrite::Shrink(std::vector<SegmentWrite>& segment_writes) {
+  std::vector<SegmentWrite*> wave;
+  for (SegmentWrite& segment_write : segment_writes) {
+    if (!makes_residuals_ || !IsText(segment_write) || !segment_write.key.profile ||
+        segment_write.key.whole.layer_end == kMaxLayers)
       continue;
-    if (!wave.empty() &&
-        (parcel.rows_of != wave.front()->rows_of || parcel.key.range().end > wave.front()->key.begin + kSearchTokens)) {
+    if (!wave.empty() && (segment_write.rows_of != wave.front()->rows_of ||
+                          segment_write.key.range().end > wave.front()->key.begin + kSearchTokens)) {
       ShrinkWave(std::exchange(wave, {}));
     }
-    wave.push_back(&parcel);
+    wave.push_back(&segment_write);
   }
   if (!wave.empty()) ShrinkWave(wave);
 
   // All ranks would post the same.
-  if (context_->share->tensor_rank() > 0) return;
-  for (const Parcel& parcel : parcels) {
-    if (IsText(parcel) && parcel.key.range().size() >= kFewestSharedTokens)
-      in_full_.emplace_back(parcel.rows_of, parcel.key);
+  if (context_->shard->tensor_rank() > 0) return;
+  for (const SegmentWrite& segment_write : segment_writes) {
+    if (IsText(segment_write) && segment_write.key.range().size() >= kFewestSharedTokens)
+      in_full_.emplace_back(segment_write.rows_of, segment_write.key);
   }
 }
 
-void NearWrite::ShrinkWave(std::span<Parcel* const> segments) {
+void NearWrite::ShrinkWave(std::span<SegmentWrite* const> segments) {
   if (Passed(shrink_deadline_) || segments.back()->key.range().end < segments.front()->key.begin + kFewestSharedTokens)
     return;
   const std::vector<Base> bases = ChooseBases(*context_, segments, shrink_deadline_);
@@ -66,21 +67,21 @@ void NearWrite::ShrinkWave(std::span<Parcel* const> segments) {
 
   std::vector<Coded> coded;
   TaskWindow<Coded> window(*context_->codec_threads, ThreadPool::Urgency::kUsual, shrink_deadline_);
-  for (const Parcel* segment : segments) {
-    for (const Parcel::Piece& piece : segment->pieces) {
+  for (const SegmentWrite* segment : segments) {
+    for (const SegmentWrite::Piece& piece : segment->pieces) {
       while (window.full()) coded.push_back(window.Pop());
       window.Push(piece.raw_bytes, [this, segment, &piece, &bases] { return CodeBothWays(*segment, piece, bases); });
     }
   }
   while (!window.empty()) coded.push_back(window.Pop());
   auto next = std::make_move_iterator(coded.begin());
-  for (Parcel* segment : segments) {
+  for (SegmentWrite* segment : segments) {
     const auto first = std::exchange(next, next + std::ssize(segment->pieces));
     Adopt(*segment, {first, next});
   }
 }
 
-NearWrite::Coded NearWrite::CodeBothWays(const Parcel& segment, const Parcel::Piece& piece,
+NearWrite::Coded NearWrite::CodeBothWays(const SegmentWrite& segment, const SegmentWrite::Piece& piece,
                                          std::span<const Base> bases) const {
   const KeyChain& keys = *segment.rows_of;
   const KvSlice slice = {context_->geometry, &write_->request->kv, piece.in_model, segment.key.range(), keys.tokens()};
@@ -101,7 +102,7 @@ NearWrite::Coded NearWrite::CodeBothWays(const Parcel& segment, const Parcel::Pi
 }
 
 // A piece with no frame yet is left to the segment's own encoder.
-void NearWrite::Adopt(Parcel& segment, std::vector<Coded> pieces) {
+void NearWrite::Adopt(SegmentWrite& segment, std::vector<Coded> pieces) {
   std::set<const Candidate*> bases;
   std::set<Bytes> addresses;
   size_t bytes_alone = 0;
@@ -111,9 +112,9 @@ void NearWrite::Adopt(Parcel& segment, std::vector<Coded> pieces) {
     bytes_alone += piece.alone.bytes.size();
     bytes += (piece.residual.empty() ? piece.alone.bytes : piece.residual).size();
   }
-  for (const Candidate* base : bases) addresses.insert(base->card.address);
-  Bytes tie = PackTie(addresses);
-  const bool pays = static_cast<double>(bytes + tie.size()) <= kLargestShare * static_cast<double>(bytes_alone);
+  for (const Candidate* base : bases) addresses.insert(base->record.address);
+  Bytes manifest = PackBaseManifest(addresses);
+  const bool pays = static_cast<double>(bytes + manifest.size()) <= kLargestShare * static_cast<double>(bytes_alone);
 
   const auto frames = std::make_shared<std::map<uint32_t, Bytes>>();  // By their first layer.
   for (size_t index = 0; index < pieces.size(); ++index) {
@@ -125,19 +126,19 @@ void NearWrite::Adopt(Parcel& segment, std::vector<Coded> pieces) {
     (*frames)[segment.pieces[index].in_segment.layer_begin] =
         std::move(as_residual ? piece.residual : piece.alone.bytes);
   }
-  segment.encode = [frames, usual = std::move(segment.encode)](const Parcel::Piece& piece) {
+  segment.encode = [frames, usual = std::move(segment.encode)](const SegmentWrite::Piece& piece) {
     const auto made = frames->find(piece.in_segment.layer_begin);
     return made == frames->end() ? usual(piece) : Result<Bytes>(std::move(made->second));
   };
   if (!pays) return;
 
-  const Part part = PartOfTie(segment.key.whole);
-  segment.pieces.push_back({part, segment.pieces.back().in_model, tie.size()});
-  (*frames)[part.layer_begin] = std::move(tie);
+  const Part part = PartOfBaseManifest(segment.key.whole);
+  segment.pieces.push_back({part, segment.pieces.back().in_model, manifest.size()});
+  (*frames)[part.layer_begin] = std::move(manifest);
   segment.key.whole.layer_end = part.layer_end;
-  segment.rows_of = nullptr;  // It gets no card.
+  segment.rows_of = nullptr;  // It gets no similarity record.
   for (const Candidate* base : bases) {
-    if (used_bases_.insert(base->card.address).second)
+    if (used_bases_.insert(base->record.address).second)
       used_notes_.insert(used_notes_.end(), base->notes.begin(), base->notes.end());
   }
 }
@@ -147,34 +148,34 @@ Status NearWrite::KeepBases() {
   for (const Bytes& address : std::exchange(used_bases_, {})) paths.push_back(*PathOf(address));
   const size_t bases = paths.size();
   std::ranges::copy(std::exchange(used_notes_, {}), std::back_inserter(paths));
-  const Survey survey = Survey::Take(*context_->router, paths, *question_, deadline_);
+  const LookupFanout fanout = LookupFanout::Take(*context_->router, paths, *lookup_options_, deadline_);
   for (size_t index = 0; index < bases; ++index) {
-    if (PresenceOf(LegAt(survey, index, paths[index]), paths[index]).code() != Code::kNotFound) continue;
+    if (PresenceOf(PlacementRangeAt(fanout, index, paths[index]), paths[index]).code() != Code::kNotFound) continue;
     makes_residuals_ = false;
     return Error(Code::kNotFound, "the base of a near-duplicate was evicted during the put");
   }
   return {};
 }
 
-uint64_t NearWrite::PostCards(const v1::WriteTerms& terms) {
-  std::vector<Parcel> notes;
+uint64_t NearWrite::PostSimilarityRecords(const v1::WriteTerms& terms) {
+  std::vector<SegmentWrite> notes;
   std::set<std::pair<Link, Link>> packed;  // A put that starts over plans some segments twice.
   for (const auto& [keys, segment] : std::exchange(in_full_, {})) {
     if (packed.emplace(segment.parent, segment.own_links().back()).second)
-      std::ranges::move(PackCard(*keys, segment), std::back_inserter(notes));
+      std::ranges::move(PackSimilarityRecord(*keys, segment), std::back_inserter(notes));
   }
   std::vector<BlockPath> paths(notes.size());
-  std::ranges::transform(notes, paths.begin(), [](const Parcel& note) { return note.key.path; });
-  const Survey survey = Survey::Take(*context_->router, paths, *question_, deadline_);
+  std::ranges::transform(notes, paths.begin(), [](const SegmentWrite& note) { return note.key.path; });
+  const LookupFanout fanout = LookupFanout::Take(*context_->router, paths, *lookup_options_, deadline_);
   for (size_t index = 0; index < notes.size(); ++index) {
-    for (const Holder& holder : LegAt(survey, index, paths[index]).holders) {
-      if (holder.owner && holder.answered && holder.end == 0) notes[index].targets.push_back(holder.node);
+    for (const Replica& replica : PlacementRangeAt(fanout, index, paths[index]).replicas) {
+      if (replica.owner && replica.answered && replica.end == 0) notes[index].targets.push_back(replica.node);
     }
   }
-  std::erase_if(notes, [](const Parcel& note) { return note.targets.empty(); });
-  Shipment shipment(*context_, notes, terms, deadline_);
-  if (shipment.Send(nullptr, nullptr).ok()) static_cast<void>(shipment.Finish());
-  return shipment.bytes();
+  std::erase_if(notes, [](const SegmentWrite& note) { return note.targets.empty(); });
+  PutPipeline pipeline(*context_, notes, terms, deadline_);
+  if (pipeline.Send(nullptr, nullptr).ok()) static_cast<void>(pipeline.Finish());
+  return pipeline.bytes();
 }
 
 }  // namespace kvtrie::near

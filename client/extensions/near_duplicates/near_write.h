@@ -11,30 +11,31 @@ namespace kvtrie::near {
 
 class NearWrite {
  public:
-  // `question` is that of the put's own lookups. All must outlive it.
-  NearWrite(const PipelineContext& context, const PromptWrite& write, const Question& question, Deadline deadline);
+  // `lookup_options` is that of the put's own lookups. All must outlive it.
+  NearWrite(const PipelineContext& context, const PromptWrite& write, const LookupOptions& lookup_options,
+            Deadline deadline);
 
   // Turns segments into residuals where that pays. It may take half of the put's time.
-  void Shrink(std::vector<Parcel>& parcels);
+  void Shrink(std::vector<SegmentWrite>& segment_writes);
 
   // Once they are stored, it leaves their bases further from eviction and expiry than they are. After kNotFound, which
   // says that a base is gone already, it makes no more residuals.
   Status KeepBases();
 
-  // Posts the cards of the segments that were stored in full. Returns the bytes sent.
-  uint64_t PostCards(const v1::WriteTerms& terms);
+  // Posts the similarity records of the segments that were stored in full. Returns the bytes sent.
+  uint64_t PostSimilarityRecords(const v1::WriteTerms& terms);
 
  private:
   struct Coded;
 
-  void ShrinkWave(std::span<Parcel* const> segments);
-  [[nodiscard]] Coded CodeBothWays(const Parcel& segment, const Parcel::Piece& piece,
+  void ShrinkWave(std::span<SegmentWrite* const> segments);
+  [[nodiscard]] Coded CodeBothWays(const SegmentWrite& segment, const SegmentWrite::Piece& piece,
                                    std::span<const Base> bases) const;
-  void Adopt(Parcel& segment, std::vector<Coded> pieces);
+  void Adopt(SegmentWrite& segment, std::vector<Coded> pieces);
 
   const PipelineContext* context_;
   const PromptWrite* write_;
-  const Question* question_;
+  const LookupOptions* lookup_options_;
   const Deadline deadline_;
   const Deadline shrink_deadline_;
   bool makes_residuals_;

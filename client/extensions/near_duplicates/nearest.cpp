@@ -25,25 +25,26 @@ Status CheckNearest(const NearestRequest& request, uint32_t tokens) {
 
 // The full links before `longest` from which a branch goes on beside the prompt's own, deepest first. A node says that
 // only where a path stops matching, so each link is asked about with a next one that no prompt has.
-std::vector<uint32_t> ForksBefore(const PipelineContext& context, const KeyChain& keys, const Trail& trail,
-                                  uint32_t longest, Deadline deadline, Status& trouble) {
+std::vector<uint32_t> ForksBefore(const PipelineContext& context, const KeyChain& keys, const BlockLocations& locations,
+                                  uint32_t longest, Deadline deadline, Status& error) {
   std::vector<BlockPath> paths;
-  for (size_t left = trail.legs.size(); left > 0 && paths.size() < kMaxPaths; --left) {
-    const Leg& leg = trail.legs[left - 1];
-    for (uint32_t end = leg.range.end / kLinkTokens * kLinkTokens; end > leg.range.begin; end -= kLinkTokens) {
-      if (end < longest && end % kBlockTokens != 0) paths.push_back(leg.PathTo(keys, end).CutAt(end + 1, {}));
+  for (size_t left = locations.placements.size(); left > 0 && paths.size() < kMaxPaths; --left) {
+    const PlacementRange& placement = locations.placements[left - 1];
+    for (uint32_t end = placement.range.end / kLinkTokens * kLinkTokens; end > placement.range.begin;
+         end -= kLinkTokens) {
+      if (end < longest && end % kBlockTokens != 0) paths.push_back(placement.PathTo(keys, end).CutAt(end + 1, {}));
     }
   }
-  const Survey survey = Survey::Take(*context.router, paths, Peek(), deadline);
+  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, Peek(), deadline);
   std::vector<uint32_t> forks;
   for (size_t index = 0; index < paths.size(); ++index) {
     const uint32_t end = paths[index].range.end - 1;
-    if (trouble.ok()) trouble = survey.TroubleAt(index);
-    const auto sees_fork = [&](const Survey::Sighting& sighting) {
-      const BlockMatch* match = survey.MatchOf(sighting);
+    if (error.ok()) error = fanout.ErrorAt(index);
+    const auto sees_fork = [&](const LookupFanout::ReplicaResult& replica_result) {
+      const BlockMatch* match = fanout.MatchOf(replica_result);
       return match != nullptr && match->end == end && match->branches > 1;
     };
-    if (std::ranges::any_of(survey.SightingsOf(index), sees_fork)) forks.push_back(end);
+    if (std::ranges::any_of(fanout.ReplicaResultsOf(index), sees_fork)) forks.push_back(end);
   }
   return forks;
 }
@@ -57,30 +58,30 @@ struct Piece {
 
 // By their last links.
 std::map<Link, Piece> FindPieces(const PipelineContext& context, const KeyChain& keys, const Information& information,
-                                 Deadline deadline, Status& trouble) {
+                                 Deadline deadline, Status& error) {
   std::map<Link, Piece> pieces;
   std::map<Link, double> most_bits;
-  for (uint32_t begin = 0; begin < keys.size() && trouble.code() != Code::kDeadlineExceeded; begin += kSearchTokens) {
+  for (uint32_t begin = 0; begin < keys.size() && error.code() != Code::kDeadlineExceeded; begin += kSearchTokens) {
     const TokenRange range = {begin, std::min(begin + kSearchTokens, keys.size())};
     Candidates candidates = FindCandidates(context, keys, range, information, deadline);
-    if (!candidates.trouble.ok()) trouble = candidates.trouble;
+    if (!candidates.error.ok()) error = candidates.error;
     for (Candidate& candidate : candidates.found) {
-      const Card& card = candidate.card;
-      if (card.range().end <= keys.size() && keys.At(card.range().end) == card.last) continue;
-      if (pieces.contains(card.last) && most_bits[card.last] >= candidate.shared.bits) continue;
-      most_bits[card.last] = candidate.shared.bits;
-      pieces[card.last] = {card.parent, *PathOf(card.address), std::move(candidate.shared.runs)};
+      const SimilarityRecord& record = candidate.record;
+      if (record.range().end <= keys.size() && keys.At(record.range().end) == record.last) continue;
+      if (pieces.contains(record.last) && most_bits[record.last] >= candidate.shared.bits) continue;
+      most_bits[record.last] = candidate.shared.bits;
+      pieces[record.last] = {record.parent, *PathOf(record.address), std::move(candidate.shared.runs)};
     }
   }
 
   std::vector<BlockPath> paths;
   paths.reserve(pieces.size());
   for (const auto& [last, piece] : pieces) paths.push_back(piece.path);
-  const Survey survey = Survey::Take(*context.router, paths, Peek(), deadline);
+  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, Peek(), deadline);
   auto piece = pieces.begin();
   for (size_t index = 0; index < paths.size(); ++index) {
-    const Status presence = PresenceOf(LegAt(survey, index, paths[index]), paths[index]);
-    if (trouble.ok() && !IsGone(presence)) trouble = presence;
+    const Status presence = PresenceOf(PlacementRangeAt(fanout, index, paths[index]), paths[index]);
+    if (error.ok() && !IsGone(presence)) error = presence;
     piece = presence.ok() ? std::next(piece) : pieces.erase(piece);
   }
   return pieces;
@@ -112,7 +113,7 @@ std::vector<Neighbour> Chain(const std::map<Link, Piece>& pieces, const Informat
   for (auto tail = pieces.begin(); tail != pieces.end(); ++tail) {
     if (continued.contains(tail->first)) continue;
     std::vector<SharedRun> runs;
-    // Cards are the writers' word, so they might form a ring.
+    // Similarity records are the writers' word, so they might form a ring.
     auto piece = tail;
     for (size_t left = pieces.size(); left > 0 && piece != pieces.end(); --left) {
       runs.insert(runs.end(), piece->second.runs.begin(), piece->second.runs.end());
@@ -134,7 +135,7 @@ Result<Nearness> FindNearest(const PipelineContext& context, const PromptKeys& k
                                                              : Information(request.surprisals, 0);
   const PromptKeys* const prompt = &keys;
   const Findings found = std::move(Find(context, {&prompt, 1}, Peek(), deadline).front());
-  Nearness nearness = {.bits = information.Of({0, full.size()}), .trouble = found.routes->trouble};
+  Nearness nearness = {.bits = information.Of({0, full.size()}), .trouble = found.routes->error};
 
   const bool by_window = context.geometry->full_layers() == 0 && keys.windowed;
   const KeyChain& rows = by_window ? *keys.windowed : full;

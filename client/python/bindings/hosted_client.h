@@ -7,7 +7,7 @@
 
 #include "client/api/checks.h"
 #include "client/api/client.h"
-#include "client/core/share.h"
+#include "client/core/rank_shard.h"
 #include "client/python/bindings/bindings.h"
 
 namespace kvtrie::python {
@@ -21,7 +21,7 @@ class HostedClient {
   using LogLines = std::vector<std::pair<bool, std::string>>;
 
   explicit HostedClient(ClientOptions options)
-      : geometry_(Checked(Share::Make(GeometryOfViews(options), options.rank)).geometry()) {
+      : geometry_(Checked(RankShard::Make(GeometryOfViews(options), options.rank)).geometry()) {
     options.log = [this](LogLevel level, const std::string& line) {
       const std::scoped_lock lock(log_mutex_);
       log_.emplace_back(level == LogLevel::kWarning, line);

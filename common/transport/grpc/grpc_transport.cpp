@@ -57,8 +57,8 @@ class FrameJoiner {
 // its own copy of the message, and is left to a thread until the channel's timeout closes the socket.
 class PutCall {
  public:
-  PutCall(Channel& channel, Deadline deadline, Clock::duration patience)
-      : channel_(&channel), deadline_(deadline), patience_(patience) {
+  PutCall(Channel& channel, Deadline deadline, Clock::duration timeout)
+      : channel_(&channel), deadline_(deadline), timeout_(timeout) {
     call_->line = channel.Open();
     call_->line.Prepare(call_->context, deadline);
     // It then leaves with the first message, and has no event of its own.
@@ -135,7 +135,7 @@ class PutCall {
     void* tag = nullptr;
     bool ok = false;
     const Deadline now = Clock::now();
-    const Deadline until = now + std::min<Clock::duration>(patience_, deadline_ - now + kCancelTime);
+    const Deadline until = now + std::min<Clock::duration>(timeout_, deadline_ - now + kCancelTime);
     if (call_->events.AsyncNext(&tag, &ok, ToWire(until)) == grpc::CompletionQueue::GOT_EVENT) return ok;
     stalled_ = true;
     call_->context.TryCancel();
@@ -144,7 +144,7 @@ class PutCall {
 
   Channel* channel_;
   Deadline deadline_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   std::unique_ptr<Call> call_ = std::make_unique<Call>();
   bool closed_ = false;
   bool closing_ = false;  // The event of WritesDone is still to come.
@@ -154,17 +154,17 @@ class PutCall {
 
 class GrpcPutStream final : public PutStream {
  public:
-  GrpcPutStream(std::shared_ptr<Channel> channel, Deadline deadline, Clock::duration patience)
+  GrpcPutStream(std::shared_ptr<Channel> channel, Deadline deadline, Clock::duration timeout)
       : channel_(std::move(channel)),
         deadline_(deadline),
-        patience_(patience),
-        call_(std::make_unique<PutCall>(*channel_, deadline_, patience_)) {}
+        timeout_(timeout),
+        call_(std::make_unique<PutCall>(*channel_, deadline_, timeout_)) {}
 
   bool Send(const v1::PutRequest& header, ByteSpan frame) override {
     const bool first = !std::exchange(begun_, true);
     if (Write(header, frame)) return true;
     if (!first || !call_->reused() || call_->Finish().status().code() != Code::kUnavailable) return false;
-    call_ = std::make_unique<PutCall>(*channel_, deadline_, patience_);
+    call_ = std::make_unique<PutCall>(*channel_, deadline_, timeout_);
     return Write(header, frame);
   }
 
@@ -179,7 +179,7 @@ class GrpcPutStream final : public PutStream {
 
   std::shared_ptr<Channel> channel_;
   Deadline deadline_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   std::unique_ptr<PutCall> call_;
   v1::PutRequest message_;
   bool begun_ = false;
@@ -215,8 +215,8 @@ class GrpcTransport final : public Transport {
     }
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration patience) override {
-    return std::make_unique<GrpcPutStream>(channel_, deadline, patience);
+  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
+    return std::make_unique<GrpcPutStream>(channel_, deadline, timeout);
   }
 
  private:

@@ -11,7 +11,7 @@
 namespace kvtrie {
 namespace {
 
-constexpr auto kPatiencePerPiece = std::chrono::seconds(5);
+constexpr auto kTimeoutPerPiece = std::chrono::seconds(5);
 
 // Cancels a call of which one step takes too long. The blocking API has only the deadline of the whole.
 class StallGuard {
@@ -26,7 +26,7 @@ class StallGuard {
 
   template <typename Step>
   auto operator()(const Step& step) {
-    due_ = After(kPatiencePerPiece);
+    due_ = After(kTimeoutPerPiece);
     auto result = step();
     due_ = Deadline::max();
     return result;
@@ -45,7 +45,7 @@ Status OfferProfile(Channel& node, const Digest& hash, uint64_t size, const Piec
   *question.mutable_greeting() = GreetingFor("");
   question.set_purpose(v1::LookupRequest::PURPOSE_PEEK);
   question.set_profile(std::string(AsText(hash)));
-  const auto answer = node.Ask<v1::LookupResponse>(question, std::min(deadline, After(kPatiencePerPiece))).get();
+  const auto answer = node.Ask<v1::LookupResponse>(question, std::min(deadline, After(kTimeoutPerPiece))).get();
   if (!answer.ok() || answer->has_profile()) return answer.status();
 
   const Channel::Line line = node.Open();

@@ -47,8 +47,8 @@ Status StatusOfDecoded(const Report& report) {
 }
 
 // The jobs can share batches. Returns why those that are left in `run` were not decoded.
-Status DecodeRun(Queue& queue, std::span<Decoding* const>& run, const AcceleratorOptions& rank, ProfileShelf& profiles,
-                 Deadline deadline) {
+Status DecodeRun(Queue& queue, std::span<Decoding* const>& run, const AcceleratorOptions& rank,
+                 DeviceProfiles& profiles, Deadline deadline) {
   const DecodeJob& first = *run.front()->job;
   std::shared_ptr<const LoadedProfile> profile;
   const SpanWeights* weights = nullptr;
@@ -84,7 +84,7 @@ Status DecodeRun(Queue& queue, std::span<Decoding* const>& run, const Accelerato
 
 }  // namespace
 
-Decoding Survey(DecodeJob& job) {
+Decoding ParseJob(DecodeJob& job) {
   Decoding decoding = {&job, {job.slice, job.stop}};
   job.status = {};
   if (job.codec.id != CodecId::kPredictive) return decoding;
@@ -96,7 +96,7 @@ Decoding Survey(DecodeJob& job) {
   return decoding;
 }
 
-void DecodeAll(Queue& queue, std::span<Decoding> decodings, const AcceleratorOptions& rank, ProfileShelf& profiles,
+void DecodeAll(Queue& queue, std::span<Decoding> decodings, const AcceleratorOptions& rank, DeviceProfiles& profiles,
                Deadline deadline) {
   Runs<Decoding> runs;
   for (Decoding& one : decodings) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/launch/frame_tables.h"
-#include "kernels/cuda/runtime/profile_shelf.h"
+#include "kernels/cuda/runtime/device_profiles.h"
 
 namespace kvtrie::cuda {
 
@@ -12,10 +12,10 @@ struct Decoding {
 };
 
 // Reads what a launcher must know of a payload on the host. It sets the job's status.
-Decoding Survey(DecodeJob& job);
+Decoding ParseJob(DecodeJob& job);
 
 // Sets the status of each job that is still ok. It leaves the queue finished, and at the level that it had.
-void DecodeAll(Queue& queue, std::span<Decoding> decodings, const AcceleratorOptions& rank, ProfileShelf& profiles,
+void DecodeAll(Queue& queue, std::span<Decoding> decodings, const AcceleratorOptions& rank, DeviceProfiles& profiles,
                Deadline deadline);
 
 }  // namespace kvtrie::cuda

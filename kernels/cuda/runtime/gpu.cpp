@@ -130,7 +130,7 @@ class Gpu final : public Accelerator {
 
   void Decode(std::span<DecodeJob> jobs, Deadline deadline) override {
     std::vector<Decoding> decodings(jobs.size());
-    std::ranges::transform(jobs, decodings.begin(), Survey);
+    std::ranges::transform(jobs, decodings.begin(), ParseJob);
     const Status status = InLane(deadline, [&](Queue& queue) {
       DecodeAll(queue, decodings, options_, profiles_, deadline);
       return Status();
@@ -199,7 +199,7 @@ class Gpu final : public Accelerator {
 
   const AcceleratorOptions options_;
   Budget budget_;
-  ProfileShelf profiles_;
+  DeviceProfiles profiles_;
   std::mutex mutex_;
   std::condition_variable freed_;
   std::vector<std::unique_ptr<Lane>> idle_;

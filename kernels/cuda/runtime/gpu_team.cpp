@@ -231,7 +231,7 @@ class GpuTeam final : public Team {
       DecodeJob& job = jobs[index];
       decodings[index] = {&job, {job.slice, job.stop}};
       if (!job.payload.empty()) {
-        const Decoding own = Survey(job);
+        const Decoding own = ParseJob(job);
         const Code code =
             RoundUp(job.payload.size(), sizeof(uint64_t)) > round_bytes() ? Code::kExhausted : job.status.code();
         AppendField(message, Said{code, index, static_cast<uint32_t>(job.payload.size())});

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/cuda/runtime/device_profiles.h"
 #include "kernels/cuda/runtime/lane.h"
-#include "kernels/cuda/runtime/profile_shelf.h"
 
 namespace kvtrie::cuda {
 
@@ -9,7 +9,7 @@ struct TeamParts {
   std::shared_ptr<Collective> collective;
   std::unique_ptr<Lane> lane;  // Its own, so that a rank never keeps the others waiting for one.
   const AcceleratorOptions* rank = nullptr;
-  ProfileShelf* profiles = nullptr;
+  DeviceProfiles* profiles = nullptr;
   Clock::duration timeout{};
 };
 

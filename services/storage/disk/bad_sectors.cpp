@@ -40,7 +40,7 @@ bool TakesWrites(const std::filesystem::path& folder) {
 
 }  // namespace
 
-bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::duration patience) {
+bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::duration timeout) {
   const std::filesystem::path database = file.parent_path();
   const bool takes_writes = TakesWrites(database);
   const Clock::time_point now = Clock::now();
@@ -54,7 +54,7 @@ bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::dura
   FailedReads::Suspect& suspect = suspects.try_emplace({file, offset}, FailedReads::Suspect{now}).first->second;
   suspect.last = now;
   failed_reads.any = true;
-  if (now - suspect.first < patience) return false;
+  if (now - suspect.first < timeout) return false;
   distrusted = now + kMemory;
   return true;
 }

@@ -7,10 +7,10 @@
 
 namespace kvtrie {
 
-// Notes that a read failed with EIO. True once the same read has kept failing for `patience` on a device that takes
+// Notes that a read failed with EIO. True once the same read has kept failing for `timeout` on a device that takes
 // writes, and for a while afterwards for any read in that folder. It remembers across openings of a folder. Any thread
 // may call.
-bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::duration patience);
+bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::duration timeout);
 
 void NoteSoundRead(const std::filesystem::path& file, uint64_t offset);
 

@@ -54,7 +54,7 @@ Result<BlobFiles> BlobFilesIn(const std::filesystem::path& database) {
 
 Result<uint64_t> ReadSoundRows(std::istream& file, uint64_t size, const RowVisitor& visit) {
   uint64_t sound = kFileHeaderBytes;
-  bool among_stamps = true;
+  bool among_blob_headers = true;
   std::string bytes;
   file.seekg(kFileHeaderBytes);
   for (uint64_t offset = kFileHeaderBytes; ReadInto(bytes, kBlobRowHeaderBytes, file); offset += bytes.size()) {
@@ -62,10 +62,10 @@ Result<uint64_t> ReadSoundRows(std::istream& file, uint64_t size, const RowVisit
     auto header = FieldReader(AsBytes(bytes)).Read<BlobRowHeader>();
     const uint64_t left = size - std::min(size, offset);
     if (left == 0 && FieldReader(AsBytes(bytes)).Read<uint32_t>() == kFooterMagic) sound += kBlobRowHeaderBytes;
-    among_stamps = among_stamps && file.peek() == static_cast<int>(RowKey::Kind::kStamp);
+    among_blob_headers = among_blob_headers && file.peek() == static_cast<int>(RowKey::Kind::kBlobHeader);
     const bool size_known =
-        among_stamps || header.header_crc == MaskedCrc32c({bytes.data(), offsetof(BlobRowHeader, header_crc)});
-    if (among_stamps) header = {StampKey({}).size(), kStampBytes, 0, 0, header.row_crc};
+        among_blob_headers || header.header_crc == MaskedCrc32c({bytes.data(), offsetof(BlobRowHeader, header_crc)});
+    if (among_blob_headers) header = {BlobHeaderKey({}).size(), kBlobHeaderBytes, 0, 0, header.row_crc};
     if (header.key_size > left || header.value_size > std::min(left - header.key_size, kMaxFrameBytes) ||
         !ReadInto(bytes, header.key_size + header.value_size, file)) {
       break;

@@ -152,7 +152,7 @@ Result<std::map<BlobKey, uint64_t>> ListBlobs(rocksdb::DB& db) {
   for (row->SeekToFirst(); row->Valid(); row->Next()) {
     const std::optional<RowKey> key = RowKey::Parse(row->key().ToStringView());
     if (!key) return Damaged("the database has a row that is not kvtrie's");
-    sizes.emplace_hint(sizes.end(), key->blob, SizeInStamp(row->value().ToStringView()));
+    sizes.emplace_hint(sizes.end(), key->blob, SizeInBlobHeader(row->value().ToStringView()));
   }
   KVTRIE_RETURN_IF_ERROR(Checked(row->status()));
   return sizes;
@@ -166,7 +166,7 @@ Status Apply(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
 
 Status EraseRows(rocksdb::DB& db, BlobKey key, uint64_t pieces) {
   rocksdb::WriteBatch batch;
-  KVTRIE_RETURN_IF_ERROR(Checked(batch.Delete(StampKey(key))));
+  KVTRIE_RETURN_IF_ERROR(Checked(batch.Delete(BlobHeaderKey(key))));
   for (uint64_t piece = 0; piece < pieces; ++piece) KVTRIE_RETURN_IF_ERROR(Checked(batch.Delete(PieceKey(key, piece))));
   return Apply(db, batch);
 }

@@ -20,8 +20,8 @@ struct OpenedDatabase {
   std::map<BlobKey, uint64_t> sizes;
 };
 
-// Makes one if there is none, and checks every table and every stamp. After kDamaged, its blob files are as they were.
-// One that cannot be written, as on a full file system, is opened for reading.
+// Makes one if there is none, and checks every table and every blob header. After kDamaged, its blob files are as they
+// were. One that cannot be written, as on a full file system, is opened for reading.
 Result<OpenedDatabase> OpenDatabase(const rocksdb::Options& options, const std::filesystem::path& path);
 
 Result<std::map<BlobKey, uint64_t>> ListBlobs(rocksdb::DB& db);

@@ -16,12 +16,12 @@ struct ReadJudge {
   rocksdb::IOStatus operator()(uint64_t offset, const rocksdb::IOStatus& status) const {
     const int error = errno;
     if (status.ok()) NoteSoundRead(file, offset);
-    if (!status.IsIOError() || error != EIO || !IsBadSector(file, offset, patience)) return status;
+    if (!status.IsIOError() || error != EIO || !IsBadSector(file, offset, timeout)) return status;
     return rocksdb::IOStatus::Corruption("a bad sector in " + file.string());
   }
 
   std::filesystem::path file;
-  Clock::duration patience;
+  Clock::duration timeout;
 };
 
 template <typename Wrapper>
@@ -87,7 +87,7 @@ namespace {
 
 class DirectReadFileSystem final : public rocksdb::FileSystemWrapper {
  public:
-  explicit DirectReadFileSystem(Clock::duration patience) : FileSystemWrapper(Default()), patience_(patience) {}
+  explicit DirectReadFileSystem(Clock::duration timeout) : FileSystemWrapper(Default()), timeout_(timeout) {}
 
   [[nodiscard]] const char* Name() const override { return "DirectReadFileSystem"; }
 
@@ -96,7 +96,7 @@ class DirectReadFileSystem final : public rocksdb::FileSystemWrapper {
                                         rocksdb::IODebugContext* debug) override {
     rocksdb::IOStatus status = target()->NewRandomAccessFile(path, options, file, debug);
     if (!status.ok()) return status;
-    *file = std::make_unique<JudgedRandomFile>(std::move(*file), ReadJudge{path, patience_});
+    *file = std::make_unique<JudgedRandomFile>(std::move(*file), ReadJudge{path, timeout_});
     if (path.ends_with(".blob")) *file = std::make_unique<DirectBlobFile>(std::move(*file));
     return status;
   }
@@ -105,18 +105,18 @@ class DirectReadFileSystem final : public rocksdb::FileSystemWrapper {
                                       std::unique_ptr<rocksdb::FSSequentialFile>* file,
                                       rocksdb::IODebugContext* debug) override {
     rocksdb::IOStatus status = target()->NewSequentialFile(path, options, file, debug);
-    if (status.ok()) *file = std::make_unique<JudgedSequentialFile>(std::move(*file), ReadJudge{path, patience_});
+    if (status.ok()) *file = std::make_unique<JudgedSequentialFile>(std::move(*file), ReadJudge{path, timeout_});
     return status;
   }
 
  private:
-  Clock::duration patience_;
+  Clock::duration timeout_;
 };
 
 }  // namespace
 
-std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem(Clock::duration bad_sector_patience) {
-  return std::make_shared<DirectReadFileSystem>(bad_sector_patience);
+std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem(Clock::duration bad_sector_timeout) {
+  return std::make_shared<DirectReadFileSystem>(bad_sector_timeout);
 }
 
 DirectRead::DirectRead(size_t key_size, std::span<uint8_t> out)

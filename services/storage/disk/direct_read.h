@@ -11,7 +11,7 @@
 namespace kvtrie {
 
 // The default file system, except that it heeds DirectRead, and reports a bad sector as corruption.
-std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem(Clock::duration bad_sector_patience);
+std::shared_ptr<rocksdb::FileSystem> MakeDirectReadFileSystem(Clock::duration bad_sector_timeout);
 
 // While it lives, a Get on this thread that would read a value of out's size from a blob file reads it into `out`,
 // unchecked, and then fails. RocksDB still finds the value, checks its tables and keeps the file alive. The Get must

@@ -22,7 +22,7 @@ class Salvage {
   Salvage(rocksdb::DB& db, const std::function<bool(EntryId)>& wanted) : db_(&db), wanted_(&wanted) {}
 
   // Takes the file's place once its rows would outlast a crash.
-  Status Consume(const fs::path& path, Clock::duration bad_sector_patience) {
+  Status Consume(const fs::path& path, Clock::duration bad_sector_timeout) {
     std::error_code error;
     const uint64_t size = fs::file_size(path, error);
     std::ifstream file(path, std::ios::binary);
@@ -32,7 +32,7 @@ class Salvage {
         ReadSoundRows(file, error ? 0 : size,
                       [this](std::string_view key, std::string_view value, uint64_t) { return Add(key, value); });
     KVTRIE_RETURN_IF_ERROR(lost.status());
-    if ((error || !file.is_open() || file.bad()) && !IsBadSector(path, 0, bad_sector_patience))
+    if ((error || !file.is_open() || file.bad()) && !IsBadSector(path, 0, bad_sector_timeout))
       return Error(Code::kUnavailable, "a read of ", path, " has failed");
     if (*lost > 0) spdlog::warn("dropping {} damaged bytes of {}", *lost, path.string());
     KVTRIE_RETURN_IF_ERROR(Checked(db_->Flush({})));
@@ -61,7 +61,7 @@ class Salvage {
 
  private:
   struct Found {
-    std::optional<uint64_t> size;  // From its stamp.
+    std::optional<uint64_t> size;  // From its blob header.
     std::vector<bool> pieces;
   };
 
@@ -69,8 +69,8 @@ class Salvage {
     const std::optional<RowKey> row = RowKey::Parse(key);
     if (!row || !(*wanted_)(row->blob.entry)) return {};
     Found& found = found_[row->blob];
-    if (row->kind == RowKey::Kind::kStamp) {
-      found.size = SizeInStamp(value);
+    if (row->kind == RowKey::Kind::kBlobHeader) {
+      found.size = SizeInBlobHeader(value);
     } else {
       const uint64_t piece = row->offset / PieceBytes(row->blob);
       found.pieces.resize(std::max(found.pieces.size(), piece + 1));
@@ -125,8 +125,7 @@ void MakeRoomToCopy(std::deque<fs::path>& files, const fs::path& folder) {
 }  // namespace
 
 Result<OpenedDatabase> RebuildDatabase(const rocksdb::Options& options, const DataFolder& folder,
-                                       Clock::duration bad_sector_patience,
-                                       const std::function<bool(EntryId)>& wanted) {
+                                       Clock::duration bad_sector_timeout, const std::function<bool(EntryId)>& wanted) {
   KVTRIE_RETURN_IF_ERROR(folder.SetDatabaseAside());
   const Result<std::vector<fs::path>> damaged = folder.SetAside();
   KVTRIE_RETURN_IF_ERROR(damaged.status());
@@ -136,7 +135,7 @@ Result<OpenedDatabase> RebuildDatabase(const rocksdb::Options& options, const Da
   Result<OpenedDatabase> database = OpenDatabase(options, folder.database());
   KVTRIE_RETURN_IF_ERROR(database.status());
   Salvage salvage(*database->db, wanted);
-  for (const fs::path& file : *files) KVTRIE_RETURN_IF_ERROR(salvage.Consume(file, bad_sector_patience));
+  for (const fs::path& file : *files) KVTRIE_RETURN_IF_ERROR(salvage.Consume(file, bad_sector_timeout));
   Result<std::map<BlobKey, uint64_t>> sizes = salvage.Finish();
   KVTRIE_RETURN_IF_ERROR(sizes.status());
   database->sizes = *std::move(sizes);

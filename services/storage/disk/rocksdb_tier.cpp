@@ -25,7 +25,7 @@ constexpr uint64_t kLiveShare = 70;
 constexpr uint64_t kCollectAboveShare = 85;
 constexpr uint64_t kCollectedShare = 78;
 
-// Two keys and a stamp, in a table file and in a blob file, and once more while they are compacted.
+// Two keys and a blob header, in a table file and in a blob file, and once more while they are compacted.
 constexpr uint64_t kBlobOverheadBytes = 256;
 
 // RocksDB resumes by itself once a full file system has room, so it gets this long before it is opened anew.
@@ -52,10 +52,10 @@ class RocksDbTier final : public Tier {
  public:
   RocksDbTier(DataFolder folder, RocksDbLimits limits)
       : folder_(std::move(folder)),
-        env_(rocksdb::NewCompositeEnv(MakeDirectReadFileSystem(limits.bad_sector_patience))),
+        env_(rocksdb::NewCompositeEnv(MakeDirectReadFileSystem(limits.bad_sector_timeout))),
         options_(OptionsFor(limits, *env_)),
         limit_(limits.folder_bytes),
-        bad_sector_patience_(limits.bad_sector_patience) {}
+        bad_sector_timeout_(limits.bad_sector_timeout) {}
 
   Status Start() {
     Result<OpenedDatabase> database = OpenOrRebuild([](EntryId /*entry*/) { return true; });
@@ -83,9 +83,9 @@ class RocksDbTier final : public Tier {
     for (uint64_t piece = 0; piece * PieceBytes(key) < out.size(); ++piece)
       KVTRIE_RETURN_IF_ERROR(ReadRow(PieceKey(key, piece), PieceOf(out, key, piece)));
     if (verify == Verify::kByReader) return {};
-    std::string stamp;
-    KVTRIE_RETURN_IF_ERROR(NoteDamage(Checked(db_->Get({}, StampKey(key), &stamp))));
-    return stamp == StampOf(key, out) ? Status() : Damaged("a blob on disk does not match its checksum");
+    std::string blob_header;
+    KVTRIE_RETURN_IF_ERROR(NoteDamage(Checked(db_->Get({}, BlobHeaderKey(key), &blob_header))));
+    return blob_header == BlobHeaderOf(key, out) ? Status() : Damaged("a blob on disk does not match its checksum");
   }
 
   Status Write(BlobKey key, ByteSpan bytes) override {
@@ -98,10 +98,10 @@ class RocksDbTier final : public Tier {
     changed_ = true;
     entries_.erase(key.entry);
     if (!db_) return Closed();
-    std::string stamp;
-    const Status found = NoteDamage(Checked(db_->Get({}, StampKey(key), &stamp)));
+    std::string blob_header;
+    const Status found = NoteDamage(Checked(db_->Get({}, BlobHeaderKey(key), &blob_header)));
     if (found.code() == Code::kNotFound) return {};
-    condemned_.emplace_back(key, CountPieces(key, found.ok() ? SizeInStamp(stamp) : kMaxFrameBytes));
+    condemned_.emplace_back(key, CountPieces(key, found.ok() ? SizeInBlobHeader(blob_header) : kMaxFrameBytes));
     return NoteFailure(EraseCondemned());
   }
 
@@ -148,7 +148,7 @@ class RocksDbTier final : public Tier {
     }
     if (database.status().code() != Code::kDamaged) return database;
     spdlog::error("rebuilding {} from its blob files: {}", folder_.database().string(), database.status().message());
-    return RebuildDatabase(options_, folder_, bad_sector_patience_, wanted);
+    return RebuildDatabase(options_, folder_, bad_sector_timeout_, wanted);
   }
 
   // What was still in the write buffers is lost, erasures too, so those are made again.
@@ -183,12 +183,12 @@ class RocksDbTier final : public Tier {
     return {};
   }
 
-  // The stamp goes with the first piece, so that Erase finds whatever a crash leaves.
+  // The blob header goes with the first piece, so that Erase finds whatever a crash leaves.
   Status WriteRows(BlobKey key, ByteSpan bytes) {
     KVTRIE_RETURN_IF_ERROR(EraseCondemned());
     KVTRIE_RETURN_IF_ERROR(MakeRoom(bytes.size() + kBlobOverheadBytes));
     rocksdb::WriteBatch batch(PieceOf(bytes, key, 0).size() + kBlobOverheadBytes);
-    KVTRIE_RETURN_IF_ERROR(Checked(batch.Put(StampKey(key), StampOf(key, bytes))));
+    KVTRIE_RETURN_IF_ERROR(Checked(batch.Put(BlobHeaderKey(key), BlobHeaderOf(key, bytes))));
     for (uint64_t piece = 0; piece < CountPieces(key, bytes.size()); ++piece) {
       KVTRIE_RETURN_IF_ERROR(Checked(batch.Put(PieceKey(key, piece), AsText(PieceOf(bytes, key, piece)))));
       KVTRIE_RETURN_IF_ERROR(Apply(*db_, batch));
@@ -286,7 +286,7 @@ class RocksDbTier final : public Tier {
   std::unique_ptr<rocksdb::Env> env_;
   const rocksdb::Options options_;
   const uint64_t limit_;
-  const Clock::duration bad_sector_patience_;
+  const Clock::duration bad_sector_timeout_;
 
   mutable std::shared_mutex mutex_;  // Readers hold it while they use db_, which only the writer replaces.
   std::unique_ptr<rocksdb::DB> db_;  // Null while it is being opened anew.

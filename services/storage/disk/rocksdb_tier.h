@@ -11,7 +11,7 @@ namespace kvtrie {
 struct RocksDbLimits {
   uint64_t folder_bytes = 0;  // Everything in the folder: garbage, tables, and the room that compaction needs.
   uint64_t memory_bytes = 0;  // Write buffers and caches.
-  Clock::duration bad_sector_patience = std::chrono::seconds(20);
+  Clock::duration bad_sector_timeout = std::chrono::seconds(20);
 };
 
 // Opens the data folder at `path` and the BlobDB in it. A damaged one is rebuilt, now or by a later Flush.

@@ -1,4 +1,4 @@
-// How a blob lies in RocksDB: a stamp, so that a listing need not read any contents, and the contents in pieces.
+// How a blob lies in RocksDB: a blob header, so that a listing need not read any contents, and the contents in pieces.
 #pragma once
 
 #include <algorithm>
@@ -13,10 +13,10 @@
 namespace kvtrie {
 
 struct RowKey {
-  // Stamps sort first, so a file that is cut short keeps them.
-  enum class Kind : char { kStamp = 'b', kContents = 'c' };
+  // Blob headers sort first, so a file that is cut short keeps them.
+  enum class Kind : char { kBlobHeader = 'b', kContents = 'c' };
 
-  Kind kind = Kind::kStamp;
+  Kind kind = Kind::kBlobHeader;
   BlobKey blob;
   uint64_t offset = 0;
 
@@ -34,7 +34,7 @@ struct RowKey {
                         {__builtin_bswap64(reader.Read<uint64_t>()), __builtin_bswap32(reader.Read<uint32_t>())},
                         __builtin_bswap64(reader.Read<uint64_t>())};
     const bool known = key.kind == Kind::kContents ? key.offset % kMiB == 0 && key.offset < kMaxFrameBytes
-                                                   : key.kind == Kind::kStamp && key.offset == 0;
+                                                   : key.kind == Kind::kBlobHeader && key.offset == 0;
     return known && key.Serialise() == text ? std::optional(key) : std::nullopt;
   }
 };
@@ -47,7 +47,7 @@ inline uint64_t CountPieces(BlobKey key, uint64_t size) {
   return (std::max<uint64_t>(size, 1) - 1) / PieceBytes(key) + 1;
 }
 
-inline std::string StampKey(BlobKey key) { return RowKey{RowKey::Kind::kStamp, key}.Serialise(); }
+inline std::string BlobHeaderKey(BlobKey key) { return RowKey{RowKey::Kind::kBlobHeader, key}.Serialise(); }
 
 inline std::string PieceKey(BlobKey key, uint64_t piece) {
   return RowKey{RowKey::Kind::kContents, key, piece * PieceBytes(key)}.Serialise();
@@ -59,22 +59,22 @@ std::span<Byte> PieceOf(std::span<Byte> contents, BlobKey key, uint64_t piece) {
   return contents.first(std::min(PieceBytes(key), contents.size()));
 }
 
-inline constexpr uint64_t kStampBytes = sizeof(uint64_t) + sizeof(Checksum);
+inline constexpr uint64_t kBlobHeaderBytes = sizeof(uint64_t) + sizeof(Checksum);
 
 // The size, then a checksum that also covers the key, so that one blob cannot pass for another. It stands in for
 // RocksDB's own, which Debian's build computes in software, twelve times slower than it reads.
-inline std::string StampOf(BlobKey key, ByteSpan contents) {
+inline std::string BlobHeaderOf(BlobKey key, ByteSpan contents) {
   Checksum checksum = ChecksumOf(contents);
   checksum[0] ^= key.entry;
   checksum[1] ^= key.index;
-  Bytes stamp;
-  AppendField(stamp, uint64_t{contents.size()});
-  AppendField(stamp, checksum);
-  return std::string(AsText(stamp));
+  Bytes blob_header;
+  AppendField(blob_header, uint64_t{contents.size()});
+  AppendField(blob_header, checksum);
+  return std::string(AsText(blob_header));
 }
 
-inline uint64_t SizeInStamp(std::string_view stamp) {
-  return std::min(FieldReader(AsBytes(stamp)).Read<uint64_t>(), kMaxFrameBytes);
+inline uint64_t SizeInBlobHeader(std::string_view blob_header) {
+  return std::min(FieldReader(AsBytes(blob_header)).Read<uint64_t>(), kMaxFrameBytes);
 }
 
 }  // namespace kvtrie

@@ -7,7 +7,7 @@
 
 namespace kvtrie {
 
-// The blobs that are in memory. A blob is held until it is released, which says that a lasting tier has it too; from
+// The blobs that are in memory. A blob is held until it is released, which says that a persistent tier has it too; from
 // then on it may be evicted, least recently used first. Its owner serialises the calls.
 class MemoryTier {
  public:

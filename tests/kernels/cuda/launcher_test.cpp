@@ -37,7 +37,7 @@ class GpuLaunchers : public testing::Test {
   // `told` is the payload that the host reads the levels from.
   cuda::FrameJob JobFor(const Codec& codec, ByteSpan payload, ByteSpan told, const GpuKv& target) {
     DecodeJob job = {codec.spec(), SliceOf(target.view()), kRange.end, told};
-    cuda::FrameJob frame = cuda::Survey(job).frame;
+    cuda::FrameJob frame = cuda::ParseJob(job).frame;
     Must(job.status);
     const size_t room = RoundUp(payload.size(), sizeof(uint64_t));
     frame.payload = {payloads.emplace_back(AllocateOnGpu(room)).get() + room - payload.size(), payload.size()};
@@ -65,7 +65,7 @@ class GpuLaunchers : public testing::Test {
   OwnedKv kv = model.Prefill(tokens);
   AcceleratorOptions rank = {.geometry = model.geometry(), .held = {model.geometry().whole()}};
   cuda::Budget budget{64 * kMiB};
-  cuda::ProfileShelf shelf{rank, budget};
+  cuda::DeviceProfiles shelf{rank, budget};
   std::unique_ptr<cuda::Lane> lane;
   std::shared_ptr<const cuda::LoadedProfile> loaded;
   std::vector<std::shared_ptr<uint8_t>> payloads;
@@ -163,11 +163,11 @@ TEST_F(GpuLaunchers, NeitherWaitForTheStreamNorAllocate) {
   Must(warm.Finish());
 
   std::promise<void> launched;
-  std::future<void> gate = launched.get_future();
+  std::future<void> authenticator = launched.get_future();
   const auto hold = [](void* future) {
     EXPECT_EQ(static_cast<std::future<void>*>(future)->wait_for(std::chrono::seconds(20)), std::future_status::ready);
   };
-  ASSERT_EQ(cudaLaunchHostFunc(lane->stream(), hold, &gate), cudaSuccess);
+  ASSERT_EQ(cudaLaunchHostFunc(lane->stream(), hold, &authenticator), cudaSuccess);
   TakePeakGpuBytes();
   cuda::Queue queue = lane->NewQueue();
   launch(queue);

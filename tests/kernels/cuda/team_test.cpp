@@ -1,7 +1,7 @@
 // Tensor-parallel ranks, over the CPU's collective and, where there are GPUs, over NCCL.
 #include <future>
 
-#include "kernels/parallel/agenda.h"
+#include "kernels/parallel/collective_scheduler.h"
 #include "tests/kernels/cuda/gpu_rig.h"
 #include "tests/support/cpu_collective.h"
 #include "tests/support/toy_model.h"
@@ -133,16 +133,16 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
   }
 
   // Each rank steps until its own work is done and all have said so.
-  void WhileStepping(const std::function<void(uint32_t, Agenda&)>& work) {
+  void WhileStepping(const std::function<void(uint32_t, CollectiveScheduler&)>& work) {
     std::atomic<uint32_t> working = width;
     OnEachRank(width, [&](uint32_t rank) {
-      Agenda agenda(*ranks[rank].team);
+      CollectiveScheduler scheduler(*ranks[rank].team);
       std::future<void> job = std::async(std::launch::async, [&] {
-        work(rank, agenda);
+        work(rank, scheduler);
         --working;
       });
       for (bool more = true; more;) {
-        Must(agenda.Step());
+        Must(scheduler.Step());
         more = Must(ranks[rank].team->Exchange(Bytes(working == 0 ? 0 : 1))).front().size() == 1;
       }
       job.get();
@@ -155,13 +155,13 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
 
   void ExpectTimeoutWithoutLastRank() {
     OnEachRank(width - 1, [&](uint32_t rank) {
-      Agenda agenda(*ranks[rank].team);
+      CollectiveScheduler scheduler(*ranks[rank].team);
       auto job = std::async(std::launch::async,
-                            [&] { return agenda.Attend({1}, Patiently(), [](Team&) { return Status(); }); });
+                            [&] { return scheduler.Attend({1}, Patiently(), [](Team&) { return Status(); }); });
       // NCCL may notice another rank's abort before the timeout.
-      EXPECT_EQ(agenda.Step().code(), Code::kUnavailable);
+      EXPECT_EQ(scheduler.Step().code(), Code::kUnavailable);
       EXPECT_EQ(job.get().code(), Code::kUnavailable);
-      EXPECT_EQ(agenda.Step().code(), Code::kUnavailable);
+      EXPECT_EQ(scheduler.Step().code(), Code::kUnavailable);
     });
   }
 
@@ -229,14 +229,14 @@ TEST_P(GpuTeam, OneRanksFailedCallSpoilsTheFrameOnAllAndHangsNone) {
   OnEachRank(width, [&](uint32_t rank) { Must(Encode(rank, 1).front().status); });
 }
 
-TEST_P(GpuTeam, MeetingsAreHeldInOneOrderWhateverOrderTheyAreAskedIn) {
+TEST_P(GpuTeam, CollectiveOpsAreHeldInOneOrderWhateverOrderTheyAreAskedIn) {
   Form();
   std::vector<std::vector<uint64_t>> held(width);
-  WhileStepping([&](uint32_t rank, Agenda& agenda) {
+  WhileStepping([&](uint32_t rank, CollectiveScheduler& scheduler) {
     OnEachRank(5, [&](uint32_t index) {
       const uint64_t job = (index + 2 * rank) % 5;
       std::this_thread::sleep_for(milliseconds(3 * index));
-      Must(agenda.Attend({job}, Patiently(), [&](Team& team) {
+      Must(scheduler.Attend({job}, Patiently(), [&](Team& team) {
         held[rank].push_back(job);
         EXPECT_THAT(Must(team.Exchange(Bytes(job))), testing::Each(Bytes(job)));
         return Status();
@@ -250,17 +250,17 @@ TEST_P(GpuTeam, MeetingsAreHeldInOneOrderWhateverOrderTheyAreAskedIn) {
 TEST_P(GpuTeam, AJobThatOneRankDropsOrMeansOtherwiseOrNeverHasKeepsNoneWaiting) {
   Form();
   const auto never = [](Team& /*team*/) { return Invalid("the meeting was held"); };
-  WhileStepping([&](uint32_t rank, Agenda& agenda) {
+  WhileStepping([&](uint32_t rank, CollectiveScheduler& scheduler) {
     const bool odd_one = rank == width - 1;
-    if (odd_one) agenda.Drop(1);
-    EXPECT_TRUE(Fails(agenda.Attend({1}, Patiently(), never), Code::kUnavailable, "dropped"));
+    if (odd_one) scheduler.Drop(1);
+    EXPECT_TRUE(Fails(scheduler.Attend({1}, Patiently(), never), Code::kUnavailable, "dropped"));
     if (width == 1) return;
-    EXPECT_TRUE(
-        Fails(agenda.Attend({2, {static_cast<uint8_t>(odd_one)}}, Patiently(), never), Code::kUnavailable, "dropped"));
+    EXPECT_TRUE(Fails(scheduler.Attend({2, {static_cast<uint8_t>(odd_one)}}, Patiently(), never), Code::kUnavailable,
+                      "dropped"));
     if (!odd_one) {
-      EXPECT_TRUE(Fails(agenda.Attend({3}, After(milliseconds(50)), never), Code::kDeadlineExceeded, "all ranks"));
+      EXPECT_TRUE(Fails(scheduler.Attend({3}, After(milliseconds(50)), never), Code::kDeadlineExceeded, "all ranks"));
     }
-    Must(agenda.Attend({4}, Patiently(), [](Team& team) { return team.Exchange({}).status(); }));
+    Must(scheduler.Attend({4}, Patiently(), [](Team& team) { return team.Exchange({}).status(); }));
   });
 }
 
@@ -277,20 +277,20 @@ TEST_P(GpuTeam, DoesSoOverNcclToo) {
   ExpectTimeoutWithoutLastRank();
 }
 
-TEST_P(GpuTeam, ARankThatStopsInsideAMeetingFailsThatStep) {
+TEST_P(GpuTeam, ARankThatStopsInsideACollectiveOpFailsThatStep) {
   if (width == 1) GTEST_SKIP() << "a lone rank waits for none";
   Form(milliseconds(1000));
   OnEachRank(width, [&](uint32_t rank) {
-    Agenda agenda(*ranks[rank].team);
+    CollectiveScheduler scheduler(*ranks[rank].team);
     bool held = false;
     auto job = std::async(std::launch::async, [&] {
-      return agenda.Attend({1}, Patiently(), [&](Team& team) {
+      return scheduler.Attend({1}, Patiently(), [&](Team& team) {
         held = true;
         return rank == width - 1 ? Status() : team.Exchange({}).status();
       });
     });
     Status stepped;
-    while (stepped.ok() && !held) stepped = agenda.Step();
+    while (stepped.ok() && !held) stepped = scheduler.Step();
     EXPECT_EQ(stepped.ok(), rank == width - 1);
     EXPECT_EQ(job.get().ok(), rank == width - 1);
   });
@@ -301,9 +301,9 @@ TEST_P(GpuTeam, ARequestEndsAtItsDeadlineHoweverCloselyStepsFollow) {
   Form();
   constexpr int kSteps = 12;
   OnEachRank(width, [&](uint32_t rank) {
-    Agenda agenda(*ranks[rank].team);
+    CollectiveScheduler scheduler(*ranks[rank].team);
     auto job = std::async(std::launch::async, [&] {
-      return rank > 0 ? Status() : agenda.Attend({1}, After(milliseconds(70)), [](Team&) { return Status(); });
+      return rank > 0 ? Status() : scheduler.Attend({1}, After(milliseconds(70)), [](Team&) { return Status(); });
     });
     // Rank 0 spends all of its time inside steps.
     for (int step = 0; step < kSteps; ++step) {
@@ -311,7 +311,7 @@ TEST_P(GpuTeam, ARequestEndsAtItsDeadlineHoweverCloselyStepsFollow) {
       if (step == kSteps - 1) {
         EXPECT_EQ(job.wait_for(milliseconds(0)), std::future_status::ready);
       }
-      Must(agenda.Step());
+      Must(scheduler.Step());
     }
   });
 }

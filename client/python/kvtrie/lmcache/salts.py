@@ -34,10 +34,10 @@ class Salts:
 
     def of(self, request: Any) -> str | None:
         """None for a request whose KV must not be shared. It reads the files of a new adapter."""
-        salt, wishes = request.cache_salt, self._admission.admit(request)
-        is_limited = min(wishes.most_stored, wishes.most_loaded) < request.num_prompt_tokens + request.max_tokens
+        salt, params = request.cache_salt, self._admission.admit(request)
+        is_limited = min(params.most_stored, params.most_loaded) < request.num_prompt_tokens + request.max_tokens
         adapter = "" if request.lora_request is None else self._adapter(request.lora_request)
-        if not wishes.stores or is_limited or adapter is None:
+        if not params.stores or is_limited or adapter is None:
             return None
         return KEYED_SALT + hashlib.sha256(ascii((self._facts, self._own, adapter, salt or "")).encode()).hexdigest()
 

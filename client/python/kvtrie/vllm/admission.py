@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvtrie.vllm.frontend import keyable_tokens
+from kvtrie.vllm.request_params import RequestParams, unknown_fields
 from kvtrie.vllm.settings import RequestSettings
-from kvtrie.vllm.wishes import Wishes, unknown_fields
 
 logger = logging.getLogger("vllm.kvtrie")
 
@@ -25,33 +25,33 @@ class Admission:
         self._first_numbers: dict[str, int] = {}  # Of each adapter's name.
         self._secret = secrets.token_hex()  # So that no client can choose a marked salt.
 
-    def admit(self, request: Any) -> Wishes:
+    def admit(self, request: Any) -> RequestParams:
         """It may change the request's `cache_salt`, since vLLM's prefix cache would pass its KV on."""
-        wishes = Wishes.of(request)
+        params = RequestParams.of(request)
         unknown = unknown_fields(request, self._new_arguments)
         for name in {name for pattern in self._harmless for name in fnmatch.filter(unknown, pattern)}:
             del unknown[name]
         self._warn_of(set(unknown))
-        if marks := self._marks(request, wishes, unknown):
+        if marks := self._marks(request, params, unknown):
             request.cache_salt = hashlib.sha256(ascii((self._secret, request.cache_salt, marks)).encode()).hexdigest()
             request.block_hashes.clear()
             request.update_block_hashes()
         # Embeddings have no ids, and a streaming session rewrites its last token.
-        if unknown or wishes.position_shift or request.prompt_embeds is not None or request.resumable:
-            return replace(wishes, loads=False, stores=False)
+        if unknown or params.position_shift or request.prompt_embeds is not None or request.resumable:
+            return replace(params, loads=False, stores=False)
         if self._settings.trust_media_uuids:
-            return wishes
+            return params
         most = keyable_tokens(request)
-        return replace(wishes, most_stored=min(wishes.most_stored, most), most_loaded=min(wishes.most_loaded, most))
+        return replace(params, most_stored=min(params.most_stored, most), most_loaded=min(params.most_loaded, most))
 
-    def _marks(self, request: Any, wishes: Wishes, unknown: dict[str, str]) -> list[object]:
+    def _marks(self, request: Any, params: RequestParams, unknown: dict[str, str]) -> list[object]:
         """Only requests with the same marks may share blocks."""
-        if wishes.measures:
+        if params.measures:
             return [secrets.token_hex()]
         marks: list[object] = [*sorted(unknown.items())]
-        if wishes.position_shift:
-            marks.append(("shift", wishes.position_shift))
-        if self._loads_lossy_kv and not (wishes.loads and wishes.most_loaded):
+        if params.position_shift:
+            marks.append(("shift", params.position_shift))
+        if self._loads_lossy_kv and not (params.loads and params.most_loaded):
             marks.append("exact")
         # vLLM keeps an adapter's weights by its number, and its KV by its name.
         lora = request.lora_request

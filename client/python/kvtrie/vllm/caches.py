@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvtrie import _native
-from kvtrie.vllm.blueprint import Group, Layer
+from kvtrie.vllm.kv_layout import Group, Layer
 from kvtrie.vllm.support import UnsupportedError
 
 # Each token's keys are followed by its values, or its latent by its rotated part. Others may shuffle a page's bytes.
@@ -55,7 +55,7 @@ class Rows:
 @dataclass
 class Caches:
     groups: list[Group] = field(default_factory=list)
-    rows: list[Rows] = field(default_factory=list)  # In the blueprint's order.
+    rows: list[Rows] = field(default_factory=list)  # In the kv_layout's order.
     states: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # A group, and a layer's [block, byte].
     state_layout: str = ""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
-from kvtrie.vllm.wishes import MEDIA_ARE_HASHED, opt_out_of
+from kvtrie.vllm.request_params import MEDIA_ARE_HASHED, opt_out_of
 
 _rendering = threading.local()
 

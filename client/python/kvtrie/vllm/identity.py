@@ -9,8 +9,8 @@ from typing import Any
 from kvtrie.checkpoint import IGNORED_SETTINGS, are_unchanged, files_digest, has_changed, weight_files
 from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
-from kvtrie.vllm.blueprint import Blueprint, Group
 from kvtrie.vllm.caches import Summary
+from kvtrie.vllm.kv_layout import Group, KVCacheLayout
 from kvtrie.vllm.support import UnsupportedError
 
 # These read the safetensors files of the model's own folder.
@@ -39,14 +39,14 @@ class Engine:
     has_other_connectors: bool = False
 
 
-def draw_blueprint(
+def make_kv_layout(
     config: Any,
     settings: Settings,
     groups: Sequence[Group],
     summaries: Sequence[Summary],
     state_shares: Sequence[str],
     engine: Engine,
-) -> Blueprint:
+) -> KVCacheLayout:
     """`summaries` has the layers of all pipeline stages."""
     summaries = sorted(summaries, key=lambda summary: summary.order)
     dtypes = {summary.dtype for summary in summaries} or {"float32"}
@@ -56,7 +56,7 @@ def draw_blueprint(
     if settings.is_predictive and set(scales) - {(1.0, 1.0)}:
         raise UnsupportedError("scaled fp8 KV by the codec predictive", "use the quality exact, or the codec turbo")
     model, media_settings = describe_model(config, settings.weights_id, engine, scales)
-    return Blueprint(
+    return KVCacheLayout(
         model,
         dtypes.pop(),
         tuple(groups),

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from kvtrie.vllm.blueprint import Blueprint
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.tracked import Tracked
 
 
 class Inheritance:
-    def __init__(self, blueprint: Blueprint, manager: Any, is_lossy: bool) -> None:
-        self._blueprint, self._manager, self._is_lossy = blueprint, manager, is_lossy
+    def __init__(self, kv_layout: KVCacheLayout, manager: Any, is_lossy: bool) -> None:
+        self._kv_layout, self._manager, self._is_lossy = kv_layout, manager, is_lossy
         self._lineages = Lineages(manager.block_pool.num_gpu_blocks)
-        self._is_needed = is_lossy or blueprint.shares_engine
+        self._is_needed = is_lossy or kv_layout.shares_engine
         self._admitted: list[tuple[Tracked, int | None]] = []
 
     def admit(self, tracked: Tracked, loaded_tokens: int | None) -> None:
@@ -40,7 +40,7 @@ class Inheritance:
             if external is not None:
                 local, request = tracked.local_tokens, tracked.request
                 inherited = self._lineages.worst(self._blocks_of(tracked, shared=True), local)
-                unexplained = request.num_computed_tokens > local + external and self._blueprint.shares_engine
+                unexplained = request.num_computed_tokens > local + external and self._kv_layout.shares_engine
                 decoded = local + external if external and self._is_lossy else inherited.decoded_tokens
                 tracked.lineage = Lineage(decoded, inherited.is_foreign or unexplained)
             self._lineages.mark(self._blocks_of(tracked, shared=False), tracked.lineage)
@@ -49,7 +49,7 @@ class Inheritance:
         """Those of vLLM's own hit, or the others."""
         chosen = []
         blocks = self._manager.get_blocks(tracked.request.request_id).blocks
-        for group, own in zip(self._blueprint.groups, blocks, strict=True):
+        for group, own in zip(self._kv_layout.groups, blocks, strict=True):
             cut = tracked.local_tokens // group.block_tokens
             chosen += own[:cut] if shared else own[cut:]
         return [block.block_id for block in chosen if not block.is_null]

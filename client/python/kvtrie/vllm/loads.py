@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from kvtrie import _native
-from kvtrie.vllm.blueprint import Blueprint
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.jobs import MOST_JOBS, Jobs
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.lookups import ANNOUNCEMENT_SECONDS, Lookups
 from kvtrie.vllm.messages import Load, Result
 from kvtrie.vllm.settings import ConnectorSettings
@@ -18,13 +18,13 @@ class Loads:
     def __init__(
         self,
         settings: ConnectorSettings,
-        blueprint: Blueprint,
+        kv_layout: KVCacheLayout,
         lookups: Lookups,
         costs: Costs,
         jobs: Jobs,
         counts: Counter[str],
     ) -> None:
-        self._settings, self._blueprint = settings, blueprint
+        self._settings, self._kv_layout = settings, kv_layout
         self._lookups, self._costs, self._jobs, self._counts = lookups, costs, jobs, counts
         self._under_way: dict[int, int] = {}  # The tokens of each job.
         self._ordered: list[Load] = []
@@ -34,20 +34,20 @@ class Loads:
 
     def promised_tokens(self, tracked: Tracked) -> int:
         """Some routers tell a decode server only that there was a prefill, and not what that replied."""
-        wishes, blueprint = tracked.wishes, self._blueprint
+        params, kv_layout = tracked.params, self._kv_layout
         if not self._settings.loads:
             return 0
-        if wishes.awaited_tokens is not None or not wishes.is_decode or blueprint.shares_engine:
-            return min(wishes.awaited_tokens or 0, wishes.most_loaded)
+        if params.awaited_tokens is not None or not params.is_decode or kv_layout.shares_engine:
+            return min(params.awaited_tokens or 0, params.most_loaded)
         tokens: int = tracked.request.num_prompt_tokens - 1
-        unit = max((blueprint.groups[index].block_tokens for index in blueprint.recurrent_groups), default=1)
-        return tokens - tokens % unit if tokens <= wishes.most_loaded else 0
+        unit = max((kv_layout.groups[index].block_tokens for index in kv_layout.recurrent_groups), default=1)
+        return tokens - tokens % unit if tokens <= params.most_loaded else 0
 
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
-        begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.wishes.most_loaded)
+        begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.params.most_loaded)
         insists = _insists(tracked)
-        if not self._settings.loads or not tracked.wishes.loads or tracked.has_tried:
+        if not self._settings.loads or not tracked.params.loads or tracked.has_tried:
             return 0
         if last - begin < (1 if insists else _native.LINK_TOKENS):
             return 0
@@ -58,11 +58,11 @@ class Loads:
             return None if time.monotonic() - tracked.asked_at < patience else 0
         end = tracked.lookup.result().tokens
         if end > last:  # The request asks for less, or another connector has shortened its prompt.
-            end = 0 if self._blueprint.recurrent_groups else last - last % _native.LINK_TOKENS
-        if self._blueprint.shares_engine and tracked.wishes.is_decode and end < tracked.request.num_tokens - 1:
+            end = 0 if self._kv_layout.recurrent_groups else last - last % _native.LINK_TOKENS
+        if self._kv_layout.shares_engine and tracked.params.is_decode and end < tracked.request.num_tokens - 1:
             return 0  # vLLM takes the first connector's hit, and another has the whole prompt.
         if end > begin and not insists:
-            unit = None if self._blueprint.recurrent_groups else _native.LINK_TOKENS
+            unit = None if self._kv_layout.recurrent_groups else _native.LINK_TOKENS
             backlog = sum(self._under_way.values())
             end = self._costs.worth_loading(begin, self._extensible(end), backlog, step_seconds, unit)
         if end <= begin:
@@ -77,7 +77,7 @@ class Loads:
                 _native.NO_PAGE if block.is_null or index < begin // group.block_tokens else block.block_id
                 for index, block in enumerate(own[: -(-end // group.block_tokens)])
             ]
-            for group, own in zip(self._blueprint.groups, blocks.blocks, strict=True)
+            for group, own in zip(self._kv_layout.groups, blocks.blocks, strict=True)
         )
         backlog, awaits = sum(self._under_way.values()), tracked.promised_tokens > 0
 
@@ -93,8 +93,8 @@ class Loads:
                     decoded_tokens=min(tracked.lineage.decoded_tokens, max(begin, result.tokens))
                 )
                 self._counts["failed_loads"] += 1
-                block = self._blueprint.groups[0].block_tokens
-                arrived = arrived // block * block if self._blueprint.resumes_loads else 0
+                block = self._kv_layout.groups[0].block_tokens
+                arrived = arrived // block * block if self._kv_layout.resumes_loads else 0
             tracked.loaded_tokens += arrived
             self._counts.update(loads=1, loaded_tokens=arrived, loaded_bytes=result.bytes)
             self._counts["load_microseconds"] += round(result.seconds * 1e6)
@@ -112,11 +112,11 @@ class Loads:
 
     def _extensible(self, end: int) -> int:
         """Ranks extend a stored block from its start, so they need its windowed rows from there."""
-        windows = [self._blueprint.groups[index].window for index in self._blueprint.windowed_groups]
-        lacks_rows = self._blueprint.workers > 1 and min(windows, default=end + 1) <= end % _native.BLOCK_TOKENS
-        return end - end % _native.BLOCK_TOKENS if lacks_rows and not self._blueprint.recurrent_groups else end
+        windows = [self._kv_layout.groups[index].window for index in self._kv_layout.windowed_groups]
+        lacks_rows = self._kv_layout.workers > 1 and min(windows, default=end + 1) <= end % _native.BLOCK_TOKENS
+        return end - end % _native.BLOCK_TOKENS if lacks_rows and not self._kv_layout.recurrent_groups else end
 
 
 def _insists(tracked: Tracked) -> bool:
     """A decode server is spared prefills for the sake of its other requests, so a hand-off is always loaded."""
-    return tracked.wishes.measures or tracked.promised_tokens > 0
+    return tracked.params.measures or tracked.promised_tokens > 0

@@ -10,7 +10,7 @@ from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
 from kvtrie.vllm.adapters import read_adapter
-from kvtrie.vllm.blueprint import Blueprint
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Found, Tracked
@@ -23,21 +23,21 @@ _RETRY_SECONDS = 0.005
 
 
 class Lookups:
-    def __init__(self, settings: ConnectorSettings, blueprint: Blueprint) -> None:
+    def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout) -> None:
         reader = replace(settings, profile=None, threads=1)
-        share = next(filter(None, blueprint.state_shares), None)
-        self._rows = blueprint.connect_rows(reader) if blueprint.layers else None
-        self._states = blueprint.connect_states(reader, share) if share else None
+        share = next(filter(None, kv_layout.state_shares), None)
+        self._rows = kv_layout.connect_rows(reader) if kv_layout.layers else None
+        self._states = kv_layout.connect_states(reader, share) if share else None
         self.counters = CounterTap((self._rows, self._states))
         self._timeout = settings.timeout
-        self._adapter_settings = blueprint.adapter_settings
+        self._adapter_settings = kv_layout.adapter_settings
         self._guard = Containment("kvtrie leaves a request out")
         self._threads = ThreadPoolExecutor(_native.MAX_CALLS, "kvtrie-lookup")
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""
-        wishes = tracked.wishes
-        length = min(tracked.request.num_tokens - 1, max(wishes.most_loaded, wishes.most_stored))
+        params = tracked.params
+        length = min(tracked.request.num_tokens - 1, max(params.most_loaded, params.most_stored))
         return self._threads.submit(self._find, tracked, tracked.prompt(length))
 
     def close(self) -> None:

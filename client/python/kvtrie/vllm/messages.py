@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from kvtrie import _native
-from kvtrie.vllm.blueprint import Blueprint
+from kvtrie.vllm.kv_layout import KVCacheLayout
 
 # For each group its blocks by position, with NO_PAGE for those that a transfer leaves out.
 Tables = tuple[list[int], ...]
@@ -102,7 +102,7 @@ class Result:
 class Report:
     steps: dict[int, int] = field(default_factory=dict)  # The last that each worker has begun.
     results: list[Result] = field(default_factory=list)
-    blueprint: Blueprint | None = None  # In each worker's first.
+    kv_layout: KVCacheLayout | None = None  # In each worker's first.
     rises: tuple[dict[str, float], ...] = ()  # Of the clients' counters.
     versions: dict[int, str] = field(default_factory=dict)  # Of the workers whose weights or adapters have changed.
     is_off: bool = False
@@ -112,7 +112,7 @@ class Report:
         return Report(
             self.steps | other.steps,
             self.results + other.results,
-            self.blueprint or other.blueprint,
+            self.kv_layout or other.kv_layout,
             self.rises + other.rises,
             self.versions | other.versions,
             self.is_off or other.is_off,

@@ -7,8 +7,8 @@ import torch
 
 from kvtrie import _native
 from kvtrie.engine.connection import Rank, forward_log
-from kvtrie.vllm.blueprint import Blueprint
 from kvtrie.vllm.caches import Caches
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Load, Save, StateSave, Tables
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.support import UnsupportedError
@@ -19,24 +19,24 @@ logger = logging.getLogger("vllm.kvtrie")
 class RowPages:
     """The layers of attention."""
 
-    def __init__(self, settings: ConnectorSettings, blueprint: Blueprint, caches: Caches, tensor_rank: int) -> None:
+    def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout, caches: Caches, tensor_rank: int) -> None:
         own = [rows.summary.layer for rows in caches.rows]
         self.number_of = {layer.name: number for number, layer in enumerate(own)}
         self.device = caches.rows[0].keys.device
-        splits_heads = blueprint.tensor_width > 1 and any(layer.heads > 1 for layer in blueprint.layers)
+        splits_heads = kv_layout.tensor_width > 1 and any(layer.heads > 1 for layer in kv_layout.layers)
         if self.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"KV on {self.device}", "it knows CPUs and CUDA")
         if self.device.type == "cpu" and splits_heads and settings.is_predictive and settings.stores:
             raise UnsupportedError("the codec predictive with tensor parallelism on CPUs", "use exact or turbo")
         self.needs_team = (
-            self.device.type == "cuda" and blueprint.tensor_width > 1 and (settings.is_predictive or not splits_heads)
+            self.device.type == "cuda" and kv_layout.tensor_width > 1 and (settings.is_predictive or not splits_heads)
         )
 
-        rank = Rank(tensor_rank, blueprint.tensor_width, tuple(map(blueprint.layers.index, own)))
-        self.client = blueprint.connect_rows(settings, rank)
+        rank = Rank(tensor_rank, kv_layout.tensor_width, tuple(map(kv_layout.layers.index, own)))
+        self.client = kv_layout.connect_rows(settings, rank)
         if self.device.type == "cuda":
             self.client.open_gpu(self.device.index)
-        self._settings, self._groups = settings, blueprint.groups
+        self._settings, self._groups = settings, kv_layout.groups
         self._tables = sorted({layer.group for layer in own})
         self._page_tokens = caches.rows[0].keys.shape[2]
         self._pages = _native.Pages(
@@ -85,9 +85,9 @@ class RowPages:
 class StatePages:
     """The recurrent layers. A state is copied through the host's memory, on the engine's thread."""
 
-    def __init__(self, settings: ConnectorSettings, blueprint: Blueprint, caches: Caches, share: str) -> None:
+    def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout, caches: Caches, share: str) -> None:
         self._settings, self._layers = settings, caches.states
-        self.client = blueprint.connect_states(settings, share)
+        self.client = kv_layout.connect_states(settings, share)
         self._no_pages = _native.Pages(self.client, [], [], 1), np.empty(0, np.uint32)
 
     def load(self, load: Load) -> _native.Call:

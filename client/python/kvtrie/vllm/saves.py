@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from kvtrie import _native
-from kvtrie.vllm.blueprint import Blueprint
 from kvtrie.vllm.jobs import MOST_JOBS, Jobs
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Result, Save, StateSave
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Tracked
@@ -24,14 +24,14 @@ class Saves:
     def __init__(
         self,
         settings: ConnectorSettings,
-        blueprint: Blueprint,
+        kv_layout: KVCacheLayout,
         manager: Any,
         jobs: Jobs,
         counts: Counter[str],
         on_stored: Callable[[Any, int, int], None],
     ) -> None:
         """`manager` is vLLM's KVCacheManager. `on_stored` hears of a request's tokens that the cluster has taken."""
-        self._blueprint, self._manager, self._pool = blueprint, manager, manager.block_pool
+        self._kv_layout, self._manager, self._pool = kv_layout, manager, manager.block_pool
         self._jobs, self._counts, self._on_stored = jobs, counts, on_stored
         self._is_predictive = settings.is_predictive
         self._under_way = 0
@@ -50,7 +50,7 @@ class Saves:
     def advance(self, tracked: Tracked, end: int) -> None:
         """After this step the request has KV for `end` tokens. A request has one save under way at most."""
         request = tracked.request
-        if self._blueprint.windowed_groups:
+        if self._kv_layout.windowed_groups:
             # vLLM admitted the request with room for its windows alone.
             if request.num_preemptions > 0 or self._pool.get_num_free_blocks() < _MOST_HELD * self._pool.num_gpu_blocks:
                 self.forget(tracked)
@@ -58,7 +58,7 @@ class Saves:
                 self._keep_windowed(tracked)
         goal = _floor(end, _native.BLOCK_TOKENS)
         if end >= (prompt := _goal_of_prompt(tracked)):
-            is_due = self._blueprint.windowed_groups and prompt <= tracked.sent_tokens
+            is_due = self._kv_layout.windowed_groups and prompt <= tracked.sent_tokens
             goal = max(prompt, goal) if is_due else prompt
         goal = _capped(goal, tracked)
         if goal > tracked.sent_tokens and not tracked.is_saving and self._has_room(tracked, goal):
@@ -69,7 +69,7 @@ class Saves:
 
     def finish(self, tracked: Tracked, computed: int) -> None:
         prompt = _goal_of_prompt(tracked)
-        goal = prompt if tracked.wishes.hands_off and computed >= prompt else _floor(computed, _native.LINK_TOKENS)
+        goal = prompt if tracked.params.hands_off and computed >= prompt else _floor(computed, _native.LINK_TOKENS)
         goal = _capped(goal, tracked)
         if goal > (tracked.sent_tokens if tracked.is_saving else tracked.stored_tokens):
             if not self._has_room(tracked, goal):
@@ -83,10 +83,10 @@ class Saves:
         """Each offer is a group, the block that has its state, and the tokens that the state sums up."""
         by_length: dict[int, dict[int, int]] = {}
         for group, block, length in offers:
-            if length % self._blueprint.groups[group].block_tokens == 0 and length <= tracked.wishes.most_stored:
+            if length % self._kv_layout.groups[group].block_tokens == 0 and length <= tracked.params.most_stored:
                 by_length.setdefault(length, {})[group] = block
         for length, blocks in sorted(by_length.items()):
-            if len(blocks) < len(self._blueprint.recurrent_groups) or length <= tracked.sent_state:
+            if len(blocks) < len(self._kv_layout.recurrent_groups) or length <= tracked.sent_state:
                 continue
             if self._under_way >= MOST_JOBS:
                 self._counts["dropped_saves"] += 1
@@ -127,11 +127,11 @@ class Saves:
         return ordered
 
     def _has_room(self, tracked: Tracked, goal: int) -> bool:
-        if not self._blueprint.layers or self._under_way >= MOST_JOBS:
+        if not self._kv_layout.layers or self._under_way >= MOST_JOBS:
             return False
         tokens = goal - _floor(tracked.stored_tokens, _native.BLOCK_TOKENS)
-        blocks = sum(tokens // group.block_tokens for group in self._blueprint.groups if not group.recurrent)
-        share = _MOST_HELD * (2 if tracked.wishes.hands_off else 1)
+        blocks = sum(tokens // group.block_tokens for group in self._kv_layout.groups if not group.recurrent)
+        share = _MOST_HELD * (2 if tracked.params.hands_off else 1)
         held = sum(map(len, self._held.values()))
         return held == 0 or bool(held + blocks <= share * self._pool.num_gpu_blocks)
 
@@ -139,7 +139,7 @@ class Saves:
         begin, kept = _floor(tracked.stored_tokens, _native.BLOCK_TOKENS), self._kept.get(tracked, {})
         held, tables = [], []
         for number, own in enumerate(self._manager.get_blocks(tracked.request.request_id).blocks):
-            group = self._blueprint.groups[number]
+            group = self._kv_layout.groups[number]
             tables.append([] if group.recurrent else [_native.NO_PAGE] * -(-length // group.block_tokens))
             for index in range(begin // group.block_tokens, len(tables[-1])):
                 if (block := kept.get((number, index)) if own[index].is_null else own[index]) is not None:
@@ -167,7 +167,7 @@ class Saves:
         self._held[job] = held
         self._under_way += 1
         tracked.sent_tokens = length
-        return Save(job, prompt, tuple(tables), decoded, tracked.wishes.hands_off, awaits_step)
+        return Save(job, prompt, tuple(tables), decoded, tracked.params.hands_off, awaits_step)
 
     def _send(self, tracked: Tracked, save: Save) -> None:
         tracked.is_saving = True
@@ -180,8 +180,8 @@ class Saves:
     def _keep_windowed(self, tracked: Tracked) -> None:
         kept = self._kept.setdefault(tracked, {})
         blocks = self._manager.get_blocks(tracked.request.request_id).blocks
-        for number in self._blueprint.windowed_groups:
-            first = _floor(tracked.sent_tokens, _native.BLOCK_TOKENS) // self._blueprint.groups[number].block_tokens
+        for number in self._kv_layout.windowed_groups:
+            first = _floor(tracked.sent_tokens, _native.BLOCK_TOKENS) // self._kv_layout.groups[number].block_tokens
             for index in reversed(range(first, len(blocks[number]))):
                 if (number, index) in kept or blocks[number][index].is_null:
                     break
@@ -189,7 +189,7 @@ class Saves:
                 self._pool.touch([kept[number, index]])
 
     def _let_go(self, tracked: Tracked, end: int) -> None:
-        kept, groups = self._kept[tracked], self._blueprint.groups
+        kept, groups = self._kept[tracked], self._kv_layout.groups
         passed = [(number, index) for number, index in kept if (index + 1) * groups[number].block_tokens <= end]
         self._pool.free_blocks([kept.pop(place) for place in passed])
 
@@ -197,11 +197,11 @@ class Saves:
 def _goal_of_prompt(tracked: Tracked) -> int:
     """A decode server computes the last token itself. Any other reader is likely to have a longer prompt."""
     tokens: int = tracked.request.num_prompt_tokens
-    return tokens - 1 if tracked.wishes.hands_off else _floor(tokens, _native.LINK_TOKENS)
+    return tokens - 1 if tracked.params.hands_off else _floor(tokens, _native.LINK_TOKENS)
 
 
 def _capped(goal: int, tracked: Tracked) -> int:
-    return goal if goal <= tracked.wishes.most_stored else _floor(tracked.wishes.most_stored, _native.LINK_TOKENS)
+    return goal if goal <= tracked.params.most_stored else _floor(tracked.params.most_stored, _native.LINK_TOKENS)
 
 
 def _floor(tokens: int, step: int) -> int:

@@ -10,23 +10,23 @@ from typing import Any
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
 from kvtrie.vllm.admission import Admission
-from kvtrie.vllm.blueprint import Blueprint
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.inheritance import Inheritance
 from kvtrie.vllm.jobs import Jobs
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.loads import Loads
 from kvtrie.vllm.lookups import Lookups
 from kvtrie.vllm.messages import Report, Step
+from kvtrie.vllm.request_params import RequestParams
 from kvtrie.vllm.saves import Saves
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.trace import Trace
 from kvtrie.vllm.tracked import Tracked
 from kvtrie.vllm.versions import Versions
-from kvtrie.vllm.wishes import Wishes
 
 
 class SchedulerSide:
-    """No call waits or raises. It has no model of its own, and learns the blueprint from the workers' first report."""
+    """No call waits or raises. It has no model of its own, and learns the kv_layout from the workers' first report."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class SchedulerSide:
         self._admission = Admission(settings, new_arguments, settings.loads_lossy_kv)
         self._costs = Costs(hidden_size, settings.timeout)
         self._trace = Trace(settings.trace) if settings.trace else None
-        self._blueprint: Blueprint | None = None
+        self._kv_layout: KVCacheLayout | None = None
         self._requests: dict[str, Tracked] = {}
         self._running: set[Tracked] = set()
         self._unordered_loads: list[str] = []
@@ -55,17 +55,17 @@ class SchedulerSide:
     @property
     def has_work(self) -> bool:
         """Whether an idle engine must go on stepping."""
-        return not self._is_off if self._blueprint is None else len(self._jobs) > 0
+        return not self._is_off if self._kv_layout is None else len(self._jobs) > 0
 
     @property
     def will_free_blocks(self) -> bool:
-        return self._blueprint is not None and self._saves.will_free_blocks
+        return self._kv_layout is not None and self._saves.will_free_blocks
 
     def add(self, request: Any) -> None:
         with self._guard:
             salt = request.cache_salt or ""
-            wishes = Wishes.of(request) if self._is_off else self._admission.admit(request)
-            tracked = self._requests[request.request_id] = Tracked(request, wishes, salt)
+            params = RequestParams.of(request) if self._is_off else self._admission.admit(request)
+            tracked = self._requests[request.request_id] = Tracked(request, params, salt)
             self._look_up(tracked)
 
     def awaits_hand_off(self, request: Any) -> bool:
@@ -76,7 +76,7 @@ class SchedulerSide:
         with self._guard:
             if self._is_off:
                 return 0
-            if self._blueprint is None or not self._versions.may_admit():
+            if self._kv_layout is None or not self._versions.may_admit():
                 return None
             tracked = self._requests[request.request_id]
             tracked.local_tokens, tracked.is_being_admitted = local_tokens, True
@@ -87,7 +87,7 @@ class SchedulerSide:
     def admit(self, request: Any, blocks: Any, external_tokens: int) -> None:
         """vLLM calls this once more after a load, with the blocks for the rest of the prompt."""
         with self._guard:
-            if self._blueprint is None or (tracked := self._requests.get(request.request_id)) is None:
+            if self._kv_layout is None or (tracked := self._requests.get(request.request_id)) is None:
                 return
             if not self._is_off:
                 self._inheritance.admit(tracked, external_tokens if tracked.is_being_admitted else None)
@@ -102,7 +102,7 @@ class SchedulerSide:
 
     def plan(self, scheduled: Any) -> Step:
         """Takes a SchedulerOutput, whose tokens the requests do not count as computed yet."""
-        if self._blueprint is None:
+        if self._kv_layout is None:
             return Step()
         step = Step(next(self._steps), weights=self._versions.weights, heard=self._versions.heard)
         with self._guard:
@@ -120,10 +120,10 @@ class SchedulerSide:
         report = report or Report()
         with self._guard:
             self._is_off |= report.is_off
-            if self._blueprint is None and report.blueprint is not None:
-                self._connect(report.blueprint)
+            if self._kv_layout is None and report.kv_layout is not None:
+                self._connect(report.kv_layout)
             self._rises += report.rises
-            if self._blueprint is not None:
+            if self._kv_layout is not None:
                 if self._versions.hear(report):
                     self._take_up_new_weights()
                 self._costs.step_ended(self._versions.heard)
@@ -133,7 +133,7 @@ class SchedulerSide:
 
     def take_counts(self) -> dict[str, float]:
         """How much the connector's counters and its clients' have risen since the last call."""
-        if self._blueprint is None or not (self.counts or self._rises):
+        if self._kv_layout is None or not (self.counts or self._rises):
             return {}
         taken: dict[str, float] = dict(self.counts)
         for rises in (*self._rises, self._lookups.counters.take()):
@@ -147,9 +147,9 @@ class SchedulerSide:
         if (tracked := self._requests.pop(request.request_id, None)) is None:
             return None
         with self._request_guard:
-            if self._trace is not None and tracked.wishes.loads:
+            if self._trace is not None and tracked.params.loads:
                 self._trace.record(tracked)
-        if self._blueprint is None:
+        if self._kv_layout is None:
             return None
         with self._guard:
             self._count(tracked)
@@ -160,25 +160,25 @@ class SchedulerSide:
             self._saves.leave(tracked)
         self._running.discard(tracked)
         tracked.lookup = None
-        return self._reply(tracked, self._blueprint) if request.kv_transfer_params else None
+        return self._reply(tracked, self._kv_layout) if request.kv_transfer_params else None
 
     def close(self) -> None:
         if self._trace is not None:
             self._trace.close()
-        if self._blueprint is not None:
+        if self._kv_layout is not None:
             self._lookups.close()
 
     def _turn_off(self) -> None:
         self._is_off = True
 
-    def _connect(self, blueprint: Blueprint) -> None:
-        self._jobs, self._versions = Jobs(blueprint.workers), Versions(blueprint.workers)
-        self._inheritance = Inheritance(blueprint, self._manager, is_lossy=self._settings.quality != "exact")
-        self._lookups = Lookups(self._settings, blueprint)
-        self._loads = Loads(self._settings, blueprint, self._lookups, self._costs, self._jobs, self.counts)
-        self._saves = Saves(self._settings, blueprint, self._manager, self._jobs, self.counts, self._on_stored)
+    def _connect(self, kv_layout: KVCacheLayout) -> None:
+        self._jobs, self._versions = Jobs(kv_layout.workers), Versions(kv_layout.workers)
+        self._inheritance = Inheritance(kv_layout, self._manager, is_lossy=self._settings.quality != "exact")
+        self._lookups = Lookups(self._settings, kv_layout)
+        self._loads = Loads(self._settings, kv_layout, self._lookups, self._costs, self._jobs, self.counts)
+        self._saves = Saves(self._settings, kv_layout, self._manager, self._jobs, self.counts, self._on_stored)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
-        self._blueprint = blueprint
+        self._kv_layout = kv_layout
         for tracked in self._requests.values():
             self._look_up(tracked)
 
@@ -193,11 +193,11 @@ class SchedulerSide:
         self._inheritance.disown_all()
         for request_id, tracked in self._requests.items():
             if tracked in self._running or tracked.has_tried:
-                tracked.wishes = replace(tracked.wishes, loads=False, stores=False)
+                tracked.params = replace(tracked.params, loads=False, stores=False)
                 tracked.lineage = tracked.lineage._replace(is_foreign=True)
                 self._saves.forget(tracked)
             else:
-                self._requests[request_id] = Tracked(tracked.request, tracked.wishes, tracked.salt)
+                self._requests[request_id] = Tracked(tracked.request, tracked.params, tracked.salt)
                 self._look_up(self._requests[request_id])
 
     def _follow(self, scheduled: Any) -> list[tuple[int, int]]:
@@ -223,15 +223,15 @@ class SchedulerSide:
         return ranges
 
     def _look_up(self, tracked: Tracked) -> None:
-        if self._blueprint is None or self._is_off or not tracked.wishes.loads:
+        if self._kv_layout is None or self._is_off or not tracked.params.loads:
             return
-        tracked.weights, tracked.media_settings = self._versions.weights, self._blueprint.media_settings
+        tracked.weights, tracked.media_settings = self._versions.weights, self._kv_layout.media_settings
         tracked.is_keyed = tracked.request.lora_request is None
         tracked.promised_tokens = self._loads.promised_tokens(tracked)
         with self._request_guard:
             tracked.lookup = self._lookups.start(tracked)
             return
-        tracked.wishes = replace(tracked.wishes, loads=False, stores=False)
+        tracked.params = replace(tracked.params, loads=False, stores=False)
 
     def _hear_lookup(self, tracked: Tracked) -> None:
         if tracked.lookup is not None and tracked.lookup.done() and not tracked.has_tried:
@@ -240,7 +240,7 @@ class SchedulerSide:
             tracked.sent_state = found.tokens
 
     def _stores(self, tracked: Tracked) -> bool:
-        may = self._settings.stores and tracked.wishes.stores and not self._is_off
+        may = self._settings.stores and tracked.params.stores and not self._is_off
         return may and tracked.is_keyed and not tracked.lineage.is_foreign
 
     def _count(self, tracked: Tracked) -> None:
@@ -251,13 +251,13 @@ class SchedulerSide:
         self.counts.update(asked_tokens=asked, found_tokens=found)
         self._costs.lookup_ended(asked, found)
 
-    def _reply(self, tracked: Tracked, blueprint: Blueprint) -> dict[str, Any]:
+    def _reply(self, tracked: Tracked, kv_layout: KVCacheLayout) -> dict[str, Any]:
         reply: dict[str, Any] = {"kvtrie_quality": self._settings.quality}
         reply["kvtrie_loaded_tokens"] = tracked.loaded_tokens
-        if tracked.wishes.hands_off:
-            reply |= tracked.wishes.opt_out
-            reply["kvtrie_tokens"] = tracked.sent_state if blueprint.recurrent_groups else tracked.sent_tokens
+        if tracked.params.hands_off:
+            reply |= tracked.params.opt_out
+            reply["kvtrie_tokens"] = tracked.sent_state if kv_layout.recurrent_groups else tracked.sent_tokens
             # MultiConnector fails on a key that two of its connectors give.
-            if not blueprint.shares_engine:
+            if not kv_layout.shares_engine:
                 reply |= {"do_remote_prefill": True, "do_remote_decode": False}
         return reply

@@ -9,7 +9,7 @@ import torch
 
 from kvtrie import _native
 from kvtrie.vllm.caches import read_caches
-from kvtrie.vllm.identity import Engine, draw_blueprint, reloaded_checkpoint
+from kvtrie.vllm.identity import Engine, make_kv_layout, reloaded_checkpoint
 from kvtrie.vllm.pages import RowPages, StatePages
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.weights import WeightWatch
@@ -43,13 +43,13 @@ def start_worker(
         for rank in range(width)
     ]
     summaries = [summary for own, _ in stages for summary in own]
-    blueprint = draw_blueprint(config, settings, caches.groups, summaries, shares, place.engine)
+    kv_layout = make_kv_layout(config, settings, caches.groups, summaries, shares, place.engine)
 
-    rows = RowPages(settings, blueprint, caches, place.tensor_rank) if caches.rows else None
+    rows = RowPages(settings, kv_layout, caches, place.tensor_rank) if caches.rows else None
     if rows is not None and rows.needs_team:
         team = place.from_first_rank(_native.PagedClient.new_team_id() if place.tensor_rank == 0 else None)
         rows.client.join_team(rows.device.index, team, _TEAM_SECONDS)
     number = place.stage * width + place.tensor_rank
-    states = StatePages(settings, blueprint, caches, shares[number]) if shares[number] else None
-    watch = WeightWatch(place.worker, blueprint.model, partial(reloaded_checkpoint, config))
-    return WorkerSide(number, blueprint, rows, states, watch)
+    states = StatePages(settings, kv_layout, caches, shares[number]) if shares[number] else None
+    watch = WeightWatch(place.worker, kv_layout.model, partial(reloaded_checkpoint, config))
+    return WorkerSide(number, kv_layout, rows, states, watch)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvtrie.vllm.lineage import Lineage
 from kvtrie.vllm.messages import Adapter, Prompt, Weights
-from kvtrie.vllm.wishes import Wishes
+from kvtrie.vllm.request_params import RequestParams
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Found:
 @dataclass(eq=False)
 class Tracked:
     request: Any
-    wishes: Wishes
+    params: RequestParams
     salt: str
     media_settings: str = ""
     weights: Weights = field(default_factory=Weights)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from kvtrie import _native
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
-from kvtrie.vllm.blueprint import Blueprint
+from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Load, Prompt, Report, Result, Save, StateSave, Step
 from kvtrie.vllm.pages import RowPages, StatePages
 from kvtrie.vllm.weights import WeightWatch
@@ -33,9 +33,14 @@ class WorkerSide:
     """No call raises: a transfer that fails falls short."""
 
     def __init__(
-        self, number: int, blueprint: Blueprint, rows: RowPages | None, states: StatePages | None, watch: WeightWatch
+        self,
+        number: int,
+        kv_layout: KVCacheLayout,
+        rows: RowPages | None,
+        states: StatePages | None,
+        watch: WeightWatch,
     ) -> None:
-        self._number, self._blueprint, self._rows, self._states, self._weights = number, blueprint, rows, states, watch
+        self._number, self._kv_layout, self._rows, self._states, self._weights = number, kv_layout, rows, states, watch
         self._is_introduced = False
         self._has_team = rows is not None and rows.needs_team
         self._guard = Containment("a transfer of kvtrie's has failed")
@@ -118,7 +123,7 @@ class WorkerSide:
             with self._guard:
                 report.rises = (self._counters.take(),)
         if not self._is_introduced:
-            report.blueprint = self._blueprint
+            report.kv_layout = self._kv_layout
         if self._reported_updates != self._weights.updates:
             report.versions = {self._number: self._weights.version}
         self._results, self._is_introduced, self._reported_updates = [], True, self._weights.updates
@@ -173,8 +178,8 @@ class WorkerSide:
         if self._states and result.tokens == wanted and not self._places_state(self._states, load, outcomes[-1]):
             result = replace(result, tokens=0, reason="damaged")
         arrivals.request_ids.add(load.request_id)
-        if result.tokens < wanted and self._blueprint.resumes_loads:
-            first = result.tokens // self._blueprint.groups[0].block_tokens
+        if result.tokens < wanted and self._kv_layout.resumes_loads:
+            first = result.tokens // self._kv_layout.groups[0].block_tokens
             arrivals.failed_blocks |= set(load.tables[0][first:]) - {_native.NO_PAGE}
         elif result.tokens < wanted:
             arrivals.failed_request_ids.add(load.request_id)

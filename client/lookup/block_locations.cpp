@@ -1,0 +1,23 @@
+#include "client/lookup/block_locations.h"
+
+#include <utility>
+
+#include "common/rpc/wire.h"
+
+namespace kvtrie {
+
+void Repairs::Add(const SharedNode& source, const BlockPath& path) {
+  v1::Paths& paths = *requests_[source].mutable_paths();
+  if (std::cmp_less(paths.bounds_size() / 2, kMaxPaths)) AddToWire(path, paths);
+}
+
+size_t Repairs::Send() {
+  size_t placements = 0;
+  for (const auto& [source, request] : std::exchange(requests_, {})) {
+    source->Tell<v1::RepairResponse>(request);
+    placements += static_cast<size_t>(request.paths().bounds_size() / 2);
+  }
+  return placements;
+}
+
+}  // namespace kvtrie

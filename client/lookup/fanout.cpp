@@ -1,0 +1,283 @@
+#include "client/lookup/fanout.h"
+
+#include <algorithm>
+#include <condition_variable>
+
+#include "common/cluster/greeting.h"
+#include "common/rpc/wire.h"
+
+namespace kvtrie {
+namespace {
+
+// How long a node is waited for when it can add nothing, or has been silent.
+constexpr auto kShortGrace = std::chrono::milliseconds(20);
+
+}  // namespace
+
+class LookupFanout::Round {
+ public:
+  Round(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options, Deadline deadline,
+        std::span<const PathOrigin> origins = {})
+      : router_(&router),
+        topology_(router.topology()),
+        paths_(paths),
+        origins_(origins),
+        lookup_options_(&lookup_options),
+        deadline_(deadline),
+        answered_(paths.size()),
+        whole_(paths.size()) {}
+
+  LookupFanout Run() {
+    if (Passed(deadline_)) {
+      fanout_.unasked_ = Error(Code::kDeadlineExceeded, "the deadline passed before the lookup");
+      return std::move(fanout_);
+    }
+    topology_->known() ? PlanPaths() : PlanGreetings();
+    // From the tail, so that the head of a prompt that takes several requests tends to be the most recently used.
+    for (size_t left = fanout_.node_requests_.size(); left > 0; --left) Send(left - 1);
+    Collect();
+    if (news_) router_->Adopt(std::move(news_->first), news_->second);
+    if (std::ranges::find(answered_, false) != answered_.end()) router_->Refresh();
+    return std::move(fanout_);
+  }
+
+  [[nodiscard]] bool outdated() const { return router_->topology()->view.placement() != topology_->view.placement(); }
+
+ private:
+  // Answers may come after the fan-out has ended.
+  struct Inbox {
+    std::mutex mutex;
+    std::condition_variable filled;
+    std::vector<std::pair<size_t, Result<v1::LookupResponse>>> answers;
+  };
+
+  void PlanGreetings() {
+    for (const SharedNode& seed : topology_->links) {
+      fanout_.node_requests_.push_back({.node = seed, .desperate = seed->health() == NodeClient::Health::kSilent});
+    }
+  }
+
+  void PlanPaths() {
+    const View& view = topology_->view;
+    std::vector<NodeClient::Health> health(topology_->links.size());
+    std::ranges::transform(topology_->links, health.begin(), &NodeClient::health);
+    const auto sound = [&health](uint32_t member) { return health[member] == NodeClient::Health::kSound; };
+    const auto owns = [&view](uint32_t member) { return !view.members()[member].draining; };
+    const auto unsettled = [&view](uint32_t member) { return view.members()[member].unsettled; };
+    const bool moving = view.unsettled() && !lookup_options_->writes();
+
+    std::vector<std::optional<uint32_t>> open_node_requests(health.size());
+    View::Ranking ranking;
+    fanout_.first_replica_result_.reserve(paths_.size() + 1);
+    fanout_.replica_results_.reserve(paths_.size() * view.replicas());
+    for (uint32_t path = 0; path < paths_.size(); ++path) {
+      fanout_.first_replica_result_.push_back(static_cast<uint32_t>(fanout_.replica_results_.size()));
+      ranking.clear();
+      view.AppendBest(paths_[path].placement_key, view.replicas(), owns, ranking);
+      const auto owners = std::ssize(ranking);
+      const bool any_sound = std::ranges::any_of(ranking, sound);
+      if (moving) view.AppendBest(paths_[path].placement_key, view.replicas() + 1, unsettled, ranking);
+      for (auto member = ranking.begin(); member != ranking.end(); ++member) {
+        const bool owner = member - ranking.begin() < owners;
+        if (std::find(ranking.begin(), member, *member) != member) continue;
+        if (!sound(*member) && ((any_sound && !lookup_options_->pin) || !owner)) continue;
+        std::optional<uint32_t>& node_request = open_node_requests[*member];
+        if (!node_request || fanout_.node_requests_[*node_request].paths.size() == kMaxPaths) {
+          node_request = fanout_.node_requests_.size();
+          fanout_.node_requests_.push_back(
+              {.node = topology_->links[*member], .desperate = health[*member] == NodeClient::Health::kSilent});
+        }
+        std::vector<uint32_t>& asked = fanout_.node_requests_[*node_request].paths;
+        fanout_.replica_results_.push_back({*node_request, static_cast<uint32_t>(asked.size()), owner});
+        asked.push_back(path);
+      }
+    }
+    fanout_.first_replica_result_.push_back(static_cast<uint32_t>(fanout_.replica_results_.size()));
+    fanout_.unasked_ = {Code::kUnavailable, "every node is draining"};
+  }
+
+  void AddOrigins(const NodeRequest& node_request, v1::LookupRequest& request) const {
+    const PathOrigin* previous = nullptr;
+    for (const uint32_t path : node_request.paths) {
+      const PathOrigin& origin = origins_[path];
+      if (previous == nullptr || previous->cache_group != origin.cache_group) request.add_strands();
+      previous = &origin;
+      v1::LookupRequest::Strand& cache_group = *request.mutable_strands()->rbegin();
+      cache_group.set_paths(cache_group.paths() + 1);
+      cache_group.set_tokens(origin.tokens);
+      cache_group.set_states(origin.state);
+      if (!lookup_options_->log_probs.empty()) request.add_log_probabilities(origin.log_probability);
+    }
+  }
+
+  void Send(size_t index) {
+    const NodeRequest& node_request = fanout_.node_requests_[index];
+    v1::LookupRequest request;
+    *request.mutable_greeting() = GreetingFor(topology_->view.cluster());
+    request.set_view(topology_->view.fingerprint());
+    request.set_purpose(lookup_options_->purpose);
+    request.set_ttl_milliseconds(static_cast<uint64_t>(lookup_options_->ttl.count()));
+    request.set_lease_milliseconds(static_cast<uint32_t>(lookup_options_->lease.count()));
+    request.set_arriving(lookup_options_->arriving);
+    if (lookup_options_->pin) request.add_pins(*lookup_options_->pin);
+    if (lookup_options_->profile) request.set_profile(std::string(AsText(*lookup_options_->profile)));
+    size_t links = 0;
+    for (const uint32_t path : node_request.paths) links += 2 + paths_[path].range.links();
+    request.mutable_paths()->mutable_links()->reserve(links * sizeof(Link));
+    for (const uint32_t path : node_request.paths) AddToWire(paths_[path], *request.mutable_paths());
+    if (!origins_.empty()) AddOrigins(node_request, request);
+    node_request.node->Lookup(request, [inbox = inbox_, index, node = node_request.node,
+                                        leases = lookup_options_->leases](Result<v1::LookupResponse> answer) {
+      if (answer.ok() && answer->lease() != 0 && leases) leases->Add(node, answer->lease());
+      {
+        const std::scoped_lock lock(inbox->mutex);
+        inbox->answers.emplace_back(index, std::move(answer));
+      }
+      inbox->filled.notify_one();
+    });
+  }
+
+  void Collect() {
+    for (size_t pending = fanout_.node_requests_.size(); pending > 0;) {
+      const Deadline until = Timeout();
+      std::unique_lock lock(inbox_->mutex);
+      if (!inbox_->filled.wait_until(lock, until, [this] { return !inbox_->answers.empty(); })) break;
+      const auto answers = std::exchange(inbox_->answers, {});
+      lock.unlock();
+      for (const auto& [index, answer] : answers) {
+        NodeRequest& node_request = fanout_.node_requests_[index];
+        node_request.pending = false;
+        node_request.failure = answer.ok() ? Accept(node_request, *answer) : answer.status();
+      }
+      pending -= answers.size();
+    }
+    for (NodeRequest& node_request : fanout_.node_requests_) {
+      if (node_request.pending)
+        node_request.failure = Error(Code::kDeadlineExceeded, node_request.node->address(), ": it is silent");
+    }
+  }
+
+  Status Accept(NodeRequest& node_request, const v1::LookupResponse& answer) {
+    Result<std::vector<BlockMatch>> matches = FromWire(answer, node_request.paths.size());
+    KVTRIE_RETURN_IF_ERROR(matches.status());
+    KVTRIE_RETURN_IF_ERROR(Weigh(answer, node_request.node));
+    node_request.matches = *std::move(matches);
+    node_request.has_profile = answer.has_profile();
+    if (!first_answer_took_) first_answer_took_ = Clock::now() - began_;
+    for (size_t slot = 0; slot < node_request.paths.size(); ++slot) {
+      const uint32_t path = node_request.paths[slot];
+      const TokenRange range = paths_[path].range;
+      BlockMatch& match = node_request.matches[slot];
+      match.end = std::clamp(match.end, range.begin, range.end);
+      answered_[path] = true;
+      whole_[path] = whole_[path] || match.end == range.end;
+    }
+    return {};
+  }
+
+  // Where nodes disagree, the one that sees the most members is believed: asking too many costs no hit.
+  Status Weigh(const v1::LookupResponse& answer, const SharedNode& source) {
+    if (!answer.has_view()) {
+      if (!topology_->known()) return Damaged(source->address(), ": it did not name its cluster's members");
+      if (topology_->links.size() > most_members_) news_.reset();
+      most_members_ = std::max(most_members_, topology_->links.size());
+      return {};
+    }
+    Result<View> view = FromWire(answer.view());
+    KVTRIE_RETURN_IF_ERROR(view.status());
+    if (view->members().size() < most_members_) return {};
+    most_members_ = view->members().size();
+    news_ = {*std::move(view), source};
+    return {};
+  }
+
+  // Until when the answers that are missing are worth waiting for.
+  [[nodiscard]] Deadline Timeout() const {
+    Deadline until = began_;
+    for (const NodeRequest& node_request : fanout_.node_requests_) {
+      if (node_request.pending) until = std::max(until, TimeoutWith(node_request));
+    }
+    // What has been found so far must leave time to be fetched.
+    return std::min(until, first_answer_took_ ? began_ + (deadline_ - began_) / 2 : deadline_);
+  }
+
+  [[nodiscard]] Deadline TimeoutWith(const NodeRequest& node_request) const {
+    const Clock::duration timeout = router_->lookup_timeout();
+    if (node_request.desperate) return began_ + kShortGrace;
+    const auto all = [&node_request](const std::vector<bool>& flags) {
+      return std::ranges::all_of(node_request.paths, [&flags](uint32_t path) { return flags[path]; });
+    };
+    // The call ends by itself, and then has opened the breaker for the next one.
+    if (!first_answer_took_ || lookup_options_->needs_all() || !all(answered_)) return began_ + 2 * timeout;
+    return std::min(node_request.node->quiet_since(), began_) + *first_answer_took_ +
+           (all(whole_) ? kShortGrace : timeout / 8);
+  }
+
+  Router* router_;
+  const std::shared_ptr<const Topology> topology_;
+  std::span<const BlockPath> paths_;
+  std::span<const PathOrigin> origins_;
+  const LookupOptions* lookup_options_;
+  const Clock::time_point began_ = Clock::now();
+  Deadline deadline_;
+  const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+
+  LookupFanout fanout_;
+  std::vector<bool> answered_;
+  std::vector<bool> whole_;
+  std::optional<Clock::duration> first_answer_took_;
+  size_t most_members_ = 0;
+  std::optional<std::pair<View, SharedNode>> news_;
+};
+
+Status LookupFanout::Greet(Router& router, Deadline deadline) {
+  if (router.topology()->known()) return {};
+  const LookupOptions lookup_options = {.purpose = v1::LookupRequest::PURPOSE_PEEK};
+  const LookupFanout greetings = Round(router, {}, lookup_options, deadline).Run();
+  if (router.topology()->known()) return {};
+  const Status error = greetings.node_requests_.empty() ? greetings.unasked_ : greetings.AnyError();
+  return error.ok() ? Error(Code::kUnavailable, "the cluster's members cannot be reached") : error;
+}
+
+LookupFanout LookupFanout::Take(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options,
+                                Deadline deadline, std::span<const PathOrigin> origins) {
+  LookupFanout fanout;
+  if (paths.empty()) return fanout;
+  fanout.unasked_ = Greet(router, deadline);
+  if (!fanout.unasked_.ok()) return fanout;
+  Round first(router, paths, lookup_options, deadline, origins);
+  fanout = first.Run();
+  if (!first.outdated() || Passed(deadline)) return fanout;
+  return Round(router, paths, lookup_options, deadline, origins).Run();
+}
+
+std::span<const LookupFanout::ReplicaResult> LookupFanout::ReplicaResultsOf(size_t path) const {
+  if (first_replica_result_.empty()) return {};
+  return std::span(replica_results_)
+      .subspan(first_replica_result_[path], first_replica_result_[path + 1] - first_replica_result_[path]);
+}
+
+const BlockMatch* LookupFanout::MatchOf(const ReplicaResult& replica_result) const {
+  const NodeRequest& node_request = NodeRequestOf(replica_result);
+  return node_request.matches.empty() ? nullptr : &node_request.matches[replica_result.slot];
+}
+
+Status LookupFanout::ErrorAt(size_t path) const {
+  const std::span<const ReplicaResult> replica_results = ReplicaResultsOf(path);
+  if (std::ranges::any_of(replica_results,
+                          [this](const ReplicaResult& one) { return one.owner && MatchOf(one) != nullptr; })) {
+    return {};
+  }
+  return replica_results.empty() || !replica_results.front().owner ? unasked_
+                                                                   : NodeRequestOf(replica_results.front()).failure;
+}
+
+Status LookupFanout::AnyError() const {
+  Status error;
+  for (const NodeRequest& node_request : node_requests_) {
+    if (!node_request.failure.ok() && error.code() != Code::kIncompatible) error = node_request.failure;
+  }
+  return error;
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,90 @@
+// A node's view of its cluster, kept up by probing.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "services/cluster/peer_table.h"
+#include "services/cluster/registration.h"
+#include "services/shard/cache_store.h"
+
+namespace kvtrie {
+
+// Any thread may call.
+class MembershipView {
+ public:
+  struct ClusterState {
+    std::shared_ptr<const View> view;
+    std::optional<uint32_t> self;  // Among the members. Empty for a node that is alone, or is not one of them.
+    uint64_t epoch = 0;            // Changes whenever some member may lack what it should have.
+  };
+
+  MembershipView(const NodeSettings& settings, std::shared_ptr<Keyring> keyring, CacheStore& store,
+                 NodeMetrics& metrics);
+  MembershipView(const MembershipView&) = delete;
+  MembershipView& operator=(const MembershipView&) = delete;
+  ~MembershipView();
+
+  // Once the node listens. A node that is alone does not call it.
+  void Start(Registration registration);
+
+  [[nodiscard]] const std::string& cluster() const { return cluster_; }
+  [[nodiscard]] Clock::duration probe_interval() const { return member_timeout_ / 5; }
+  ClusterState cluster_state();
+
+  // A node that was away must hear of the drops that it missed before it serves anything.
+  Status AwaitFirstRound(Deadline deadline);
+
+  // A caller that has no view yet also gives the nodes that have only just started a moment to answer.
+  Result<std::shared_ptr<const View>> ViewFor(uint64_t callers_view, Deadline deadline);
+
+  Result<v1::Presence> Answer(const v1::Presence& theirs);
+  Status SetDraining(bool draining);
+  bool draining();
+
+  // Until a node that is draining holds nothing that its owners lack, or no node is left to take it.
+  Status AwaitHandedOver(Deadline deadline);
+
+  // Zero while the node holds what belongs elsewhere.
+  void SetSettledFor(uint64_t placement);
+
+  std::shared_ptr<Channel> ChannelTo(const Member& member);
+  void Describe(v1::ReportResponse& report);
+
+ private:
+  void KeepListing(const std::stop_token& stop);
+  void KeepProbing(const std::stop_token& stop);
+  void Probe(const std::string& address, Channel& channel, const v1::ProbeRequest& request);
+  Status Hear(const v1::Presence& theirs);
+
+  // These need the lock.
+  void Note(const std::string& address, const Result<v1::ProbeResponse>& reply, Clock::time_point began,
+            uint64_t drops);
+  void SetAddress(const std::string& address);
+  void OwnChanged();
+  void Hurry(Peer& peer);
+  void Rebuild();
+  bool AbsentProbedSince(Clock::time_point time);
+
+  CacheStore* store_;
+  NodeMetrics* metrics_;
+  const std::string cluster_;
+  const Clock::duration member_timeout_;
+  RpcLoop loop_;
+  std::unique_ptr<Membership> membership_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable_any changed_;
+  PeerTable table_;
+  v1::Presence own_;
+  ClusterState cluster_state_;
+  std::optional<Status> listing_;  // Empty until the membership has been asked.
+  Deadline first_round_ends_ = Deadline::max();
+  std::atomic<bool> first_round_over_;
+  bool hurried_ = false;
+  std::jthread lister_;
+  std::jthread prober_;
+};
+
+}  // namespace kvtrie

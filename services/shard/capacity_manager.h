@@ -1,0 +1,122 @@
+// The entries that are whole: the catalog and the tiers, kept in step and inside the limits.
+#pragma once
+
+#include <memory>
+
+#include "services/eviction/choice.h"
+#include "services/shard/catalog.h"
+#include "services/shard/ghosts.h"
+#include "services/shard/leases.h"
+#include "services/shard/pins.h"
+#include "services/shard/quotas.h"
+#include "services/shard/tombstones.h"
+#include "services/storage/tiered_store.h"
+
+namespace kvtrie {
+
+// The policy, and the memory that all tenants' policies together may learn in.
+struct Learning {
+  PolicyChoice policy = PolicyChoice::kReuse;
+  uint64_t bytes = 0;
+};
+
+// Its owner serialises the calls, except those to tiers().
+class CapacityManager {
+ public:
+  // What is kept about the node itself lies under this entry.
+  static constexpr BlobKey kNodeRecord = {kNoEntry, BlobKey::kRecord};
+
+  CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning, NodeMetrics& metrics);
+
+  // For a tenant that is over its share and has nothing to evict. The function returns false if it has no write either.
+  void OnDebt(std::function<bool(const std::string& tenant)> abandon_a_write) {
+    abandon_a_write_ = std::move(abandon_a_write);
+  }
+
+  void SetShares(const Shares& shares);
+  void ShowTenants();
+
+  // Takes up what the persistent tier holds, and the drops that the node has carried out.
+  Status Recover(Tombstones& tombstones);
+
+  [[nodiscard]] TieredStore& tiers() { return tiers_; }
+  [[nodiscard]] Catalog& catalog() { return catalog_; }
+  [[nodiscard]] Ghosts& ghosts() { return ghosts_; }
+  [[nodiscard]] uint64_t capacity() const { return capacity_; }
+
+  EntryId NewId() { return next_id_++; }
+  [[nodiscard]] EntryId next_id() const { return next_id_; }
+
+  [[nodiscard]] uint64_t CostOfBlob(uint64_t size) const;
+
+  // Fails if that much could never fit, so that nothing is evicted for it in vain.
+  [[nodiscard]] Status CouldHold(uint64_t bytes) const;
+  [[nodiscard]] Status CouldAllocate(uint64_t size) const {
+    return tiers_.CouldAllocate(size, lasts() ? index_bytes_ : 0);
+  }
+
+  // Evicts until `bytes` fit, and takes them. It evicts of the tenant's own entries until the turn comes to `spared`,
+  // and of the others' while they are over their shares.
+  Status TakeCapacity(const std::string& tenant, uint64_t bytes, EntryId spared);
+  void GiveCapacity(const std::string& tenant, uint64_t bytes);
+
+  // An evicted blob keeps its memory while a reader has it. This evicts more instead, until a blob of `size` fits.
+  void EvictPastReaders(const std::string& tenant, uint64_t size, EntryId spared);
+
+  // Lists an entry whose blobs are in the tiers, with their room taken. False if another was first.
+  Result<bool> Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, EntryId spared);
+
+  // Removes an entry and those that cannot be read without it. Returns how many that are. FATE_UNKNOWN leaves no ghost.
+  size_t Remove(EntryId id, v1::Fate fate);
+
+  [[nodiscard]] Record RecordOf(EntryId id) const;
+
+  // Each of these takes the whole way from the start of a placement range, since an entry goes with the one before it.
+  uint64_t Lease(const std::string& tenant, std::span<const EntryId> entries, Clock::duration duration);
+  Status Pin(const std::string& tenant, uint64_t pin, std::span<const EntryId> entries);
+  void KeepUntil(std::span<const EntryId> entries, WallTime expires);
+
+  void EndLease(const std::string& tenant, uint64_t lease);
+  [[nodiscard]] std::vector<uint64_t> PinsOf(EntryId id) const { return pins_.Of(id); }
+  void Unpin(const std::string& tenant, uint64_t pin);
+  [[nodiscard]] bool IsLeased(EntryId id) const { return leases_.Holds(id); }
+
+  // Ends the leases and removes the entries whose time has come.
+  void Expire();
+
+ private:
+  Status MakeRoom(const std::string& writer, uint64_t bytes, EntryId spared);
+  bool EvictOneOf(const std::string& tenant, EntryId spared);
+  void Charge(const std::string& tenant, uint64_t before, uint64_t after);
+  uint64_t UsedBy(const std::string& tenant);
+  uint64_t IndexOf(const std::string& tenant) { return catalog_.BytesOf(tenant) + pins_.MemoryOf(tenant); }
+  Status RecoverEntry(EntryId id, const std::map<BlobKey, uint64_t>& blobs,
+                      const std::function<bool(EntryId, const Record&)>& was_dropped);
+  Result<bool> List(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, size_t record_size);
+  [[nodiscard]] uint64_t CostOf(const Record& record, size_t record_size) const;
+  std::vector<CostedEntry> Costed(std::span<const EntryId> entries);
+  void Rewrite(EntryId id);
+  [[nodiscard]] bool lasts() const { return tiers_.persistent() != nullptr; }
+  [[nodiscard]] Status NoCapacity() const;
+
+  // Where memory is the only tier, the index competes with the blobs.
+  [[nodiscard]] uint64_t used() const { return taken_ + (lasts() ? 0 : index_bytes_); }
+
+  // Brings the memory budget and the gauges up to date.
+  void Account();
+
+  NodeMetrics* metrics_;
+  TieredStore tiers_;
+  const uint64_t capacity_;  // Of the persistent tier, or of memory where there is none.
+  Quotas quotas_;
+  std::function<bool(const std::string&)> abandon_a_write_;
+  Catalog catalog_;
+  Leases leases_;
+  Pins pins_;
+  Ghosts ghosts_;
+  uint64_t taken_ = 0;        // Of capacity_, by entries and by writes under way.
+  uint64_t index_bytes_ = 0;  // Of memory, by the catalog and the pins.
+  EntryId next_id_ = kNoEntry + 1;
+};
+
+}  // namespace kvtrie

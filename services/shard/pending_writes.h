@@ -1,0 +1,132 @@
+// The entries that are on their way in, and the readers that wait for them.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "common/base/coverage.h"
+#include "services/caller.h"
+#include "services/shard/capacity_manager.h"
+
+namespace kvtrie {
+
+// See WriteTerms in cache.proto.
+struct WriteTerms {
+  std::shared_ptr<const ModelLabel> label;
+  std::optional<std::chrono::milliseconds> ttl;
+  uint64_t write_id = 0;
+  bool hand_off = false;
+  std::optional<uint64_t> mover_drops;
+};
+
+// A frame that a fetch can send.
+struct Delivery {
+  uint32_t path = 0;
+  EntryId segment = kNoEntry;
+  uint32_t matched_end = 0;
+  StoredBlob blob;
+};
+
+struct PendingWrite;
+using SharedPendingWrite = std::shared_ptr<PendingWrite>;
+
+// One fetch's wait for hand-offs.
+struct Watch {
+  std::condition_variable changed;
+  std::vector<Delivery> ready;
+  std::vector<SharedPendingWrite> watched;
+  size_t awaited = 0;
+  Status failure;
+};
+
+struct PendingWrite {
+  struct Watcher {
+    Watch* watch = nullptr;
+    Delivery pattern;
+  };
+
+  EntryId id = kNoEntry;
+  Record record;  // With the blobs that have arrived.
+  std::shared_ptr<const WriteTerms> terms;
+  EntryId follows = kNoEntry;
+  Coverage announced{{}};
+  size_t filling = 0;     // Blobs that are announced and have not arrived.
+  uint64_t reserved = 0;  // Room that is still its own to give back.
+  std::optional<Status> ended;
+  std::vector<Watcher> watchers;
+};
+
+// Its owner serialises the calls.
+class PendingWrites {
+ public:
+  PendingWrites(CapacityManager& capacity_manager, NodeMetrics& metrics);
+
+  // Begins an entry, or joins the segment that another stream of the same write has begun. It fails for a segment
+  // whose profile is not here.
+  Result<SharedPendingWrite> Open(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
+                                  std::shared_ptr<const WriteTerms> terms, EntryId follows);
+
+  // Makes room for a blob, which is then filled and given to Append.
+  Status Announce(PendingWrite& pending_write, const StoredBlob& blob);
+  [[nodiscard]] EntryId SparedFor(const PendingWrite& pending_write);
+  Status Append(PendingWrite& pending_write, const StoredBlob& blob, SharedBlob bytes);
+
+  // False if another writer was first, which discards it.
+  Result<bool> Commit(const SharedPendingWrite& pending_write);
+
+  // Each does nothing for what has ended.
+  void Abandon(const SharedPendingWrite& pending_write, const Status& reason);
+  void AbandonWrite(const Caller& caller, uint64_t write_id);
+  void AbandonIf(const std::function<bool(const Record&)>& doomed, const Status& reason);
+  void Expire();
+
+  // The hand-offs in a placement range.
+  [[nodiscard]] std::vector<SharedPendingWrite> HandOffsAt(const std::string& tenant, const Link& placement_key) const;
+  [[nodiscard]] bool AnyHolds(const std::string& tenant, std::span<const Link> links) const;
+
+  // `pattern` has all but the blob. A watch must be ended before it is destroyed.
+  static void AddToWatch(const SharedPendingWrite& pending_write, const Delivery& pattern, Watch& watch);
+  [[nodiscard]] bool AwaitsOnlyWhatIsStored(const Watch& watch);
+  void EndWatch(Watch& watch);
+
+ private:
+  using WriteName = std::pair<std::string, uint64_t>;
+  using SegmentName = std::tuple<Link, uint32_t, Link>;
+
+  // The streams that share a write id.
+  struct JointWrite {
+    Deadline expires;
+    std::map<SegmentName, SharedPendingWrite> segments;
+    bool failed = false;
+  };
+
+  using Writes = std::map<WriteName, JointWrite>;
+
+  Writes::iterator Join(const WriteName& name, Deadline expires);
+  void Forget(Writes::iterator write);
+
+  static SegmentName NameOf(const SegmentKey& key) {
+    return {key.path.placement_key, key.begin, key.path.links().back()};
+  }
+
+  bool AbandonLatestOf(const std::string& tenant);
+  [[nodiscard]] bool IsDoubtful(const PendingWrite& pending_write);
+  void End(const SharedPendingWrite& pending_write, const Status& status);
+  void Unlist(const PendingWrite& pending_write);
+  void DiscardUnlessWatched(PendingWrite& pending_write);
+  static std::vector<SharedPendingWrite> SegmentsOf(const JointWrite& write);
+
+  CapacityManager* capacity_manager_;
+  NodeMetrics* metrics_;
+  const size_t most_;
+  std::map<EntryId, SharedPendingWrite> open_;
+  Writes writes_;
+  std::map<std::string, size_t> counts_;                                   // Of those two, by tenant.
+  std::unordered_multimap<Link, SharedPendingWrite, LinkHash> hand_offs_;  // By placement key.
+};
+
+}  // namespace kvtrie
