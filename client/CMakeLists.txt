@@ -5,49 +5,53 @@ add_library(kvtrie_client STATIC
   api/checks.cpp
   api/client.cpp
   api/hand_off.cpp
+  api/objects.cpp
+  api/pins.cpp
   api/prompt.cpp
   api/reporter.cpp
   api/session.cpp
-  extensions/archive/archive.cpp
-  api/pins.cpp
-  read/reader.cpp
-  write/writer.cpp
+  core/frame_encoder.cpp
+  core/rank_shard.cpp
+  extensions/near_duplicates/alignment.cpp
+  extensions/near_duplicates/base_cache.cpp
+  extensions/near_duplicates/base_choice.cpp
+  extensions/near_duplicates/base_frame.cpp
+  extensions/near_duplicates/base_manifest.cpp
+  extensions/near_duplicates/candidates.cpp
+  extensions/near_duplicates/extension.cpp
+  extensions/near_duplicates/gather.cpp
+  extensions/near_duplicates/information.cpp
+  extensions/near_duplicates/min_hash.cpp
+  extensions/near_duplicates/near_write.cpp
+  extensions/near_duplicates/nearest.cpp
+  extensions/near_duplicates/similarity_record.cpp
+  extensions/replay/archive.cpp
+  lookup/block_locations.cpp
+  lookup/explain.cpp
+  lookup/fanout.cpp
+  lookup/lookup.cpp
+  lookup/node_client.cpp
+  lookup/router.cpp
+  lookup/search.cpp
   parallel/device.cpp
   parallel/gpu_encoder.cpp
   parallel/gpu_loader.cpp
   parallel/gpu_work.cpp
   parallel/joint_read.cpp
   parallel/joint_write.cpp
-  lookup/explain.cpp
-  read/fetcher.cpp
-  read/frame_decoder.cpp
-  core/frame_encoder.cpp
-  read/loader.cpp
-  lookup/lookup.cpp
-  core/rank_shard.cpp
-  write/put_pipeline.cpp
-  read/state.cpp
-  core/thread_pool.cpp
-  write/write_plan.cpp
   profiles/profile_cache.cpp
   profiles/profile_file.cpp
-  lookup/node_client.cpp
-  lookup/router.cpp
-  lookup/search.cpp
-  lookup/fanout.cpp
-  lookup/block_locations.cpp
-  extensions/near_duplicates/alignment.cpp
-  extensions/near_duplicates/min_hash.cpp
-  extensions/near_duplicates/base_choice.cpp
-  extensions/near_duplicates/base_frame.cpp
-  extensions/near_duplicates/base_cache.cpp
-  extensions/near_duplicates/candidates.cpp
-  extensions/near_duplicates/similarity_record.cpp
-  extensions/near_duplicates/gather.cpp
-  extensions/near_duplicates/information.cpp
-  extensions/near_duplicates/near_write.cpp
-  extensions/near_duplicates/nearest.cpp
-  extensions/near_duplicates/base_manifest.cpp)
+  read/fetcher.cpp
+  read/frame_decoder.cpp
+  read/loader.cpp
+  read/object_read.cpp
+  read/reader.cpp
+  write/batch_encoder.cpp
+  write/object_write.cpp
+  write/put_pipeline.cpp
+  write/replica_streams.cpp
+  write/write_plan.cpp
+  write/writer.cpp)
 target_compile_options(kvtrie_client PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_client
   PUBLIC kvtrie_common kvtrie_kernels

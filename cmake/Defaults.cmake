@@ -32,6 +32,8 @@ include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
 add_library(kvtrie_base INTERFACE)
 target_include_directories(kvtrie_base INTERFACE "$<BUILD_INTERFACE:${KVTRIE_ROOT}>")
 set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers $<$<BOOL:${KVTRIE_WERROR}>:-Werror>)
+# GCC takes a coroutine that holds a lambda, in a file that a unity build includes, for a type in a header.
+list(APPEND warnings $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage> $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
 target_compile_options(kvtrie_base INTERFACE "$<BUILD_INTERFACE:${warnings}>")
 
 if(KVTRIE_BUILD_TESTS)

@@ -7,36 +7,11 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   include(../cmake/Defaults.cmake)
 endif()
 
+file(GLOB_RECURSE codec_sources CONFIGURE_DEPENDS codecs/*.cpp)
 add_library(kvtrie_kernels STATIC
   backends/kv_rows.cpp
   backends/choice.cpp
-  codecs/registry.cpp
-  codecs/exact/exact.cpp
-  codecs/exact/exact_chunk.cpp
-  codecs/ladder/ladder.cpp
-  codecs/ladder/ladder_bits.cpp
-  codecs/ladder/ladder_predictor.cpp
-  codecs/predictive/predictive.cpp
-  codecs/predictive/decoder.cpp
-  codecs/predictive/encoder.cpp
-  codecs/predictive/guard.cpp
-  codecs/predictive/importance.cpp
-  codecs/predictive/payload.cpp
-  codecs/predictive/span.cpp
-  codecs/predictive/stand_ins.cpp
-  codecs/predictive/tally.cpp
-  codecs/raw/raw.cpp
-  codecs/tokens/replay.cpp
-  codecs/tokens/distribution.cpp
-  codecs/tokens/payload.cpp
-  codecs/residual/residual.cpp
-  codecs/residual/encoder.cpp
-  codecs/residual/guide.cpp
-  codecs/residual/payload.cpp
-  codecs/residual/prices.cpp
-  codecs/residual/reference.cpp
-  codecs/turbo/turbo.cpp
-  codecs/turbo/turbo_chunk.cpp
+  ${codec_sources}
   format/profile.cpp
   format/rans.cpp
   format/tensors.cpp

@@ -17,7 +17,7 @@ _PYTORCH_FOLDERS = ["cu13", "cublas", "nccl"]
 # The host's RDMA providers register with the host's libibverbs, so a bundled one would find no device.
 _FROM_RDMA_CORE = ["libibverbs.so.*", "libmlx5.so.*"]
 # Without rdmacm, since connections are always made over TCP.
-_UCX_MODULES = ["uct_cma", "uct_ib"]
+_UCX_MODULES = ["uct_ib"]
 # Their code reaches the binaries through headers, where auditwheel cannot see it.
 _HEADERS = ["libcli11-dev", "nlohmann-json3-dev"]
 

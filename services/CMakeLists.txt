@@ -3,7 +3,7 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(RocksDB CONFIG REQUIRED)
 find_package(tomlplusplus CONFIG REQUIRED)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 22)
 
 # The policies, and their replay on traces. They need no node.
 add_library(kvtrie_eviction STATIC
@@ -38,11 +38,14 @@ add_library(kvtrie_services STATIC
   shard/record.cpp
   cluster/copier.cpp
   cluster/rebalancer.cpp
+  rpc/acceptor.cpp
+  rpc/admission.cpp
   rpc/cache_service.cpp
   rpc/cluster_service.cpp
   rpc/data_plane.cpp
   rpc/direct_service.cpp
   rpc/direct_session.cpp
+  rpc/grpc_transfers.cpp
   rpc/listener.cpp
   rpc/node.cpp
   rpc/uploads.cpp

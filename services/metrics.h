@@ -50,7 +50,7 @@ struct NodeMetrics {
   prometheus::Counter& shared_memory_transfers = direct_transfers.Add({{"lane", "shared_memory"}});
   prometheus::Counter& tcp_transfers = direct_transfers.Add({{"lane", "tcp"}});
   prometheus::Gauge& direct_connections =
-      AddGauge(registry, "kvtrie_direct_connections", "Connections through shared memory and UCX.");
+      AddGauge(registry, "kvtrie_direct_connections", "Connections through shared memory, TCP and RDMA.");
   prometheus::Counter& memory_reads = AddCounter(registry, "kvtrie_memory_reads_total", "Blobs served from memory.");
   prometheus::Counter& disk_reads = AddCounter(registry, "kvtrie_disk_reads_total", "Blobs served from disk.");
   prometheus::Gauge& memory_capacity_bytes =
@@ -83,8 +83,17 @@ struct NodeMetrics {
       AddCounter(registry, "kvtrie_expirations_total", "Segments that outlived their time to live.");
   prometheus::Counter& refused_leases = AddCounter(registry, "kvtrie_refused_leases_total",
                                                    "Lookups that got no lease, since leases were at their limit.");
-  prometheus::Counter& refused_transfers = AddCounter(registry, "kvtrie_refused_transfers_total",
-                                                      "Fetches and puts turned away, since too many were under way.");
+  prometheus::Counter& refused_transfers =
+      AddCounter(registry, "kvtrie_refused_transfers_total",
+                 "Fetches and puts turned away, since those under way had all their memory.");
+  prometheus::Gauge& transfer_bytes =
+      AddGauge(registry, "kvtrie_transfer_bytes", "Memory that transfers and connections take.");
+  prometheus::Gauge& promised_bytes =
+      AddGauge(registry, "kvtrie_promised_bytes", "Capacity set aside for open hand-offs.");
+  prometheus::Counter& cut_hand_offs =
+      AddCounter(registry, "kvtrie_cut_hand_offs_total", "Hand-offs that were cut or refused, for want of room.");
+  prometheus::Gauge& stalled_ratio =
+      AddGauge(registry, "kvtrie_stalled_ratio", "The share of the last seconds in which the node could not answer.");
   prometheus::Gauge& members = AddGauge(registry, "kvtrie_members", "Nodes in this node's view of the cluster.");
   prometheus::Gauge& rebalancing =
       AddGauge(registry, "kvtrie_rebalancing", "1 while blocks are to be handed over, copied or removed.");

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/base/limits.h"
+#include "common/base/time_source.h"
 #include "common/rpc/credentials.h"
 #include "services/eviction/choice.h"
 
@@ -40,9 +41,9 @@ struct NodeSettings {
   std::chrono::milliseconds stop_hand_over{};
   std::chrono::milliseconds stop_grace = std::chrono::seconds(5);
 
-  uint32_t direct_connections = 128;  // Through shared memory and UCX together. Zero leaves only gRPC.
-  std::string ucx_transports;         // As in UCX_TLS. Empty for no UCX.
-  std::string ucx_devices;            // For RDMA, as in UCX_NET_DEVICES.
+  uint32_t direct_connections = 128;  // Through shared memory and RDMA together. Zero leaves only gRPC.
+  std::string ucx_transports;         // As in UCX_TLS, of which tcp counts for nothing. Empty for no RDMA.
+  std::string ucx_devices;            // As in UCX_NET_DEVICES.
 
   // How long a writer on a direct connection may stall inside a frame. Between frames it may be waiting for a prefill.
   std::chrono::milliseconds writer_timeout = std::chrono::seconds(20);
@@ -65,6 +66,8 @@ struct NodeSettings {
 
   // For a program that embeds a node, and wants to stand between it and its disk.
   std::function<std::unique_ptr<Tier>(std::unique_ptr<Tier>)> wrap_disk;
+
+  const TimeSource* time = &TimeSource::Real();
 
   [[nodiscard]] bool alone() const { return peers.empty() && peers_dns.empty() && etcd.empty(); }
 };

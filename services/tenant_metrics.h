@@ -1,8 +1,8 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 
+#include "common/base/mutex.h"
 #include "common/metrics/series.h"
 
 namespace kvtrie {
@@ -34,21 +34,21 @@ class TenantMetrics {
   explicit TenantMetrics(prometheus::Registry& registry) : registry_(&registry) {}
 
   void Add(const std::string& tenant) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     series_.try_emplace(tenant, *registry_, tenant);
   }
 
   // Null for any other tenant.
   const TenantSeries* Of(const std::string& tenant) const {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = series_.find(tenant);
     return found == series_.end() ? nullptr : &found->second;
   }
 
  private:
   prometheus::Registry* registry_;
-  mutable std::mutex mutex_;
-  std::map<std::string, TenantSeries> series_;
+  mutable Mutex mutex_;
+  std::map<std::string, TenantSeries> series_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

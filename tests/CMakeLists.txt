@@ -1,6 +1,6 @@
 # tests/kernels is added by kernels/, which builds alone.
 find_package(nlohmann_json CONFIG REQUIRED)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 28)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 17)
 
 add_subdirectory(fuzz)
 add_subdirectory(packages)
@@ -11,10 +11,12 @@ kvtrie_add_test(service_test
     client/exact_test.cpp
     client/faults_test.cpp
     client/hand_off_test.cpp
+    client/hand_off_room_test.cpp
     client/keeping_test.cpp
     client/links_test.cpp
     client/lossy_test.cpp
     client/near_test.cpp
+    client/objects_test.cpp
     client/pages_test.cpp
     client/profiles_test.cpp
     client/ranks_test.cpp
@@ -22,6 +24,7 @@ kvtrie_add_test(service_test
     client/turbo_test.cpp
     cluster/failures_test.cpp
     cluster/sharding_test.cpp
+    common/async_test.cpp
     common/frame_test.cpp
     common/keys_test.cpp
     common/placement_test.cpp
@@ -36,6 +39,8 @@ kvtrie_add_test(service_test
     support/etcd.cpp
     support/proxy.cpp
     support/rig.cpp
+    toy_codec/toy_codec.cpp
+    toy_codec/toy_codec_test.cpp
   LIBRARIES kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
 target_compile_definitions(service_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}"
                                                 KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
@@ -65,6 +70,13 @@ kvtrie_add_test(transport_test SOURCES client/transport_test.cpp services/access
 target_compile_definitions(transport_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}"
                                                   KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
 add_dependencies(transport_test kvtrie)
+
+if(NOT KVTRIE_SANITIZE)  # A sanitizer has a memcpy of its own.
+  kvtrie_add_test(copies_test SOURCES client/copies_test.cpp support/rig.cpp
+    LIBRARIES kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
+  target_compile_definitions(copies_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_options(copies_test PRIVATE LINKER:--wrap=memcpy,--wrap=memmove,--wrap=KvtrieCopyPastCache)
+endif()
 
 # Clients with their KV on the emulated GPU, and on a real one.
 add_library(gpu_client_tests OBJECT client/gpu_ranks_test.cpp client/gpu_test.cpp support/rig.cpp)

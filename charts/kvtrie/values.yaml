@@ -32,7 +32,7 @@ cache:
   ttl: ""
   # What is evicted first: reuse or lru.
   policy: reuse
-  # The limit on connections through UCX and shared memory. Each adds 5Mi to the pod's memory, or 50Mi with RDMA.
+  # The limit on connections through RDMA. Further ones go by TCP, and 0 leaves only gRPC.
   directConnections: 128
 
 # The disk tier: one volume claim for each node.
@@ -70,7 +70,7 @@ tls:
   existingSecret: ""
   # A DNS name in that certificate. By default FULLNAME.NAMESPACE.svc. Any certificate with it has every right.
   serverName: ""
-  # Allows ucx and rdma, which go around TLS.
+  # Allows rdma, which goes around TLS.
   allowPlaintextUcx: false
 
 # Who may do what. Nodes pick up a change without a restart. Without any, each caller needs a certificate from the CA,
@@ -84,19 +84,13 @@ tenants: {}
 # The Secret whose keys `tokenKey` names. Each holds one bearer token.
 tokensSecret: ""
 
-# Frames go by gRPC unless one of the next two is enabled. Whoever reaches UCX's ports can write to the memory of the
-# nodes and of their UCX clients, so both are for trusted networks, and are refused beside tenants.
-ucx:
-  # UCX over TCP.
-  enabled: false
-
 rdma:
-  # UCX over RDMA. It has the TCP ports too.
+  # Frames go by RDMA in place of TCP. A node that cannot use it does not start.
   enabled: false
   # The extended resource of the cluster's device plugin, such as rdma/hca. Nodes and vLLM servers each ask for one.
   resource: ""
-  # As in UCX_TLS and UCX_NET_DEVICES. The devices must have the same names in all pods.
-  transports: rc,tcp
+  # As in UCX_TLS and UCX_NET_DEVICES. The devices are the nodes'. Clients choose their own.
+  transports: rc
   devices: ""
 
 # The settings member-timeout, move-rate and weight of `kvtrie serve`, such as {move-rate: 1GiB}. With a disk tier,
@@ -196,7 +190,7 @@ vllm:
   # A Secret whose key `api-key` clients must send. The proxy and the servers both check it.
   apiKeySecret: ""
   # The connector's settings, such as quality, mode and ttl. The chart adds the address, the profile, the
-  # credentials and, with ucx or rdma, the transport. The modes "on" and "off" need their quotes.
+  # credentials and, with rdma, the transport. The modes "on" and "off" need their quotes.
   connector:
     quality: exact
   # A lossy quality needs a profile: this file, in a claim that pods on several machines can mount. The servers wait

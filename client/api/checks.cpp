@@ -1,7 +1,7 @@
 #include "client/api/checks.h"
 
-#include "client/read/state.h"
-#include "kernels/codecs/tokens/replay.h"
+#include "client/api/extensions.h"
+#include "common/frame/object_frame.h"
 
 namespace kvtrie {
 
@@ -18,14 +18,15 @@ Status CheckOptions(const ClientOptions& options) {
     return Invalid("a lease lasts from 0 to ", kLongestLease.count(), " seconds");
   }
   if (options.team_timeout.count() <= 0) return Invalid("team_timeout must be positive");
-  if (Replays(options.codec) && (options.rank.tensor_width != 1 || !options.rank.layers.empty())) {
-    return Invalid("the codecs tokens and token_ids replay the whole model, so they take no rank");
-  }
+  for (const auto& extension : ExtensionsOf(options)) KVTRIE_RETURN_IF_ERROR(extension->CheckRank(options.rank));
   return Validate(options.model.geometry);
 }
 
 const Geometry& GeometryOfViews(const ClientOptions& options) {
-  return Replays(options.codec) ? OddsGeometry() : options.model.geometry;
+  for (const auto& extension : ExtensionsOf(options)) {
+    if (const Geometry* const geometry = extension->view_geometry()) return *geometry;
+  }
+  return options.model.geometry;
 }
 
 Result<std::optional<TurboWidths>> TurboWidthsOf(const ClientOptions& options) {
@@ -73,8 +74,8 @@ Status CheckPut(const PutRequest& request, const RankShard& shard, const std::st
   } else {
     if (!geometry.has_state()) return Invalid("the model has only full attention, so a put takes no state");
     if (state_format.empty()) return Invalid("a state needs a state_format, or other engines would misread it");
-    if (request.state.size() > kMaxStateBytes) {
-      return Invalid("a state of ", request.state.size(), " bytes is past the limit of ", kMaxStateBytes);
+    if (request.state.size() > kMaxObjectBytes) {
+      return Invalid("a state of ", request.state.size(), " bytes is past the limit of ", kMaxObjectBytes);
     }
     KVTRIE_RETURN_IF_ERROR(Validate(request.kv, geometry.FullAttention()));
   }

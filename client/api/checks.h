@@ -11,7 +11,7 @@ namespace kvtrie {
 
 Status CheckOptions(const ClientOptions& options);
 
-// The model's, or OddsGeometry() for a codec that replays.
+// The model's, unless an extension has its own.
 const Geometry& GeometryOfViews(const ClientOptions& options);
 
 // Empty unless the options name the codec turbo.

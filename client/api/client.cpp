@@ -70,6 +70,15 @@ Client::Batch Client::Unpin(std::vector<Prompt> prompts, Deadline deadline) {
   return Ask(*session_, Session::Operation::kUnpin, std::move(prompts), HandOffs::kIgnore, deadline);
 }
 
+std::future<Status> Client::PutObject(const ObjectName& name, ByteSpan bytes, Deadline deadline,
+                                      std::chrono::milliseconds ttl) {
+  return session_->PutObject(name, bytes, ttl, deadline);
+}
+
+std::future<Result<Bytes>> Client::GetObject(const ObjectName& name, Deadline deadline) {
+  return session_->GetObject(name, deadline);
+}
+
 Result<Explanation> Client::Explain(Prompt prompt, Deadline deadline) {
   KVTRIE_RETURN_IF_ERROR(NoteCall());
   const Result<PromptKeys> keys = session_->KeysOf(std::move(prompt));

@@ -38,8 +38,13 @@ class Client {
 
   using TransportMaker = std::function<Result<std::unique_ptr<Transport>>(std::shared_ptr<Channel>)>;
 
-  // Reads, puts and hand-offs beyond this many of each at once are turned away with kExhausted.
-  static constexpr size_t kMaxCalls = 64;
+  // Reads, puts and hand-offs beyond this many of each at once are turned away with kExhausted. A call holds no thread,
+  // unless it pins or works with a team, so those have a lower limit.
+  static constexpr size_t kMaxCalls = 4096;
+  static constexpr size_t kMaxBlockingCalls = 512;
+
+  // Of the frames that each of the three kinds has in memory. Past it, calls wait their turn up to their deadline.
+  static constexpr uint64_t kMaxBytesInFlight = 512 * kMiB;
 
   // Checks the options and reads the profile. No node need be up, but one of a release that cannot work with this one
   // fails it. `make_transport` is for a transport of the caller's own.
@@ -66,6 +71,12 @@ class Client {
   // Keeps what is stored of each prompt from eviction and expiry, until any client unpins the same prompt.
   Batch Pin(std::vector<Prompt> prompts, Deadline deadline);
   Batch Unpin(std::vector<Prompt> prompts, Deadline deadline);
+
+  // Opaque bytes, from 1 to 4 GiB, which are replicated and evicted as KV is. The first write of a name stands. The
+  // bytes must stay as they are until the future is ready. A get that misses fails with kNotFound.
+  std::future<Status> PutObject(const ObjectName& name, ByteSpan bytes, Deadline deadline,
+                                std::chrono::milliseconds ttl = {});
+  std::future<Result<Bytes>> GetObject(const ObjectName& name, Deadline deadline);
 
   // Why the prompt does not hit in full. It asks every node, and waits for them.
   Result<Explanation> Explain(Prompt prompt, Deadline deadline);

@@ -1,6 +1,5 @@
 #include "client/api/pins.h"
 
-#include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/lookup/lookup.h"
 
 namespace kvtrie {
@@ -11,8 +10,8 @@ uint64_t PinOf(const PromptKeys& keys) { return LinkHash()(keys.full.At(keys.ful
 }  // namespace
 
 Outcome PinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline) {
-  const Findings found =
-      near::ClaimWithBases(context, keys, {.purpose = v1::LookupRequest::PURPOSE_PIN, .pin = PinOf(keys)}, deadline);
+  const Findings found = SyncWait(
+      ClaimWithExtensions(context, keys, {.purpose = v1::LookupRequest::PURPOSE_PIN, .pin = PinOf(keys)}, deadline));
   const Status& failure = found.routes->any_failure;
   return {.tokens = found.longest(),
           .reason = failure.ok() ? ReasonForPrefix(found.longest(), keys.full, found.routes->error) : failure};
@@ -20,12 +19,10 @@ Outcome PinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadli
 
 // Every node is told, since a pin moves with its segments.
 Outcome UnpinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline) {
-  const PromptKeys* const prompt = &keys;
-  Outcome outcome = {.reason = LookupFanout::Greet(*context.router, deadline)};
+  Outcome outcome = {.reason = SyncWait(LookupFanout::Greet(*context.router, deadline))};
   if (!outcome.reason.ok()) return outcome;
   // It brings the list of members up to date.
-  outcome.tokens =
-      Find(context, {&prompt, 1}, {.purpose = v1::LookupRequest::PURPOSE_PEEK}, deadline).front().longest();
+  outcome.tokens = SyncWait(Find(context, keys, {.purpose = v1::LookupRequest::PURPOSE_PEEK}, deadline)).longest();
 
   v1::ReleaseRequest request;
   request.add_pins(PinOf(keys));

@@ -7,6 +7,7 @@
 
 namespace kvtrie {
 
+// Both block.
 Outcome PinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline);
 Outcome UnpinPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline);
 

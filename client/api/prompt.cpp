@@ -5,8 +5,10 @@
 #include "client/lookup/lookup.h"
 #include "client/parallel/gpu_loader.h"
 #include "client/parallel/joint_read.h"
+#include "client/read/object_read.h"
 #include "client/read/reader.h"
-#include "client/read/state.h"
+#include "common/async/spawn.h"
+#include "common/keys/state_key.h"
 
 namespace kvtrie {
 namespace {
@@ -26,62 +28,72 @@ class PromptReader {
     if (geometry.recurrent || destination.layers.size() < geometry.layers.size()) found_.windowed_rows = 0;
   }
 
-  Outcome Run() {
-    if (const uint32_t length = found_.longest(); context_->geometry->full_layers() > 0) {
-      found_.full_rows = Rows(CacheGroup::Full(*keys_, *context_->geometry), found_.routes->full, {0, length});
-    }
+  Task<Outcome> Run() {
+    if (context_->geometry->full_layers() > 0)
+      found_.full_rows =
+          co_await Rows(CacheGroup::Full(*keys_, *context_->geometry), found_.routes->full, 0, found_.longest());
     // Each failure takes a candidate out of the findings.
-    while (found_.longest() > 0 && !Completes(found_.longest())) {
-    }
+    for (bool complete = false; found_.longest() > 0 && !complete;) complete = co_await Completes(found_.longest());
     outcome_.tokens = found_.longest();
     if (outcome_.reason.ok() || outcome_.tokens == keys_->full.size()) {
       outcome_.reason = ReasonForPrefix(outcome_.tokens, keys_->full, found_.routes->error);
     }
-    return std::move(outcome_);
+    co_return std::move(outcome_);
   }
 
  private:
   // Loads what a hit of this length needs beside the rows of full attention.
-  bool Completes(uint32_t length) {
-    if (length > found_.by_rows()) return LoadsState(length);
-    if (!keys_->windowed) return true;
+  Task<bool> Completes(uint32_t length) {
+    if (length > found_.by_rows()) co_return co_await LoadsState(length);
+    if (!keys_->windowed) co_return true;
     const uint32_t begin = context_->geometry->FirstWindowedRow(length) / kBlockTokens * kBlockTokens;
     if (begin < windowed_.begin || length > windowed_.end) {
-      windowed_ = {begin, Rows(CacheGroup::Windowed(*keys_->windowed, *context_->geometry), found_.routes->windowed,
-                               {begin, length})};
+      const CacheGroup cache_group = CacheGroup::Windowed(*keys_->windowed, *context_->geometry);
+      const uint32_t end = co_await Rows(cache_group, found_.routes->windowed, begin, length);
+      windowed_ = {begin, end};
     }
-    if (windowed_.end >= length) return true;
+    if (windowed_.end >= length) co_return true;
     found_.windowed_rows = !Passed(deadline_) || begin == 0 ? windowed_.end : 0;
-    return false;
+    co_return false;
   }
 
-  bool LoadsState(uint32_t length) {
+  Task<bool> LoadsState(uint32_t length) {
     const auto placement = found_.routes->states.find(length);
     Outcome read;
     if (placement != found_.routes->states.end()) {
-      read = ReadState(*context_, keys_->full, length, placement->second, found_.routes->arriving, deadline_);
+      const ObjectKey key = ObjectKey::Of(StateKey(keys_->full, context_->state_format, length));
+      read = co_await ReadObject(*context_, key, placement->second, found_.routes->arriving, deadline_);
     }
     Note(read);
     outcome_.state = std::move(read.state);
-    if (read.tokens < length) std::erase(found_.states, length);
-    return read.tokens == length;
+    if (outcome_.state.empty()) std::erase(found_.states, length);
+    co_return !outcome_.state.empty();
   }
 
   // Returns the token up to which the rows were loaded.
-  uint32_t Rows(const CacheGroup& cache_group, const BlockLocations& locations, TokenRange range) {
+  Task<uint32_t> Rows(CacheGroup cache_group, const BlockLocations& locations, uint32_t begin, uint32_t end) {
+    TokenRange range = {begin, end};
     // Where the destination has no pages, nothing need be fetched. Ranks must begin alike, whatever each has found.
     const uint32_t first_held = destination_->FirstHeld(cache_group.layers, {range.begin, cache_group.keys->size()});
     range.begin = std::max(range.begin, first_held / kBlockTokens * kBlockTokens);
-    const RowRead rows = {cache_group, &locations, range,
-                          gpu_ != nullptr ? GpuLoaders(*context_, *cache_group.keys, *destination_, *gpu_)
-                                          : HostLoaders(*context_, *cache_group.keys, *destination_),
-                          found_.routes->arriving};
+    RowRead rows = {
+        .cache_group = cache_group, .locations = &locations, .range = range, .arriving = found_.routes->arriving};
+    if (gpu_ != nullptr) {
+      rows.make_loader = GpuLoaders(*context_, *cache_group.keys, *destination_, *gpu_);
+    } else {
+      rows.make_loader = HostLoaders(*context_, *cache_group.keys, *destination_);
+    }
     // Which windowed rows a rank asks for depends on what it has found, so it fetches those few by itself.
     const bool jointly = gpu_ != nullptr && cache_group.keys == &keys_->full && ReadsJointly(*context_, *gpu_);
-    const Outcome read = jointly ? ReadRowsJointly(*context_, rows, *destination_, *gpu_, deadline_)
-                                 : ReadRows(*context_, rows, deadline_);
+    Outcome read;
+    if (jointly) {
+      const auto with_team = [&] { return ReadRowsJointly(*context_, rows, *destination_, *gpu_, deadline_); };
+      read = co_await Offload(with_team);
+    } else {
+      read = co_await ReadRows(*context_, rows, deadline_);
+    }
     Note(read);
-    return read.tokens;
+    co_return read.tokens;
   }
 
   void Note(const Outcome& read) {
@@ -105,9 +117,10 @@ class PromptReader {
 
 }  // namespace
 
-Outcome ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found, const KvView& destination,
-                   GpuWork* gpu, Deadline deadline) {
-  return PromptReader(context, keys, std::move(found), destination, gpu, deadline).Run();
+Task<Outcome> ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found,
+                         const KvView& destination, GpuWork* gpu, Deadline deadline) {
+  PromptReader reader(context, keys, std::move(found), destination, gpu, deadline);
+  co_return co_await reader.Run();
 }
 
 }  // namespace kvtrie

@@ -12,7 +12,7 @@ class GpuWork;
 // Loads the longest hit that `found` promises into a valid view, or the next longest if a cache group fails.
 // The findings must lead to the prompt, and the view be numbered as the model is.
 // `gpu` is for a destination that lies there, and otherwise null.
-Outcome ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found, const KvView& destination,
-                   GpuWork* gpu, Deadline deadline);
+Task<Outcome> ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found,
+                         const KvView& destination, GpuWork* gpu, Deadline deadline);
 
 }  // namespace kvtrie

@@ -59,20 +59,20 @@ Reporter::Reporter(std::shared_ptr<const LogSink> log, Geometry loaded)
   }
 }
 
-void Reporter::Report(Operation operation, size_t prompt_tokens, const Outcome& outcome, Clock::time_point began) {
+void Reporter::Report(Operation operation, size_t prompt_tokens, const Outcome& outcome) {
   const Series& series = series_.at(operation);
   Count(*series.asked_tokens, prompt_tokens);
   Count(*series.served_tokens, outcome.tokens);
   Count(*series.bytes, outcome.bytes);
   series.requests->Increment();
-  series.seconds->Increment(SecondsSince(began));
+  series.seconds->Increment(outcome.seconds);
   if (operation == Operation::kGet) Count(*loaded_bytes_, BytesOfKv(loaded_, outcome.tokens));
 
   const auto cause = causes_.find(outcome.reason.code());
   if (cause == causes_.end()) return;
   cause->second.failures->Increment();
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!Passed(cause->second.quiet_until)) return;
     cause->second.quiet_until = After(kQuietAfterWarning);
   }

@@ -2,12 +2,12 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "client/api/options.h"
 #include "client/core/counters.h"
 #include "client/types/requests.h"
 #include "common/base/deadline.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 
@@ -21,7 +21,7 @@ class Reporter {
   // `loaded` is what a get fills.
   Reporter(std::shared_ptr<const LogSink> log, Geometry loaded);
 
-  void Report(Operation operation, size_t prompt_tokens, const Outcome& outcome, Clock::time_point began);
+  void Report(Operation operation, size_t prompt_tokens, const Outcome& outcome);
   void Log(LogLevel level, const std::string& message) const { (*log_)(level, message); }
 
   [[nodiscard]] const prometheus::Registry& registry() const { return registry_; }
@@ -48,7 +48,7 @@ class Reporter {
   const PipelineCounters counters_;
   prometheus::Counter* loaded_bytes_;
   std::map<Operation, Series> series_;
-  std::mutex mutex_;  // Guards each cause's quiet_until.
+  Mutex mutex_;  // Guards each cause's quiet_until.
   std::map<Code, Cause> causes_;
 };
 

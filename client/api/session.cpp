@@ -5,25 +5,24 @@
 
 #include "client/api/checks.h"
 #include "client/api/client.h"
+#include "client/api/extensions.h"
 #include "client/api/pins.h"
 #include "client/api/prompt.h"
 #include "client/lookup/lookup.h"
+#include "client/parallel/gpu_encoder.h"
 #include "client/parallel/joint_write.h"
+#include "client/read/fetcher.h"
 #include "client/write/writer.h"
 #include "common/base/fork.h"
 #include "common/keys/model_label.h"
 #include "common/transport/choice.h"
 #include "kernels/backends/choice.h"
-#include "kernels/codecs/tokens/replay.h"
 
 namespace kvtrie {
 namespace {
 
 // Each codec thread keeps a workspace, so this also bounds the client's memory.
 constexpr size_t kMostDefaultThreads = 8;
-
-// More than all calls can use, so that no fetch queues behind one that waits. They start only as they are needed.
-constexpr size_t kTransferThreads = 4096;
 
 Result<std::optional<ProfileFile>> OwnProfile(const ClientOptions& options) {
   if (options.profile.empty()) return {std::nullopt};
@@ -33,15 +32,10 @@ Result<std::optional<ProfileFile>> OwnProfile(const ClientOptions& options) {
   return {*std::move(file)};
 }
 
-template <typename... Pieces>
-Outcome Exhausted(const Pieces&... pieces) {
-  return {.reason = Error(Code::kExhausted, pieces...)};
-}
-
 // A GPU that has failed or is full is trouble in the cache, and no fault of the request.
-Status CheckOnGpu(const ClientOptions& options, const KvView& view, const GpuWork* gpu) {
+Status CheckView(const PipelineContext& context, const KvView& view, const GpuWork* gpu) {
+  for (const auto& extension : context.extensions) KVTRIE_RETURN_IF_ERROR(extension->CheckView(view));
   if (gpu == nullptr) return {};
-  if (Replays(options.codec)) return Invalid("the odds of tokens must lie in the host's memory");
   const Status status = gpu->status().ok() ? gpu->accelerator().Check(view) : gpu->status();
   return status.code() == Code::kInvalidArgument ? status : Status();
 }
@@ -52,9 +46,9 @@ void Leave(const GpuWork* gpu) {
 }
 
 // The root names a codec whose frames are only for the readers that name it too.
-std::string CodecInRoot(const ClientOptions& options, std::optional<TurboWidths> turbo) {
-  if (Replays(options.codec)) return options.codec == CodecId::kTokens ? "tokens" : "token_ids";
-  return turbo ? Concat("turbo-", int{turbo->keys}, '-', int{turbo->values}) : "";
+std::string CodecInRoot(const CodecInfo& codec, std::optional<TurboWidths> turbo) {
+  if (!codec.own_keys) return "";
+  return turbo ? Concat(codec.name, '-', int{turbo->keys}, '-', int{turbo->values}) : std::string(codec.name);
 }
 
 // Findings keep their transports, and may outlive the client and whatever its log writes to.
@@ -73,7 +67,7 @@ struct Session::Parts {
   RankShard shard;
   std::unique_ptr<Router> router;
   const Backend* backend = nullptr;
-  CodecId codec = CodecId::kRaw;
+  const CodecInfo* codec = nullptr;
   std::optional<TurboWidths> turbo;
   std::optional<ProfileFile> profile;
 };
@@ -102,11 +96,11 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   if (ForkedAfterFirstCall()) {
     (*log)(LogLevel::kWarning, NoteCall().message());
   } else if (options.greeting_timeout.count() > 0) {
-    const Status greeted = LookupFanout::Greet(**router, After(options.greeting_timeout));
+    const Status greeted = SyncWait(LookupFanout::Greet(**router, After(options.greeting_timeout)));
     if (greeted.code() == Code::kIncompatible) return greeted;
   }
-  return std::unique_ptr<Session>(new Session(
-      std::move(options), {log, *std::move(shard), *std::move(router), *backend, *codec, *turbo, *std::move(profile)}));
+  return std::unique_ptr<Session>(new Session(std::move(options), {log, *std::move(shard), *std::move(router), *backend,
+                                                                   *FindCodec(*codec), *turbo, *std::move(profile)}));
 }
 
 Session::Session(ClientOptions options, Parts parts)
@@ -114,100 +108,131 @@ Session::Session(ClientOptions options, Parts parts)
       shard_(parts.shard),
       reporter_(parts.log, shard_.whole() ? options_.model.geometry : shard_.geometry()),
       router_(std::move(parts.router)),
-      encoder_(FrameEncoder::Make(parts.codec, options_.quality, parts.turbo, parts.profile, *parts.backend)),
+      encoder_(FrameEncoder::Make(parts.codec->id, options_.quality, parts.turbo, parts.profile, *parts.backend)),
       profiles_(options_.profile_cache, parts.profile ? parts.profile->profile : nullptr),
       device_(options_.model.geometry, shard_, options_.gpu_memory,
               [this] { reporter_.counters().gpu_profile_evictions->Increment(); }),
       codec_threads_(options_.threads),
-      transfer_threads_(kTransferThreads),
+      size_ratio_(parts.codec->lossy),
       context_{.geometry = &GeometryOfViews(options_),
                .checkpoint = options_.checkpoint,
                .state_format = options_.model.state_format,
                .quality = options_.quality,
+               .codec = parts.codec,
                .turbo = parts.turbo,
-               .near_duplicates = options_.near_duplicates,
-               .fallback = FrameEncoder::FallbackFor(parts.codec, *parts.backend),
+               .fallback = FrameEncoder::FallbackFor(*parts.codec, *parts.backend),
                .label = LabelOf(options_.model_name,
-                                FieldsOfRoot(options_.model, options_.quality, CodecInRoot(options_, parts.turbo))),
+                                FieldsOfRoot(options_.model, options_.quality, CodecInRoot(*parts.codec, parts.turbo))),
                .team_timeout = options_.team_timeout,
                .gpu_memory = options_.gpu_memory,
                .backend = parts.backend,
                .shard = &shard_,
                .router = router_.get(),
                .codec_threads = &codec_threads_,
-               .transfer_threads = &transfer_threads_,
                .profiles = &profiles_,
-               .counters = &reporter_.counters()},
-      reads_(Client::kMaxCalls),
-      writes_(Client::kMaxCalls),
-      hand_offs_(Client::kMaxCalls) {
+               .size_ratio = &size_ratio_,
+               .counters = &reporter_.counters(),
+               .extensions = ExtensionsOf(options_)},
+      reads_(Client::kMaxCalls, Client::kMaxBytesInFlight),
+      writes_(Client::kMaxCalls, Client::kMaxBytesInFlight),
+      hand_offs_(Client::kMaxCalls, Client::kMaxBytesInFlight),
+      blocking_(Client::kMaxBlockingCalls, 0) {
   reporter_.Log(LogLevel::kInfo,
                 Concat("node=", options_.address, " backend=", parts.backend->name(), ' ',
-                       DescribeRoot(options_.model, options_.quality, CodecInRoot(options_, parts.turbo))));
-  if (options_.near_duplicates && parts.codec != CodecId::kPredictive)
+                       DescribeRoot(options_.model, options_.quality, CodecInRoot(*parts.codec, parts.turbo))));
+  if (options_.near_duplicates && parts.codec->id != CodecId::kPredictive)
     reporter_.Log(LogLevel::kWarning, "near_duplicates saves bytes only with the codec predictive");
 }
 
-Session::Results Session::Conclude(Operation operation, const Jobs& jobs, std::vector<Outcome> outcomes,
-                                   Clock::time_point began) {
+Session::Results Session::Conclude(const Call& call, const Jobs& jobs, std::vector<Outcome> outcomes) {
   Results results;
   results.reserve(jobs.size());
   auto outcome = outcomes.begin();
   for (const Result<Job>& job : jobs) {
-    if (job.ok()) reporter_.Report(operation, job->keys.full.size(), *outcome, began);
+    if (job.ok()) {
+      outcome->seconds = SecondsSince(call.began);
+      reporter_.Report(call.operation, job->keys.full.size(), *outcome);
+    }
     results.push_back(job.ok() ? Result<Outcome>(std::move(*outcome++)) : job.status());
   }
   return results;
 }
 
-template <typename Request, typename Run>
-std::future<Session::Results> Session::Start(Operation operation, ThreadPool& pool, std::vector<Request> requests,
-                                             GpuWorks works, const std::shared_ptr<Readiness>& readiness, Run run) {
-  works.resize(requests.size());
-  std::unique_lock starting(starting_mutex_);
-  const bool turned_away = pool.saturated();
-  auto call = [this, operation, began = Clock::now(), turned_away, run, readiness, requests = std::move(requests),
-               works = std::move(works)]() mutable {
-    Jobs jobs;
-    jobs.reserve(requests.size());
-    std::vector<const Job*> admitted;
-    for (Request& request : requests) {
-      GpuWork* const gpu = works[jobs.size()].get();
-      if (jobs.emplace_back(Admit(std::move(request), gpu)).ok()) {
-        admitted.push_back(&*jobs.back());
-      } else {
-        Leave(gpu);
-      }
+CallQueue& Session::QueueOf(const Call& call) {
+  const auto with_team = [](const std::shared_ptr<GpuWork>& gpu) { return gpu && gpu->named_to_team(); };
+  if (call.operation == Operation::kPin || call.operation == Operation::kUnpin ||
+      std::ranges::any_of(call.works, with_team))
+    return blocking_;
+  if (call.operation != Operation::kPut) return reads_;
+  return call.readiness ? hand_offs_ : writes_;
+}
+
+template <typename Request>
+std::future<Session::Results> Session::Start(std::vector<Request> requests, Call call) {
+  call.works.resize(requests.size());
+  call.place = QueueOf(call).Enter();
+  std::future<Results> results = call.results.get_future();
+  if (call.place.ok()) {
+    calls_.Spawn(EventLoop::NextShared(), Serve(std::move(requests), std::move(call)));
+  } else {
+    SyncWait(Serve(std::move(requests), std::move(call)));
+  }
+  return results;
+}
+
+template <typename Request>
+Task<> Session::Serve(std::vector<Request> requests, Call call) {
+  Jobs jobs;
+  jobs.reserve(requests.size());
+  std::vector<const Job*> admitted;
+  for (Request& request : requests) {
+    GpuWork* const gpu = call.works[jobs.size()].get();
+    if (jobs.emplace_back(Admit(std::move(request), gpu)).ok()) {
+      admitted.push_back(&*jobs.back());
+    } else {
+      Leave(gpu);
     }
-    std::vector<Outcome> outcomes;
-    try {
-      outcomes = turned_away ? std::vector(admitted.size(), Exhausted(Client::kMaxCalls, " calls are under way"))
-                             : run(admitted);
-    } catch (const std::exception& error) {
-      outcomes.assign(admitted.size(), Exhausted("the client is out of memory or threads: ", error.what()));
+  }
+  Status refusal = call.place.status();
+  std::vector<Outcome> outcomes;
+  try {
+    if (refusal.ok()) outcomes = co_await Run(admitted, call);
+  } catch (const std::exception& error) {
+    refusal = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
+  }
+  if (!refusal.ok()) outcomes.assign(admitted.size(), {.reason = refusal});
+  for (const std::shared_ptr<GpuWork>& gpu : std::exchange(call.works, {})) Leave(gpu.get());
+  if (!call.place.ok() && call.operation == Operation::kPut) Count(*context_.counters->dropped_writes, admitted.size());
+  if (call.readiness) call.readiness->Announce(admitted.empty() ? jobs.front().status() : Result<bool>(false));
+  Results results = Conclude(call, jobs, std::move(outcomes));
+  call.place = CallQueue::Place();
+  jobs.clear();  // With the leases of their findings.
+  call.results.set_value(std::move(results));
+}
+
+// Each write makes its own lookup, so that it sees what the writes before it have stored.
+Task<std::vector<Outcome>> Session::Run(Admitted jobs, const Call& call) {
+  if (call.operation == Operation::kLookup) co_return co_await Look(jobs, call);
+  if (call.operation == Operation::kGet) co_return co_await Read(jobs, call);
+  std::vector<Outcome> outcomes(jobs.size());
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    const Job& job = *jobs[index];
+    const auto pin = [&] {
+      return (call.operation == Operation::kPin ? PinPrompt : UnpinPrompt)(context_, job.keys, call.deadline);
+    };
+    if (call.operation == Operation::kPut) {
+      outcomes[index] = co_await Write(job, call);
+    } else {
+      outcomes[index] = co_await Offload(pin);
     }
-    for (const std::shared_ptr<GpuWork>& gpu : std::exchange(works, {})) Leave(gpu.get());
-    if (turned_away && operation == Operation::kPut) Count(*context_.counters->dropped_writes, admitted.size());
-    if (readiness) readiness->Announce(admitted.empty() ? jobs.front().status() : Result<bool>(false));
-    return Conclude(operation, jobs, std::move(outcomes), began);
-  };
-  if (!turned_away) return pool.Submit(std::move(call));
-  starting.unlock();
-  std::promise<Results> refused;
-  refused.set_value(call());
-  return refused.get_future();
+    Leave(job.gpu);
+  }
+  co_return outcomes;
 }
 
 std::future<Session::Results> Session::Ask(Operation operation, std::vector<Prompt> prompts, HandOffs hand_offs,
                                            Deadline deadline) {
-  return Start(operation, reads_, std::move(prompts), {}, nullptr, [=, this](std::span<const Job* const> jobs) {
-    if (operation == Operation::kLookup) return Look(jobs, hand_offs, deadline);
-    std::vector<Outcome> outcomes(jobs.size());
-    std::ranges::transform(jobs, outcomes.begin(), [&](const Job* job) {
-      return (operation == Operation::kPin ? PinPrompt : UnpinPrompt)(context_, job->keys, deadline);
-    });
-    return outcomes;
-  });
+  return Start(std::move(prompts), {operation, hand_offs, deadline});
 }
 
 std::shared_ptr<GpuWork> Session::BeginGpuWork(const KvView& view, uint64_t job, Readiness* readiness) {
@@ -236,37 +261,25 @@ std::future<Session::Results> Session::Get(std::vector<GetRequest> requests, Han
     // An engine may give one request's read and write the same number.
     return BeginGpuWork(request.destination, request.read_id == 0 ? 0 : ~request.read_id, nullptr);
   });
-  return Start(Operation::kGet, reads_, std::move(requests), std::move(works), nullptr,
-               [=, this](std::span<const Job* const> jobs) { return Read(jobs, hand_offs, deadline); });
+  return Start(std::move(requests), {Operation::kGet, hand_offs, deadline, std::move(works)});
 }
 
-// Each write makes its own lookup, so that it sees what the writes before it have stored.
 std::future<Session::Results> Session::Put(std::vector<PutRequest> requests,
                                            const std::shared_ptr<Readiness>& readiness, Deadline deadline) {
-  ThreadPool& pool = readiness ? hand_offs_ : writes_;
-  const auto write_all = [this, deadline, ready = readiness.get()](std::span<const Job* const> jobs) {
-    std::vector<Outcome> outcomes(jobs.size());
-    std::ranges::transform(jobs, outcomes.begin(), [&](const Job* job) {
-      const PromptWrite write = {&*encoder_, &job->keys, &job->put, ready, shard_.written()};
-      if (job->gpu == nullptr) return WritePrompt(context_, write, deadline);
-      Outcome outcome = job->gpu->status().ok() ? WriteFromGpu(context_, write, *job->gpu, deadline)
-                                                : Outcome{.reason = job->gpu->status()};
-      Leave(job->gpu);
-      return outcome;
-    });
-    return outcomes;
-  };
   GpuWorks works(requests.size());
   std::ranges::transform(requests, works.begin(), [&](const PutRequest& request) {
     return BeginGpuWork(request.kv, request.write_id, readiness.get());
   });
-  return Start(Operation::kPut, pool, std::move(requests), std::move(works), readiness, write_all);
+  return Start(std::move(requests), {Operation::kPut, HandOffs::kIgnore, deadline, std::move(works), readiness});
+}
+
+Digest Session::RootFor(const std::string& salt, const std::string& adapter) const {
+  return RootOf(options_.model, options_.quality, salt, CodecInRoot(*context_.codec, context_.turbo), adapter);
 }
 
 Result<PromptKeys> Session::KeysOf(Prompt prompt) const {
   const Geometry& geometry = *context_.geometry;
-  const Digest root =
-      RootOf(options_.model, options_.quality, prompt.salt, CodecInRoot(options_, context_.turbo), prompt.adapter);
+  const Digest root = RootFor(prompt.salt, prompt.adapter);
   Result<KeyChain> full = KeyChain::Make(root, std::move(prompt.tokens), prompt.media);
   KVTRIE_RETURN_IF_ERROR(full.status());
   PromptKeys keys = {.full = *std::move(full)};
@@ -285,7 +298,7 @@ Result<Session::Job> Session::Admit(Prompt prompt, GpuWork* /*gpu*/) const {
 
 Result<Session::Job> Session::Admit(GetRequest request, GpuWork* gpu) const {
   KVTRIE_RETURN_IF_ERROR(CheckGet(request, shard_));
-  KVTRIE_RETURN_IF_ERROR(CheckOnGpu(options_, request.destination, gpu));
+  KVTRIE_RETURN_IF_ERROR(CheckView(context_, request.destination, gpu));
   Result<Job> job = Admit(std::exchange(request.prompt, {}));
   if (!job.ok()) return job;
   request.destination = shard_.InModel(std::move(request.destination));
@@ -298,7 +311,7 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
   KVTRIE_RETURN_IF_ERROR(CheckPut(request, shard_, options_.model.state_format));
   KVTRIE_RETURN_IF_ERROR(CheckProvenance(request.provenance, options_.quality, context_.turbo));
   KVTRIE_RETURN_IF_ERROR(encoder_.status());
-  KVTRIE_RETURN_IF_ERROR(CheckOnGpu(options_, request.kv, gpu));
+  KVTRIE_RETURN_IF_ERROR(CheckView(context_, request.kv, gpu));
   if (encoder_->codec->id() == CodecId::kPredictive && shard_.splits_heads() &&
       (gpu == nullptr || !gpu->named_to_team())) {
     return Invalid(
@@ -313,47 +326,73 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
   return job;
 }
 
-std::vector<Outcome> Session::Look(std::span<const Job* const> jobs, HandOffs hand_offs, Deadline deadline) const {
+Task<std::vector<Outcome>> Session::Look(Admitted jobs, const Call& call) const {
   std::vector<const PromptKeys*> prompts(jobs.size());
   std::ranges::transform(jobs, prompts.begin(), [](const Job* job) { return &job->keys; });
   const LookupOptions lookup_options = {
-      .arriving = hand_offs == HandOffs::kAwait, .lease = options_.lease, .leases = std::make_shared<LeaseSet>()};
+      .arriving = call.hand_offs == HandOffs::kAwait, .lease = options_.lease, .leases = std::make_shared<LeaseSet>()};
+  std::vector<Findings> findings = co_await Find(context_, prompts, lookup_options, call.deadline);
   std::vector<Outcome> outcomes;
   outcomes.reserve(jobs.size());
-  for (Findings& found : Find(context_, prompts, lookup_options, deadline)) {
+  for (Findings& found : findings) {
     const uint32_t tokens = found.longest();
     Status reason = ReasonForPrefix(tokens, prompts[outcomes.size()]->full, found.routes->error);
     outcomes.push_back({.tokens = tokens, .reason = std::move(reason), .found = std::move(found)});
   }
-  return outcomes;
+  co_return outcomes;
 }
 
 // Reads share one lookup.
-std::vector<Outcome> Session::Read(std::span<const Job* const> jobs, HandOffs hand_offs, Deadline deadline) const {
+Task<std::vector<Outcome>> Session::Read(Admitted jobs, const Call& call) {
   const auto knows_way = [](const Job* job) { return job->get.found && LeadsTo(*job->get.found, job->keys); };
   std::vector<const PromptKeys*> unknown;
-  LookupOptions lookup_options = {.arriving = hand_offs == HandOffs::kAwait};
+  LookupOptions lookup_options = {.arriving = call.hand_offs == HandOffs::kAwait};
   for (const Job* job : jobs) {
     if (knows_way(job)) continue;
     unknown.push_back(&job->keys);
     const std::optional<Findings>& found = job->get.found;
     if (found && found->routes && found->routes->arriving) lookup_options.arriving = true;
   }
-  const std::vector<Findings> findings = Find(context_, unknown, lookup_options, deadline);
+  const std::vector<Findings> findings = co_await Find(context_, unknown, lookup_options, call.deadline);
   auto next = findings.begin();
-  std::vector<Outcome> outcomes(jobs.size());
-  std::ranges::transform(jobs, outcomes.begin(), [&](const Job* job) {
-    const Findings found = knows_way(job) ? job->get.found.value_or(Findings()) : *next++;
-    Outcome outcome = job->gpu == nullptr || job->gpu->status().ok()
-                          ? ReadPrompt(context_, job->keys, found, job->get.destination, job->gpu, deadline)
-                          : Outcome{.reason = job->gpu->status()};
+  std::vector<Outcome> outcomes;
+  outcomes.reserve(jobs.size());
+  for (const Job* job : jobs) {
+    Findings found = knows_way(job) ? job->get.found.value_or(Findings()) : *next++;
+    Outcome outcome = co_await ReadOne(*job, std::move(found), call.deadline);
     Leave(job->gpu);
-    if (options_.quality != Quality::kExact && outcome.tokens > 0) {
+    if (options_.quality != Quality::kExact && outcome.tokens > 0)
       outcome.provenance = {options_.quality, outcome.tokens, context_.turbo};
-    }
-    return outcome;
-  });
-  return outcomes;
+    outcomes.push_back(std::move(outcome));
+  }
+  co_return outcomes;
+}
+
+Task<Outcome> Session::ReadOne(const Job& job, Findings found, Deadline deadline) {
+  if (job.gpu != nullptr && !job.gpu->status().ok()) co_return Outcome{.reason = job.gpu->status()};
+  // Ranks that took their turns in different orders would wait for each other.
+  const Routes& routes = *found.routes;
+  Result<ByteBudget::Grant> grant = ByteBudget::Grant();
+  if (found.longest() > 0 && (job.gpu == nullptr || !job.gpu->named_to_team())) {
+    const uint64_t raw_bytes = context_.geometry->BytesOf(context_.geometry->whole(), found.longest());
+    grant = co_await reads_.budget().Take(std::min<uint64_t>(raw_bytes, FetchWindowBytes(routes.arriving)), deadline);
+  }
+  if (!grant.ok()) co_return Outcome{.reason = grant.status()};
+  co_return co_await ReadPrompt(context_, job.keys, std::move(found), job.get.destination, job.gpu, deadline);
+}
+
+Task<Outcome> Session::Write(const Job& job, const Call& call) {
+  HostEncoder on_host(context_, *encoder_, job.put.kv);
+  CallQueue& queue = call.readiness ? hand_offs_ : writes_;
+  PromptWrite write = {
+      &*encoder_, &job.keys, &job.put, {&on_host, call.readiness.get(), &queue.budget()}, shard_.written()};
+  if (job.gpu == nullptr) co_return co_await WritePrompt(context_, write, call.deadline);
+  if (!job.gpu->status().ok()) co_return Outcome{.reason = job.gpu->status()};
+  const auto with_team = [&] { return WriteJointly(context_, write, *job.gpu, call.deadline); };
+  if (WritesJointly(context_, *job.gpu)) co_return co_await Offload(with_team);
+  GpuEncoder on_gpu(context_, *encoder_, job.put.kv, *job.gpu);
+  write.supply.encoder = &on_gpu;
+  co_return co_await WritePrompt(context_, write, call.deadline);
 }
 
 }  // namespace kvtrie

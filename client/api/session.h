@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "client/api/call_queue.h"
 #include "client/api/options.h"
 #include "client/api/reporter.h"
 #include "client/core/context.h"
@@ -13,10 +14,12 @@
 #include "client/parallel/gpu_work.h"
 #include "client/types/requests.h"
 #include "client/write/readiness.h"
+#include "common/async/spawn.h"
+#include "common/keys/object_key.h"
 
 namespace kvtrie {
 
-// Any thread may call. Each call returns at once: even the hashing is left to the call's own thread.
+// Any thread may call. Each call returns at once: even the hashing is left to the call's own task.
 class Session {
  public:
   using Results = std::vector<Result<Outcome>>;
@@ -25,6 +28,10 @@ class Session {
   // `make_transport` may be empty, for the one that the options name.
   static Result<std::unique_ptr<Session>> Open(ClientOptions options, TransportMaker make_transport);
 
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { calls_.Wait(); }
+
   // For lookups, pins and unpins.
   std::future<Results> Ask(Operation operation, std::vector<Prompt> prompts, HandOffs hand_offs, Deadline deadline);
   std::future<Results> Get(std::vector<GetRequest> requests, HandOffs hand_offs, Deadline deadline);
@@ -32,6 +39,10 @@ class Session {
   // With `readiness`, it is the hand-off of one request.
   std::future<Results> Put(std::vector<PutRequest> requests, const std::shared_ptr<Readiness>& readiness,
                            Deadline deadline);
+
+  std::future<Status> PutObject(const ObjectName& name, ByteSpan bytes, std::chrono::milliseconds ttl,
+                                Deadline deadline);
+  std::future<Result<Bytes>> GetObject(const ObjectName& name, Deadline deadline);
 
   [[nodiscard]] Result<PromptKeys> KeysOf(Prompt prompt) const;
   [[nodiscard]] const PipelineContext& context() const { return context_; }
@@ -57,23 +68,46 @@ class Session {
 
   Session(ClientOptions options, Parts parts);
 
-  // `run` gives an outcome for each job that is ok.
-  template <typename Request, typename Run>
-  std::future<Results> Start(Operation operation, ThreadPool& pool, std::vector<Request> requests, GpuWorks works,
-                             const std::shared_ptr<Readiness>& readiness, Run run);
+  // What a call has beside its requests.
+  struct Call {
+    Operation operation = Operation::kLookup;
+    HandOffs hand_offs = HandOffs::kIgnore;
+    Deadline deadline;
+    GpuWorks works;
+    std::shared_ptr<Readiness> readiness;
+    Clock::time_point began = Clock::now();
+    Result<CallQueue::Place> place = CallQueue::Place();
+    std::promise<Results> results;
+  };
+
+  using Admitted = std::span<const Job* const>;
+
+  template <typename Request>
+  std::future<Results> Start(std::vector<Request> requests, Call call);
+
+  template <typename Request>
+  Task<> Serve(std::vector<Request> requests, Call call);
+
+  // An outcome for each job.
+  Task<std::vector<Outcome>> Run(Admitted jobs, const Call& call);
+
+  CallQueue& QueueOf(const Call& call);
 
   std::shared_ptr<GpuWork> BeginGpuWork(const KvView& view, uint64_t job, Readiness* readiness);
 
-  Results Conclude(Operation operation, const Jobs& jobs, std::vector<Outcome> outcomes, Clock::time_point began);
+  Results Conclude(const Call& call, const Jobs& jobs, std::vector<Outcome> outcomes);
 
   [[nodiscard]] Result<Job> Admit(Prompt prompt, GpuWork* /*gpu*/ = nullptr) const;
   [[nodiscard]] Result<Job> Admit(GetRequest request, GpuWork* gpu) const;
   [[nodiscard]] Result<Job> Admit(PutRequest request, GpuWork* gpu) const;
 
-  [[nodiscard]] std::vector<Outcome> Look(std::span<const Job* const> jobs, HandOffs hand_offs,
-                                          Deadline deadline) const;
-  [[nodiscard]] std::vector<Outcome> Read(std::span<const Job* const> jobs, HandOffs hand_offs,
-                                          Deadline deadline) const;
+  Task<std::vector<Outcome>> Look(Admitted jobs, const Call& call) const;
+  Task<std::vector<Outcome>> Read(Admitted jobs, const Call& call);
+  Task<Outcome> ReadOne(const Job& job, Findings found, Deadline deadline);
+  Task<Outcome> Write(const Job& job, const Call& call);
+
+  [[nodiscard]] Digest RootFor(const std::string& salt, const std::string& adapter) const;
+  [[nodiscard]] ObjectKey KeyOf(const ObjectName& name) const;
 
   const ClientOptions options_;
   const RankShard shard_;
@@ -83,15 +117,15 @@ class Session {
   ProfileCache profiles_;
   Device device_;
   ThreadPool codec_threads_;
-  ThreadPool transfer_threads_;
+  SizeRatio size_ratio_;
   const PipelineContext context_;
 
-  std::mutex starting_mutex_;  // Or two calls could take the last thread of a pool.
-
-  // Apart, so that slow writes turn no read or hand-off away. Last, so that calls end before anything that they use.
-  ThreadPool reads_;
-  ThreadPool writes_;
-  ThreadPool hand_offs_;
+  // Apart, so that slow writes turn no read or hand-off away.
+  CallQueue reads_;
+  CallQueue writes_;
+  CallQueue hand_offs_;
+  CallQueue blocking_;
+  TaskGroup calls_;
 };
 
 }  // namespace kvtrie

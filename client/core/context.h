@@ -7,12 +7,16 @@
 #include "client/core/counters.h"
 #include "client/core/frame_encoder.h"
 #include "client/core/rank_shard.h"
-#include "client/core/thread_pool.h"
-#include "client/lookup/router.h"
+#include "client/core/size_ratio.h"
 #include "client/profiles/profile_cache.h"
+#include "common/async/thread_pool.h"
 #include "kernels/codecs/registry.h"
+#include "kvtrie/v1/cache.pb.h"
 
 namespace kvtrie {
+
+class Extension;
+class Router;
 
 // What the calls of one client share. It is immutable, and all that it points to may be used by any thread.
 struct PipelineContext {
@@ -20,9 +24,9 @@ struct PipelineContext {
   std::string checkpoint;
   std::string state_format;
   Quality quality = Quality::kExact;
+  const CodecInfo* codec = nullptr;  // That it writes by.
   std::optional<TurboWidths> turbo;  // Set if the client named that codec.
-  bool near_duplicates = false;
-  FrameEncoder fallback;  // Lossless, and holds any KV.
+  FrameEncoder fallback;             // Lossless, and holds any KV.
   v1::Model label;
   Clock::duration team_timeout{};
   uint64_t gpu_memory = 0;
@@ -30,9 +34,10 @@ struct PipelineContext {
   const RankShard* shard = nullptr;
   Router* router = nullptr;
   ThreadPool* codec_threads = nullptr;
-  ThreadPool* transfer_threads = nullptr;  // Each waits on one node.
   ProfileCache* profiles = nullptr;
+  SizeRatio* size_ratio = nullptr;
   const PipelineCounters* counters = nullptr;
+  std::vector<std::shared_ptr<const Extension>> extensions;
 };
 
 // Fails unless the profile was calibrated on this checkpoint, with these shapes and this RoPE.

@@ -29,6 +29,8 @@ struct PipelineCounters {
                                     "Frames that were coded against a near-duplicate.")),
         base_bytes(&AddCounter(registry, "kvtrie_client_base_bytes_total",
                                "Bytes that puts and gets fetched of near-duplicates.")),
+        dropped_replicas(&AddCounter(registry, "kvtrie_client_dropped_replicas_total",
+                                     "Slow replicas that a write went on without, and left to a repair.")),
         orphans(&AddCounter(registry, "kvtrie_client_orphans_total",
                             "Replicas of residual segments that were dropped because a base was gone.")) {}
 
@@ -43,6 +45,7 @@ struct PipelineCounters {
   prometheus::Counter* dropped_writes;
   prometheus::Counter* residual_frames;
   prometheus::Counter* base_bytes;
+  prometheus::Counter* dropped_replicas;
   prometheus::Counter* orphans;
 };
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/codecs/tokens/replay.h"
-
 namespace kvtrie {
 
 Result<FrameEncoder> FrameEncoder::Make(CodecId id, Quality quality, std::optional<TurboWidths> turbo,
@@ -15,10 +13,8 @@ Result<FrameEncoder> FrameEncoder::Make(CodecId id, Quality quality, std::option
   return FrameEncoder{*std::move(codec), std::move(profile)};
 }
 
-// A writer that named raw wants no time spent on coding.
-FrameEncoder FrameEncoder::FallbackFor(CodecId id, const Backend& backend) {
-  if (Replays(id)) return *Make(CodecId::kTokenIds, Quality::kExact, std::nullopt, std::nullopt, backend);
-  return *Make(id == CodecId::kRaw ? id : CodecId::kExact, Quality::kExact, std::nullopt, std::nullopt, backend);
+FrameEncoder FrameEncoder::FallbackFor(const CodecInfo& codec, const Backend& backend) {
+  return *Make(codec.fallback, Quality::kExact, std::nullopt, std::nullopt, backend);
 }
 
 std::vector<TokenRange> PlaceholdersIn(const KeyChain& keys, TokenRange range) {
@@ -28,23 +24,23 @@ std::vector<TokenRange> PlaceholdersIn(const KeyChain& keys, TokenRange range) {
   return placeholders;
 }
 
-void CountRoute(const PipelineCounters& counters, const EncodedFrame& frame, const FrameEncoder& encoder,
-                const FrameEncoder& usual) {
+void CountFrame(const PipelineCounters& counters, const EncodedFrame& frame, bool by_fallback) {
   counters.encoded_frames->Increment();
-  if (frame.route == EncodedFrame::Route::kRefined) counters.refined_frames->Increment();
-  if (frame.route == EncodedFrame::Route::kFallback || encoder.codec->id() != usual.codec->id())
-    counters.fallback_frames->Increment();
+  if (frame.refined) counters.refined_frames->Increment();
+  if (by_fallback) counters.fallback_frames->Increment();
 }
 
+// With room for the KV as it is, unless the codec is lossy.
 Bytes FrameEncoder::Begin(const KeyChain& keys, const KvSlice& slice) const {
-  return BeginFrame({static_cast<uint16_t>(codec->id()), slice.range, slice.part, profile_hash().value_or(Digest())},
-                    keys);
+  const CodecInfo& info = **FindCodec(codec->id());
+  return BeginFrame({static_cast<uint16_t>(info.id), slice.range, slice.part, profile_hash().value_or(Digest())}, keys,
+                    info.lossy ? 0 : slice.geometry->BytesOf(slice.part, slice.range.size()));
 }
 
 EncodedFrame FrameEncoder::End(Bytes frame, TokenRange range) const {
   const bool refined = codec->WasRefined(ByteSpan(frame).subspan(PayloadOffset(range)));
   SealFrame(frame);
-  return {std::move(frame), refined ? EncodedFrame::Route::kRefined : EncodedFrame::Route::kUsual};
+  return {std::move(frame), refined};
 }
 
 Result<EncodedFrame> FrameEncoder::Encode(const KeyChain& keys, KvSlice slice) const {
@@ -53,15 +49,6 @@ Result<EncodedFrame> FrameEncoder::Encode(const KeyChain& keys, KvSlice slice) c
   Bytes frame = Begin(keys, slice);
   KVTRIE_RETURN_IF_ERROR(codec->Encode(slice, frame));
   return End(std::move(frame), slice.range);
-}
-
-Result<EncodedFrame> FrameEncoder::EncodeOr(const FrameEncoder& fallback, const KeyChain& keys,
-                                            const KvSlice& slice) const {
-  Result<EncodedFrame> frame = Encode(keys, slice);
-  if (frame.ok()) return frame;
-  frame = fallback.Encode(keys, slice);
-  if (frame.ok()) frame->route = EncodedFrame::Route::kFallback;
-  return frame;
 }
 
 }  // namespace kvtrie

@@ -11,10 +11,8 @@
 namespace kvtrie {
 
 struct EncodedFrame {
-  enum class Route : uint8_t { kUsual, kRefined, kFallback };
-
   Bytes bytes;
-  Route route = Route::kUsual;
+  bool refined = false;  // It took more bits than usual.
 };
 
 // A writer's codec, with the profile that it codes by if it needs one.
@@ -26,8 +24,8 @@ struct FrameEncoder {
   static Result<FrameEncoder> Make(CodecId id, Quality quality, std::optional<TurboWidths> turbo,
                                    std::optional<ProfileFile> profile, const Backend& backend);
 
-  // What holds the KV that the codec `id` cannot.
-  static FrameEncoder FallbackFor(CodecId id, const Backend& backend);
+  // What holds the KV that the codec cannot.
+  static FrameEncoder FallbackFor(const CodecInfo& codec, const Backend& backend);
 
   [[nodiscard]] std::optional<Digest> profile_hash() const {
     return profile ? std::optional(profile->profile->hash()) : std::nullopt;
@@ -39,15 +37,11 @@ struct FrameEncoder {
 
   // A whole frame. It fails for KV that the codec cannot hold.
   [[nodiscard]] Result<EncodedFrame> Encode(const KeyChain& keys, KvSlice slice) const;
-  [[nodiscard]] Result<EncodedFrame> EncodeOr(const FrameEncoder& fallback, const KeyChain& keys,
-                                              const KvSlice& slice) const;
 };
 
 // The tokens of the range whose ids say nothing of their KV.
 std::vector<TokenRange> PlaceholdersIn(const KeyChain& keys, TokenRange range);
 
-// `encoder` was asked for the frame, in a put whose own is `usual`.
-void CountRoute(const PipelineCounters& counters, const EncodedFrame& frame, const FrameEncoder& encoder,
-                const FrameEncoder& usual);
+void CountFrame(const PipelineCounters& counters, const EncodedFrame& frame, bool by_fallback);
 
 }  // namespace kvtrie

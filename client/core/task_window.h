@@ -4,7 +4,8 @@
 #include <deque>
 #include <future>
 
-#include "client/core/thread_pool.h"
+#include "common/async/signal.h"
+#include "common/async/thread_pool.h"
 #include "common/base/deadline.h"
 #include "common/base/limits.h"
 
@@ -40,21 +41,36 @@ class TaskWindow {
   }
 
   // `bytes` is the most that the task holds until it is popped.
-  template <typename Task>
-  void Push(uint64_t bytes, Task task) {
+  template <typename Call>
+  void Push(uint64_t bytes, Call task) {
     const auto work = std::make_shared<Work>(std::packaged_task<T()>(std::move(task)));
     slots_.push_back({work, work->task.get_future(), bytes});
     bytes_ += bytes;
-    pool_->Enqueue([work] { work->RunUnlessClaimed(); }, urgency_);
+    pool_->Enqueue(
+        [work, ended = ended_] {
+          work->RunUnlessClaimed();
+          ended->Notify();
+        },
+        urgency_);
   }
 
   // Waits for the oldest task.
-  T Pop() {
+  Task<T> Pop() {
+    while (!oldest_is_done()) {
+      const bool late = Passed(deadline_);
+      if (late) slots_.front().work->RunUnlessClaimed();
+      if (!oldest_is_done()) co_await ended_->Wait(late ? Deadline::max() : deadline_);
+    }
     Slot slot = std::move(slots_.front());
     slots_.pop_front();
     bytes_ -= slot.bytes;
-    if (slot.result.wait_until(deadline_) == std::future_status::timeout) slot.work->RunUnlessClaimed();
-    return slot.result.get();
+    co_return slot.result.get();
+  }
+
+  // What destroying it does, without holding up the event loop.
+  Task<> Cancel() {
+    std::erase_if(slots_, [](const Slot& slot) { return slot.work->Claim(); });
+    while (!empty()) co_await Pop();
   }
 
  private:
@@ -81,6 +97,7 @@ class TaskWindow {
   ThreadPool* pool_;
   ThreadPool::Urgency urgency_;
   Deadline deadline_;
+  const std::shared_ptr<Signal> ended_ = std::make_shared<Signal>();
   std::deque<Slot> slots_;
   uint64_t bytes_ = 0;
 };

@@ -54,6 +54,9 @@ class Repairs {
  public:
   void Add(const SharedNode& source, const BlockPath& path);
 
+  // From any replica that has all of it.
+  void AddFromHolder(const PlacementRange& placement, const BlockPath& path);
+
   // Returns how many placement ranges it named. If a request is lost, the next reader makes it again.
   size_t Send();
 

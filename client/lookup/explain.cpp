@@ -176,8 +176,7 @@ Explanation ExplainMiss(const PipelineContext& context, const PromptKeys& keys, 
 }  // namespace
 
 Explanation ExplainPrompt(const PipelineContext& context, const PromptKeys& keys, Deadline deadline) {
-  const PromptKeys* const prompt = &keys;
-  const Findings found = Find(context, {&prompt, 1}, {.purpose = v1::LookupRequest::PURPOSE_PEEK}, deadline).front();
+  const Findings found = SyncWait(Find(context, keys, {.purpose = v1::LookupRequest::PURPOSE_PEEK}, deadline));
   Explanation explanation =
       found.longest() < keys.full.size()
           ? ExplainMiss(context, keys, found, deadline)

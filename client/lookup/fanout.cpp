@@ -1,7 +1,6 @@
 #include "client/lookup/fanout.h"
 
 #include <algorithm>
-#include <condition_variable>
 
 #include "common/cluster/greeting.h"
 #include "common/rpc/wire.h"
@@ -27,18 +26,18 @@ class LookupFanout::Round {
         answered_(paths.size()),
         whole_(paths.size()) {}
 
-  LookupFanout Run() {
+  Task<LookupFanout> Run() {
     if (Passed(deadline_)) {
       fanout_.unasked_ = Error(Code::kDeadlineExceeded, "the deadline passed before the lookup");
-      return std::move(fanout_);
+      co_return std::move(fanout_);
     }
     topology_->known() ? PlanPaths() : PlanGreetings();
     // From the tail, so that the head of a prompt that takes several requests tends to be the most recently used.
     for (size_t left = fanout_.node_requests_.size(); left > 0; --left) Send(left - 1);
-    Collect();
+    co_await Collect();
     if (news_) router_->Adopt(std::move(news_->first), news_->second);
     if (std::ranges::find(answered_, false) != answered_.end()) router_->Refresh();
-    return std::move(fanout_);
+    co_return std::move(fanout_);
   }
 
   [[nodiscard]] bool outdated() const { return router_->topology()->view.placement() != topology_->view.placement(); }
@@ -46,9 +45,16 @@ class LookupFanout::Round {
  private:
   // Answers may come after the fan-out has ended.
   struct Inbox {
-    std::mutex mutex;
-    std::condition_variable filled;
-    std::vector<std::pair<size_t, Result<v1::LookupResponse>>> answers;
+    using Answers = std::vector<std::pair<size_t, Result<v1::LookupResponse>>>;
+
+    Answers Take() {
+      const MutexLock lock(mutex);
+      return std::exchange(answers, {});
+    }
+
+    Signal filled;
+    Mutex mutex;
+    Answers answers KVTRIE_GUARDED_BY(mutex);
   };
 
   void PlanGreetings() {
@@ -130,20 +136,19 @@ class LookupFanout::Round {
                                         leases = lookup_options_->leases](Result<v1::LookupResponse> answer) {
       if (answer.ok() && answer->lease() != 0 && leases) leases->Add(node, answer->lease());
       {
-        const std::scoped_lock lock(inbox->mutex);
+        const MutexLock lock(inbox->mutex);
         inbox->answers.emplace_back(index, std::move(answer));
       }
-      inbox->filled.notify_one();
+      inbox->filled.Notify();
     });
   }
 
-  void Collect() {
+  Task<> Collect() {
     for (size_t pending = fanout_.node_requests_.size(); pending > 0;) {
       const Deadline until = Timeout();
-      std::unique_lock lock(inbox_->mutex);
-      if (!inbox_->filled.wait_until(lock, until, [this] { return !inbox_->answers.empty(); })) break;
-      const auto answers = std::exchange(inbox_->answers, {});
-      lock.unlock();
+      co_await inbox_->filled.Wait(until);
+      const Inbox::Answers answers = inbox_->Take();
+      if (answers.empty() && Passed(until)) break;
       for (const auto& [index, answer] : answers) {
         NodeRequest& node_request = fanout_.node_requests_[index];
         node_request.pending = false;
@@ -208,9 +213,11 @@ class LookupFanout::Round {
       return std::ranges::all_of(node_request.paths, [&flags](uint32_t path) { return flags[path]; });
     };
     // The call ends by itself, and then has opened the breaker for the next one.
-    if (!first_answer_took_ || lookup_options_->needs_all() || !all(answered_)) return began_ + 2 * timeout;
-    return std::min(node_request.node->quiet_since(), began_) + *first_answer_took_ +
-           (all(whole_) ? kShortGrace : timeout / 8);
+    if (!first_answer_took_ || lookup_options_->pin || !all(answered_)) return began_ + 2 * timeout;
+    NodeClient& node = *node_request.node;
+    if (node.slow()) return began_ + *first_answer_took_ * 3 / 2;
+    const bool adds_nothing = all(whole_) && !lookup_options_->writes();
+    return std::min(node.quiet_since(), began_) + *first_answer_took_ + (adds_nothing ? kShortGrace : node.grace());
   }
 
   Router* router_;
@@ -230,25 +237,42 @@ class LookupFanout::Round {
   std::optional<std::pair<View, SharedNode>> news_;
 };
 
-Status LookupFanout::Greet(Router& router, Deadline deadline) {
-  if (router.topology()->known()) return {};
+Task<Status> LookupFanout::Greet(Router& router, Deadline deadline) {
+  if (router.topology()->known()) co_return Status();
   const LookupOptions lookup_options = {.purpose = v1::LookupRequest::PURPOSE_PEEK};
-  const LookupFanout greetings = Round(router, {}, lookup_options, deadline).Run();
-  if (router.topology()->known()) return {};
+  Round round(router, {}, lookup_options, deadline);
+  const LookupFanout greetings = co_await round.Run();
+  if (router.topology()->known()) co_return Status();
   const Status error = greetings.node_requests_.empty() ? greetings.unasked_ : greetings.AnyError();
-  return error.ok() ? Error(Code::kUnavailable, "the cluster's members cannot be reached") : error;
+  co_return error.ok() ? Error(Code::kUnavailable, "the cluster's members cannot be reached") : error;
 }
 
-LookupFanout LookupFanout::Take(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options,
-                                Deadline deadline, std::span<const PathOrigin> origins) {
+Task<LookupFanout> LookupFanout::Take(Router& router, std::span<const BlockPath> paths,
+                                      const LookupOptions& lookup_options, Deadline deadline,
+                                      std::span<const PathOrigin> origins) {
   LookupFanout fanout;
-  if (paths.empty()) return fanout;
-  fanout.unasked_ = Greet(router, deadline);
-  if (!fanout.unasked_.ok()) return fanout;
+  if (paths.empty()) co_return fanout;
+  fanout.unasked_ = co_await Greet(router, deadline);
+  if (!fanout.unasked_.ok()) co_return fanout;
   Round first(router, paths, lookup_options, deadline, origins);
-  fanout = first.Run();
-  if (!first.outdated() || Passed(deadline)) return fanout;
-  return Round(router, paths, lookup_options, deadline, origins).Run();
+  fanout = co_await first.Run();
+  if (!first.outdated() || Passed(deadline)) co_return fanout;
+  Round second(router, paths, lookup_options, deadline, origins);
+  co_return co_await second.Run();
+}
+
+PlacementRange LookupFanout::PlacementRangeAt(size_t index, const BlockPath& path) const {
+  PlacementRange placement = {
+      .range = {path.range.begin, path.range.begin}, .placement_key = path.placement_key, .error = ErrorAt(index)};
+  for (const ReplicaResult& replica_result : ReplicaResultsOf(index)) {
+    const BlockMatch* match = MatchOf(replica_result);
+    const uint32_t end = match != nullptr ? match->end : path.range.begin;
+    placement.replicas.push_back({NodeRequestOf(replica_result).node, end, replica_result.owner, match != nullptr});
+    placement.range.end = std::max(placement.range.end, end);
+    if (replica_result.owner && match == nullptr && placement.error.ok())
+      placement.error = NodeRequestOf(replica_result).failure;
+  }
+  return placement;
 }
 
 std::span<const LookupFanout::ReplicaResult> LookupFanout::ReplicaResultsOf(size_t path) const {

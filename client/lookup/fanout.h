@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "client/lookup/block_locations.h"
 #include "client/lookup/lease_set.h"
 #include "client/lookup/router.h"
 #include "common/keys/segment_key.h"
@@ -23,9 +24,6 @@ struct LookupOptions {
   std::span<const float> log_probs;  // As in PutRequest, of the one prompt that is asked about.
 
   [[nodiscard]] bool writes() const { return purpose == v1::LookupRequest::PURPOSE_WRITE; }
-
-  // A reader can do without a replica that is late. What changes the replicas must reach them all.
-  [[nodiscard]] bool needs_all() const { return writes() || pin.has_value(); }
 };
 
 // Where a path lies in its prompt, which a node that gets only some of the paths could not tell.
@@ -58,11 +56,11 @@ class LookupFanout {
 
   // It learns the cluster first if need be, and asks again if the answers show that the owners have changed.
   // `origins` has one for each path, or none.
-  static LookupFanout Take(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options,
-                           Deadline deadline, std::span<const PathOrigin> origins = {});
+  static Task<LookupFanout> Take(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options,
+                                 Deadline deadline, std::span<const PathOrigin> origins = {});
 
   // Learns the cluster from the seeds, unless it is known.
-  static Status Greet(Router& router, Deadline deadline);
+  static Task<Status> Greet(Router& router, Deadline deadline);
 
   [[nodiscard]] std::span<const ReplicaResult> ReplicaResultsOf(size_t path) const;
   [[nodiscard]] const NodeRequest& NodeRequestOf(const ReplicaResult& replica_result) const {
@@ -71,6 +69,9 @@ class LookupFanout {
 
   // Null if the node has not answered.
   [[nodiscard]] const BlockMatch* MatchOf(const ReplicaResult& replica_result) const;
+
+  // For a path that belongs to no prompt at hand. Its error is that of any owner.
+  [[nodiscard]] PlacementRange PlacementRangeAt(size_t index, const BlockPath& path) const;
 
   // Why no owner of the path has answered, if none has.
   [[nodiscard]] Status ErrorAt(size_t path) const;

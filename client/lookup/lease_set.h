@@ -5,6 +5,7 @@
 
 #include "client/lookup/node_client.h"
 #include "common/base/fork.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 
@@ -25,13 +26,13 @@ class LeaseSet {
   }
 
   void Add(const SharedNode& node, uint64_t lease) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     leases_.emplace_back(node, lease);
   }
 
  private:
-  std::mutex mutex_;
-  std::vector<std::pair<SharedNode, uint64_t>> leases_;
+  Mutex mutex_;
+  std::vector<std::pair<SharedNode, uint64_t>> leases_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/core/extension.h"
 #include "client/lookup/search.h"
 #include "common/keys/state_key.h"
 
@@ -11,7 +12,7 @@ namespace {
 // A listing for each link. Those hold only the newest states, so a hand-off's own is asked for by name as well.
 void AddStates(const KeyChain& keys, std::string_view format, Search& search) {
   for (uint32_t begin = 0; begin < keys.size(); begin += kLinkTokens) search.AddPath(StatesAfter(keys, format, begin));
-  search.AddPath(BlockPath::To(StateKey(keys, format, keys.size()), kStateRange.end));
+  search.AddPath(ObjectKey::Of(StateKey(keys, format, keys.size())).path());
   search.EndStates(keys);
 }
 
@@ -21,11 +22,11 @@ std::map<uint32_t, PlacementRange> TakeStates(const KeyChain& keys, std::string_
     const size_t listing = search.TakePath();
     if (!search.ListsAny(listing)) continue;
     for (uint32_t length = begin + 1; length <= std::min(begin + kLinkTokens, keys.size() - 1); ++length) {
-      PlacementRange placement = search.PlacementRangeOf(listing, StateKey(keys, format, length), kStateRange);
+      PlacementRange placement = search.PlacementRangeOf(listing, StateKey(keys, format, length), kObjectRange);
       if (placement.range.size() > 0) states[length] = std::move(placement);
     }
   }
-  states[keys.size()] = search.PlacementRangeOf(search.TakePath(), StateKey(keys, format, keys.size()), kStateRange);
+  states[keys.size()] = search.PlacementRangeOf(search.TakePath(), StateKey(keys, format, keys.size()), kObjectRange);
   return states;
 }
 
@@ -60,8 +61,8 @@ void AddPrefixPaths(const BlockLocations& locations, const KeyChain& keys, std::
 
 }  // namespace
 
-std::vector<Findings> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
-                           const LookupOptions& lookup_options, Deadline deadline) {
+Task<std::vector<Findings>> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
+                                 const LookupOptions& lookup_options, Deadline deadline) {
   const Geometry& geometry = *context.geometry;
   Search search(*context.router, lookup_options);
   for (const PromptKeys* keys : prompts) {
@@ -69,33 +70,48 @@ std::vector<Findings> Find(const PipelineContext& context, std::span<const Promp
     if (keys->windowed) search.AddRows(*keys->windowed);
     if (geometry.has_state() && keys->full.size() > 0) AddStates(keys->full, context.state_format, search);
   }
-  search.Run(deadline);
+  co_await search.Run(deadline);
 
   const Routes common = {
       .arriving = lookup_options.arriving, .any_failure = search.AnyError(), .leases = lookup_options.leases};
   std::vector<Findings> findings;
   findings.reserve(prompts.size());
   for (const PromptKeys* keys : prompts) findings.push_back(TakeFindings(context, *keys, search, common));
-  return findings;
+  co_return findings;
 }
 
-Findings Claim(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
-               Deadline deadline) {
-  const PromptKeys* const prompt = &keys;
-  Findings found = std::move(Find(context, {&prompt, 1}, lookup_options, deadline).front());
+Task<Findings> Find(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                    Deadline deadline) {
+  const std::array prompts = {&keys};
+  std::vector<Findings> findings = co_await Find(context, prompts, lookup_options, deadline);
+  co_return std::move(findings.front());
+}
+
+Task<Findings> Claim(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                     Deadline deadline) {
+  Findings found = co_await Find(context, keys, lookup_options, deadline);
   std::vector<BlockPath> paths;
   AddPrefixPaths(found.routes->full, keys.full, paths);
   if (keys.windowed) AddPrefixPaths(found.routes->windowed, *keys.windowed, paths);
   if (const uint32_t length = found.longest(); lookup_options.pin && length > found.by_rows()) {
-    paths.push_back(BlockPath::To(StateKey(keys.full, context.state_format, length), kStateRange.end));
+    paths.push_back(ObjectKey::Of(StateKey(keys.full, context.state_format, length)).path());
   }
-  const Status claimed = LookupFanout::Take(*context.router, paths, lookup_options, deadline).AnyError();
+  const LookupFanout fanout = co_await LookupFanout::Take(*context.router, paths, lookup_options, deadline);
+  const Status claimed = fanout.AnyError();
   if (!claimed.ok() && lookup_options.pin) {
     Routes routes = *found.routes;
     routes.any_failure = claimed;
     found.routes = std::make_shared<const Routes>(std::move(routes));
   }
-  return found;
+  co_return found;
+}
+
+Task<Findings> ClaimWithExtensions(const PipelineContext& context, const PromptKeys& keys,
+                                   const LookupOptions& lookup_options, Deadline deadline) {
+  Findings found = co_await Claim(context, keys, lookup_options, deadline);
+  for (const auto& extension : context.extensions)
+    co_await extension->AfterClaim(context, keys, lookup_options, deadline, found);
+  co_return found;
 }
 
 // A prompt that is cut inside a link ends in a short one, which may lie in another placement range than the longer

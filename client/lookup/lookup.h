@@ -25,13 +25,20 @@ struct Routes {
 };
 
 // One for each prompt.
-std::vector<Findings> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
-                           const LookupOptions& lookup_options, Deadline deadline);
+Task<std::vector<Findings>> Find(const PipelineContext& context, std::span<const PromptKeys* const> prompts,
+                                 const LookupOptions& lookup_options, Deadline deadline);
 
-// For a writer or a pin. It also tells the nodes which of their short links were this prompt's, so that the lookup's
-// options applies to those segments too.
-Findings Claim(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
-               Deadline deadline);
+Task<Findings> Find(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                    Deadline deadline);
+
+// For a writer or a pin. It also tells the nodes which of their short links were this prompt's, so that the options
+// apply to those segments too.
+Task<Findings> Claim(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                     Deadline deadline);
+
+// The same, and then the extensions have their say.
+Task<Findings> ClaimWithExtensions(const PipelineContext& context, const PromptKeys& keys,
+                                   const LookupOptions& lookup_options, Deadline deadline);
 
 // Whether findings for this prompt, or for a longer one, say where to fetch it.
 bool LeadsTo(const Findings& found, const PromptKeys& keys);

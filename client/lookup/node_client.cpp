@@ -9,7 +9,8 @@ namespace kvtrie {
 namespace {
 
 constexpr auto kRefusalLasts = std::chrono::milliseconds(50);
-constexpr auto kSlownessLasts = std::chrono::seconds(1);
+constexpr auto kOutrunLasts = std::chrono::seconds(1);
+constexpr auto kSlownessLasts = std::chrono::seconds(10);
 constexpr Clock::duration kEarliestHedge = std::chrono::milliseconds(50);
 constexpr Clock::duration kLatestHedge = std::chrono::seconds(1);
 
@@ -17,18 +18,20 @@ constexpr Clock::duration kLatestHedge = std::chrono::seconds(1);
 
 void NodeClient::Lookup(const v1::LookupRequest& request, LookupDone done) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (unanswered_++ == 0) quiet_since_ = Clock::now();
   }
   channel_->Start<v1::LookupResponse>(
-      request, After(timeout_), [self = shared_from_this(), done = std::move(done)](Result<v1::LookupResponse> answer) {
+      request, After(timeout_),
+      [self = shared_from_this(), done = std::move(done), due = After(grace())](Result<v1::LookupResponse> answer) {
         {
-          const std::scoped_lock lock(self->mutex_);
+          const MutexLock lock(self->mutex_);
           --self->unanswered_;
           if (answer.ok()) {
             self->quiet_since_ = Clock::now();
             self->refusing_until_ = {};
             self->silent_ = false;
+            if (Passed(due)) self->slow_until_ = After(kSlownessLasts);
           }
         }
         self->NoteFailure(answer.status());
@@ -38,7 +41,7 @@ void NodeClient::Lookup(const v1::LookupRequest& request, LookupDone done) {
 
 void NodeClient::NoteFailure(const Status& failure) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (failure.code() == Code::kUnavailable || failure.code() == Code::kIncompatible ||
         failure.code() == Code::kUnauthenticated) {
       refusing_until_ = After(kRefusalLasts);
@@ -62,41 +65,52 @@ void NodeClient::Probe() {
                                           self->Probe();
                                           return;
                                         }
-                                        const std::scoped_lock lock(self->mutex_);
+                                        const MutexLock lock(self->mutex_);
                                         self->silent_ = self->probing_ = false;
                                       });
 }
 
 NodeClient::Health NodeClient::health() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (silent_) return Health::kSilent;
   return Passed(refusing_until_) ? Health::kSound : Health::kRefusing;
 }
 
 Clock::time_point NodeClient::quiet_since() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return unanswered_ > 0 ? quiet_since_ : Clock::now();
 }
 
 // It rises quickly, so that a link that is merely slow is soon spared the hedges.
 void NodeClient::NoteGap(Clock::duration between_frames) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   usual_gap_ += (between_frames - usual_gap_) / (between_frames > usual_gap_ ? 2 : 16);
 }
 
 Clock::duration NodeClient::hedge_after() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::clamp(4 * usual_gap_, kEarliestHedge, kLatestHedge);
 }
 
 void NodeClient::NoteOutrun() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
+  outrun_until_ = After(kOutrunLasts);
+}
+
+void NodeClient::NoteSlow() {
+  const MutexLock lock(mutex_);
   slow_until_ = After(kSlownessLasts);
 }
 
+bool NodeClient::slow() {
+  const MutexLock lock(mutex_);
+  return !Passed(slow_until_) || (unanswered_ > 0 && Passed(quiet_since_ + grace()));
+}
+
 bool NodeClient::suspect() {
-  const std::scoped_lock lock(mutex_);
-  return silent_ || !Passed(std::max(refusing_until_, slow_until_));
+  if (slow()) return true;
+  const MutexLock lock(mutex_);
+  return silent_ || !Passed(std::max(refusing_until_, outrun_until_));
 }
 
 }  // namespace kvtrie

@@ -3,8 +3,8 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 
+#include "common/base/mutex.h"
 #include "common/rpc/channel.h"
 #include "common/transport/transport.h"
 
@@ -42,6 +42,11 @@ class NodeClient : public std::enable_shared_from_this<NodeClient> {
   // Since when it has owed an answer to a lookup and given none.
   Clock::time_point quiet_since();
 
+  // How long a node is waited for when its replicas can stand in. One that has taken longer of late is slow.
+  [[nodiscard]] Clock::duration grace() const { return timeout_ / 8; }
+  void NoteSlow();
+  bool slow();
+
   // What fetches know of it.
   void AddLoad(int64_t paths) { load_ += paths; }
   [[nodiscard]] int64_t load() const { return load_; }
@@ -59,14 +64,15 @@ class NodeClient : public std::enable_shared_from_this<NodeClient> {
   const Clock::duration timeout_;
   std::atomic<int64_t> load_ = 0;
 
-  std::mutex mutex_;  // Guards the rest.
-  Deadline refusing_until_;
-  Deadline slow_until_;
-  bool silent_ = false;
-  bool probing_ = false;
-  size_t unanswered_ = 0;
-  Clock::time_point quiet_since_;
-  Clock::duration usual_gap_{};
+  Mutex mutex_;
+  Deadline refusing_until_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline outrun_until_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline slow_until_ KVTRIE_GUARDED_BY(mutex_);
+  bool silent_ KVTRIE_GUARDED_BY(mutex_) = false;
+  bool probing_ KVTRIE_GUARDED_BY(mutex_) = false;
+  size_t unanswered_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  Clock::time_point quiet_since_ KVTRIE_GUARDED_BY(mutex_);
+  Clock::duration usual_gap_ KVTRIE_GUARDED_BY(mutex_){};
 };
 
 using SharedNode = std::shared_ptr<NodeClient>;

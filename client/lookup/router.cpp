@@ -22,18 +22,19 @@ Result<std::unique_ptr<Router>> Router::Make(std::string_view seeds, const Crede
     KVTRIE_RETURN_IF_ERROR(link.status());
     router->seeds_.push_back(*std::move(link));
   }
+  const MutexLock lock(router->mutex_);
   router->topology_ = std::make_shared<const Topology>(Topology{{}, router->seeds_});
   return router;
 }
 
 std::shared_ptr<const Topology> Router::topology() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return topology_;
 }
 
 void Router::Adopt(View view, const SharedNode& source) {
   std::shared_ptr<const Topology> replaced;  // Outlives the lock, since closing a link takes time.
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (view.fingerprint() == topology_->view.fingerprint() && view.members().size() > 1) return;
   std::map<std::string, SharedNode> known = {{"", source}};
   for (const SharedNode& link : topology_->links) known.emplace(link->address(), link);
@@ -54,7 +55,7 @@ void Router::Refresh() {
   std::vector<SharedNode> asked = seeds_;
   v1::LookupRequest request;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!Passed(next_refresh_)) return;
     next_refresh_ = After(std::chrono::milliseconds(200));
     const std::vector<SharedNode>& members = topology_->links;

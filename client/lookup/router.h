@@ -6,6 +6,7 @@
 
 #include "client/lookup/node_client.h"
 #include "client/lookup/split_cache.h"
+#include "common/base/mutex.h"
 #include "common/cluster/view.h"
 #include "common/rpc/credentials.h"
 
@@ -55,10 +56,10 @@ class Router {
   std::vector<SharedNode> seeds_;
   SplitCache splits_;
 
-  std::mutex mutex_;  // Guards the rest.
-  std::shared_ptr<const Topology> topology_;
-  Deadline next_refresh_;
-  size_t next_member_ = 0;
+  Mutex mutex_;
+  std::shared_ptr<const Topology> topology_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline next_refresh_ KVTRIE_GUARDED_BY(mutex_);
+  size_t next_member_ KVTRIE_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvtrie

@@ -34,12 +34,13 @@ size_t Search::Ask(const BlockPath& path) {
   return paths_.size() - 1;
 }
 
-void Search::Run(Deadline deadline) {
+Task<> Search::Run(Deadline deadline) {
   for (size_t asked = 0; asked < paths_.size();) {
     const std::span<const PathOrigin> origins =
         std::span(origins_).first(origins_.size() == paths_.size() ? paths_.size() : 0);
-    rounds_.push_back(
-        {asked, LookupFanout::Take(*router_, std::span(paths_).subspan(asked), lookup_options_, deadline, origins)});
+    const std::span<const BlockPath> paths = std::span(paths_).subspan(asked);
+    LookupFanout fanout = co_await LookupFanout::Take(*router_, paths, lookup_options_, deadline, origins);
+    rounds_.push_back({asked, std::move(fanout)});
     asked = paths_.size();
     for (Block& block : blocks_) AskPastNewSplit(block);
   }

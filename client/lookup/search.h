@@ -22,7 +22,7 @@ class Search {
   // Says that the paths added since the last cache group are those of a prompt's states.
   void EndStates(const KeyChain& keys) { EndCacheGroup(keys, true); }
 
-  void Run(Deadline deadline);
+  Task<> Run(Deadline deadline);
 
   BlockLocations TakeRows(const KeyChain& keys);
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <unordered_set>
 #include <vector>
 
+#include "common/base/mutex.h"
 #include "common/keys/key_chain.h"
 
 namespace kvtrie {
@@ -13,7 +13,7 @@ namespace kvtrie {
 class SplitCache {
  public:
   void Add(const KeyChain& keys, uint32_t position) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (splits_.size() == kMaxSplits) {
       blocks_.clear();
       splits_.clear();
@@ -25,7 +25,7 @@ class SplitCache {
   std::vector<uint32_t> Inside(const KeyChain& keys, TokenRange block) {
     std::vector<uint32_t> positions;
     if (block.size() <= kLinkTokens) return positions;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!blocks_.contains(keys.At(block.begin + kLinkTokens))) return positions;
     for (uint32_t position = block.begin + kLinkTokens; position < block.end; position += kLinkTokens) {
       if (splits_.contains(keys.At(position))) positions.push_back(position);
@@ -36,9 +36,9 @@ class SplitCache {
  private:
   static constexpr size_t kMaxSplits = 1 << 16;
 
-  std::mutex mutex_;
-  std::unordered_set<Link, LinkHash> blocks_;  // By their first links.
-  std::unordered_set<Link, LinkHash> splits_;
+  Mutex mutex_;
+  std::unordered_set<Link, LinkHash> blocks_ KVTRIE_GUARDED_BY(mutex_);  // By their first links.
+  std::unordered_set<Link, LinkHash> splits_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

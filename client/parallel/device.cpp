@@ -29,7 +29,7 @@ Result<const GpuLibrary*> LoadGpuLibraryWithNccl() {
 }
 
 Result<Accelerator*> Device::Open(int ordinal) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!accelerator_) {
     const Result<const GpuLibrary*> library = LoadGpuLibrary();
     KVTRIE_RETURN_IF_ERROR(library.status());
@@ -49,7 +49,7 @@ Status Device::Join(int ordinal, std::shared_ptr<Collective> collective, Deadlin
   KVTRIE_RETURN_IF_ERROR(accelerator.status());
   Result<std::unique_ptr<Team>> team = (*accelerator)->Join(std::move(collective), deadline, timeout);
   KVTRIE_RETURN_IF_ERROR(team.status());
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (team_) return Invalid("this client has joined a team already");
   team_ = *std::move(team);
   scheduler_ = std::make_unique<CollectiveScheduler>(*team_);
@@ -62,12 +62,15 @@ Status Device::Step(void* stream) {
   KVTRIE_RETURN_IF_ERROR(own->error());
   // Two communicators that run at once, in an order that differs by rank, can deadlock. The engine's work may take
   // longer than any timeout of ours. If the wait fails, the others still expect this rank at the step.
-  if (const auto fence = accelerator_->Mark(stream); fence.ok()) std::ignore = (*fence)->Wait(Deadline::max());
+  MutexLock lock(mutex_);
+  Accelerator& accelerator = *accelerator_;
+  lock.unlock();
+  if (const auto fence = accelerator.Mark(stream); fence.ok()) std::ignore = (*fence)->Wait(Deadline::max());
   return own->Step();
 }
 
 CollectiveScheduler* Device::scheduler() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return scheduler_.get();
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "client/core/rank_shard.h"
+#include "common/base/mutex.h"
 #include "kernels/parallel/collective_scheduler.h"
 
 namespace kvtrie {
@@ -32,11 +32,11 @@ class Device {
   [[nodiscard]] CollectiveScheduler* scheduler();
 
  private:
-  std::mutex mutex_;
-  AcceleratorOptions options_;
-  std::unique_ptr<Accelerator> accelerator_;
-  std::unique_ptr<Team> team_;
-  std::unique_ptr<CollectiveScheduler> scheduler_;
+  Mutex mutex_;
+  AcceleratorOptions options_ KVTRIE_GUARDED_BY(mutex_);
+  std::unique_ptr<Accelerator> accelerator_ KVTRIE_GUARDED_BY(mutex_);
+  std::unique_ptr<Team> team_ KVTRIE_GUARDED_BY(mutex_);
+  std::unique_ptr<CollectiveScheduler> scheduler_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

@@ -7,10 +7,10 @@ namespace kvtrie {
 
 // Either is about what one lane of the default size takes at once.
 uint64_t GpuEncoder::batch_bytes() const {
-  return usual_->codec->id() == CodecId::kPredictive ? 320 * kMiB : 32 * kMiB;
+  return usual().codec->id() == CodecId::kPredictive ? 320 * kMiB : 32 * kMiB;
 }
 
-std::vector<BatchEncoder::Filled> GpuEncoder::Encode(std::span<const FrameOrder> orders, Deadline deadline) {
+std::vector<BatchEncoder::Filled> GpuEncoder::TryEncode(std::span<const FrameOrder> orders, Deadline deadline) {
   Part layers = {kMaxLayers, 0};
   for (const FrameOrder& order : orders)
     layers = {std::min(layers.layer_begin, order.part.layer_begin), std::max(layers.layer_end, order.part.layer_end)};
@@ -30,42 +30,26 @@ GpuEncoder::Jobs GpuEncoder::Begin(std::span<const FrameOrder> orders) const {
   Jobs begun;
   for (const FrameOrder& order : orders) {
     const auto& unknown = begun.unknown_ids.emplace_back(PlaceholdersIn(*order.keys, order.range));
-    const KvSlice slice = {context_->geometry, kv_, order.part, order.range, order.keys->tokens(), unknown};
+    const KvSlice slice = {context().geometry, kv_, order.part, order.range, order.keys->tokens(), unknown};
     begun.jobs.push_back({slice, order.encoder->Begin(*order.keys, slice)});
   }
   return begun;
 }
 
-BatchEncoder::Filled GpuEncoder::End(const FrameOrder& order, EncodeJob job) const {
+BatchEncoder::Filled GpuEncoder::End(const FrameOrder& order, EncodeJob job) {
   KVTRIE_RETURN_IF_ERROR(job.status);
-  EncodedFrame frame = order.encoder->End(std::move(job.out), order.range);
-  CountRoute(*context_->counters, frame, *order.encoder, *usual_);
-  std::vector<Made> made;
-  made.push_back({order.part, std::move(frame.bytes)});
-  return made;
+  return One(order.part, order.encoder->End(std::move(job.out), order.range));
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): the fallback has none of its own.
 std::vector<BatchEncoder::Filled> GpuEncoder::EncodeAlike(std::span<const FrameOrder> orders, Deadline deadline) {
   Jobs begun = Begin(orders);
-  const FrameEncoder& encoder = *orders.front().encoder;
-  work_->accelerator().Encode(encoder.codec->spec(), begun.jobs, deadline);
+  work_->accelerator().Encode(orders.front().encoder->codec->spec(), begun.jobs, deadline);
   std::vector<Filled> filled;
-  std::vector<FrameOrder> refused;
   filled.reserve(orders.size());
   for (EncodeJob& job : begun.jobs) {
     const FrameOrder& order = orders[filled.size()];
-    const Code code = job.status.code();
-    if (code == Code::kInvalidArgument && &encoder != &context_->fallback)
-      refused.emplace_back(order).encoder = &context_->fallback;
-    filled.push_back(code == Code::kExhausted ? EncodeOnHost(order, job.slice, deadline) : End(order, std::move(job)));
-  }
-  if (refused.empty()) return filled;
-
-  std::vector<Filled> lossless = EncodeAlike(refused, deadline);
-  auto next = lossless.begin();
-  for (Filled& one : filled) {
-    if (one.status().code() == Code::kInvalidArgument) one = std::move(*next++);
+    const bool unfit = job.status.code() == Code::kExhausted;
+    filled.push_back(unfit ? EncodeOnHost(order, job.slice, deadline) : End(order, std::move(job)));
   }
   return filled;
 }
@@ -75,14 +59,11 @@ BatchEncoder::Filled GpuEncoder::EncodeOnHost(const FrameOrder& order, KvSlice s
   std::array copy = {EncodeJob{slice}};
   work_->accelerator().Encode(raw.spec(), copy, deadline);
   KVTRIE_RETURN_IF_ERROR(copy[0].status);
-  const ScratchKv scratch(*context_->geometry, slice.part, slice.range);
+  const ScratchKv scratch(*context().geometry, slice.part, slice.range);
   slice.view = &scratch.view();
   KVTRIE_RETURN_IF_ERROR(raw.Decode(copy[0].out, slice, slice.range.end));
-  Result<EncodedFrame> frame = order.encoder->EncodeOr(context_->fallback, *order.keys, slice);
-  KVTRIE_RETURN_IF_ERROR(frame.status());
-  CountRoute(*context_->counters, *frame, *order.encoder, *usual_);
-  context_->counters->host_frames->Increment();
-  return std::vector<Made>{{order.part, std::move(frame->bytes)}};
+  context().counters->host_frames->Increment();
+  return One(order.part, order.encoder->Encode(*order.keys, slice));
 }
 
 }  // namespace kvtrie

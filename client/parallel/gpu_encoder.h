@@ -6,17 +6,16 @@
 
 namespace kvtrie {
 
-// Encodes the heads that this rank holds. KV that a codec cannot hold goes by the fallback, and a codec that the GPU
-// cannot run gets its KV through the host.
+// Encodes the heads that this rank holds. A codec that the GPU cannot run gets its KV through the host.
 class GpuEncoder final : public BatchEncoder {
  public:
-  // `usual` is the put's own encoder. All must outlive it.
+  // All must outlive it.
   GpuEncoder(const PipelineContext& context, const FrameEncoder& usual, const KvView& kv, GpuWork& work)
-      : context_(&context), usual_(&usual), kv_(&kv), work_(&work) {}
+      : BatchEncoder(context, usual), kv_(&kv), work_(&work) {}
 
   [[nodiscard]] uint64_t batch_bytes() const override;
-  [[nodiscard]] bool concurrent() const override { return true; }
-  std::vector<Filled> Encode(std::span<const FrameOrder> orders, Deadline deadline) override;
+  [[nodiscard]] bool runs_inline() const override { return false; }
+  std::vector<Filled> TryEncode(std::span<const FrameOrder> orders, Deadline deadline) override;
 
   // Jobs whose frames are begun, with the memory that their slices point to.
   struct Jobs {
@@ -25,16 +24,14 @@ class GpuEncoder final : public BatchEncoder {
   };
   [[nodiscard]] Jobs Begin(std::span<const FrameOrder> orders) const;
 
-  // Seals and counts the frame of a job that succeeded.
-  [[nodiscard]] Filled End(const FrameOrder& order, EncodeJob job) const;
+  // Seals the frame of a job that succeeded.
+  static Filled End(const FrameOrder& order, EncodeJob job);
 
  private:
   // The orders have one encoder.
   std::vector<Filled> EncodeAlike(std::span<const FrameOrder> orders, Deadline deadline);
   Filled EncodeOnHost(const FrameOrder& order, KvSlice slice, Deadline deadline);
 
-  const PipelineContext* context_;
-  const FrameEncoder* usual_;
   const KvView* kv_;
   GpuWork* work_;
 };

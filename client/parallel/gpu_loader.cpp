@@ -21,20 +21,25 @@ class GpuLoader final : public Loader {
         deadline_(deadline),
         window_(*context.codec_threads, ThreadPool::Urgency::kUrgent, deadline) {}
 
-  void Load(ArrivedFrame arrival, const Settle& settle) override {
+  Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
     arrival.frame.Keep();
     waiting_bytes_ += arrival.frame.payload().size();
     waiting_.push_back(std::move(arrival));
-    while (window_.full() || window_.oldest_is_done()) std::ranges::for_each(window_.Pop(), settle);
+    while (window_.full() || window_.oldest_is_done()) co_await SettleOldest(settle);
     if (window_.empty() || waiting_bytes_ >= kBatchPayloadBytes) Send();
   }
 
-  void Finish(const Settle& settle) override {
+  Task<> Finish(const Settle& settle) override {
     if (!waiting_.empty()) Send();
-    while (!window_.empty()) std::ranges::for_each(window_.Pop(), settle);
+    while (!window_.empty()) co_await SettleOldest(settle);
   }
 
  private:
+  Task<> SettleOldest(const Settle& settle) {
+    const std::vector<Settled> settled = co_await window_.Pop();
+    std::ranges::for_each(settled, settle);
+  }
+
   void Send() {
     window_.Push(std::exchange(waiting_bytes_, 0),
                  [this, batch = std::exchange(waiting_, {})] { return Decode(batch); });

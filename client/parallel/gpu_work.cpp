@@ -3,7 +3,7 @@
 namespace kvtrie {
 
 void GpuWork::Mark(const Readiness::Layers& layers) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Readiness::Layers fresh = layers & ~marked_;
   if (accelerator_.ok() && fresh.any()) marks_.push_back({fresh, accelerator().Mark(stream_)});
   marked_ |= layers;
@@ -12,7 +12,7 @@ void GpuWork::Mark(const Readiness::Layers& layers) {
 Status GpuWork::Await(const Part& part, Deadline deadline) {
   Readiness::Layers wanted;
   for (uint32_t layer = part.layer_begin; layer < part.layer_end; ++layer) wanted.set(layer);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // The stream does its work in order, so the last mark stands for those before it.
   auto mark = marks_.end();
   while (mark != marks_.begin() && (std::prev(mark)->layers & wanted).none()) --mark;

@@ -2,6 +2,7 @@
 
 #include "client/parallel/device.h"
 #include "client/write/readiness.h"
+#include "common/base/mutex.h"
 #include "common/keys/key_chain.h"
 
 namespace kvtrie {
@@ -52,9 +53,9 @@ class GpuWork {
   uint64_t job_;
   uint32_t turns_ = 0;
 
-  std::mutex mutex_;
-  std::vector<Marked> marks_;
-  Readiness::Layers marked_;
+  Mutex mutex_;
+  std::vector<Marked> marks_ KVTRIE_GUARDED_BY(mutex_);
+  Readiness::Layers marked_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

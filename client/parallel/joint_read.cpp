@@ -1,8 +1,11 @@
 #include "client/parallel/joint_read.h"
 
+#include <future>
 #include <set>
 
+#include "client/lookup/router.h"
 #include "client/read/fetcher.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 namespace {
@@ -14,7 +17,7 @@ struct FetchedBatch {
     Channel* node = nullptr;
   };
 
-  std::mutex mutex;
+  Mutex mutex;                // For the loaders that add frames. The rest is read only once they have ended.
   std::vector<Frame> frames;  // Those of a fetch that failed later are right too.
   Outcome outcome;
 };
@@ -23,14 +26,15 @@ class BatchCollector final : public Loader {
  public:
   BatchCollector(FetchedBatch& fetched_batch, Channel& node) : fetched_batch_(&fetched_batch), node_(&node) {}
 
-  void Load(ArrivedFrame arrival, const Settle& settle) override {
+  Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
     arrival.frame.Keep();
     settle({arrival.path, arrival.segment_id});
-    const std::scoped_lock lock(fetched_batch_->mutex);
+    const MutexLock lock(fetched_batch_->mutex);
     fetched_batch_->frames.push_back({std::move(arrival), node_});
+    co_return;
   }
 
-  void Finish(const Settle& /*settle*/) override {}
+  Task<> Finish(const Settle& /*settle*/) override { co_return; }
 
  private:
   FetchedBatch* fetched_batch_;
@@ -79,7 +83,7 @@ class JointReader {
     for (uint32_t end = read_->range.begin + wave_tokens_;; end += wave_tokens_) {
       const bool has_room = fetched_batch->outcome.bytes <= kWaveBytes / 2;
       if (end < read_->range.end && has_room)
-        next_ = context_->transfer_threads->Submit([this, end] { return Fetch(end); });
+        next_ = std::async(std::launch::async, [this, end] { return Fetch(end); });
       const Status met = Distribute(*fetched_batch, end);
       outcome_.bytes += fetched_batch->outcome.bytes;
       if (!met.ok()) return {.tokens = outcome_.tokens, .bytes = outcome_.bytes, .reason = met};
@@ -108,7 +112,7 @@ class JointReader {
     own.make_loader = [&fetched_batch](const FrameDecoder& decoder) {
       return std::make_unique<BatchCollector>(*fetched_batch, decoder.node());
     };
-    fetched_batch->outcome = ReadRows(*context_, own, deadline_);
+    fetched_batch->outcome = SyncWait(ReadRows(*context_, own, deadline_));
     return fetched_batch;
   }
 
@@ -129,8 +133,8 @@ class JointReader {
       FetchProfiles();
     }
     for (const FetchedBatch::Frame* fetched : std::exchange(damaged_, {}))
-      ReportDamage(*fetched->node, fetched->arrival.segment_id, /*undecodable=*/true,
-                   std::min(deadline_, After(context_->router->lookup_timeout())));
+      SyncWait(ReportDamage(*fetched->node, fetched->arrival.segment_id, /*undecodable=*/true,
+                            std::min(deadline_, After(context_->router->lookup_timeout()))));
     return {};
   }
 
@@ -275,7 +279,7 @@ Outcome ReadRowsJointly(const PipelineContext& context, const RowRead& read, con
   // The team has broken up, or the frames need the host. Each rank then fetches the rest for itself.
   RowRead rest = read;
   rest.range.begin = joint.tokens / kBlockTokens * kBlockTokens;
-  Outcome alone = ReadRows(context, rest, deadline);
+  Outcome alone = SyncWait(ReadRows(context, rest, deadline));
   alone.bytes += joint.bytes;
   return alone;
 }

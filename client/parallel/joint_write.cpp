@@ -39,24 +39,24 @@ class JointEncoder final : public BatchEncoder {
  public:
   JointEncoder(const PipelineContext& context, const PromptWrite& write, GpuEncoder& own, GpuWork& work,
                Deadline deadline)
-      : context_(&context), write_(&write), own_(&own), work_(&work), deadline_(deadline) {}
+      : BatchEncoder(context, *write.encoder), write_(&write), own_(&own), work_(&work), deadline_(deadline) {}
 
   [[nodiscard]] uint64_t batch_bytes() const override { return kGiB; }
-  [[nodiscard]] bool concurrent() const override { return false; }
+  [[nodiscard]] bool runs_inline() const override { return true; }
 
-  std::vector<Filled> Encode(std::span<const FrameOrder> orders, Deadline /*deadline*/) override {
+  std::vector<Filled> TryEncode(std::span<const FrameOrder> orders, Deadline /*deadline*/) override {
     std::vector<Filled> filled(orders.size(), std::vector<Made>());
     std::vector<size_t> left(orders.size());
     std::iota(left.begin(), left.end(), 0);
     Status met = GetReady();
-    for (bool put_off = false; met.ok() && !left.empty(); put_off = true) {
+    while (met.ok() && !left.empty()) {
       Bytes message;
       AppendField(message, ControlHeader{.orders = static_cast<uint32_t>(left.size()),
-                                         .most_bytes_by_heads = context_->gpu_memory / kShareByHeads});
+                                         .most_bytes_by_heads = context().gpu_memory / kShareByHeads});
       for (const size_t index : left) {
         const FrameOrder& order = orders[index];
         AppendField(message, SentOrder{order.range, order.part, order.keys != &write_->keys->full,
-                                       put_off || order.encoder != write_->encoder});
+                                       order.encoder != write_->encoder});
       }
       met = Meet(message);
       if (!met.ok()) break;
@@ -88,11 +88,11 @@ class JointEncoder final : public BatchEncoder {
   // A step must wait for nothing but the other ranks.
   Status GetReady() {
     const auto has_all = [this](const Readiness::Layers& ready) {
-      return std::ranges::all_of(context_->shard->stage(),
+      return std::ranges::all_of(context().shard->stage(),
                                  [&](const Part& part) { return Readiness::Covers(ready, part); });
     };
-    for (Readiness::Layers seen; write_->readiness != nullptr && !has_all(seen);) {
-      const Result<Readiness::Layers> ready = write_->readiness->AwaitMore(seen, deadline_);
+    for (Readiness::Layers seen; write_->supply.readiness != nullptr && !has_all(seen);) {
+      const Result<Readiness::Layers> ready = SyncWait(write_->supply.readiness->AwaitMore(seen, deadline_));
       KVTRIE_RETURN_IF_ERROR(ready.status());
       seen = *ready;
     }
@@ -100,7 +100,7 @@ class JointEncoder final : public BatchEncoder {
     const Result<Prepared> prepared =
         work_->accelerator().Prepare(write_->encoder->codec->spec(), Direction::kEncode, deadline_);
     if (prepared.ok()) prepared_ = *prepared;
-    return work_->Await(context_->geometry->whole(), deadline_);
+    return work_->Await(context().geometry->whole(), deadline_);
   }
 
   Status Meet(ByteSpan message) {
@@ -112,17 +112,11 @@ class JointEncoder final : public BatchEncoder {
       std::vector<FrameOrder> orders;
       for (const SentOrder& order : reader.ReadArray<SentOrder>(control_.orders)) {
         const PromptKeys& keys = *write_->keys;
-        orders.push_back({order.lossless ? &context_->fallback : write_->encoder,
+        orders.push_back({order.lossless ? &context().fallback : write_->encoder,
                           order.windowed && keys.windowed ? &*keys.windowed : &keys.full, order.range, order.part});
       }
       return orders.empty() ? Status() : Fill(team, orders);
     });
-  }
-
-  [[nodiscard]] uint64_t RawBytes(const FrameOrder& order) const {
-    const Geometry& geometry = *context_->geometry;
-    return geometry.Width(order.part.layer_begin, order.part.layer_end) * order.range.size() *
-           ElementBytes(geometry.dtype);
   }
 
   // An order that it puts off is left with no frames.
@@ -139,11 +133,12 @@ class JointEncoder final : public BatchEncoder {
     auto job = begun.jobs.begin();
     for (uint32_t index = 0; index < orders.size(); ++index) {
       EncodeJob* const done = is_joint(orders[index]) ? &*job++ : nullptr;
-      if (done == nullptr || !done->status.ok()) {
+      if (done == nullptr) {
         if (lossless_bytes <= control_.most_bytes_by_heads) lossless.push_back(index);
-        lossless_bytes += RawBytes(orders[index]);
+        lossless_bytes += context().geometry->BytesOf(orders[index].part, orders[index].range.size());
       } else if (team.rank() == 0) {
-        filled_[index] = own_->End(orders[index], std::move(*done));
+        if (!done->status.ok()) done->status = Invalid(done->status.message());
+        filled_[index] = GpuEncoder::End(orders[index], std::move(*done));
       }
     }
     return lossless.empty() ? Status() : FillByHeads(team, orders, lossless);
@@ -154,17 +149,17 @@ class JointEncoder final : public BatchEncoder {
     std::vector<FrameOrder> shares;
     std::vector<uint32_t> order_of_share;
     for (const uint32_t index : which) {
-      for (const Part& written : context_->shard->written()) {
+      for (const Part& written : context().shard->written()) {
         const Part part = written.Overlap(orders[index].part);
         if (part.area() == 0) continue;
-        shares.push_back({&context_->fallback, orders[index].keys, orders[index].range, part});
+        shares.push_back({&context().fallback, orders[index].keys, orders[index].range, part});
         order_of_share.push_back(index);
       }
     }
     Bytes message;
-    const std::vector<Filled> own = own_->Encode(shares, std::min(deadline_, After(context_->team_timeout / 2)));
+    const std::vector<Filled> own = own_->TryEncode(shares, std::min(deadline_, After(context().team_timeout / 2)));
     for (size_t index = 0; index < own.size(); ++index) {
-      const ByteSpan frame = own[index].ok() ? own[index]->front().frame : ByteSpan();
+      const ByteSpan frame = own[index].ok() ? own[index]->front().frame.bytes : ByteSpan();
       AppendField(message, SentFrame{order_of_share[index], own[index].status().code(), shares[index].part,
                                      static_cast<uint32_t>(frame.size())});
       AppendBytes(message, frame);
@@ -177,13 +172,12 @@ class JointEncoder final : public BatchEncoder {
         Bytes frame = reader.ReadArray<uint8_t>(sent.bytes);
         Filled& filled = filled_[sent.order];
         if (sent.code != Code::kOk) filled = Error(sent.code, "rank ", rank, " could not encode its heads");
-        if (filled.ok()) filled->push_back({sent.part, std::move(frame)});
+        if (filled.ok()) filled->push_back({sent.part, {std::move(frame)}});
       }
     }
     return {};
   }
 
-  const PipelineContext* context_;
   const PromptWrite* write_;
   GpuEncoder* own_;
   GpuWork* work_;
@@ -195,21 +189,21 @@ class JointEncoder final : public BatchEncoder {
 
 }  // namespace
 
-Outcome WriteFromGpu(const PipelineContext& context, PromptWrite write, GpuWork& work, Deadline deadline) {
-  GpuEncoder own(context, *write.encoder, write.request->kv, work);
-  write.batches = &own;
-  // Without its team, a rank has no whole span, so its own heads go by the fallback.
-  if (write.encoder->codec->id() != CodecId::kPredictive || !context.shard->splits_heads() || !work.has_team())
-    return WritePrompt(context, write, deadline);
+bool WritesJointly(const PipelineContext& context, const GpuWork& work) {
+  return context.codec->id == CodecId::kPredictive && context.shard->splits_heads() && work.has_team();
+}
 
+Outcome WriteJointly(const PipelineContext& context, PromptWrite write, GpuWork& work, Deadline deadline) {
+  GpuEncoder own(context, *write.encoder, write.request->kv, work);
   JointEncoder joint(context, write, own, work, deadline);
   if (context.shard->tensor_rank() > 0) {
-    if (write.readiness != nullptr) write.readiness->Announce(false);
+    if (write.supply.readiness != nullptr) write.supply.readiness->Announce(false);
     return joint.Serve();
   }
-  write.batches = &joint;
+  write.supply.encoder = &joint;
+  write.supply.budget = nullptr;  // Ranks that took their turns there in different orders would wait for each other.
   write.parts = context.shard->stage();
-  Outcome outcome = WritePrompt(context, write, deadline);
+  Outcome outcome = SyncWait(WritePrompt(context, write, deadline));
   joint.Conclude(outcome);
   return outcome;
 }

@@ -44,7 +44,7 @@ Result<std::shared_ptr<const Profile>> ProfileCache::Get(const Digest& hash, Cha
     KVTRIE_RETURN_IF_ERROR(file.status());
     if (!path.empty()) Save(path, file->bytes);
   }
-  const std::scoped_lock lock(loaded_mutex_);
+  const MutexLock lock(loaded_mutex_);
   loaded_.push_front(file->profile);
   if (loaded_.size() > kProfilesInMemory) loaded_.pop_back();
   return file->profile;
@@ -61,7 +61,7 @@ Status ProfileCache::Upload(const ProfileFile& file, Channel& node, Deadline dea
 
 std::shared_ptr<const Profile> ProfileCache::FindLoaded(const Digest& hash) {
   if (own_ && own_->hash() == hash) return own_;
-  const std::scoped_lock lock(loaded_mutex_);
+  const MutexLock lock(loaded_mutex_);
   const auto found = std::ranges::find(loaded_, hash, [](const auto& profile) { return profile->hash(); });
   if (found == loaded_.end()) return nullptr;
   loaded_.splice(loaded_.begin(), loaded_, found);

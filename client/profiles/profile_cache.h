@@ -6,6 +6,7 @@
 #include <stop_token>
 
 #include "client/profiles/profile_file.h"
+#include "common/base/mutex.h"
 #include "common/rpc/channel.h"
 
 namespace kvtrie {
@@ -36,8 +37,8 @@ class ProfileCache {
 
   std::timed_mutex uploading_mutex_;
 
-  std::mutex loaded_mutex_;
-  std::list<std::shared_ptr<const Profile>> loaded_;  // Most recently used first.
+  Mutex loaded_mutex_;
+  std::list<std::shared_ptr<const Profile>> loaded_ KVTRIE_GUARDED_BY(loaded_mutex_);  // Most recently used first.
 
   std::timed_mutex loading_mutex_;  // One load at a time, which does not hold up profiles that are loaded.
   Digest partial_hash_{};

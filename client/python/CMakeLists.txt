@@ -1,5 +1,5 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+find_package(nanobind CONFIG REQUIRED HINTS "${Python_SITELIB}/nanobind/cmake")
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   bindings/calibration.cpp

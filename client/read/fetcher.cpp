@@ -1,10 +1,12 @@
 #include "client/read/fetcher.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <list>
 
 #include "client/lookup/replica_choice.h"
+#include "client/lookup/router.h"
+#include "common/async/spawn.h"
+#include "common/base/mutex.h"
 #include "common/rpc/wire.h"
 
 namespace kvtrie {
@@ -48,7 +50,8 @@ struct Attempt {
   Clock::time_point heard = Clock::now();
   Clock::duration timeout{};
   std::stop_source stop;
-  std::future<void> thread;
+  uint32_t window_bytes = 0;
+  Signal other_ended;
 
   [[nodiscard]] bool Overlaps(const Attempt& other) const {
     return std::ranges::any_of(wants, [&other](size_t want) { return std::ranges::binary_search(other.wants, want); });
@@ -70,49 +73,72 @@ class Fetcher {
   Fetcher(const Fetcher&) = delete;
   Fetcher& operator=(const Fetcher&) = delete;
 
-  // Attempts are still under way only if a thread could not be started.
-  ~Fetcher() {
-    for (Attempt& attempt : attempts_) attempt.stop.request_stop();
-    for (const Attempt& attempt : attempts_) {
-      if (attempt.thread.valid()) attempt.thread.wait();
-    }
-  }
+  ~Fetcher() = default;
 
-  Outcome Run() {
+  Task<Outcome> Run() {
     const std::stop_callback on_stop(job_->stop, [this] { Abandon(); });
-    std::unique_lock lock(mutex_);
-    while (true) {
-      std::vector<Attempt*> begun = Assign();
-      if (under_way_.size() == 1 && begun.size() == 1 && !CanBeHedged(*begun.front())) {
-        lock.unlock();
-        Perform(*begun.front());
-        lock.lock();
-        continue;
+    std::exception_ptr thrown;
+    try {
+      for (Turn turn = NextTurn(); turn.alone != nullptr || turn.look_again; turn = NextTurn()) {
+        if (turn.look_again) {
+          co_await changed_.Wait(*turn.look_again);
+        } else {
+          co_await Perform(*turn.alone);
+        }
       }
-      for (Attempt* attempt : begun) Launch(*attempt);
-      if (under_way_.empty()) break;
-      for (Attempt* attempt : under_way_) StopIfUseless(*attempt);
-      changed_.wait_until(lock, HedgeTheSlow());
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+      Abandon();
     }
-    return Conclude();
+    while (AnyRunning()) co_await changed_.Wait();
+    if (thrown) std::rethrow_exception(thrown);
+    co_return Conclude();
   }
 
  private:
-  [[nodiscard]] bool IsWhole(size_t want) const { return wants_[want].end == job_->paths[want].range.end; }
+  // Neither is set once the fetch is over.
+  struct Turn {
+    Attempt* alone = nullptr;  // Nothing else needs watching, so it takes no task of its own.
+    std::optional<Deadline> look_again;
+  };
 
-  [[nodiscard]] bool CanBeHedged(const Attempt& attempt) const {
-    return std::ranges::any_of(attempt.wants, [this](size_t want) { return wants_[want].replicas.has_spare(); });
+  Turn NextTurn() {
+    const MutexLock lock(mutex_);
+    const std::vector<Attempt*> begun = Assign();
+    if (under_way_.size() == 1 && begun.size() == 1 && !CanBeHedged(*begun.front())) {
+      Prepare(*begun.front());
+      ++running_;
+      return {.alone = begun.front()};
+    }
+    for (Attempt* attempt : begun) Launch(*attempt);
+    if (under_way_.empty()) return {};
+    for (Attempt* attempt : under_way_) StopIfUseless(*attempt);
+    return {.look_again = HedgeTheSlow()};
+  }
+
+  bool AnyRunning() {
+    const MutexLock lock(mutex_);
+    return running_ > 0;
+  }
+
+  [[nodiscard]] bool IsWhole(size_t want) const KVTRIE_REQUIRES(mutex_) {
+    return wants_[want].end == job_->paths[want].range.end;
+  }
+
+  [[nodiscard]] bool CanBeHedged(const Attempt& attempt) const KVTRIE_REQUIRES(mutex_) {
+    const std::vector<Want>& wants = wants_;
+    return std::ranges::any_of(attempt.wants, [&wants](size_t want) { return wants[want].replicas.has_spare(); });
   }
 
   void Abandon() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     useful_ = 0;
     for (Attempt* attempt : under_way_) attempt->stop.request_stop();
-    changed_.notify_all();
+    changed_.Notify();
   }
 
   // Gives a replica to each path that needs one.
-  std::vector<Attempt*> Assign() {
+  std::vector<Attempt*> Assign() KVTRIE_REQUIRES(mutex_) {
     std::vector<Attempt*> begun;
     for (size_t index = 0; index < useful_; ++index) {
       Want& want = wants_[index];
@@ -130,11 +156,13 @@ class Fetcher {
     return begun;
   }
 
-  void Enlist(size_t want, const SharedNode& node, bool may_begin, std::vector<Attempt*>& begun) {
+  void Enlist(size_t want, const SharedNode& node, bool may_begin, std::vector<Attempt*>& begun)
+      KVTRIE_REQUIRES(mutex_) {
     auto found = std::ranges::find(begun, node, &Attempt::node);
     if (found == begun.end()) {
       if (!may_begin) return;
-      attempts_.push_back({.node = node, .timeout = node->hedge_after()});
+      attempts_.emplace_back().node = node;
+      attempts_.back().timeout = node->hedge_after();
       under_way_.push_back(&attempts_.back());
       found = begun.insert(found, &attempts_.back());
     }
@@ -146,12 +174,20 @@ class Fetcher {
     node->AddLoad(1);
   }
 
-  void Launch(Attempt& attempt) {
-    attempt.thread = context_->transfer_threads->Submit([this, &attempt] { Perform(attempt); });
+  void Prepare(Attempt& attempt) KVTRIE_REQUIRES(mutex_) {
+    attempt.window_bytes =
+        std::max<uint32_t>(kMiB, FetchWindowBytes(job_->arriving) / static_cast<uint32_t>(under_way_.size()));
+  }
+
+  void Launch(Attempt& attempt) KVTRIE_REQUIRES(mutex_) {
+    Prepare(attempt);
+    EventLoop* const current = EventLoop::Current();
+    Spawn(current != nullptr ? *current : EventLoop::NextShared(), Perform(attempt));
+    ++running_;
   }
 
   // Returns when to look again.
-  Deadline HedgeTheSlow() {
+  Deadline HedgeTheSlow() KVTRIE_REQUIRES(mutex_) {
     Deadline next = After(std::chrono::seconds(1));
     for (Attempt* slow : std::vector(under_way_)) {
       if (slow->stop.stop_requested()) continue;
@@ -164,7 +200,7 @@ class Fetcher {
     return next;
   }
 
-  void Hedge(Attempt& slow) {
+  void Hedge(Attempt& slow) KVTRIE_REQUIRES(mutex_) {
     if (std::ranges::find(slow.arrived, false) == slow.arrived.end()) slow.stop.request_stop();
     std::vector<Attempt*> begun;
     for (size_t slot = 0; slot < slow.wants.size() && slow.wants[slot] < useful_; ++slot) {
@@ -180,7 +216,7 @@ class Fetcher {
   }
 
   // Nothing past a path that is lost can count.
-  void StopIfUseless(Attempt& attempt) const {
+  void StopIfUseless(Attempt& attempt) const KVTRIE_REQUIRES(mutex_) {
     if (attempt.wants.back() < useful_) return;
     for (size_t slot = 0; attempt.wants[slot] < useful_; ++slot) {
       if (!attempt.arrived[slot]) return;
@@ -188,23 +224,24 @@ class Fetcher {
     attempt.stop.request_stop();
   }
 
-  // It runs without the lock.
-  void Perform(Attempt& attempt) {
+  Task<> Perform(Attempt& attempt) {
     Unpacker::Unpacked unpacked;  // It stands if the transfer throws.
-    for (const size_t want : attempt.wants) unpacked.ends.push_back(job_->paths[want].range.begin);
-    unpacked.spoiled = unpacked.ends;
     Status ending;
     try {
-      ending = Transfer(attempt, unpacked);
+      for (const size_t want : attempt.wants) unpacked.ends.push_back(job_->paths[want].range.begin);
+      unpacked.spoiled = unpacked.ends;
+      ending = co_await Transfer(attempt, unpacked);
     } catch (const std::exception& error) {
       ending = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
     }
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
+    --running_;
+    changed_.Notify();
     Settle(attempt, ending, unpacked);
-    changed_.notify_all();
+    for (Attempt* other : under_way_) other->other_ended.Notify();
   }
 
-  Status Transfer(Attempt& attempt, Unpacker::Unpacked& unpacked) {
+  Task<Status> Transfer(Attempt& attempt, Unpacker::Unpacked& unpacked) {
     v1::FetchRequest request;
     std::vector<const BlockPath*> paths;
     paths.reserve(attempt.wants.size());
@@ -212,57 +249,71 @@ class Fetcher {
       AddToWire(*paths.emplace_back(&job_->paths[want]), *request.mutable_paths());
     for (const Part& part : job_->shard) ToWire(part, *request.add_share());
     request.set_arriving(job_->arriving);
+    request.set_sparse_heartbeats(true);
+    request.set_window_bytes(attempt.window_bytes);
 
-    const std::unique_ptr<Unpacker> unpacker = job_->make_unpacker(paths, *attempt.node, attempt.stop.get_token());
-    const auto sink = [&](const FetchedFrame& frame) { return Hear(attempt, *unpacker, frame); };
-    Status ending = attempt.node->transport().Fetch(request, sink, deadline_, attempt.stop.get_token());
+    const std::stop_token stop = attempt.stop.get_token();
+    const std::unique_ptr<Unpacker> unpacker = job_->make_unpacker(paths, *attempt.node, stop);
+    const Transport::FrameSink sink = [&](FetchedFrame& frame) { return Hear(attempt, *unpacker, frame); };
+    Status ending = co_await attempt.node->transport().Fetch(request, sink, deadline_, stop);
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       attempt.unpacking = true;
     }
-    unpacked = unpacker->Finish(ending.ok());
+    unpacked = co_await unpacker->Finish(ending.ok());
     if (unpacked.fault && unpacked.fault->status.code() == Code::kDamaged) {
-      ReportDamage(attempt.node->channel(), unpacked.fault->segment_id, unpacked.fault->undecodable,
-                   std::min(deadline_, After(context_->router->lookup_timeout())));
+      const Deadline until = std::min(deadline_, After(context_->router->lookup_timeout()));
+      co_await ReportDamage(attempt.node->channel(), unpacked.fault->segment_id, unpacked.fault->undecodable, until);
     }
-    return ending;
+    co_return ending;
   }
 
-  Status Hear(Attempt& attempt, Unpacker& unpacker, const FetchedFrame& frame) {
-    std::unique_lock lock(mutex_);
-    bytes_ += frame.bytes.size();
-    attempt.unpacking = true;
-    attempt.node->NoteGap(Clock::now() - attempt.heard);
-    if (attempt.contested && !attempt.stop.stop_requested()) Win(attempt, lock);
-    if (attempt.stop.stop_requested()) return Error(Code::kUnavailable, "the fetch was stopped");
-    if (frame.path >= attempt.wants.size()) return Damaged("the node sent a frame that was not asked for");
-    attempt.has_spoken = true;
-    lock.unlock();
-    const Result<bool> whole = frame.bytes.empty() ? false : unpacker.Accept(frame);
-    lock.lock();
+  Task<Status> Hear(Attempt& attempt, Unpacker& unpacker, FetchedFrame& frame) {
+    const bool heartbeat = frame.bytes.span.empty();
+    const std::vector<const Attempt*> decoding = NoteHeard(attempt, frame);
+    while (!AllFinished(decoding)) {
+      frame.bytes.Keep();
+      co_await attempt.other_ended.Wait();
+    }
+    if (attempt.stop.stop_requested()) co_return Error(Code::kUnavailable, "the fetch was stopped");
+    if (frame.path >= attempt.wants.size()) co_return Damaged("the node sent a frame that was not asked for");
+    Result<bool> whole = false;
+    if (!heartbeat) whole = co_await unpacker.Accept(frame);
+    const MutexLock lock(mutex_);
     attempt.unpacking = false;
-    attempt.heard = Clock::now();
+    attempt.heard = After(heartbeat ? frame.next_within : std::chrono::milliseconds());
     if (whole.ok() && *whole) {
       attempt.arrived[frame.path] = true;
       StopIfUseless(attempt);
     }
-    return whole.status();
+    co_return whole.status();
   }
 
-  // The losers that have heard from their nodes may still be decoding into the same rows, so it waits for those.
-  void Win(Attempt& winner, std::unique_lock<std::mutex>& lock) {
-    winner.contested = false;
-    winner.has_spoken = true;
+  // Returns the attempts that have lost to this one and may still be decoding into the same rows.
+  std::vector<const Attempt*> NoteHeard(Attempt& attempt, const FetchedFrame& frame) {
+    const MutexLock lock(mutex_);
+    bytes_ += frame.bytes.span.size();
+    attempt.unpacking = true;
+    attempt.node->NoteGap(std::max(Clock::now() - attempt.heard, Clock::duration()));
     std::vector<const Attempt*> decoding;
+    if (attempt.stop.stop_requested()) return decoding;
+    attempt.has_spoken = true;
+    if (!std::exchange(attempt.contested, false)) return decoding;
     for (Attempt* other : under_way_) {
-      if (other == &winner || !other->Overlaps(winner)) continue;
+      if (other == &attempt || !other->Overlaps(attempt)) continue;
       if (other->stop.request_stop() && (other->has_spoken || !other->is_hedge)) other->node->NoteOutrun();
       if (other->has_spoken) decoding.push_back(other);
     }
-    changed_.wait(lock, [&decoding] { return std::ranges::all_of(decoding, &Attempt::finished); });
+    return decoding;
   }
 
-  void Settle(Attempt& attempt, const Status& ending, const Unpacker::Unpacked& unpacked) {
+  bool AllFinished(const std::vector<const Attempt*>& attempts) {
+    if (attempts.empty()) return true;
+    const MutexLock lock(mutex_);
+    return std::ranges::all_of(attempts, &Attempt::finished);
+  }
+
+  void Settle(Attempt& attempt, const Status& ending, const Unpacker::Unpacked& unpacked) KVTRIE_REQUIRES(mutex_) {
     attempt.finished = true;
     std::erase(under_way_, &attempt);
     attempt.node->AddLoad(-std::ssize(attempt.wants));
@@ -293,6 +344,7 @@ class Fetcher {
   }
 
   Outcome Conclude() {
+    const MutexLock lock(mutex_);
     Outcome outcome = {.bytes = bytes_};
     Repairs repairs;
     for (size_t index = 0; index < wants_.size(); ++index) {
@@ -313,26 +365,31 @@ class Fetcher {
   const FetchJob* job_;
   Deadline deadline_;
 
-  std::mutex mutex_;  // Guards the rest. An attempt's node and wants are fixed once it runs.
-  std::condition_variable changed_;
-  std::vector<Want> wants_;
-  size_t useful_;  // The paths before the first that is lost.
-  std::list<Attempt> attempts_;
-  std::vector<Attempt*> under_way_;
-  uint64_t bytes_ = 0;
+  Signal changed_;
+
+  Mutex mutex_;  // An attempt's node and wants are fixed once it runs.
+  size_t running_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  std::vector<Want> wants_ KVTRIE_GUARDED_BY(mutex_);
+  size_t useful_ KVTRIE_GUARDED_BY(mutex_);  // The paths before the first that is lost.
+  std::list<Attempt> attempts_ KVTRIE_GUARDED_BY(mutex_);
+  std::vector<Attempt*> under_way_ KVTRIE_GUARDED_BY(mutex_);
+  uint64_t bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace
 
-void ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline) {
+Task<> ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline) {
   v1::ReportDamageRequest report;
   report.set_segment_id(segment_id);
   report.set_undecodable(undecodable);
-  node.Ask<v1::ReportDamageResponse>(report, deadline).wait();
+  const auto answered = std::make_shared<Signal>();
+  node.Start<v1::ReportDamageResponse>(report, deadline, [answered](const auto& /*answer*/) { answered->Notify(); });
+  co_await answered->Wait();
 }
 
-Outcome Fetch(const PipelineContext& context, const FetchJob& job, Deadline deadline) {
-  return Fetcher(context, job, deadline).Run();
+Task<Outcome> Fetch(const PipelineContext& context, const FetchJob& job, Deadline deadline) {
+  Fetcher fetcher(context, job, deadline);
+  co_return co_await fetcher.Run();
 }
 
 }  // namespace kvtrie

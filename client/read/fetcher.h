@@ -12,6 +12,9 @@
 
 namespace kvtrie {
 
+// What the nodes may send one fetch ahead of its unpackers. That of a hand-off mostly waits, and gets less.
+constexpr uint32_t FetchWindowBytes(bool arriving) { return (arriving ? 4 : 16) * kMiB; }
+
 // Makes use of what one node sends. Two unpackers never work on the same path at once.
 class Unpacker {
  public:
@@ -36,10 +39,10 @@ class Unpacker {
   virtual ~Unpacker() = default;
 
   // Whether the frame's path has now arrived whole. Any failure is also the fault that Finish gives.
-  virtual Result<bool> Accept(const FetchedFrame& frame) = 0;
+  virtual Task<Result<bool>> Accept(FetchedFrame& frame) = 0;
 
   // `sent_all` if the node ended the fetch in good order, so that what is unfinished is damaged.
-  virtual Unpacked Finish(bool sent_all) = 0;
+  virtual Task<Unpacked> Finish(bool sent_all) = 0;
 };
 
 struct FetchJob {
@@ -52,9 +55,9 @@ struct FetchJob {
 };
 
 // Has the node check the segment. If the report is lost, the next reader makes it again.
-void ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline);
+Task<> ReportDamage(Channel& node, uint64_t segment_id, bool undecodable, Deadline deadline);
 
 // The outcome's tokens are the end of what was loaded without a gap, and its reason is set only by trouble.
-Outcome Fetch(const PipelineContext& context, const FetchJob& job, Deadline deadline);
+Task<Outcome> Fetch(const PipelineContext& context, const FetchJob& job, Deadline deadline);
 
 }  // namespace kvtrie

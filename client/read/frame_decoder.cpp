@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "client/core/scratch_kv.h"
+#include "common/async/spawn.h"
 #include "kernels/backends/kv_rows.h"
-#include "kernels/codecs/tokens/replay.h"
 
 namespace kvtrie {
 namespace {
@@ -20,17 +20,25 @@ void CopyHeldRows(const Geometry& geometry, const KvView& from, const KvView& to
   }
 }
 
+Status CheckWanted(const PipelineContext& context, CodecId id) {
+  const Result<const CodecInfo*> found = FindCodec(id);
+  KVTRIE_RETURN_IF_ERROR(found.status());
+  const CodecInfo& theirs = **found;
+  const CodecInfo& ours = *context.codec;
+  if (theirs.lossy && (theirs.own_keys || ours.own_keys) && theirs.id != ours.id)
+    return Damaged("the frame is of another lossy codec than the one that was asked for");
+  if (theirs.holds_kv != ours.holds_kv)
+    return Damaged("the frame holds tokens where KV was asked for, or KV where tokens were");
+  const Status gives_quality = ChooseCodec(context.quality, id).status();
+  return gives_quality.ok() ? gives_quality : Damaged("the frame cannot be used: ", gives_quality.message());
+}
+
 }  // namespace
 
 Result<std::shared_ptr<const Codec>> CodecOfFrame(const PipelineContext& context, const FrameHeader& header,
                                                   std::shared_ptr<const Profile> profile) {
   const auto id = static_cast<CodecId>(header.codec);
-  if (context.turbo ? IsPredictive(id) : id == CodecId::kTurbo) {
-    return Damaged("the frame is of another lossy codec than the one that was asked for");
-  }
-  if (Replays(id) != Replays(context.fallback.codec->id())) {
-    return Damaged("the frame holds tokens where KV was asked for, or KV where tokens were");
-  }
+  KVTRIE_RETURN_IF_ERROR(CheckWanted(context, id));
   const Status fits = profile ? CheckProfile(*profile, context.checkpoint, *context.geometry) : Status();
   if (!fits.ok()) return Damaged(fits.message());
   Result<std::shared_ptr<const Codec>> codec =
@@ -39,15 +47,20 @@ Result<std::shared_ptr<const Codec>> CodecOfFrame(const PipelineContext& context
   return Damaged("the frame cannot be used: ", codec.status().message());
 }
 
-Result<std::shared_ptr<const Codec>> FrameDecoder::CodecFor(const FrameHeader& header) const {
+Task<Result<std::shared_ptr<const Codec>>> FrameDecoder::CodecFor(VerifiedFrame& frame) const {
+  const FrameHeader& header = frame.header();
   const auto id = static_cast<CodecId>(header.codec);
-  const bool unwanted = !ChooseCodec(context_->quality, id).ok() || (context_->turbo && IsPredictive(id));
-  if (!NeedsProfile(id) || unwanted) return CodecOfFrame(*context_, header, nullptr);
-  Result<std::shared_ptr<const Profile>> found = context_->profiles->Get(header.profile, *node_, deadline_, stop_);
+  if (!NeedsProfile(id) || !CheckWanted(*context_, id).ok()) co_return CodecOfFrame(*context_, header, nullptr);
+  Result<std::shared_ptr<const Profile>> found = context_->profiles->FindLoaded(header.profile);
+  if (!*found) {
+    frame.Keep();
+    const auto load = [&] { return context_->profiles->Get(header.profile, *node_, deadline_, stop_); };
+    found = co_await Offload(load);
+  }
   // A frame whose profile is gone can never be read, and would keep a writer with another one from replacing it.
-  if (found.status().code() == Code::kNotFound) return Damaged(found.status().message());
-  KVTRIE_RETURN_IF_ERROR(found.status());
-  return CodecOfFrame(*context_, header, *std::move(found));
+  if (found.status().code() == Code::kNotFound) co_return Damaged(found.status().message());
+  KVTRIE_CO_RETURN_IF_ERROR(found.status());
+  co_return CodecOfFrame(*context_, header, *std::move(found));
 }
 
 Status FrameDecoder::Decode(const Codec& codec, const VerifiedFrame& frame, const KeyChain& keys,

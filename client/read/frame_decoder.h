@@ -4,6 +4,7 @@
 #include <stop_token>
 
 #include "client/core/context.h"
+#include "common/async/task.h"
 #include "common/frame/frame.h"
 
 namespace kvtrie {
@@ -22,7 +23,7 @@ class FrameDecoder {
   [[nodiscard]] Channel& node() const { return *node_; }
 
   // It fetches the frame's profile from the node if need be.
-  [[nodiscard]] Result<std::shared_ptr<const Codec>> CodecFor(const FrameHeader& header) const;
+  Task<Result<std::shared_ptr<const Codec>>> CodecFor(VerifiedFrame& frame) const;
 
   // Writes the client's share of the frame, whose part must lie in the model.
   Status Decode(const Codec& codec, const VerifiedFrame& frame, const KeyChain& keys, const KvView& destination) const;

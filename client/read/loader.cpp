@@ -11,23 +11,21 @@ class HostLoader final : public Loader {
       : decoder_(&decoder),
         keys_(&keys),
         destination_(&destination),
-        alone_(threads.max_threads() == 1),
         window_(threads, ThreadPool::Urgency::kUrgent, decoder.deadline()) {}
 
-  void Load(ArrivedFrame arrival, const Settle& settle) override {
-    // Handing a frame to another thread takes a copy of it, and raw decodes by one copy.
-    if (alone_ || arrival.codec->id() == CodecId::kRaw) {
+  Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
+    if ((*FindCodec(arrival.codec->id()))->only_copies) {
       settle(Decode(arrival));
-      return;
+      co_return;
     }
-    while (window_.full()) settle(window_.Pop());
     arrival.frame.Keep();
+    while (window_.full()) settle(co_await window_.Pop());
     const size_t bytes = arrival.frame.payload().size();
     window_.Push(bytes, [this, kept = std::move(arrival)] { return Decode(kept); });
   }
 
-  void Finish(const Settle& settle) override {
-    while (!window_.empty()) settle(window_.Pop());
+  Task<> Finish(const Settle& settle) override {
+    while (!window_.empty()) settle(co_await window_.Pop());
   }
 
  private:
@@ -38,7 +36,6 @@ class HostLoader final : public Loader {
   const FrameDecoder* decoder_;
   const KeyChain* keys_;
   const KvView* destination_;
-  bool alone_;
   TaskWindow<Settled> window_;  // Last, since its tasks use the rest.
 };
 

@@ -12,7 +12,7 @@ struct ArrivedFrame {
   uint32_t path = 0;
   uint64_t segment_id = 0;
   std::shared_ptr<const Codec> codec;
-  VerifiedFrame frame;  // Its payload lasts only for the call, unless it is kept.
+  VerifiedFrame frame;  // It must be kept before any wait.
 };
 
 struct Settled {
@@ -31,8 +31,9 @@ class Loader {
   Loader& operator=(const Loader&) = delete;
   virtual ~Loader() = default;
 
-  virtual void Load(ArrivedFrame arrival, const Settle& settle) = 0;
-  virtual void Finish(const Settle& settle) = 0;
+  // It may move from `arrival`.
+  virtual Task<> Load(ArrivedFrame& arrival, const Settle& settle) = 0;
+  virtual Task<> Finish(const Settle& settle) = 0;
 };
 
 // The decoder outlives the loader.

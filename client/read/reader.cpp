@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "client/extensions/near_duplicates/base_cache.h"
-#include "client/extensions/near_duplicates/base_manifest.h"
+#include "client/core/extension.h"
 #include "client/lookup/lookup.h"
 #include "client/read/fetcher.h"
 #include "common/base/coverage.h"
@@ -11,30 +10,35 @@
 namespace kvtrie {
 namespace {
 
+using ReadHooks = std::vector<std::unique_ptr<ReadHook>>;
+
 // The frames of a hand-off come layer by layer, so many segments are open at once.
 class RowUnpacker final : public Unpacker {
  public:
   RowUnpacker(const RowRead& read, std::span<const Part> shard, std::vector<const BlockPath*> paths,
-              FrameDecoder decoder, near::BaseCache& bases)
+              FrameDecoder decoder, const ReadHooks& hooks)
       : read_(&read),
+        hooks_(&hooks),
         shard_(shard),
         paths_(std::move(paths)),
         decoder_(std::move(decoder)),
         segments_(paths_.size()),
         loader_(read.make_loader(decoder_)) {
-    // A team cannot decode residuals, so its ranks come back for those one by one.
-    if (!read.jointly) loader_ = bases.Before(std::move(loader_));
+    for (const auto& hook : hooks) loader_ = hook->Wrap(std::move(loader_));
   }
 
-  Result<bool> Accept(const FetchedFrame& fetched) override {
-    if (!fault_ && !near::IsBaseManifest(fetched.bytes))
-      Blame({fetched.path, fetched.segment_id, StartDecoding(fetched)});
-    if (fault_) return fault_->status;
-    return EndOf(fetched.path, &Segment::arrived) == paths_[fetched.path]->range.end;
+  Task<Result<bool>> Accept(FetchedFrame& fetched) override {
+    const auto owns = [&fetched](const auto& hook) { return hook->Owns(fetched.bytes.span); };
+    if (!fault_ && std::ranges::none_of(*hooks_, owns)) {
+      Status started = co_await StartDecoding(fetched);
+      Blame({fetched.path, fetched.segment_id, std::move(started)});
+    }
+    if (fault_) co_return fault_->status;
+    co_return EndOf(fetched.path, &Segment::arrived) == paths_[fetched.path]->range.end;
   }
 
-  Unpacked Finish(bool sent_all) override {
-    loader_->Finish(settle_);
+  Task<Unpacked> Finish(bool sent_all) override {
+    co_await loader_->Finish(settle_);
     std::vector<uint32_t> ends(paths_.size());
     std::vector<uint32_t> spoiled(paths_.size(), UINT32_MAX);
     for (uint32_t path = 0; path < paths_.size(); ++path) {
@@ -45,7 +49,7 @@ class RowUnpacker final : public Unpacker {
           Blame({path, segment.id, Damaged("a segment lacks some of its layers or heads")});
       }
     }
-    return {std::move(ends), std::move(fault_), std::move(spoiled)};
+    co_return Unpacked{std::move(ends), std::move(fault_), std::move(spoiled)};
   }
 
  private:
@@ -60,24 +64,25 @@ class RowUnpacker final : public Unpacker {
     [[nodiscard]] bool decoded() const { return arrived() && undecoded == 0; }
   };
 
-  Status StartDecoding(const FetchedFrame& fetched) {
+  Task<Status> StartDecoding(FetchedFrame& fetched) {
     const CacheGroup& cache_group = read_->cache_group;
     const uint32_t stop = std::min(fetched.matched_end, paths_[fetched.path]->range.end);
-    Result<VerifiedFrame> frame = VerifiedFrame::Verify(fetched.bytes, *cache_group.keys, stop);
-    KVTRIE_RETURN_IF_ERROR(frame.status());
+    Result<VerifiedFrame> frame = VerifiedFrame::VerifyShared(std::move(fetched.bytes), *cache_group.keys, stop);
+    KVTRIE_CO_RETURN_IF_ERROR(frame.status());
     const Part part = frame->header().part;
     Segment* segment = Place(fetched, {frame->header().range.begin, frame->usable_end()});
-    if (segment == nullptr) return Damaged("the frame holds other tokens than its place in the prompt");
+    if (segment == nullptr) co_return Damaged("the frame holds other tokens than its place in the prompt");
     if (!segment->coverage.Add(cache_group.InSegment(part))) {
-      return Damaged("the frame's layers and heads do not fit the model's");
+      co_return Damaged("the frame's layers and heads do not fit the model's");
     }
-    Result<std::shared_ptr<const Codec>> codec = decoder_.CodecFor(frame->header());
+    Result<std::shared_ptr<const Codec>> codec = co_await decoder_.CodecFor(*frame);
     Blame({fetched.path, fetched.segment_id, codec.status(), /*undecodable=*/true});
-    KVTRIE_RETURN_IF_ERROR(codec.status());
+    KVTRIE_CO_RETURN_IF_ERROR(codec.status());
     segment->missing_area -= AreaInShard(part);
     ++segment->undecoded;
-    loader_->Load({fetched.path, segment->id, *std::move(codec), *std::move(frame)}, settle_);
-    return {};
+    ArrivedFrame arrival = {fetched.path, segment->id, *std::move(codec), *std::move(frame)};
+    co_await loader_->Load(arrival, settle_);
+    co_return Status();
   }
 
   // Null unless the tokens lie in the frame's path, and are those of its segment alone.
@@ -118,6 +123,7 @@ class RowUnpacker final : public Unpacker {
   }
 
   const RowRead* read_;
+  const ReadHooks* hooks_;
   std::span<const Part> shard_;
   const std::vector<const BlockPath*> paths_;
   const FrameDecoder decoder_;
@@ -130,10 +136,10 @@ class RowUnpacker final : public Unpacker {
 
 }  // namespace
 
-Outcome ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline) {
+Task<Outcome> ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline) {
   const KeyChain& keys = *read.cache_group.keys;
   const std::vector<Part> shard = read.cache_group.Clip(read.jointly ? context.shard->stage() : context.shard->held());
-  if (shard.empty() || read.range.begin >= read.range.end) return {.tokens = read.range.end};
+  if (shard.empty() || read.range.begin >= read.range.end) co_return Outcome{.tokens = read.range.end};
 
   // A node finds tokens only by a link that it holds.
   const uint32_t next_link = (read.range.end + kLinkTokens - 1) / kLinkTokens * kLinkTokens;
@@ -150,19 +156,20 @@ Outcome ReadRows(const PipelineContext& context, const RowRead& read, Deadline d
   if (!context.shard->whole()) {
     for (const Part& part : shard) job.shard.push_back(read.cache_group.InSegment(part));
   }
-  near::BaseCache bases(context, job.shard, deadline);
+  ReadHooks hooks;
+  for (const auto& extension : context.extensions) {
+    if (auto hook = extension->BeginRead(context, read, job.shard, deadline)) hooks.push_back(std::move(hook));
+  }
   job.make_unpacker = [&](std::vector<const BlockPath*> paths, NodeClient& node, std::stop_token stop) {
     return std::make_unique<RowUnpacker>(read, shard, std::move(paths),
-                                         FrameDecoder(context, node.channel(), deadline, std::move(stop)), bases);
+                                         FrameDecoder(context, node.channel(), deadline, std::move(stop)), hooks);
   };
-  Outcome outcome = job.paths.empty() ? Outcome{.tokens = read.range.begin} : Fetch(context, job, deadline);
-  outcome.bytes += bases.fetched_bytes();
-  // Something else may have ended the hit earlier, and the residuals up to the orphan are then sound.
-  if (const uint32_t sound = std::max(outcome.tokens, bases.first_orphan()); sound < end)
-    near::DropResidualsPast(context, read.cache_group, *read.locations, sound, deadline);
+  Outcome outcome = {.tokens = read.range.begin};
+  if (!job.paths.empty()) outcome = co_await Fetch(context, job, deadline);
+  for (const auto& hook : hooks) co_await hook->AfterFetch(end, outcome);
   if (read.jointly && (job.paths.empty() || outcome.tokens == job.paths.back().range.end)) outcome.tokens = end;
   outcome.reason = outcome.tokens < read.range.end ? ReasonForPrefix(outcome.tokens, keys, outcome.reason) : Status();
-  return outcome;
+  co_return outcome;
 }
 
 }  // namespace kvtrie

@@ -21,6 +21,6 @@ struct RowRead {
 // Fetches rows for a loader, which decodes frames while the next ones arrive. It trusts the nodes for nothing: a token
 // counts only once verified frames have covered all of the client's layers and heads. The outcome's tokens are the end
 // of what was loaded, which may be up to a link past the range.
-Outcome ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline);
+Task<Outcome> ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline);
 
 }  // namespace kvtrie

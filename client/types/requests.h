@@ -91,6 +91,13 @@ struct Outcome {
   Provenance provenance;  // Of what a get wrote.
   Bytes state;            // Of a get. Unless it is empty, it stands for all layers but those of full attention.
   Findings found;         // Of a lookup.
+  double seconds = 0;     // That its call took.
+};
+
+// Names opaque bytes. As with KV, clients share them only under the same model, quality and salt.
+struct ObjectName {
+  std::string name;
+  std::string salt;
 };
 
 }  // namespace kvtrie

@@ -4,234 +4,153 @@
 #include <utility>
 
 #include "client/core/prompt_keys.h"
-#include "common/rpc/wire.h"
+#include "common/buffer/buffer_pool.h"
 
 namespace kvtrie {
 namespace {
 
-// A node cannot otherwise tell the end of a joint write's stream from the death of its writer.
-void CloseShare(PutStream& stream) {
-  v1::PutRequest last;
-  last.set_complete(true);
-  if (stream.Send(last, {})) stream.Close();
-}
+// However large they are, two batches may be under way: one for each of the GPU's lanes.
+constexpr uint64_t kMostBytesOfBatch = TaskWindow<int>::kMaxBytes / 2;
 
 }  // namespace
 
 PutPipeline::PutPipeline(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
-                         v1::WriteTerms terms, Deadline deadline)
-    : context_(&context), segment_writes_(segment_writes), terms_(std::move(terms)), deadline_(deadline) {
-  for (size_t index = 0; index < segment_writes.size(); ++index) {
-    for (const SharedNode& node : segment_writes[index].targets) node_streams_[node].segment_writes.push_back(index);
-    unsent_ += segment_writes[index].pieces.size();
-  }
+                         ReplicaStreams& streams, FrameSupply supply, Deadline deadline)
+    : context_(&context),
+      segment_writes_(segment_writes),
+      streams_(&streams),
+      supply_(supply),
+      deadline_(deadline),
+      window_(*context.codec_threads,
+              supply.readiness != nullptr ? ThreadPool::Urgency::kUrgent : ThreadPool::Urgency::kUsual, deadline) {}
+
+Task<Status> PutPipeline::Run() {
+  Status sent = co_await SendAll();
+  co_await window_.Cancel();
+  if (sent.code() == Code::kDeadlineExceeded) co_return sent;
+  Status finished = co_await streams_->Finish(sent.ok());
+  co_return sent.ok() ? finished : sent;
 }
 
-void PutPipeline::Fail(const SharedNode& node, Status failure) {
-  if (const auto node_stream = node_streams_.find(node); node_stream != node_streams_.end())
-    node_stream->second.ending = std::move(failure);
-}
-
-// A node that stalls is waited for to the end only if it holds up no other.
-std::unique_ptr<PutStream> PutPipeline::NewStream(NodeClient& node) const {
-  const Clock::duration left = deadline_ - Clock::now();
-  const Clock::duration among_others = std::min(2 * context_->router->lookup_timeout(), left / 2);
-  return node.transport().BeginPut(deadline_, node_streams_.size() > 1 ? among_others : left);
-}
-
-bool PutPipeline::OpenAll(const NodeStream& node_stream, PutStream& stream) const {
-  constexpr int kOpensAtOnce = 1024;
-  v1::PutRequest message;
-  *message.mutable_terms() = terms_;
-  for (const size_t segment_write : node_stream.segment_writes) {
-    ToWire(segment_writes_[segment_write].key, *message.add_opens());
-    if (message.opens_size() < kOpensAtOnce && segment_write != node_stream.segment_writes.back()) continue;
-    if (!stream.Send(std::exchange(message, {}), {})) return false;
-  }
-  return true;
-}
-
-// A node answers only at the end of a stream, so a second, short one opens the same segments. The first is there by
-// then, and takes them along if the writer dies.
-Status PutPipeline::Announce() {
-  std::map<SharedNode, std::unique_ptr<PutStream>> heralds;
-  for (auto& [node, node_stream] : node_streams_) {
-    if (node_stream.ending) continue;
-    node_stream.stream = NewStream(*node);
-    node_stream.opened = node_stream.segment_writes.size();
-    if (!OpenAll(node_stream, *node_stream.stream)) {
-      End(node, node_stream, *node_stream.stream);
-    } else if (PutStream& herald = *(heralds[node] = NewStream(*node)); OpenAll(node_stream, herald)) {
-      CloseShare(herald);
+// A hand-off that waits for its next layer holds no frames, and none of the budget.
+Task<Status> PutPipeline::SendAll() {
+  size_t unsent = 0;
+  for (const SegmentWrite& segment_write : segment_writes_) unsent += segment_write.pieces.size();
+  for (Readiness::Layers seen; unsent > 0;) {
+    Result<Readiness::Layers> ready = ~Readiness::Layers();
+    if (supply_.readiness != nullptr) ready = co_await supply_.readiness->AwaitMore(seen, deadline_);
+    KVTRIE_CO_RETURN_IF_ERROR(ready.status());
+    // In the order of the segments, so that each is whole before the one that continues it.
+    Pieces pieces;
+    for (size_t index = 0; index < segment_writes_.size(); ++index) {
+      for (const SegmentWrite::Piece& piece : segment_writes_[index].pieces) {
+        if (!Readiness::Covers(seen, piece.in_model) && Readiness::Covers(*ready, piece.in_model))
+          pieces.emplace_back(index, &piece);
+      }
     }
-  }
-  for (const auto& [node, herald] : heralds) {
-    NodeStream& node_stream = node_streams_.at(node);
-    End(node, node_stream, *herald);
-    if (node_stream.ending && node_stream.ending->ok()) {
-      node_stream.ending.reset();
-    } else {
-      node_stream.stream.reset();
-    }
-  }
-  return FirstError();
-}
-
-Status PutPipeline::Send(Readiness* readiness, BatchEncoder* batches) {
-  batches_ = batches;
-  Window window(*context_->codec_threads,
-                terms_.hand_off() ? ThreadPool::Urgency::kUrgent : ThreadPool::Urgency::kUsual, deadline_);
-  for (Readiness::Layers seen; unsent_ > 0;) {
-    const Result<Readiness::Layers> ready =
-        readiness != nullptr ? readiness->AwaitMore(seen, deadline_) : ~Readiness::Layers();
-    KVTRIE_RETURN_IF_ERROR(ready.status());
-    KVTRIE_RETURN_IF_ERROR(SendReady(seen, *ready, window));
     seen = *ready;
+    unsent -= pieces.size();
+    KVTRIE_CO_RETURN_IF_ERROR(co_await SendReady(pieces));
+    if (unsent == 0) break;
+    KVTRIE_CO_RETURN_IF_ERROR(co_await streams_->Flush());
+    grant_.reset();
   }
-  sent_all_ = true;
-  return {};
+  co_return Status();
 }
 
-// In the order of the segments, so that each is whole before the one that continues it.
-Status PutPipeline::SendReady(const Readiness::Layers& before, const Readiness::Layers& now, Window& window) {
-  const bool alone = unsent_ == 1 || context_->codec_threads->max_threads() == 1;
-  Batch batch;
-  for (size_t index = 0; index < segment_writes_.size(); ++index) {
-    const bool batched = segment_writes_[index].order.has_value();
-    if (!batched) KVTRIE_RETURN_IF_ERROR(Dispatch(std::exchange(batch, {}), alone, window));
-    for (const SegmentWrite::Piece& piece : segment_writes_[index].pieces) {
-      if (Readiness::Covers(before, piece.in_model) || !Readiness::Covers(now, piece.in_model)) continue;
-      --unsent_;
-      batch.pieces.emplace_back(index, &piece);
-      batch.raw_bytes += piece.raw_bytes;
-      if (!batched || batch.raw_bytes >= batches_->batch_bytes())
-        KVTRIE_RETURN_IF_ERROR(Dispatch(std::exchange(batch, {}), alone, window));
-    }
+Task<Status> PutPipeline::SendReady(const Pieces& pieces) {
+  uint64_t raw_bytes = 0;
+  for (const auto& [index, piece] : pieces) raw_bytes += piece->raw_bytes;
+  if (supply_.budget != nullptr && raw_bytes > 0) {
+    const Result<ByteBudget::Grant> grant =
+        co_await supply_.budget->Take(std::min(raw_bytes, kMostBytesOfBatch), deadline_);
+    KVTRIE_CO_RETURN_IF_ERROR(grant.status());
+    grant_ = *grant;
   }
-  KVTRIE_RETURN_IF_ERROR(Dispatch(std::move(batch), alone, window));
-  while (!window.empty()) KVTRIE_RETURN_IF_ERROR(Forward(window.Pop()));
-  return {};
+  for (auto next = pieces.begin(); next != pieces.end();) {
+    Pieces batch;
+    uint64_t batch_bytes = 0;
+    do {
+      batch_bytes += batch.emplace_back(*next++).second->raw_bytes;
+    } while (next != pieces.end() && !batch.front().second->make && !next->second->make &&
+             batch_bytes < supply_.encoder->batch_bytes());
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Dispatch(std::move(batch), batch_bytes));
+  }
+  co_return co_await Drain(true);
 }
 
-Status PutPipeline::Dispatch(Batch batch, bool alone, Window& window) {
-  if (batch.pieces.empty()) return {};
-  const SegmentWrite& segment_write = segment_writes_[batch.pieces.front().first];
-  const bool here =
-      alone || (segment_write.order ? !batches_->concurrent() : segment_write.only_copies && window.empty());
-  while (here ? !window.empty() : window.full()) KVTRIE_RETURN_IF_ERROR(Forward(window.Pop()));
-  if (here) return Forward(Encode(batch));
-  // However large they are, two batches may be under way: one for each of the GPU's lanes.
-  const uint64_t bytes = segment_write.order ? std::min(batch.raw_bytes, Window::kMaxBytes / 2) : batch.raw_bytes;
-  window.Push(bytes, [this, kept = std::move(batch)] { return Encode(kept); });
-  return {};
+Task<Status> PutPipeline::Dispatch(Pieces batch, uint64_t raw_bytes) {
+  const bool here = batch.front().second->make ? window_.empty() : supply_.encoder->runs_inline();
+  KVTRIE_CO_RETURN_IF_ERROR(co_await Drain(here));
+  if (here) {
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Forward(Encode(batch)));
+    co_await EventLoop::Yield();
+  } else {
+    window_.Push(std::min(raw_bytes, kMostBytesOfBatch), [this, kept = std::move(batch)] { return Encode(kept); });
+  }
+  co_return Status();
 }
 
-std::vector<PutPipeline::Outgoing> PutPipeline::Encode(const Batch& batch) const {
-  std::vector<Outgoing> frames;
-  const auto [first, first_piece] = batch.pieces.front();
+Task<Status> PutPipeline::Drain(bool wholly) {
+  while (wholly ? !window_.empty() : window_.full()) {
+    Frames frames = co_await window_.Pop();
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Forward(std::move(frames)));
+  }
+  co_return Status();
+}
+
+Task<Status> PutPipeline::Forward(Frames frames) {
+  for (Outgoing& outgoing : frames) {
+    KVTRIE_CO_RETURN_IF_ERROR(outgoing.frame.status());
+    const SharedBytes frame = ShareBuffer(*std::move(outgoing.frame));
+    KVTRIE_CO_RETURN_IF_ERROR(co_await streams_->Send(outgoing.segment_write, outgoing.part, frame));
+  }
+  co_return Status();
+}
+
+PutPipeline::Frames PutPipeline::Encode(const Pieces& batch) const {
+  Frames frames;
+  const auto [first, first_piece] = batch.front();
   if (Passed(deadline_)) return {{first, {}, Error(Code::kDeadlineExceeded, "the deadline passed while encoding")}};
-  if (!segment_writes_[first].order) {
-    frames.push_back({first, first_piece->in_segment, segment_writes_[first].encode(*first_piece)});
+  if (first_piece->make) {
+    frames.push_back({first, first_piece->in_segment, first_piece->make()});
     return frames;
   }
   std::vector<FrameOrder> orders;
-  orders.reserve(batch.pieces.size());
-  for (const auto& [segment_write, piece] : batch.pieces)
-    orders.emplace_back(segment_writes_[segment_write].order.value_or(FrameOrder())).part = piece->in_model;
-  std::vector<BatchEncoder::Filled> filled = batches_->Encode(orders, deadline_);
+  orders.reserve(batch.size());
+  for (const auto& [segment_write, piece] : batch)
+    orders.emplace_back(segment_writes_[segment_write].order).part = piece->in_model;
+  std::vector<BatchEncoder::Filled> filled = supply_.encoder->Encode(orders, deadline_);
   for (size_t index = 0; index < filled.size(); ++index) {
-    const auto [segment_write, piece] = batch.pieces[index];
+    const auto [segment_write, piece] = batch[index];
     if (!filled[index].ok()) {
       frames.push_back({segment_write, {}, filled[index].status()});
       break;
     }
     const CacheGroup cache_group = {.layers = {piece->in_model.layer_begin - piece->in_segment.layer_begin}};
-    for (BatchEncoder::Made& made : *filled[index])
-      frames.push_back({segment_write, cache_group.InSegment(made.part), std::move(made.frame)});
+    uint64_t frame_bytes = 0;
+    for (BatchEncoder::Made& made : *filled[index]) {
+      frame_bytes += made.frame.bytes.size();
+      frames.push_back({segment_write, cache_group.InSegment(made.part), std::move(made.frame.bytes)});
+    }
+    if (orders[index].range.size() == kBlockTokens) context_->size_ratio->Note(piece->raw_bytes, frame_bytes);
   }
   return frames;
 }
 
-Status PutPipeline::Forward(const std::vector<Outgoing>& frames) {
-  for (const Outgoing& outgoing : frames) KVTRIE_RETURN_IF_ERROR(Forward(outgoing));
-  return {};
+Task<Outcome> SendWithoutKv(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
+                            std::chrono::milliseconds ttl, Deadline deadline) {
+  ReplicaStreams streams(context, segment_writes, TermsOf(context, ttl), deadline);
+  PutPipeline pipeline(context, segment_writes, streams, {}, deadline);
+  Status reason = co_await pipeline.Run();
+  co_return Outcome{.bytes = streams.bytes(), .reason = std::move(reason)};
 }
 
-Status PutPipeline::Forward(const Outgoing& outgoing) {
-  KVTRIE_RETURN_IF_ERROR(outgoing.frame.status());
-  const SegmentWrite& segment_write = segment_writes_[outgoing.segment_write];
-  for (const SharedNode& node : segment_write.targets) {
-    NodeStream& node_stream = node_streams_.at(node);
-    if (node_stream.ending) continue;
-    v1::PutRequest header;
-    if (!node_stream.stream) {
-      node_stream.stream = NewStream(*node);
-      *header.mutable_terms() = terms_;
-    }
-    const auto segment = std::ranges::lower_bound(node_stream.segment_writes, outgoing.segment_write) -
-                         node_stream.segment_writes.begin();
-    if (std::cmp_equal(segment, node_stream.opened)) {
-      ToWire(segment_write.key, *header.add_opens());
-      ++node_stream.opened;
-    }
-    header.mutable_frame()->set_segment(static_cast<uint32_t>(segment));
-    ToWire(outgoing.part, *header.mutable_frame()->mutable_part());
-    header.mutable_frame()->set_size(outgoing.frame->size());
-    if (node_stream.stream->Send(header, *outgoing.frame)) {
-      bytes_ += outgoing.frame->size();
-    } else {
-      End(node, node_stream, *node_stream.stream);
-    }
-  }
-  return ErrorOf(segment_write);
-}
-
-Status PutPipeline::Finish() {
-  for (auto& [node, node_stream] : node_streams_) {
-    if (node_stream.ending || !node_stream.stream) continue;
-    terms_.write_id() != 0 && sent_all_ ? CloseShare(*node_stream.stream) : node_stream.stream->Close();
-  }
-  for (auto& [node, node_stream] : node_streams_) {
-    if (!node_stream.ending && node_stream.stream) End(node, node_stream, *node_stream.stream);
-  }
-  KVTRIE_RETURN_IF_ERROR(FirstError());
-
-  Repairs repairs;
-  for (const SegmentWrite& segment_write : segment_writes_) {
-    const auto has_it = [this](const SharedNode& node) {
-      return node_streams_.at(node).ending.value_or(Status()).ok();
-    };
-    if (segment_write.leaves_replicas_out || !std::ranges::all_of(segment_write.targets, has_it)) {
-      repairs.Add(*std::ranges::find_if(segment_write.targets, has_it), segment_write.key.path);
-    }
-  }
-  Count(*context_->counters->repairs, repairs.Send());
-  return {};
-}
-
-void PutPipeline::End(const SharedNode& node, NodeStream& node_stream, PutStream& stream) {
-  const Result<v1::PutResponse> answer = stream.Finish();
-  node_stream.ending = answer.status();
-  // A joint write's segment is in conflict only if others hold all of its tokens.
-  if (answer.ok() && answer->conflicts() > 0 && terms_.write_id() == 0) {
-    node_stream.ending = Error(Code::kNotFound, "other writers kept changing this prefix");
-  }
-  if (!Passed(deadline_)) node->NoteFailure(answer.status());
-}
-
-Status PutPipeline::ErrorOf(const SegmentWrite& segment_write) const {
-  Status error;
-  for (const SharedNode& node : segment_write.targets) {
-    const std::optional<Status>& ending = node_streams_.at(node).ending;
-    if (!ending || ending->ok()) return {};
-    if (error.code() != Code::kNotFound) error = *ending;  // That one is worth another try.
-  }
-  return error;
-}
-
-Status PutPipeline::FirstError() const {
-  for (const SegmentWrite& segment_write : segment_writes_) KVTRIE_RETURN_IF_ERROR(ErrorOf(segment_write));
-  return {};
+v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl) {
+  v1::WriteTerms terms;
+  *terms.mutable_model() = context.label;
+  terms.set_ttl_milliseconds(static_cast<uint64_t>(ttl.count()));
+  return terms;
 }
 
 }  // namespace kvtrie

@@ -1,83 +1,59 @@
-// Sends segment writes to their nodes, in one stream to each.
+// Makes the frames of some segment writes, and sends them while it makes the next.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <span>
-
-#include "client/core/context.h"
 #include "client/core/task_window.h"
-#include "client/write/segment_write.h"
+#include "client/types/requests.h"
+#include "client/write/replica_streams.h"
+#include "common/async/byte_budget.h"
 
 namespace kvtrie {
 
-// Dropping it before Finish fails the write at every node.
+// Where a write's frames come from.
+struct FrameSupply {
+  BatchEncoder* encoder = nullptr;  // For pieces of KV.
+  Readiness* readiness = nullptr;   // Set for a hand-off. Otherwise everything is ready.
+  ByteBudget* budget = nullptr;     // If set, the write waits its turn there before it encodes.
+};
+
 class PutPipeline {
  public:
-  // The segment writes must outlive it.
-  PutPipeline(const PipelineContext& context, std::span<const SegmentWrite> segment_writes, v1::WriteTerms terms,
-              Deadline deadline);
+  // The segment writes are those of the streams, or their first few.
+  PutPipeline(const PipelineContext& context, std::span<const SegmentWrite> segment_writes, ReplicaStreams& streams,
+              FrameSupply supply, Deadline deadline);
 
-  // Leaves a node out.
-  void Fail(const SharedNode& node, Status failure);
-
-  // For a hand-off: returns once the nodes know of all segments.
-  Status Announce();
-
-  // Encodes the next frames while the last ones are sent. Without `readiness`, everything is ready.
-  // `batches` is for the segment writes that have an order.
-  Status Send(Readiness* readiness, BatchEncoder* batches);
-
-  // Succeeds if each segment write has reached a node. kNotFound means that the trie has changed since the lookup.
-  Status Finish();
-
-  // Every copy counts.
-  [[nodiscard]] uint64_t bytes() const { return bytes_; }
+  // It finishes the streams too, unless the deadline has passed.
+  Task<Status> Run();
 
  private:
-  struct NodeStream {
-    std::vector<size_t> segment_writes;  // Rising. A segment's number in the stream is its place here.
-    size_t opened = 0;
-    std::unique_ptr<PutStream> stream;
-    std::optional<Status> ending;
-  };
-
   struct Outgoing {
     size_t segment_write = 0;
     Part part;
     Result<Bytes> frame;
   };
 
-  using Window = TaskWindow<std::vector<Outgoing>>;
+  using Frames = std::vector<Outgoing>;
+  using Pieces = std::vector<std::pair<size_t, const SegmentWrite::Piece*>>;
 
-  // Pieces that are encoded together.
-  struct Batch {
-    std::vector<std::pair<size_t, const SegmentWrite::Piece*>> pieces;
-    uint64_t raw_bytes = 0;
-  };
-
-  [[nodiscard]] std::unique_ptr<PutStream> NewStream(NodeClient& node) const;
-  bool OpenAll(const NodeStream& node_stream, PutStream& stream) const;
-  Status SendReady(const Readiness::Layers& before, const Readiness::Layers& now, Window& window);
-  Status Dispatch(Batch batch, bool alone, Window& window);
-  [[nodiscard]] std::vector<Outgoing> Encode(const Batch& batch) const;
-  Status Forward(const std::vector<Outgoing>& frames);
-  Status Forward(const Outgoing& outgoing);
-  void End(const SharedNode& node, NodeStream& node_stream, PutStream& stream);
-
-  // Why a segment write can reach no node any more, if that is so.
-  [[nodiscard]] Status ErrorOf(const SegmentWrite& segment_write) const;
-  [[nodiscard]] Status FirstError() const;
+  Task<Status> SendAll();
+  Task<Status> SendReady(const Pieces& pieces);
+  Task<Status> Dispatch(Pieces batch, uint64_t raw_bytes);
+  Task<Status> Drain(bool wholly);
+  Task<Status> Forward(Frames frames);
+  [[nodiscard]] Frames Encode(const Pieces& batch) const;
 
   const PipelineContext* context_;
   std::span<const SegmentWrite> segment_writes_;
-  v1::WriteTerms terms_;
+  ReplicaStreams* streams_;
+  FrameSupply supply_;
   Deadline deadline_;
-  std::map<SharedNode, NodeStream> node_streams_;
-  BatchEncoder* batches_ = nullptr;
-  size_t unsent_ = 0;  // Pieces.
-  bool sent_all_ = false;
-  uint64_t bytes_ = 0;
+  ByteBudget::Grant grant_;
+  TaskWindow<Frames> window_;  // Last, since its tasks use the rest.
 };
+
+// For segment writes that hold no KV. The outcome has only its bytes and reason.
+Task<Outcome> SendWithoutKv(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
+                            std::chrono::milliseconds ttl, Deadline deadline);
+
+v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl);
 
 }  // namespace kvtrie

@@ -4,9 +4,9 @@
 #include <bitset>
 #include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <optional>
 
+#include "common/async/signal.h"
 #include "common/base/deadline.h"
 #include "common/base/geometry.h"
 
@@ -33,55 +33,59 @@ class Readiness {
 
   void Mark(const Layers& layers) {
     if (on_mark_) on_mark_(layers);
-    Change([&] { ready_ |= layers; });
+    const MutexLock lock(mutex_);
+    ready_ |= layers;
+    marked_.Notify();
   }
 
   void Cancel() {
-    Change([this] { cancelled_ = true; });
+    cancelled_ = true;
+    marked_.Notify();
     if (on_cancel_) on_cancel_();
   }
 
-  // Waits until more is ready than `seen`.
-  Result<Layers> AwaitMore(const Layers& seen, Deadline deadline) {
-    std::unique_lock lock(mutex_);
-    changed_.wait_until(lock, deadline, [&] { return cancelled_ || ready_ != seen; });
-    if (cancelled_) return Error(Code::kNotFound, "the hand-off was given up");
-    if (ready_ == seen) return Error(Code::kDeadlineExceeded, "the deadline passed before all layers were ready");
-    return ready_;
+  // Waits until more is ready than `seen`. One task may call.
+  Task<Result<Layers>> AwaitMore(Layers seen, Deadline deadline) {
+    while (true) {
+      const Layers now = ready();
+      if (cancelled()) co_return Error(Code::kNotFound, "the hand-off was given up");
+      if (now != seen) co_return now;
+      if (Passed(deadline))
+        co_return Error(Code::kDeadlineExceeded, "the deadline passed before all layers were ready");
+      co_await marked_.Wait(deadline);
+    }
   }
 
-  [[nodiscard]] bool cancelled() {
-    const std::scoped_lock lock(mutex_);
-    return cancelled_;
-  }
+  [[nodiscard]] bool cancelled() const { return cancelled_; }
 
   // Says whether readers can find the whole prompt now, or why the request is wrong.
   // Only the first call counts.
   void Announce(const Result<bool>& found) {
-    Change([&] { announced_ = announced_.value_or(found); });
+    const MutexLock lock(mutex_);
+    announced_ = announced_.value_or(found);
+    announcement_.notify_all();
   }
 
   Result<bool> AwaitAnnouncement() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return announced_.has_value(); });
-    return announced_.value_or(false);
+    const MutexLock lock(mutex_);
+    while (!announced_) announcement_.wait(mutex_);
+    return *announced_;
   }
 
  private:
-  template <typename Action>
-  void Change(const Action& action) {
-    const std::scoped_lock lock(mutex_);
-    action();
-    changed_.notify_all();
+  Layers ready() {
+    const MutexLock lock(mutex_);
+    return ready_;
   }
 
   std::function<void(const Layers&)> on_mark_;
   std::function<void()> on_cancel_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Layers ready_;
-  bool cancelled_ = false;
-  std::optional<Result<bool>> announced_;
+  std::atomic<bool> cancelled_ = false;
+  Signal marked_;
+  Mutex mutex_;
+  std::condition_variable_any announcement_;
+  Layers ready_ KVTRIE_GUARDED_BY(mutex_);
+  std::optional<Result<bool>> announced_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "client/read/state.h"
+#include "client/write/object_write.h"
+#include "common/keys/state_key.h"
 
 namespace kvtrie {
 namespace {
@@ -11,18 +12,6 @@ constexpr uint32_t kBranchesBeforeSplit = 32;
 
 uint32_t EndOfBlock(const KeyChain& keys, const PlacementRange& placement) {
   return keys.Block(placement.range.begin / kBlockTokens).end;
-}
-
-// The owners that hold the placement range up to where the write begins.
-void AddressTo(const PlacementRange& placement, uint32_t begin, SegmentWrite& segment_write) {
-  for (const Replica& replica : placement.replicas) {
-    if (!replica.owner || !replica.answered) continue;
-    if (replica.end >= begin) {
-      segment_write.targets.push_back(replica.node);
-    } else {
-      segment_write.leaves_replicas_out = true;
-    }
-  }
 }
 
 class Planner {
@@ -48,8 +37,9 @@ class Planner {
   Status AddState(const PlacementRange& placement) {
     if (placement.range.size() > 0) return {};
     KVTRIE_RETURN_IF_ERROR(placement.error);
-    AddressTo(placement, 0,
-              segment_writes_.emplace_back(PackState(*context_, write_->keys->full, write_->request->state)));
+    const KeyChain& keys = write_->keys->full;
+    const ObjectKey key = ObjectKey::Of(StateKey(keys, context_->state_format, keys.size()));
+    segment_writes_.emplace_back(PackObject(key, write_->request->state)).AddressTo(placement, 0);
     return {};
   }
 
@@ -73,24 +63,15 @@ class Planner {
     for (const Part& usual : cache_group.Clip(encoder.codec->Parts(geometry))) {
       for (const Part& own : write_->parts) {
         const Part part = usual.Overlap(own);
-        const uint64_t values = geometry.Width(part.layer_begin, part.layer_end) * range.size();
         if (part.area() > 0)
-          segment_write.pieces.push_back({cache_group.InSegment(part), part, values * ElementBytes(geometry.dtype)});
+          segment_write.pieces.push_back({cache_group.InSegment(part), part, geometry.BytesOf(part, range.size())});
       }
     }
     if (segment_write.pieces.empty()) return;
     segment_write.rows_of = cache_group.keys;
-    segment_write.only_copies = encoder.codec->id() == CodecId::kRaw;
-    if (write_->batches != nullptr) segment_write.order = {&encoder, cache_group.keys, range};
-    segment_write.encode = [context = context_, write = write_, keys = cache_group.keys, range,
-                            &encoder](const SegmentWrite::Piece& piece) -> Result<Bytes> {
-      const KvSlice slice = {context->geometry, &write->request->kv, piece.in_model, range, keys->tokens()};
-      Result<EncodedFrame> frame = encoder.EncodeOr(context->fallback, *keys, slice);
-      KVTRIE_RETURN_IF_ERROR(frame.status());
-      CountRoute(*context->counters, *frame, encoder, *write->encoder);
-      return std::move(frame->bytes);
-    };
-    AddressTo(placement, BeginOf(placement), segment_write);
+    segment_write.order = {&encoder, cache_group.keys, range};
+    segment_write.expected_bytes = context_->size_ratio->Expect(geometry.BytesOf(cache_group.layers, range.size()));
+    segment_write.AddressTo(placement, BeginOf(placement), /*joint=*/!context_->shard->whole());
     segment_writes_.push_back(std::move(segment_write));
   }
 
@@ -108,9 +89,8 @@ void AddSplitMarkers(const KeyChain& keys, const BlockLocations& locations, std:
     }
     SegmentWrite& segment_write =
         split_markers.emplace_back(SegmentWrite{.key = SplitMarkerAt(placement.PathTo(keys, fork), fork)});
-    segment_write.pieces = {{segment_write.key.whole, segment_write.key.whole, 1}};
-    segment_write.encode = [](const SegmentWrite::Piece& /*piece*/) { return Result<Bytes>(Bytes(1)); };
-    AddressTo(placement, fork, segment_write);
+    segment_write.pieces = {{segment_write.key.whole, segment_write.key.whole, 1, [] { return Bytes(1); }}};
+    segment_write.AddressTo(placement, fork);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "client/lookup/lookup.h"
-#include "client/write/segment_write.h"
+#include "client/write/put_pipeline.h"
 
 namespace kvtrie {
 
@@ -13,9 +13,8 @@ struct PromptWrite {
   const FrameEncoder* encoder = nullptr;
   const PromptKeys* keys = nullptr;
   const PutRequest* request = nullptr;  // Valid, with its view numbered as the model is. Its prompt is not read.
-  Readiness* readiness = nullptr;       // Set for a hand-off.
-  std::span<const Part> parts;          // What it writes of each segment.
-  BatchEncoder* batches = nullptr;      // Set for KV on a GPU.
+  FrameSupply supply;
+  std::span<const Part> parts;  // What it writes of each segment.
 };
 
 struct WritePlan {

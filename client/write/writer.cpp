@@ -3,9 +3,8 @@
 #include <set>
 #include <utility>
 
-#include "client/extensions/near_duplicates/base_manifest.h"
-#include "client/extensions/near_duplicates/near_write.h"
-#include "client/write/put_pipeline.h"
+#include "client/core/extension.h"
+#include "common/async/spawn.h"
 #include "common/base/random_id.h"
 
 namespace kvtrie {
@@ -25,29 +24,30 @@ class Writer {
                         .profile = write.encoder->profile_hash(),
                         .log_probs = write.request->log_probs},
         deadline_(deadline) {
-    if (context.near_duplicates) near_.emplace(context, write, lookup_options_, deadline);
+    for (const auto& extension : context.extensions) {
+      if (auto hook = extension->BeginWrite(context, write, lookup_options_, deadline))
+        hooks_.push_back(std::move(hook));
+    }
   }
 
-  Outcome Run() {
-    LookUp();
-    SplitCrowdedBlocks();
+  Task<Outcome> Run() {
+    co_await LookUp();
+    co_await SplitCrowdedBlocks();
     for (int attempt = 1;; ++attempt) {
       WritePlan plan = PlanWrite(*context_, *write_, found_);
-      if (near_) near_->Shrink(plan.segment_writes);
-      Status shipped = Ship(plan);
-      if (near_ && shipped.ok()) shipped = near_->KeepBases();
-      outcome_.reason = shipped.ok() ? plan.unreachable : shipped;
-      if (outcome_.reason.ok()) return Succeed(!plan.segment_writes.empty());
-      const bool cancelled = write_->readiness != nullptr && write_->readiness->cancelled();
-      if (shipped.code() == Code::kDeadlineExceeded || plan.segment_writes.empty() || cancelled) return outcome_;
-      LookUp();  // If only to count what the nodes did take.
-      if (attempt == kAttempts || !WorthAnotherTry(shipped)) return outcome_;
+      const Status sent = co_await SendWithHooks(plan);
+      outcome_.reason = sent.ok() ? plan.unreachable : sent;
+      if (outcome_.reason.ok()) co_return co_await Succeed(!plan.segment_writes.empty());
+      const bool cancelled = write_->supply.readiness != nullptr && write_->supply.readiness->cancelled();
+      if (sent.code() == Code::kDeadlineExceeded || plan.segment_writes.empty() || cancelled) co_return outcome_;
+      co_await LookUp();  // If only to count what the nodes did take.
+      if (attempt == kAttempts || !WorthAnotherTry(sent)) co_return outcome_;
     }
   }
 
  private:
-  void LookUp() {
-    found_ = (near_ ? near::ClaimWithBases : Claim)(*context_, *write_->keys, lookup_options_, deadline_);
+  Task<> LookUp() {
+    found_ = co_await ClaimWithExtensions(*context_, *write_->keys, lookup_options_, deadline_);
     outcome_.tokens = std::max(found_.longest(), found_.routes->error.ok() ? 0 : outcome_.tokens);
   }
 
@@ -57,82 +57,108 @@ class Writer {
   }
 
   // If that fails, the prompt becomes one more branch.
-  void SplitCrowdedBlocks() {
+  Task<> SplitCrowdedBlocks() {
     const std::vector<SegmentWrite> split_markers = PlanSplitMarkers(*write_->keys, *found_.routes);
-    if (split_markers.empty()) return;
-    PutPipeline pipeline(*context_, split_markers, PlainTerms(), deadline_);
-    if (pipeline.Send(nullptr, nullptr).ok()) static_cast<void>(pipeline.Finish());
-    outcome_.bytes += pipeline.bytes();
-    LookUp();
+    if (split_markers.empty()) co_return;
+    const Outcome sent = co_await SendWithoutKv(*context_, split_markers, lookup_options_.ttl, deadline_);
+    outcome_.bytes += sent.bytes;
+    co_await LookUp();
   }
 
-  [[nodiscard]] v1::WriteTerms PlainTerms() const {
-    v1::WriteTerms terms;
-    *terms.mutable_model() = context_->label;
-    terms.set_ttl_milliseconds(static_cast<uint64_t>(lookup_options_.ttl.count()));
-    return terms;
+  Task<Status> SendWithHooks(WritePlan& plan) {
+    for (const auto& hook : hooks_) {
+      const auto before = [&] { hook->BeforeSend(plan.segment_writes); };
+      co_await Offload(before);
+    }
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Send(plan));
+    for (const auto& hook : hooks_) {
+      const auto after = [&] { return hook->AfterSend(); };
+      KVTRIE_CO_RETURN_IF_ERROR(co_await Offload(after));
+    }
+    co_return Status();
   }
 
-  Status Ship(const WritePlan& plan) {
-    Readiness* const readiness = write_->readiness;
-    v1::WriteTerms terms = PlainTerms();
+  Task<Status> Send(const WritePlan& plan) {
+    Readiness* const readiness = write_->supply.readiness;
+    v1::WriteTerms terms = TermsOf(*context_, lookup_options_.ttl);
     terms.set_hand_off(readiness != nullptr);
     if (!context_->shard->whole()) {
       terms.set_write_id(write_->request->write_id);
     } else if (readiness != nullptr) {
       terms.set_write_id(RandomId());
     }
-    PutPipeline pipeline(*context_, plan.segment_writes, std::move(terms), deadline_);
-    TendReplicas(pipeline);
+    std::span<const SegmentWrite> segment_writes = plan.segment_writes;
+    ReplicaStreams streams(*context_, segment_writes, std::move(terms), deadline_);
+    RepairReplicas();
+    co_await UploadProfile(streams);
+    Status cut;
     if (readiness != nullptr) {
-      KVTRIE_RETURN_IF_ERROR(pipeline.Announce());
-      readiness->Announce(plan.unreachable.ok());
+      const Result<size_t> kept = co_await streams.Announce();
+      KVTRIE_CO_RETURN_IF_ERROR(kept.status());
+      if (*kept < segment_writes.size()) {
+        cut = Error(Code::kExhausted, "the nodes have no room for the hand-off past token ",
+                    segment_writes[*kept].key.begin);
+        // Rows are of no use without the state or the windowed rows that come last.
+        if (*kept == 0 || context_->geometry->has_state()) co_return cut;
+      }
+      segment_writes = segment_writes.first(*kept);
+      readiness->Announce(plan.unreachable.ok() && cut.ok());
     }
-    Status sent = pipeline.Send(readiness, write_->batches);
-    outcome_.bytes += pipeline.bytes();
-    if (sent.code() == Code::kDeadlineExceeded) return sent;
-    const Status finished = pipeline.Finish();
-    return sent.ok() ? finished : sent;
+    PutPipeline pipeline(*context_, segment_writes, streams, write_->supply, deadline_);
+    Status sent = co_await pipeline.Run();
+    outcome_.bytes += streams.bytes();
+    co_return sent.ok() ? cut : sent;
   }
 
-  // Gives the owners the profile, and what they lack of the placement ranges that are stored.
-  void TendReplicas(PutPipeline& pipeline) const {
-    std::set<SharedNode> without_profile;
+  // Gives the owners what they lack of the placement ranges that are stored.
+  void RepairReplicas() const {
     Repairs repairs;
-    const auto tend = [&](const BlockLocations& locations, const KeyChain& keys) {
+    const auto add = [&repairs](const BlockLocations& locations, const KeyChain& keys) {
       for (const PlacementRange& placement : locations.placements) {
+        if (placement.needs_repair()) repairs.AddFromHolder(placement, placement.PathTo(keys, placement.range.end));
+      }
+    };
+    add(found_.routes->full, write_->keys->full);
+    if (write_->keys->windowed) add(found_.routes->windowed, *write_->keys->windowed);
+    Count(*context_->counters->repairs, repairs.Send());
+  }
+
+  Task<> UploadProfile(ReplicaStreams& streams) const {
+    if (!write_->encoder->profile) co_return;
+    const ProfileFile& profile = *write_->encoder->profile;
+    std::set<SharedNode> without_profile;
+    const std::array groups = {&found_.routes->full, &found_.routes->windowed};
+    for (const BlockLocations* locations : groups) {
+      for (const PlacementRange& placement : locations->placements) {
         for (const Replica& replica : placement.replicas) {
           if (replica.answered && !replica.has_profile) without_profile.insert(replica.node);
         }
-        if (!placement.needs_repair()) continue;
-        const auto source = std::ranges::find_if(placement.replicas,
-                                                 [&placement](const Replica& one) { return placement.HeldBy(one); });
-        if (source != placement.replicas.end()) repairs.Add(source->node, placement.PathTo(keys, placement.range.end));
       }
-    };
-    tend(found_.routes->full, write_->keys->full);
-    if (write_->keys->windowed) tend(found_.routes->windowed, *write_->keys->windowed);
-    Count(*context_->counters->repairs, repairs.Send());
-    if (!write_->encoder->profile) return;
+    }
     for (const SharedNode& node : without_profile) {
-      const Status uploaded = context_->profiles->Upload(*write_->encoder->profile, node->channel(), deadline_);
-      if (!uploaded.ok()) pipeline.Fail(node, uploaded);
+      const auto upload = [&] { return context_->profiles->Upload(profile, node->channel(), deadline_); };
+      const Status uploaded = co_await Offload(upload);
+      if (!uploaded.ok()) streams.Fail(node, uploaded);
     }
   }
 
-  Outcome Succeed(bool sent_any) {
-    if (near_) outcome_.bytes += near_->PostSimilarityRecords(PlainTerms());
+  Task<Outcome> Succeed(bool sent_any) {
+    for (const auto& hook : hooks_) {
+      const auto after = [&] { return hook->AfterSuccess(); };
+      const uint64_t bytes = co_await Offload(after);
+      outcome_.bytes += bytes;
+    }
     outcome_.tokens = size_;
-    if (!sent_any || !context_->geometry->has_state() || !context_->shard->whole()) return outcome_;
+    if (!sent_any || !context_->geometry->has_state() || !context_->shard->whole()) co_return outcome_;
     // One cache group may have evicted another. This lookup also leaves a state nearer eviction than the rows that it
     // needs.
     outcome_.tokens = 0;
-    LookUp();
-    if (outcome_.tokens == size_) return outcome_;
+    co_await LookUp();
+    if (outcome_.tokens == size_) co_return outcome_;
     outcome_.reason = found_.routes->error;
     if (outcome_.reason.ok())
       outcome_.reason = {Code::kExhausted, "the node did not keep all layers of the prompt at once"};
-    return outcome_;
+    co_return outcome_;
   }
 
   const PipelineContext* context_;
@@ -140,15 +166,16 @@ class Writer {
   const uint32_t size_;
   const LookupOptions lookup_options_;
   const Deadline deadline_;
-  std::optional<near::NearWrite> near_;
+  std::vector<std::unique_ptr<WriteHook>> hooks_;
   Findings found_;
   Outcome outcome_;
 };
 
 }  // namespace
 
-Outcome WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline) {
-  return Writer(context, write, deadline).Run();
+Task<Outcome> WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline) {
+  Writer writer(context, write, deadline);
+  co_return co_await writer.Run();
 }
 
 }  // namespace kvtrie

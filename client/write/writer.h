@@ -5,6 +5,6 @@
 namespace kvtrie {
 
 // Stores what the cluster lacks of a prompt, over all its cache groups.
-Outcome WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline);
+Task<Outcome> WritePrompt(const PipelineContext& context, const PromptWrite& write, Deadline deadline);
 
 }  // namespace kvtrie

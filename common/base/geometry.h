@@ -99,6 +99,17 @@ struct Geometry {
     return width;
   }
 
+  // Of the KV that this many tokens have in a part.
+  [[nodiscard]] uint64_t BytesOf(const Part& part, uint32_t tokens) const {
+    uint64_t values = 0;
+    for (uint32_t index = part.layer_begin; index < part.layer_end; ++index) {
+      const LayerGeometry& layer = layers[index];
+      const uint32_t heads = std::min(part.head_end, layer.heads) - std::min(part.head_begin, layer.heads);
+      values += uint64_t{heads} * (layer.key_dim + layer.value_dim);
+    }
+    return values * tokens * ElementBytes(dtype);
+  }
+
   // The part that holds all heads of these layers.
   [[nodiscard]] Part Layers(uint32_t begin, uint32_t end) const { return {begin, end, 0, whole().head_end}; }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/buffer/buffer_pool.h"
 #include "common/frame/checksum.h"
 
 namespace kvtrie {
@@ -14,15 +15,19 @@ static_assert(sizeof(TokenRange) == 8 && sizeof(Part) == 16, "both are stored as
 
 }  // namespace
 
-Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys) {
-  Bytes frame;
+Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys, size_t expected_payload) {
+  return BeginFrame(header, keys.Links(header.range), expected_payload);
+}
+
+Bytes BeginFrame(const FrameHeader& header, std::span<const Link> links, size_t expected_payload) {
+  Bytes frame = TakeBuffer(expected_payload);
   AppendField(frame, kMagic);
   AppendField(frame, kFrameVersion);
   AppendField(frame, header.codec);
   AppendField(frame, header.range);
   AppendField(frame, header.part);
   AppendField(frame, header.profile);
-  for (const Link& link : keys.Links(header.range)) AppendField(frame, link);
+  for (const Link& link : links) AppendField(frame, link);
   return frame;
 }
 
@@ -74,13 +79,16 @@ Result<VerifiedFrame> VerifiedFrame::Verify(ByteSpan bytes, const KeyChain& keys
   VerifiedFrame frame;
   frame.header_ = opened->header;
   frame.usable_end_ = usable.end;
-  frame.payload_ = opened->payload;
+  frame.payload_.span = opened->payload;
   return frame;
 }
 
-void VerifiedFrame::Keep() {
-  kept_ = std::make_shared<const Bytes>(payload_.begin(), payload_.end());
-  payload_ = *kept_;
+Result<VerifiedFrame> VerifiedFrame::VerifyShared(SharedBytes bytes, const KeyChain& keys, uint32_t stop) {
+  Result<VerifiedFrame> frame = Verify(bytes.span, keys, stop);
+  if (frame.ok()) frame->payload_ = {frame->payload(), std::move(bytes.owner), bytes.borrowed};
+  return frame;
 }
+
+void VerifiedFrame::Keep() { payload_.Keep(); }
 
 }  // namespace kvtrie

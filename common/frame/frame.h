@@ -6,6 +6,7 @@
 #include "common/base/bytes.h"
 #include "common/base/geometry.h"
 #include "common/base/result.h"
+#include "common/buffer/shared_bytes.h"
 #include "common/keys/key_chain.h"
 
 namespace kvtrie {
@@ -19,8 +20,9 @@ struct FrameHeader {
   Digest profile{};  // All zeros for a codec that needs none.
 };
 
-// Returns the start of a frame. Append the payload to it, then seal it.
-Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys);
+// Returns the start of a frame. Append the payload to it, then seal it. It has room for `expected_payload` bytes.
+Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys, size_t expected_payload = 0);
+Bytes BeginFrame(const FrameHeader& header, std::span<const Link> links, size_t expected_payload);
 void SealFrame(Bytes& frame);
 Status CheckSeal(ByteSpan bytes);
 
@@ -43,11 +45,14 @@ class VerifiedFrame {
   // may go on past `stop`, into a prompt that parts from this one there.
   static Result<VerifiedFrame> Verify(ByteSpan bytes, const KeyChain& keys, uint32_t stop);
 
-  // Copies the payload, which until then lies in the bytes that were verified.
+  // The same, and it keeps the bytes alive.
+  static Result<VerifiedFrame> VerifyShared(SharedBytes bytes, const KeyChain& keys, uint32_t stop);
+
+  // As in SharedBytes.
   void Keep();
 
   [[nodiscard]] const FrameHeader& header() const { return header_; }
-  [[nodiscard]] ByteSpan payload() const { return payload_; }
+  [[nodiscard]] ByteSpan payload() const { return payload_.span; }
 
   // The tokens up to here are the reader's; nothing after them may be decoded.
   [[nodiscard]] uint32_t usable_end() const { return usable_end_; }
@@ -56,8 +61,7 @@ class VerifiedFrame {
   VerifiedFrame() = default;
 
   FrameHeader header_;
-  ByteSpan payload_;
-  std::shared_ptr<const Bytes> kept_;
+  SharedBytes payload_;
   uint32_t usable_end_ = 0;
 };
 

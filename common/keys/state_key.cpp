@@ -9,13 +9,13 @@ namespace kvtrie {
 KeyChain StateKey(const KeyChain& keys, std::string_view format, uint32_t length) {
   const Link before = keys.At((length - 1) / kLinkTokens * kLinkTokens);
   const Digest root = Sha256().Add(AsBytes("kvtrie state 1")).Add(before).Add(AsBytes(format)).Finish();
-  Media prefix = {.range = kStateRange};
+  Media prefix = {.range = kObjectRange};
   std::ranges::copy(keys.At(length), prefix.digest.begin());
   return *KeyChain::Make(root, {length}, {prefix});
 }
 
 BlockPath StatesAfter(const KeyChain& keys, std::string_view format, uint32_t begin) {
-  return BlockPath::ShortLinksAt(StateKey(keys, format, begin + 1), 0);
+  return ObjectKey::ListingOf(StateKey(keys, format, begin + 1).At(0));
 }
 
 }  // namespace kvtrie

@@ -1,16 +1,14 @@
 // The keys of states: what windowed and recurrent layers hold after exactly one prefix.
 //
-// To a node, a state is a segment of one token, and so a short link. The states that end in the same link of a prompt
-// share an anchor, which lets a lookup list them with no knowledge of where they end.
+// A state is an object. Those that end in the same link of a prompt form a group, which lets a lookup list them with no
+// knowledge of where they end.
 #pragma once
 
 #include <string_view>
 
-#include "common/keys/segment_key.h"
+#include "common/keys/object_key.h"
 
 namespace kvtrie {
-
-inline constexpr TokenRange kStateRange = {0, 1};
 
 // The chain, of one token, that names the state after `length` tokens. `length` is from 1 to keys.size().
 KeyChain StateKey(const KeyChain& keys, std::string_view format, uint32_t length);

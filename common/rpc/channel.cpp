@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "common/base/fork.h"
+#include "common/base/mutex.h"
 #include "common/rpc/keyring.h"
 #include "common/rpc/wire.h"
 
@@ -43,7 +44,7 @@ class RpcLoop::Queue {
  public:
   void Start(const std::shared_ptr<grpc::Channel>& channel, const std::string& method, const grpc::ByteBuffer& request,
              std::unique_ptr<UnaryCall> call) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (stopped_) {
       lock.unlock();
       call->status = {grpc::StatusCode::CANCELLED, "the caller is closing"};
@@ -52,7 +53,7 @@ class RpcLoop::Queue {
     }
     if (!completions_) {
       completions_ = std::make_unique<grpc::CompletionQueue>();
-      thread_ = std::thread([this] { Run(); });
+      thread_ = std::thread([this, queue = completions_.get()] { Run(*queue); });
     }
     UnaryCall* started = *under_way_.insert(call.release()).first;
     started->reader =
@@ -63,9 +64,11 @@ class RpcLoop::Queue {
 
   void Stop() {
     {
-      std::unique_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (std::exchange(stopped_, true) || !completions_) return;
-      ended_.wait_until(lock, After(kLinger), [this] { return std::ranges::none_of(under_way_, &UnaryCall::lingers); });
+      ended_.wait_until(mutex_, After(kLinger), [this]() KVTRIE_REQUIRES(mutex_) {
+        return std::ranges::none_of(under_way_, &UnaryCall::lingers);
+      });
       for (UnaryCall* call : under_way_) call->context.TryCancel();
       completions_->Shutdown();
     }
@@ -73,12 +76,12 @@ class RpcLoop::Queue {
   }
 
  private:
-  void Run() {
+  void Run(grpc::CompletionQueue& completions) {
     void* tag = nullptr;
-    for (bool ok = false; completions_->Next(&tag, &ok);) {
+    for (bool ok = false; completions.Next(&tag, &ok);) {
       const std::unique_ptr<UnaryCall> call(static_cast<UnaryCall*>(tag));
       {
-        const std::scoped_lock lock(mutex_);
+        const MutexLock lock(mutex_);
         under_way_.erase(call.get());
       }
       if (call->lingers) ended_.notify_all();
@@ -86,11 +89,11 @@ class RpcLoop::Queue {
     }
   }
 
-  std::mutex mutex_;
-  std::condition_variable ended_;
-  std::unique_ptr<grpc::CompletionQueue> completions_;
-  std::unordered_set<UnaryCall*> under_way_;
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::condition_variable_any ended_;
+  std::unique_ptr<grpc::CompletionQueue> completions_ KVTRIE_GUARDED_BY(mutex_);
+  std::unordered_set<UnaryCall*> under_way_ KVTRIE_GUARDED_BY(mutex_);
+  bool stopped_ KVTRIE_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 
@@ -131,7 +134,7 @@ Channel::Line Channel::Open() {
   std::ignore = NoteCall();
   // A shorter deadline may be the caller's own haste.
   const Deadline suspect_after = After(std::chrono::seconds(1));
-  const std::scoped_lock lock(wiring_->mutex);
+  const MutexLock lock(wiring_->mutex);
   if (wiring_->channel) return {wiring_->channel, true, suspect_after, wiring_->token, tenant_};
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -155,7 +158,7 @@ Channel::Line Channel::Open() {
 }
 
 void Channel::Abandon(const Line& line) {
-  const std::scoped_lock lock(wiring_->mutex);
+  const MutexLock lock(wiring_->mutex);
   if (wiring_->channel == line.channel) wiring_->channel.reset();
 }
 

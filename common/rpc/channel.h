@@ -6,9 +6,9 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <mutex>
 
 #include "common/base/deadline.h"
+#include "common/base/mutex.h"
 #include "common/rpc/address.h"
 
 namespace grpc {
@@ -64,6 +64,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   [[nodiscard]] const Address& node() const { return node_; }
 
+  [[nodiscard]] bool encrypts() const { return keyring_ != nullptr; }
+
   // The same connection, for a node that moves this tenant's blocks.
   [[nodiscard]] std::shared_ptr<Channel> ActingFor(std::string tenant) const;
 
@@ -103,9 +105,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   enum class OnStop : uint8_t { kCancel, kLinger };
 
   struct Wiring {
-    std::mutex mutex;
-    std::shared_ptr<grpc::Channel> channel;
-    std::string token;
+    Mutex mutex;
+    std::shared_ptr<grpc::Channel> channel KVTRIE_GUARDED_BY(mutex);
+    std::string token KVTRIE_GUARDED_BY(mutex);
   };
 
   void Send(const std::shared_ptr<NodeRequest>& node_request, bool may_repeat);

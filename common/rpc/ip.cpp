@@ -1,15 +1,11 @@
 #include "common/rpc/ip.h"
 
-#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
-#include <unistd.h>
 
 #include <array>
 #include <cstring>
 #include <memory>
-#include <set>
-#include <system_error>
 
 namespace kvtrie {
 
@@ -45,34 +41,6 @@ Result<Ip> Ip::Parse(const std::string& text) {
   const Result<std::vector<Ip>> found = Find(text, AI_NUMERICHOST);
   if (!found.ok()) return Invalid("'", Printable(text.substr(0, NI_MAXHOST)), "' is not an IP address");
   return found->front();
-}
-
-Result<Ip> Ip::Source() const {
-  sockaddr_storage storage = WithPort(1);
-  auto* const address = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = socket_bytes();
-  const int probe = socket(storage_.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  const bool routed = probe >= 0 && connect(probe, address, size) == 0 && getsockname(probe, address, &size) == 0;
-  const int failure = errno;
-  if (probe >= 0) close(probe);
-  if (routed) return Ip(*address);
-  return Error(Code::kUnavailable, "no route to ", text_, ": ", std::generic_category().message(failure));
-}
-
-Result<std::string> Ip::Device() const {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) {
-    return Error(Code::kUnavailable, "cannot list the network devices: ", std::generic_category().message(errno));
-  }
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
-  std::set<std::string> seen;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != storage_.ss_family) continue;
-    const Ip ip(*entry->ifa_addr);
-    const bool link_local = ip.text_.find('%') != std::string::npos;
-    if (!link_local && seen.insert(entry->ifa_name).second && ip == *this) return std::string(entry->ifa_name);
-  }
-  return Error(Code::kNotFound, text_, " is not the first address of a network device");
 }
 
 sockaddr_storage Ip::WithPort(uint16_t port) const {

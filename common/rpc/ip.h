@@ -1,4 +1,4 @@
-// Numeric addresses, and the network devices that have them.
+// Numeric addresses.
 #pragma once
 
 #include <sys/socket.h>
@@ -17,12 +17,6 @@ class Ip {
 
   // It asks no name server.
   static Result<Ip> Parse(const std::string& text);
-
-  // The address of this machine that traffic to this one leaves from. Nothing is sent.
-  [[nodiscard]] Result<Ip> Source() const;
-
-  // The device of this machine whose first address this is.
-  [[nodiscard]] Result<std::string> Device() const;
 
   [[nodiscard]] sockaddr_storage WithPort(uint16_t port) const;
   [[nodiscard]] socklen_t socket_bytes() const;

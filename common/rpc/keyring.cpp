@@ -92,7 +92,7 @@ Result<std::shared_ptr<Keyring>> Keyring::Open(const Credentials& credentials) {
 }
 
 Keyring::Keys Keyring::Current() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!Passed(fresh_until_)) return keys_;
   Result<Keys> keys = ReadKeys(credentials_);
   error_ = keys.status();

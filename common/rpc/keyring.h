@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "common/base/deadline.h"
+#include "common/base/mutex.h"
 #include "common/base/result.h"
 #include "common/rpc/credentials.h"
 
@@ -39,16 +39,16 @@ class Keyring {
 
   // Why the files were not taken when they were last read.
   Status error() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return error_;
   }
 
  private:
   const Credentials credentials_;
-  std::mutex mutex_;
-  Keys keys_;
-  Status error_;
-  Deadline fresh_until_;
+  Mutex mutex_;
+  Keys keys_ KVTRIE_GUARDED_BY(mutex_);
+  Status error_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline fresh_until_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

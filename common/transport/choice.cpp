@@ -10,9 +10,9 @@ Result<std::unique_ptr<Transport>> MakeTransport(TransportChoice choice, std::sh
   switch (choice) {
     case TransportChoice::kAuto:
       return MakeDirectTransport(channel, {.say = std::move(say)});
+    case TransportChoice::kTcp:
     case TransportChoice::kUcx:
-      return MakeDirectTransport(
-          channel, {.shared_memory = false, .connect_wait = std::chrono::seconds(2), .say = std::move(say)});
+      return MakeDirectTransport(channel, {choice, std::chrono::seconds(2), std::move(say)});
     case TransportChoice::kGrpc:
       return MakeGrpcTransport(std::move(channel));
   }

@@ -11,7 +11,7 @@
 
 namespace kvtrie {
 
-// It starts nothing yet. `say` is told once, on a caller's thread, if frames fall back to gRPC.
+// It starts nothing yet. `say` is told, inside a call, if frames do not go the way that was asked for.
 Result<std::unique_ptr<Transport>> MakeTransport(TransportChoice choice, std::shared_ptr<Channel> channel,
                                                  std::function<void(const std::string&)> say = {});
 

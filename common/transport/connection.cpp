@@ -1,120 +1,227 @@
 #include "common/transport/connection.h"
 
-#include <algorithm>
-#include <array>
-
+#include "common/buffer/buffer_pool.h"
 #include "common/rpc/wire.h"
 
 namespace kvtrie {
 namespace {
 
-constexpr std::chrono::microseconds kLongestCall = std::chrono::hours(1);
+// Smaller bodies wait for the end of the loop's round, and then share a write.
+constexpr size_t kWrittenAtOnceBytes = size_t{32} * 1024;
+constexpr size_t kPacketsInAWrite = 64;
 
-// Puts the messages of a pipe back together.
-class BodyJoiner {
- public:
-  BodyJoiner(const Connection::Handler& handler, uint64_t limit) : handler_(&handler), limit_(limit) {}
+// A peer that asks and never reads would otherwise fill memory with answers.
+constexpr size_t kMostQueuedMessages = 1 << 16;
 
-  // Whether another message is wanted.
-  bool Accept(ByteSpan head, ByteSpan piece) {
-    if (missing_ == 0) {
-      if (head.empty() || !label_.ParseFromArray(head.data(), static_cast<int>(head.size()))) {
-        return Fail(Damaged("a message has no label"));
-      }
-      if (piece.size() == label_.size()) return (*handler_)(label_, piece);
-      if (label_.size() > limit_) {
-        return Fail(Damaged("a message of ", label_.size(), " bytes is past the limit of ", limit_));
-      }
-      missing_ = label_.size();
-      joined_.clear();
-      joined_.reserve(missing_);
-    } else if (!head.empty()) {
-      return Fail(Damaged("a message is shorter than its label says"));
-    }
-    if (piece.size() > missing_) return Fail(Damaged("a message is longer than its label says"));
-    AppendBytes(joined_, piece);
-    missing_ -= piece.size();
-    return missing_ > 0 || (*handler_)(label_, joined_);
-  }
+// After this much the reader lets the loop's other work run. A packet counts as 4 KiB at least.
+constexpr size_t kTurnBytes = size_t{256} * 1024;
 
-  [[nodiscard]] const Status& status() const { return status_; }
-
- private:
-  bool Fail(Status status) {
-    status_ = std::move(status);
-    return false;
-  }
-
-  const Connection::Handler* handler_;
-  uint64_t limit_;
-  v1::Label label_;
-  Bytes joined_;
-  uint64_t missing_ = 0;
-  Status status_;
-};
+bool IsFrameBytes(const v1::Label& label) {
+  return label.kind() == v1::Label::KIND_FRAME || label.kind() == v1::Label::KIND_DATA;
+}
 
 }  // namespace
 
-v1::Label LabelOf(v1::Label::Kind kind) {
-  v1::Label label;
-  label.set_kind(kind);
-  return label;
+SharedBytes BodyOf(const google::protobuf::Message& message) {
+  const auto bytes = std::make_shared<const std::string>(message.SerializeAsString());
+  return {AsBytes(*bytes), bytes};
 }
 
-v1::Label LabelOf(v1::Label::Kind kind, Deadline deadline) {
-  v1::Label label = LabelOf(kind);
-  const auto left = std::chrono::ceil<std::chrono::microseconds>(deadline - Clock::now());
-  label.set_microseconds(static_cast<uint64_t>(std::clamp(left, {}, kLongestCall).count()));
-  return label;
+void Connection::Attach(std::unique_ptr<ByteStream> stream) {
+  stream_ = std::move(stream);
+  blocked_ = false;
+  stream_->OnReady([this] {
+    blocked_ = false;
+    Write();
+    readable_.Notify();
+  });
 }
 
-Deadline DeadlineOf(const v1::Label& label) {
-  return After(std::chrono::microseconds(std::min<uint64_t>(label.microseconds(), kLongestCall.count())));
+void Connection::Send(const std::shared_ptr<Outbox>& outbox, v1::Label label, SharedBytes body) {
+  if (queued_messages_ == kMostQueuedMessages) Fail(Error(Code::kUnavailable, "the other end reads nothing"));
+  if (!status_.ok()) return;
+  const bool at_once = body.span.size() >= kWrittenAtOnceBytes;
+  outbox->messages.push_back({std::move(label), std::move(body)});
+  ++queued_messages_;
+  if (!std::exchange(outbox->listed, true)) turns_.push_back(outbox);
+  if (at_once) {
+    Write();
+  } else if (!std::exchange(write_posted_, true)) {
+    EventLoop::Current()->Post([self = shared_from_this()] {
+      self->write_posted_ = false;
+      self->Write();
+    });
+  }
 }
 
-Status EndingOf(const v1::Label& label, ByteSpan body) {
-  if (label.kind() != v1::Label::KIND_END) return Damaged("a message of kind ", label.kind(), " is out of place");
-  if (label.code() == 0) return {};
-  const uint32_t code =
-      label.code() > grpc::StatusCode::UNAUTHENTICATED ? uint32_t{grpc::StatusCode::UNKNOWN} : label.code();
-  return FromWire(grpc::Status(static_cast<grpc::StatusCode>(code), std::string(AsText(body))));
+void Connection::Drop(Outbox& outbox) { queued_messages_ -= std::exchange(outbox.messages, {}).size(); }
+
+Task<Status> Connection::Flush(Outbox& outbox, Deadline deadline) {
+  while (status_.ok() && (!outbox.messages.empty() || !writing_.empty())) {
+    const bool moved = co_await outbox.changed->Wait(deadline);
+    if (!moved) Fail(Error(Code::kUnavailable, "the other end reads nothing"));
+  }
+  co_return status_;
 }
 
-// From a copy, since the peer can still write to shared memory.
-Status ParseBody(ByteSpan body, google::protobuf::Message& message) {
-  if (body.size() <= kMaxMessageBytes && message.ParseFromString(std::string(AsText(body)))) return {};
-  return Invalid("a message is not a ", message.GetTypeName());
+void Connection::Write() {
+  std::vector<ByteSpan> pieces;
+  while (status_.ok() && !blocked_) {
+    if (writing_.empty()) Refill();
+    if (writing_.empty()) return;
+    pieces.clear();
+    for (const Outgoing& packet : writing_) {
+      if (packet.done < packet.head.size()) pieces.push_back(ByteSpan(packet.head).subspan(packet.done));
+      pieces.push_back(packet.body.span.subspan(std::max(packet.done, packet.head.size()) - packet.head.size()));
+    }
+    const Result<size_t> taken = stream_->Write(pieces);
+    if (!taken.ok()) {
+      Fail(taken.status());
+      return;
+    }
+    blocked_ = *taken == 0;
+    Advance(*taken);
+  }
 }
 
-Status Connection::Send(v1::Label label, ByteSpan body, const Wait& wait) {
-  label.set_size(body.size());
-  std::array<uint8_t, kMaxHeadBytes> room{};
-  if (!label.SerializeToArray(room.data(), room.size())) return Invalid("a label is too large");
-  ByteSpan head = ByteSpan(room).first(static_cast<size_t>(label.GetCachedSize()));
-  do {
-    const ByteSpan piece = body.first(std::min(body.size(), side_ == Side::kNode ? kMaxBodyBytes : kMaxUploadBytes));
-    KVTRIE_RETURN_IF_ERROR(pipe_->Send(head, piece, wait));
-    head = {};
-    body = body.subspan(piece.size());
-  } while (!body.empty());
-  return {};
+void Connection::Refill() {
+  const size_t most = stream_->write_bytes();
+  for (size_t bytes = 0; !turns_.empty() && writing_.size() < kPacketsInAWrite;) {
+    const std::shared_ptr<Outbox> outbox = turns_.front();
+    if (!outbox->messages.empty()) {
+      auto& [label, body] = outbox->messages.front();
+      const size_t head_bytes = sizeof(PacketHeader) + label.ByteSizeLong();
+      const size_t size = IsFrameBytes(label) ? std::min(body.span.size(), most - head_bytes) : body.span.size();
+      bytes += head_bytes + size;
+      if (bytes > most && !writing_.empty()) return;
+      Bytes head;
+      AppendField(
+          head, PacketHeader{outbox->call, static_cast<uint32_t>(label.GetCachedSize()), static_cast<uint32_t>(size)});
+      head.resize(head_bytes);
+      label.SerializeWithCachedSizesToArray(head.data() + sizeof(PacketHeader));
+      writing_.push_back({std::move(head), {body.span.first(size), body.owner}, outbox});
+      body.span = body.span.subspan(size);
+      label = LabelOf(v1::Label::KIND_DATA);
+      if (body.span.empty()) {
+        outbox->messages.pop_front();
+        --queued_messages_;
+      }
+    }
+    turns_.pop_front();
+    outbox->listed = !outbox->messages.empty();
+    if (outbox->listed) turns_.push_back(outbox);
+  }
 }
 
-Status Connection::Send(v1::Label label, const google::protobuf::Message& body, const Wait& wait) {
-  return Send(std::move(label), AsBytes(body.SerializeAsString()), wait);
+void Connection::Advance(size_t bytes) {
+  if (bytes > 0) last_written_ = Clock::now();
+  while (bytes > 0) {
+    Outgoing& packet = writing_.front();
+    const size_t size = packet.head.size() + packet.body.span.size();
+    const size_t step = std::min(bytes, size - packet.done);
+    bytes -= step;
+    packet.done += step;
+    if (packet.done < size) return;
+    packet.outbox->written += packet.body.span.size();
+    packet.outbox->changed->Notify();
+    writing_.pop_front();
+  }
 }
 
-Status Connection::SendFailure(const Status& failure, const Wait& wait) {
-  v1::Label label = LabelOf(v1::Label::KIND_END);
-  label.set_code(ToWire(failure).error_code());
-  return Send(std::move(label), AsBytes(failure.message()), wait);
+Result<bool> Connection::ReadHead() {
+  while (status_.ok()) {
+    const size_t label_bytes =
+        head_bytes_ < sizeof(PacketHeader) ? 0 : FieldReader(head_).Read<PacketHeader>().label_bytes;
+    if (label_bytes > kMaxLabelBytes)
+      return Damaged("a packet's label is past the limit of ", kMaxLabelBytes, " bytes");
+    const size_t wanted = sizeof(PacketHeader) + label_bytes;
+    if (head_bytes_ == wanted) return true;
+    const Result<size_t> got = stream_->Read(std::span(head_).first(wanted).subspan(head_bytes_));
+    KVTRIE_RETURN_IF_ERROR(got.status());
+    if (*got == 0) return false;
+    head_bytes_ += *got;
+  }
+  return status_;
 }
 
-Status Connection::Receive(const Handler& handler, const Wait& wait) {
-  BodyJoiner joiner(handler, side_ == Side::kNode ? uint64_t{kMaxMessageBytes} : kMaxFrameBytes);
-  KVTRIE_RETURN_IF_ERROR(
-      pipe_->Receive([&joiner](ByteSpan head, ByteSpan piece) { return joiner.Accept(head, piece); }, wait));
-  return joiner.status();
+Task<Result<Packet>> Connection::Receive(Deadline deadline) {
+  if (read_in_turn_ >= kTurnBytes) {
+    read_in_turn_ = 0;
+    co_await EventLoop::Yield();
+  }
+  while (true) {
+    const Result<bool> whole = ReadHead();
+    Fail(whole.status());
+    KVTRIE_CO_RETURN_IF_ERROR(status_);
+    if (*whole) break;
+    if (std::exchange(interrupted_, false) || Passed(deadline))
+      co_return Error(Code::kDeadlineExceeded, "it is silent");
+    read_in_turn_ = 0;
+    co_await readable_.Wait(deadline);
+  }
+  head_bytes_ = 0;
+  const auto header = FieldReader(head_).Read<PacketHeader>();
+  Packet packet;
+  packet.call = header.call;
+  packet.body_bytes = header.body_bytes;
+  if (packet.body_bytes > kMaxMessageBytes) Fail(Damaged("a packet is past the limit of ", kMaxMessageBytes, " bytes"));
+  if (!packet.label.ParseFromArray(head_.data() + sizeof(header), static_cast<int>(header.label_bytes)))
+    Fail(Damaged("a packet has no label"));
+  KVTRIE_CO_RETURN_IF_ERROR(status_);
+  read_in_turn_ += std::max<size_t>(packet.body_bytes, 4096);
+  co_return packet;
+}
+
+Task<Status> Connection::ReadBody(std::span<uint8_t> into, Deadline deadline) {
+  while (status_.ok() && !into.empty()) {
+    const Result<size_t> got = stream_->Read(into);
+    if (!got.ok()) {
+      Fail(got.status());
+    } else if (*got > 0) {
+      into = into.subspan(*got);
+    } else if (Passed(deadline)) {
+      Fail(Error(Code::kUnavailable, "the other end has stalled inside a packet"));
+    } else {
+      co_await readable_.Wait(deadline);
+    }
+  }
+  co_return status_;
+}
+
+Task<Result<Bytes>> Connection::ReadBody(const Packet& packet, Deadline deadline) {
+  Bytes body(packet.body_bytes);
+  KVTRIE_CO_RETURN_IF_ERROR(co_await ReadBody(body, deadline));
+  co_return body;
+}
+
+Task<Status> Connection::SkipBody(const Packet& packet, Deadline deadline) {
+  Bytes scratch(std::min(packet.body_bytes, kWrittenAtOnceBytes));
+  for (size_t left = packet.body_bytes; left > 0; left -= scratch.size()) {
+    scratch.resize(std::min(left, scratch.size()));
+    KVTRIE_CO_RETURN_IF_ERROR(co_await ReadBody(scratch, deadline));
+  }
+  co_return status_;
+}
+
+void Connection::Interrupt() {
+  interrupted_ = true;
+  readable_.Notify();
+}
+
+void Connection::Fail(const Status& failure) {
+  if (!status_.ok() || failure.ok()) return;
+  status_ = failure;
+  for (const Outgoing& packet : std::exchange(writing_, {})) packet.outbox->changed->Notify();
+  for (const std::shared_ptr<Outbox>& outbox : std::exchange(turns_, {})) {
+    Drop(*outbox);
+    outbox->changed->Notify();
+  }
+  readable_.Notify();
+}
+
+void Connection::Close(const Status& failure) {
+  Fail(failure.ok() ? Error(Code::kUnavailable, "the connection is closed") : failure);
+  stream_.reset();
 }
 
 }  // namespace kvtrie

@@ -1,59 +1,59 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <memory>
-#include <mutex>
-#include <thread>
-
-#include "common/transport/connection.h"
+#include "common/async/spawn.h"
+#include "common/transport/client_connection.h"
+#include "common/transport/dialer.h"
 #include "common/transport/direct_transport.h"
 
 namespace kvtrie {
 
-// The direct connections to one node. New ones are opened on a thread of their own, so a way that leads nowhere, such
-// as a port behind a firewall, costs no call its deadline. Any thread may call.
-class ConnectionPool {
+// The few direct connections to one node. They are opened beside the calls, so a way that leads nowhere costs no call
+// its deadline. It must be owned by a shared_ptr. Any thread may call.
+class ConnectionPool : public std::enable_shared_from_this<ConnectionPool> {
  public:
-  ConnectionPool(std::shared_ptr<Channel> node, DirectOptions options)
-      : node_(std::move(node)), options_(std::move(options)) {}
+  ConnectionPool(std::shared_ptr<Channel> node, DirectOptions options);
 
-  // Null if there is none in time. The call then goes by gRPC.
-  std::unique_ptr<Connection> Take(const Wait& wait);
+  // Opens one unless there is one.
+  void Prepare(v1::Traffic traffic);
 
-  // For one whose call has ended in order.
-  void Give(std::unique_ptr<Connection> connection);
+  // The least busy. Null if there is none in time, and the call then goes by gRPC.
+  Task<std::shared_ptr<ClientConnection>> Take(v1::Traffic traffic, Deadline give_up, const std::stop_token& stop);
 
-  // For when one has broken. If the node's machine has restarted, the others are dead too, and do not show it.
-  void DropIdle();
-
-  // Names the node in a call's failure. A node that hangs up at the deadline is not unavailable.
-  [[nodiscard]] Status Blame(const Status& failure, Deadline deadline) const;
+  // Each connection ends with its last call. Off the event loops, it waits a moment for that.
+  void Close();
 
  private:
-  struct Idle {
-    std::unique_ptr<Connection> connection;
-    Deadline stale_at;
-  };
-
   static constexpr Clock::duration kFirstPause = std::chrono::milliseconds(50);
   static constexpr Clock::duration kLongestPause = std::chrono::seconds(30);
 
-  void Open(const std::stop_token& stop);
+  struct Connections {
+    std::vector<std::shared_ptr<ClientConnection>> open;
+    std::optional<Deadline> dialing_since;
+    std::vector<std::weak_ptr<Signal>> waiters;
+  };
 
-  std::shared_ptr<Channel> node_;
-  DirectOptions options_;
+  // Without a connection, it leaves in `until` how long one is worth waiting for.
+  std::shared_ptr<ClientConnection> Pick(v1::Traffic traffic, const std::shared_ptr<Signal>& waiter, Deadline& until);
+  void StartDialing(v1::Traffic traffic) KVTRIE_REQUIRES(mutex_);
+  static Task<> Open(std::shared_ptr<ConnectionPool> self, DialOptions options, std::shared_ptr<TicketBox> ticket);
+  std::shared_ptr<ClientConnection> Note(v1::Traffic traffic, Dialed dialed);
+  void Complain(bool has_connection);
 
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable_any changed_;
-  std::deque<Idle> idle_;  // The latest last.
-  bool dialing_ = false;
-  Deadline dialed_at_;
-  Deadline retry_at_;
-  Clock::duration pause_ = kFirstPause;
-  std::string obstacle_;  // Why the node cannot be reached directly.
-  bool said_ = false;
-  std::jthread dialer_;  // Last, since it uses the rest.
+  const std::shared_ptr<Channel> node_;
+  const DirectOptions options_;
+  const size_t first_loop_;
+  std::stop_source closing_;
+  TaskGroup tasks_;
+
+  Mutex mutex_;
+  std::array<Connections, v1::Traffic_ARRAYSIZE> by_traffic_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline retry_at_ KVTRIE_GUARDED_BY(mutex_);
+  Clock::duration pause_ KVTRIE_GUARDED_BY(mutex_) = kFirstPause;
+  Deadline rings_off_until_ KVTRIE_GUARDED_BY(mutex_);
+  std::string obstacle_ KVTRIE_GUARDED_BY(mutex_);  // Why the node cannot be reached directly.
+  bool told_obstacle_ KVTRIE_GUARDED_BY(mutex_) = false;
+  std::string no_ring_ KVTRIE_GUARDED_BY(mutex_);  // Why the latest connection is a plain socket.
+  Deadline quiet_until_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

@@ -1,100 +1,176 @@
 #include "common/transport/dialer.h"
 
-#include <condition_variable>
-#include <optional>
-#include <thread>
-
+#include "common/async/spawn.h"
 #include "common/cluster/greeting.h"
-#include "common/transport/shm/shared_pipe.h"
-#include "common/transport/ucx/ucx_pipe.h"
+#include "common/transport/shm/shared_ring.h"
+#include "common/transport/tcp/socket_stream.h"
+#include "common/transport/tcp/tls_stream.h"
+#include "common/transport/ucx/ucx_ring.h"
 
 namespace kvtrie {
 namespace {
 
-// For an answer that may come after its reader has gone.
-template <typename T>
-class Mailbox {
- public:
-  void Fill(Result<T> answer) {
-    const std::scoped_lock lock(mutex_);
-    answer_ = std::move(answer);
-    filled_.notify_one();
-  }
+using OwnedStream = std::unique_ptr<ByteStream>;
 
-  Result<T> Await(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    filled_.wait(lock, stop, [this] { return answer_.has_value(); });
-    return answer_.value_or(Error(Code::kUnavailable, "the client is closing"));
+Status Closing() { return Error(Code::kUnavailable, "the client is closing"); }
+
+template <typename T>
+Task<Result<T>> AwaitUnlessStopped(Mailbox<T>& box, const std::stop_token& stop) {
+  const std::stop_callback give_up(stop, [&box] { box.Fill(Closing()); });
+  co_return co_await box.Await();
+}
+
+class Dialer {
+ public:
+  Dialer(const DialOptions& options, const v1::TicketResponse& ticket, Dialed& dialed)
+      : options_(&options), ticket_(&ticket), dialed_(&dialed), shape_(RingShape::For(options.traffic)) {}
+
+  Task<Status> Run() {
+    if (ticket_->id().size() != sizeof(Secret) || ticket_->secret().size() != sizeof(Secret))
+      co_return Error(Code::kIncompatible, "the node is of an earlier release");
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Connect());
+    const std::stop_callback give_up(options_->stop, [loop = EventLoop::Current(), weak = std::weak_ptr(connection_)] {
+      loop->Post([weak] {
+        if (const auto held = weak.lock()) held->Fail(Closing());
+      });
+    });
+    Status status = co_await Greet();
+    if (status.ok()) dialed_->connection = std::move(connection_);
+    co_return status;
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable_any filled_;
-  std::optional<Result<T>> answer_;
+  // getaddrinfo cannot be cancelled, so a name gets a thread that nothing joins.
+  Task<Result<std::vector<Ip>>> Resolve() {
+    const auto box = std::make_shared<Mailbox<std::vector<Ip>>>();
+    if (const Result<Ip> ip = Ip::Parse(options_->node.host); ip.ok()) {
+      box->Fill(std::vector(1, *ip));
+    } else {
+      std::thread([box, host = options_->node.host] { box->Fill(Ip::Resolve(host)); }).detach();
+    }
+    co_return co_await AwaitUnlessStopped(*box, options_->stop);
+  }
+
+  Task<Status> Connect() {
+    const Result<std::vector<Ip>> ips = co_await Resolve();
+    Status status = ips.status();
+    for (size_t index = 0; ips.ok() && index < ips->size() && !connection_; ++index) {
+      Result<OwnedStream> stream = ConnectSocket((*ips)[index], options_->node.port);
+      status = stream.status();
+      if (status.ok()) status = co_await SendPreface(**stream);
+      if (!status.ok()) continue;
+      if (options_->encrypts)
+        stream =
+            MakeTlsStream(*std::move(stream), FieldReader(AsBytes(ticket_->secret())).Read<Secret>(), Side::kClient);
+      KVTRIE_CO_RETURN_IF_ERROR(stream.status());
+      connection_ = std::make_shared<Connection>(*std::move(stream));
+    }
+    co_return status;
+  }
+
+  Task<Status> SendPreface(ByteStream& stream) {
+    const auto ready = std::make_shared<Signal>();
+    stream.OnReady([ready] { ready->Notify(); });
+    const std::stop_callback wake(options_->stop, [&ready] { ready->Notify(); });
+    const std::string preface = Concat(kPreface, ticket_->id());
+    std::array<ByteSpan, 1> rest;
+    for (rest[0] = AsBytes(preface); !rest[0].empty();) {
+      if (options_->stop.stop_requested() || Passed(deadline_))
+        co_return Error(Code::kUnavailable, "it cannot be reached");
+      const Result<size_t> sent = stream.Write(rest);
+      KVTRIE_CO_RETURN_IF_ERROR(sent.status());
+      rest[0] = rest[0].subspan(*sent);
+      if (*sent == 0) co_await ready->Wait(deadline_);
+    }
+    co_return Status();
+  }
+
+  Task<Status> Greet() {
+    v1::Hello hello;
+    hello.set_traffic(options_->traffic);
+    if (options_->choice == TransportChoice::kAuto) hello.set_memory_domain(MemoryDomain());
+    if (options_->choice == TransportChoice::kUcx) co_await OpenEndpoint();
+    if (endpoint_) hello.set_ucx_address(endpoint_->address());
+    v1::Welcome welcome;
+    KVTRIE_CO_RETURN_IF_ERROR(co_await Exchange(hello, welcome));
+    if (welcome.ring_case() == v1::Welcome::RING_NOT_SET) {
+      if (dialed_->no_ring.empty()) dialed_->no_ring = welcome.refusal();
+      co_return Status();
+    }
+    Status status = JoinRing(welcome);
+    hello.Clear();
+    deadline_ = After(kTicketLife);
+    if (status.ok()) status = co_await Exchange(hello, welcome);
+    dialed_->ring_failed = !status.ok();
+    dialed_->no_ring = status.message();
+    co_return status;
+  }
+
+  // The device is this machine's own affair, so only the transports are the node's.
+  Task<> OpenEndpoint() {
+    dialed_->no_ring = "the node has no RDMA in its --ucx-transports";
+    if (ticket_->ucx_transports().empty()) co_return;
+    const Result<std::shared_ptr<UcxEndpoint>> opened =
+        co_await Offload([this] { return UcxEndpoint::Open({ticket_->ucx_transports(), ""}, shape_); });
+    dialed_->no_ring = opened.status().message();
+    if (opened.ok()) endpoint_ = *opened;
+    deadline_ = After(kTicketLife);
+  }
+
+  Status JoinRing(const v1::Welcome& welcome) {
+    if (welcome.has_segment() && options_->choice == TransportChoice::kAuto) {
+      Result<SharedSegment> segment = JoinSegment(welcome.segment(), AsBytes(ticket_->secret()), shape_);
+      KVTRIE_RETURN_IF_ERROR(segment.status());
+      connection_->Attach(MakeSharedRing(connection_->Detach(), *std::move(segment), Side::kClient));
+      return {};
+    }
+    if (!endpoint_ || welcome.ucx_address().empty()) return Damaged("the node offers no ring that was asked for");
+    KVTRIE_RETURN_IF_ERROR(endpoint_->Connect(welcome.ucx_address()));
+    Result<OwnedStream> ring = MakeUcxRing(connection_->Detach(), std::move(endpoint_), Side::kClient);
+    if (ring.ok()) connection_->Attach(*std::move(ring));
+    return ring.status();
+  }
+
+  Task<Status> Exchange(const v1::Hello& hello, v1::Welcome& welcome) {
+    connection_->Send(std::make_shared<Outbox>(), LabelOf(v1::Label::KIND_HELLO), BodyOf(hello));
+    const Result<Packet> answer = co_await connection_->Receive(deadline_);
+    KVTRIE_CO_RETURN_IF_ERROR(answer.status());
+    const Result<Bytes> body = co_await connection_->ReadBody(*answer, deadline_);
+    KVTRIE_CO_RETURN_IF_ERROR(body.status());
+    KVTRIE_CO_RETURN_IF_ERROR(EndingOf(answer->label, *body));
+    co_return ParseBody(*body, welcome);
+  }
+
+  const DialOptions* options_;
+  const v1::TicketResponse* ticket_;
+  Dialed* dialed_;
+  const RingShape shape_;
+  Deadline deadline_ = After(kTicketLife);
+  std::shared_ptr<UcxEndpoint> endpoint_;
+  std::shared_ptr<Connection> connection_;
 };
-
-// getaddrinfo cannot be cancelled, so a name gets a thread that nothing joins.
-Result<std::vector<Ip>> ResolveUnlessStopped(const std::string& host, const std::stop_token& stop) {
-  if (const Result<Ip> ip = Ip::Parse(host); ip.ok()) return std::vector{*ip};
-  const auto box = std::make_shared<Mailbox<std::vector<Ip>>>();
-  std::thread([box, host] { box->Fill(Ip::Resolve(host)); }).detach();
-  return box->Await(stop);
-}
-
-Result<v1::TicketResponse> AskForTicket(Channel& node, const v1::TicketRequest& request, const std::stop_token& stop) {
-  const auto box = std::make_shared<Mailbox<v1::TicketResponse>>();
-  node.Start<v1::TicketResponse>(request, After(kTicketLife),
-                                 [box](Result<v1::TicketResponse> answer) { box->Fill(std::move(answer)); });
-  return box->Await(stop);
-}
-
-// Joining by UCX opens a port in this process too, so no node may bring that about unasked.
-Result<std::unique_ptr<Pipe>> JoinPipe(const v1::TicketResponse& ticket, const std::optional<Ip>& by_ucx) {
-  if (!by_ucx && ticket.has_segment()) return JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret()));
-  const v1::TicketResponse::Ucx& ucx = ticket.ucx();
-  if (!by_ucx || ucx.port() == 0 || ucx.port() > UINT16_MAX)
-    return Damaged("the ticket names no way that was asked for");
-  return JoinUcxPipe(*by_ucx, static_cast<uint16_t>(ucx.port()), {ucx.transports(), ucx.devices()});
-}
-
-Result<std::unique_ptr<Connection>> Redeem(const v1::TicketResponse& ticket, const std::optional<Ip>& by_ucx,
-                                           const std::stop_token& stop) {
-  Result<std::unique_ptr<Pipe>> pipe = JoinPipe(ticket, by_ucx);
-  KVTRIE_RETURN_IF_ERROR(pipe.status());
-  auto connection = std::make_unique<Connection>(*std::move(pipe), Connection::Side::kClient);
-  const Wait wait = {After(kTicketLife), stop};
-  KVTRIE_RETURN_IF_ERROR(connection->Send(LabelOf(v1::Label::KIND_HELLO), AsBytes(ticket.secret()), wait));
-  Status welcome;
-  const auto read = [&welcome](const v1::Label& label, ByteSpan body) {
-    welcome = EndingOf(label, body);
-    return false;
-  };
-  KVTRIE_RETURN_IF_ERROR(connection->Receive(read, wait));
-  KVTRIE_RETURN_IF_ERROR(welcome);
-  return connection;
-}
 
 }  // namespace
 
-Result<std::unique_ptr<Connection>> Dial(Channel& node, bool shared_memory, const std::stop_token& stop) {
+std::shared_ptr<TicketBox> AskForTicket(Channel& node) {
   v1::TicketRequest request;
   *request.mutable_greeting() = GreetingFor("");
-  std::optional<Ip> by_ucx;
-  if (shared_memory) {
-    request.set_memory_domain(MemoryDomain());
-  } else {
-    const Result<std::vector<Ip>> ips = ResolveUnlessStopped(node.node().host, stop);
-    KVTRIE_RETURN_IF_ERROR(ips.status());
-    request.set_ip(by_ucx.emplace(ips->front()).text());
-  }
-  const Result<v1::TicketResponse> ticket = AskForTicket(node, request, stop);
-  KVTRIE_RETURN_IF_ERROR(ticket.status());
-  if (ticket->way_case() == v1::TicketResponse::WAY_NOT_SET)
-    return Error(Code::kIncompatible, "the node shares no memory with this process");
-  Result<std::unique_ptr<Connection>> connection = Redeem(*ticket, by_ucx, stop);
-  if (connection.ok()) return connection;
-  return Error(Code::kNotFound, node.node().ToString(), ": ", by_ucx ? "no UCX connection: " : "",
-               connection.status().message());
+  request.set_multiplexed(true);
+  auto box = std::make_shared<TicketBox>();
+  node.Start<v1::TicketResponse>(request, After(kTicketLife),
+                                 [box](Result<v1::TicketResponse> answer) { box->Fill(std::move(answer)); });
+  return box;
+}
+
+Task<Dialed> Dial(const DialOptions& options, const std::shared_ptr<TicketBox>& ticket) {
+  Dialed dialed;
+  const Result<v1::TicketResponse> answer = co_await AwaitUnlessStopped(*ticket, options.stop);
+  dialed.failure = answer.status();
+  if (!answer.ok()) co_return dialed;
+  Dialer dialer(options, *answer, dialed);
+  const Status status = co_await dialer.Run();
+  if (!status.ok()) dialed.failure = Error(Code::kNotFound, options.node.ToString(), ": ", status.message());
+  co_return dialed;
 }
 
 }  // namespace kvtrie

@@ -1,50 +1,80 @@
 #include "kernels/codecs/registry.h"
 
-#include <array>
+#include <algorithm>
+#include <deque>
 #include <utility>
 
-#include "kernels/codecs/exact/exact.h"
-#include "kernels/codecs/ladder/ladder.h"
-#include "kernels/codecs/predictive/predictive.h"
-#include "kernels/codecs/raw/raw.h"
-#include "kernels/codecs/residual/residual.h"
-#include "kernels/codecs/tokens/replay.h"
-#include "kernels/codecs/turbo/turbo.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie {
+
+#define KVTRIE_CODEC(info) CodecInfo info();
+#include "kernels/codecs/built_in.inc"
+#undef KVTRIE_CODEC
+
 namespace {
 
-struct KnownCodec {
-  CodecId id;
-  std::string_view name;
-  bool lossy = false;
+struct Registry {
+  Mutex mutex;
+  std::deque<CodecInfo> codecs KVTRIE_GUARDED_BY(mutex) = {
+#define KVTRIE_CODEC(info) info(),
+#include "kernels/codecs/built_in.inc"
+#undef KVTRIE_CODEC
+  };
 };
 
-constexpr std::array<KnownCodec, 6> kKnownCodecs = {{{CodecId::kRaw, "raw", false},
-                                                     {CodecId::kExact, "exact", false},
-                                                     {CodecId::kTurbo, "turbo", true},
-                                                     {CodecId::kPredictive, "predictive", true},
-                                                     {CodecId::kTokens, "tokens", false},
-                                                     {CodecId::kTokenIds, "token_ids", false}}};
+// Event loops may still be using it while the process ends.
+Registry& TheRegistry() {
+  static auto* const kRegistry = new Registry;
+  return *kRegistry;
+}
 
 }  // namespace
 
-Result<CodecId> ParseCodec(std::string_view name) {
-  for (const KnownCodec& codec : kKnownCodecs) {
-    if (name == codec.name) return codec.id;
+Status RegisterCodec(const CodecInfo& info) {
+  if (info.make == nullptr || info.name.empty()) return Invalid("a codec needs a name, and a function that makes it");
+  Registry& registry = TheRegistry();
+  const MutexLock lock(registry.mutex);
+  for (const CodecInfo& known : registry.codecs) {
+    if (known.id == info.id || (info.selectable && known.name == info.name))
+      return Invalid("the codec ", known.name, " has that id or name already");
   }
-  return Invalid("unknown codec '", name,
-                 "': choose raw, exact, turbo or predictive, or to store no KV tokens or token_ids");
+  registry.codecs.push_back(info);
+  return {};
+}
+
+Result<const CodecInfo*> FindCodec(CodecId codec) {
+  Registry& registry = TheRegistry();
+  const MutexLock lock(registry.mutex);
+  const auto found = std::ranges::find(registry.codecs, codec, &CodecInfo::id);
+  if (found != registry.codecs.end()) return &*found;
+  return Error(Code::kIncompatible, "codec ", static_cast<int>(codec), " is unknown to this release");
+}
+
+Result<CodecId> ParseCodec(std::string_view name) {
+  Registry& registry = TheRegistry();
+  const MutexLock lock(registry.mutex);
+  std::string names;
+  for (const CodecInfo& codec : registry.codecs) {
+    if (!codec.selectable) continue;
+    if (name == codec.name) return codec.id;
+    names += Concat(names.empty() ? "" : ", ", codec.name, codec.holds_kv ? "" : " (stores no KV)");
+  }
+  return Invalid("unknown codec '", name, "': choose one of ", names);
+}
+
+bool NeedsProfile(CodecId codec) {
+  const Result<const CodecInfo*> info = FindCodec(codec);
+  return info.ok() && (*info)->needs_profile;
 }
 
 Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile) {
   const CodecId chosen = forced.value_or(quality == Quality::kExact ? CodecId::kExact : CodecId::kPredictive);
-  for (const KnownCodec& codec : kKnownCodecs) {
-    if ((IsPredictive(chosen) ? CodecId::kPredictive : chosen) == codec.id && codec.lossy &&
-        quality == Quality::kExact) {
-      return Invalid("the codec ", codec.name,
-                     " is lossy, so it cannot give the quality exact: choose high, medium or low");
-    }
+  const Result<const CodecInfo*> info = FindCodec(chosen);
+  KVTRIE_RETURN_IF_ERROR(info.status());
+  if ((*info)->lossy && quality == Quality::kExact) {
+    return Invalid("the codec ", (*info)->name,
+                   " is lossy, so it cannot give the quality exact: choose high, medium or low");
   }
   return chosen == CodecId::kExact && has_profile ? CodecId::kLadder : chosen;
 }
@@ -53,28 +83,12 @@ Result<std::shared_ptr<const Codec>> MakeCodec(CodecId codec, Quality quality, s
                                                const Backend& backend, std::optional<TurboWidths> widths) {
   if (widths) KVTRIE_RETURN_IF_ERROR(Validate(*widths));
   KVTRIE_RETURN_IF_ERROR(ChooseCodec(quality, codec).status());
-  if (NeedsProfile(codec) && !profile) {
+  const CodecInfo& info = **FindCodec(codec);
+  if (info.needs_profile && !profile) {
     return Invalid("storing at the quality ", QualityName(quality),
                    " needs a profile: make one with `kvtrie calibrate`");
   }
-  switch (codec) {
-    case CodecId::kRaw:
-      return {std::make_shared<const RawCodec>()};
-    case CodecId::kPredictive:
-      return {std::make_shared<const PredictiveCodec>(backend, std::move(profile), quality)};
-    case CodecId::kResidual:
-      return {std::make_shared<const ResidualCodec>(backend, std::move(profile), quality)};
-    case CodecId::kExact:
-      return {std::make_shared<const ExactCodec>(backend)};
-    case CodecId::kLadder:
-      return {std::make_shared<const LadderCodec>(backend, std::move(profile))};
-    case CodecId::kTurbo:
-      return {std::make_shared<const TurboCodec>(backend, widths.value_or(DefaultTurboWidths(quality)))};
-    case CodecId::kTokens:
-    case CodecId::kTokenIds:
-      return {std::make_shared<const ReplayCodec>(codec)};
-  }
-  return Error(Code::kIncompatible, "codec ", static_cast<int>(codec), " is unknown to this release");
+  return info.make({codec, quality, widths.value_or(DefaultTurboWidths(quality)), std::move(profile)}, backend);
 }
 
 }  // namespace kvtrie

@@ -1,4 +1,4 @@
-// The one place that decides which codec serves a quality.
+// The codecs of this process, and which of them serves a quality. Any thread may call.
 #pragma once
 
 #include <memory>
@@ -6,17 +6,21 @@
 #include <string_view>
 
 #include "common/base/quality.h"
-#include "kernels/backends/backend.h"
-#include "kernels/codecs/codec.h"
+#include "kernels/codecs/codec_info.h"
 #include "kernels/format/profile.h"
 #include "kernels/format/turbo_widths.h"
 
 namespace kvtrie {
 
+// Adds to the built-in ones. It fails if the id or the name is taken.
+Status RegisterCodec(const CodecInfo& info);
+
+// It fails with kIncompatible for an unknown id. What it gives lasts as long as the process.
+Result<const CodecInfo*> FindCodec(CodecId codec);
 Result<CodecId> ParseCodec(std::string_view name);
 
-constexpr bool IsPredictive(CodecId codec) { return codec == CodecId::kPredictive || codec == CodecId::kResidual; }
-constexpr bool NeedsProfile(CodecId codec) { return IsPredictive(codec) || codec == CodecId::kLadder; }
+// False for an unknown id.
+bool NeedsProfile(CodecId codec);
 
 // The codec that a writer uses. It fails if `forced` cannot give the quality.
 Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile = false);

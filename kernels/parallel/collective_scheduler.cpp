@@ -16,12 +16,14 @@ bool Lists(const Range& range, const Value& value) {
 
 Status CollectiveScheduler::Attend(const CollectiveOp& op, Deadline deadline,
                                    const std::function<Status(Team&)>& action) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto request = requests_.insert(requests_.end(), {op, &action});
-  const auto is_over = [&] { return request->result || !error_.ok() || Lists(dropped_, op.job); };
-  changed_.wait_until(lock, deadline, is_over);
+  const auto is_over = [&]() KVTRIE_REQUIRES(mutex_) {
+    return request->result || !error_.ok() || Lists(dropped_, op.job);
+  };
+  changed_.wait_until(mutex_, deadline, is_over);
   request->withdrawn = true;
-  changed_.wait(lock, [&] { return !request->listed; });
+  changed_.wait(mutex_, [&]() KVTRIE_REQUIRES(mutex_) { return !request->listed; });
   const bool late = !is_over();
   const std::optional<Status> result = std::move(request->result);
   requests_.erase(request);
@@ -31,14 +33,14 @@ Status CollectiveScheduler::Attend(const CollectiveOp& op, Deadline deadline,
 }
 
 void CollectiveScheduler::Drop(uint64_t job) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (Lists(dropped_, job)) return;
   Remember(job);
   if (to_drop_.size() < kRememberedDrops) to_drop_.push_back(job);
 }
 
 Status CollectiveScheduler::error() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return error_;
 }
 
@@ -63,14 +65,14 @@ Status CollectiveScheduler::Step() {
     // The others are somewhere in a collective op's collectives, and will time out.
     status = Error(Code::kExhausted, "this rank ran out of memory in a step: ", error.what());
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Request* request : listed) request->listed = false;
   changed_.notify_all();
   return error_ = status;
 }
 
 Bytes CollectiveScheduler::ListOwn(std::vector<Request*>& listed) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Request& request : requests_) {
     // A job that is asked for twice at once would be held twice on one rank and once on another.
     const auto same_job = [&](const Request* other) { return other->op.job == request.op.job; };
@@ -101,10 +103,10 @@ void CollectiveScheduler::Hold(const std::vector<List>& lists, std::span<Request
     if (present < lists.size()) continue;
     Request& request = **std::ranges::find(listed, op, &Request::op);
     Status result = (*request.action)(*team_);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     request.result = std::move(result);
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const uint64_t job : dropped) Remember(job);
 }
 

@@ -6,8 +6,8 @@
 #include <deque>
 #include <functional>
 #include <list>
-#include <mutex>
 
+#include "common/base/mutex.h"
 #include "kernels/parallel/accelerator.h"
 
 namespace kvtrie {
@@ -57,15 +57,16 @@ class CollectiveScheduler {
 
   Bytes ListOwn(std::vector<Request*>& listed);
   void Hold(const std::vector<List>& lists, std::span<Request* const> listed);
-  void Remember(uint64_t job);
+  void Remember(uint64_t job) KVTRIE_REQUIRES(mutex_);
 
   Team* team_;
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable changed_;
-  std::list<Request> requests_;
-  std::vector<uint64_t> to_drop_;
-  std::deque<uint64_t> dropped_;  // The latest, for a job that comes here after it was dropped elsewhere.
-  Status error_;
+  Mutex mutex_;
+  std::condition_variable_any changed_;
+  std::list<Request> requests_ KVTRIE_GUARDED_BY(mutex_);
+  std::vector<uint64_t> to_drop_ KVTRIE_GUARDED_BY(mutex_);
+  std::deque<uint64_t> dropped_
+      KVTRIE_GUARDED_BY(mutex_);  // The latest, for a job that comes here after it was dropped elsewhere.
+  Status error_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

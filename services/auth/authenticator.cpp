@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/rpc/address.h"
+#include "common/transport/ucx/options.h"
 #include "services/auth/socket_owner.h"
 
 namespace kvtrie {
@@ -20,14 +21,12 @@ Result<std::vector<Ip>> LoopbackIpsOf(const std::string& listen) {
                  "--tls-cert, --tls-key and --tls-ca, or else --allow-anonymous");
 }
 
-// UCX over TCP, which every connection of UCX begins with, lets any peer write to the process's memory.
+// RDMA goes around TLS.
 Status CheckUcxSettings(const NodeSettings& settings) {
-  if (settings.ucx_transports.empty())
-    return settings.ucx_devices.empty() ? Status() : Invalid("--ucx-devices needs --ucx-transports");
-  if (!settings.tenants.empty()) {
-    return Invalid("--ucx-transports cannot be combined with --tenants: ",
-                   "by UCX or RDMA, one tenant could reach the frames of all");
-  }
+  const Result<std::string> rdma = RdmaTransportsIn(settings.ucx_transports);
+  if (!rdma.ok()) return Invalid("--ucx-transports: ", rdma.status().message());
+  if (rdma->empty())
+    return settings.ucx_devices.empty() ? Status() : Invalid("--ucx-devices needs --ucx-transports, such as rc");
   if (settings.tls == Credentials() || settings.allow_plaintext_ucx) return {};
   return Invalid("with TLS, --ucx-transports needs --allow-plaintext-ucx");
 }
@@ -78,7 +77,7 @@ Result<Caller> Authenticator::Admit(const CallerCredentials& presented, Rights w
   const Result<Grant> grant = Identify(presented, *known);
   if (!grant.ok()) {
     metrics_->unauthenticated_callers.Increment();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (Passed(quiet_until_)) {
       spdlog::warn("refusing a caller: {}", grant.status().message());
       quiet_until_ = After(std::chrono::seconds(10));
@@ -149,17 +148,17 @@ bool Authenticator::Reload() {
   Result<Tenants> read = Tenants::Read(file_, node_name_);
   metrics_->tenants_file_valid.Set(read.ok() ? 1 : 0);
   if (std::exchange(complaint_, read.status().message()) != complaint_ && !read.ok()) {
-    spdlog::error("the last sound tenants stand: {}", complaint_);
+    spdlog::error("keeping the previous tenants, since the file is invalid: {}", complaint_);
   }
   if (!read.ok() || *read == *tenants()) return false;
   spdlog::info("the tenants have changed, and are now {}", read->shares.size());
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   tenants_ = std::make_shared<const Tenants>(*std::move(read));
   return true;
 }
 
 std::shared_ptr<const Tenants> Authenticator::tenants() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return tenants_;
 }
 

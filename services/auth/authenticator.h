@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "common/base/mutex.h"
 #include "common/rpc/ip.h"
 #include "services/auth/tenants.h"
 #include "services/metrics.h"
@@ -58,9 +58,9 @@ class Authenticator {
   NodeMetrics* metrics_;
   std::string complaint_;  // About the file, as it was last logged.
 
-  std::mutex mutex_;  // Guards the rest.
-  std::shared_ptr<const Tenants> tenants_;
-  Deadline quiet_until_;
+  Mutex mutex_;
+  std::shared_ptr<const Tenants> tenants_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline quiet_until_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie

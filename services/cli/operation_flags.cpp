@@ -81,13 +81,13 @@ Command DefineBench(CLI::App& command) {
   add_count("--layers", options->layers, kMaxLayers, "The layers of the made-up model");
   add_count("--heads", options->heads, kMaxHeads, "Its KV heads in a layer");
   add_count("--head-dim", options->head_dim, kMaxLayerValues / 2, "The bfloat16 values in a key, and in a value");
-  add_count("--concurrency", options->concurrency, Client::kMaxCalls / 2, "How many calls are under way at once");
+  add_count("--concurrency", options->concurrency, 32, "How many calls are under way at once");
   AddDuration(command, "--duration", options->duration, "How long the lookups go on, and then the gets")
       ->default_str("5s");
   command.add_option("--codec", options->codec, "How frames are coded")
       ->check(CLI::IsMember({"exact", "raw"}))
       ->capture_default_str();
-  command.add_option("--transport", options->transport, "auto, grpc or ucx")->capture_default_str();
+  command.add_option("--transport", options->transport, "auto, tcp, ucx or grpc")->capture_default_str();
   CLI::Option* salt = command.add_option("--salt", options->salt, "Runs that give the same have the same prompts")
                           ->check(NotEmpty("it is empty"));
   command.add_flag("--read-only", options->read_only, "Check what an earlier run stored")->needs(salt);

@@ -31,7 +31,7 @@ Status Serve(const NodeSettings& settings, const LogSettings& log) {
   // Debian's abseil looks for deadlocks even in a release build, at every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
-  // A UCX connection takes about ten descriptors.
+  // Each client has a few connections.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
@@ -81,7 +81,7 @@ void AddAccessOptions(CLI::App& serve, NodeSettings& settings) {
   AddPath(serve, "--tenants", settings.tenants, "The tenants, with their callers, rights and quotas");
   serve.add_flag("--allow-anonymous", settings.allow_anonymous, "Give every right to anyone who reaches --listen");
   serve.add_flag("--allow-plaintext-ucx", settings.allow_plaintext_ucx,
-                 "Allow --ucx-transports beside TLS, which UCX goes around");
+                 "Allow --ucx-transports beside TLS, which RDMA goes around");
 }
 
 void AddProcessOptions(CLI::App& serve, NodeSettings& settings, LogSettings& log) {
@@ -111,13 +111,11 @@ void AddTransportOptions(CLI::App& serve, NodeSettings& settings) {
   serve.option_defaults()->group("Transports");
   serve
       .add_option("--direct-connections", settings.direct_connections,
-                  "The limit on connections through shared memory and UCX; 0 leaves only gRPC")
+                  "The limit on connections through shared memory and RDMA; 0 leaves only gRPC")
       ->check(CLI::Range(0, 4096))
       ->type_name("N")
       ->capture_default_str();
-  serve
-      .add_option("--ucx-transports", settings.ucx_transports,
-                  "Turns UCX on, for a trusted network; as in UCX_TLS: tcp, or rc,tcp for RDMA")
+  serve.add_option("--ucx-transports", settings.ucx_transports, "Turns RDMA on; as in UCX_TLS, such as rc")
       ->check(NotEmpty("it is empty"))
       ->type_name("LIST");
   serve.add_option("--ucx-devices", settings.ucx_devices, "The RDMA devices, as in UCX_NET_DEVICES")->type_name("LIST");

@@ -12,6 +12,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+// Of its time, a node that is shown as slow has stalled for this much.
+constexpr double kSlowRatio = 0.25;
+
 uint64_t WholeSeries(const v1::ReportResponse& report, const std::string& name) {
   return static_cast<uint64_t>(SeriesOf(report, "kvtrie_" + name));
 }
@@ -25,6 +28,7 @@ const char* StateOf(const InspectedNode& node) {
   if (!node.report.ok()) return "silent";
   if (node.member->draining())
     return node.member->unsettled() || !AnyMemberTakesBlocks(*node.report) ? "draining" : "drained";
+  if (SeriesOf(*node.report, "kvtrie_stalled_ratio") >= kSlowRatio) return "slow";
   return node.member->unsettled() || SeriesOf(*node.report, "kvtrie_rebalancing") != 0 ? "moving" : "up";
 }
 

@@ -153,21 +153,21 @@ Status Copier::Send(const NodeRequest& node_request, std::vector<const StoredEnt
 
 Result<size_t> Copier::SendStream(const NodeRequest& node_request, Segments segments) {
   const std::unique_ptr<Transport> transport = MakeGrpcTransport(node_request.target);
-  const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kLongestStream), kPeerTimeout);
+  BlockingPut stream(*transport, After(kLongestStream), kPeerTimeout);
   for (uint32_t ordinal = 0; ordinal < segments.size(); ++ordinal) {
     const Result<bool> open = Outdated(*node_request.cluster_state)
                                   ? Interrupted()
-                                  : SendSegment(*stream, *segments[ordinal], ordinal, node_request.drops);
+                                  : SendSegment(stream, *segments[ordinal], ordinal, node_request.drops);
     if (open.ok() && *open) continue;
     if (open.ok()) break;
     // The target keeps what is whole, and calls a stream that ends inside a segment invalid.
-    const Status ending = ordinal > 0 ? stream->Finish().status() : Status();
+    const Status ending = ordinal > 0 ? stream.Finish().status() : Status();
     if (ending.code() != Code::kInvalidArgument) KVTRIE_RETURN_IF_ERROR(ending);
     const Code cause = open.status().code();
     if (cause == Code::kNotFound || cause == Code::kDamaged) return size_t{ordinal} + 1;
     return open.status();
   }
-  KVTRIE_RETURN_IF_ERROR(stream->Finish().status());
+  KVTRIE_RETURN_IF_ERROR(stream.Finish().status());
   return segments.size();
 }
 
@@ -209,7 +209,7 @@ Status Copier::SendProfiles(Channel& target, std::vector<const StoredEntry*>& se
   return {};
 }
 
-Result<bool> Copier::SendSegment(PutStream& stream, const StoredEntry& segment, uint32_t ordinal, uint64_t drops) {
+Result<bool> Copier::SendSegment(BlockingPut& stream, const StoredEntry& segment, uint32_t ordinal, uint64_t drops) {
   const Record& record = segment.record;
   v1::PutRequest header;
   v1::WriteTerms& terms = *header.mutable_terms();
@@ -227,7 +227,7 @@ Result<bool> Copier::SendSegment(PutStream& stream, const StoredEntry& segment, 
     header.mutable_frame()->set_segment(ordinal);
     header.mutable_frame()->set_size(blob.size);
     ToWire(blob.part, *header.mutable_frame()->mutable_part());
-    if (!stream.Send(header, (*frame)->bytes())) return false;
+    if (!stream.Send(header, {(*frame)->bytes(), *frame})) return false;
     header.Clear();
   }
   return true;

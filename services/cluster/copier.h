@@ -5,7 +5,7 @@
 #include <span>
 #include <stop_token>
 
-#include "common/transport/transport.h"
+#include "common/transport/blocking_put.h"
 #include "services/cluster/membership_view.h"
 
 namespace kvtrie {
@@ -54,7 +54,7 @@ class Copier {
 
   // Returns how many it is done with. It stops after one that this node has lost meanwhile.
   Result<size_t> SendStream(const NodeRequest& node_request, Segments segments);
-  Result<bool> SendSegment(PutStream& stream, const StoredEntry& segment, uint32_t ordinal, uint64_t drops);
+  Result<bool> SendSegment(BlockingPut& stream, const StoredEntry& segment, uint32_t ordinal, uint64_t drops);
 
   // Waits until the bytes that went before leave room for these.
   Result<SharedBlob> ReadInTurn(const StoredEntry& entry, const StoredBlob& blob);

@@ -38,7 +38,7 @@ MembershipView::~MembershipView() {
 }
 
 void MembershipView::Start(Registration registration) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   membership_ = std::move(registration.membership);
   if (!registration.address.empty()) SetAddress(registration.address);
   first_round_ends_ = After(kLongestFirstRound);
@@ -47,26 +47,33 @@ void MembershipView::Start(Registration registration) {
 }
 
 MembershipView::ClusterState MembershipView::cluster_state() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return cluster_state_;
 }
 
 Status MembershipView::AwaitFirstRound(Deadline deadline) {
   if (first_round_over_) return {};
-  std::unique_lock lock(mutex_);
-  if (changed_.wait_until(lock, deadline, [this] { return first_round_over_.load(); })) return {};
+  const MutexLock lock(mutex_);
+  if (changed_.wait_until(mutex_, deadline, [this]() KVTRIE_REQUIRES(mutex_) { return first_round_over_.load(); }))
+    return {};
   return Error(Code::kDeadlineExceeded, "the node is still meeting its peers");
+}
+
+bool MembershipView::ViewMayWait(uint64_t callers_view) {
+  if (starting() || callers_view != 0) return starting();
+  const MutexLock lock(mutex_);
+  return !AbsentProbedSince(Clock::now());
 }
 
 Result<std::shared_ptr<const View>> MembershipView::ViewFor(uint64_t callers_view, Deadline deadline) {
   KVTRIE_RETURN_IF_ERROR(AwaitFirstRound(deadline));
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const Clock::time_point now = Clock::now(); callers_view == 0 && !AbsentProbedSince(now)) {
     for (auto& [address, peer] : table_.peers()) {
       if (!peer.presence) Hurry(peer);
     }
-    changed_.wait_until(lock, std::min(now + (deadline - now) / 2, now + kLongestWelcome),
-                        [&] { return AbsentProbedSince(now); });
+    changed_.wait_until(mutex_, std::min(now + (deadline - now) / 2, now + kLongestWelcome),
+                        [&]() KVTRIE_REQUIRES(mutex_) { return AbsentProbedSince(now); });
     if (table_.TakeChange()) Rebuild();
   }
   return cluster_state_.view;
@@ -82,7 +89,7 @@ Status MembershipView::Hear(const v1::Presence& theirs) {
 
 Result<v1::Presence> MembershipView::Answer(const v1::Presence& theirs) {
   KVTRIE_RETURN_IF_ERROR(Hear(theirs));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (theirs.instance() != own_.instance()) {
     Peer* peer = table_.Meet(theirs.member().address());
     if (peer != nullptr && (!peer->presence || peer->failures > 0 || !SamePresence(*peer->presence, theirs)))
@@ -96,8 +103,9 @@ Result<v1::Presence> MembershipView::Answer(const v1::Presence& theirs) {
 }
 
 Status MembershipView::SetDraining(bool draining) {
-  const std::scoped_lock lock(mutex_);
-  const auto stays = [this](const Member& member) { return !member.draining && member.name != own_.member().name(); };
+  const MutexLock lock(mutex_);
+  const auto stays = [this](const Member& member)
+                         KVTRIE_REQUIRES(mutex_) { return !member.draining && member.name != own_.member().name(); };
   if (draining && std::ranges::none_of(cluster_state_.view->members(), stays)) {
     return Invalid("no other node could take this one's blocks");
   }
@@ -107,34 +115,37 @@ Status MembershipView::SetDraining(bool draining) {
 }
 
 bool MembershipView::draining() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return own_.member().draining();
 }
 
 Status MembershipView::AwaitHandedOver(Deadline deadline) {
-  const auto nobody_stays = [this] { return std::ranges::all_of(cluster_state_.view->members(), &Member::draining); };
-  std::unique_lock lock(mutex_);
-  const bool ended = changed_.wait_until(
-      lock, deadline, [&] { return nobody_stays() || own_.settled_for() == cluster_state_.view->placement(); });
+  const auto nobody_stays = [this]() KVTRIE_REQUIRES(mutex_) {
+    return std::ranges::all_of(cluster_state_.view->members(), &Member::draining);
+  };
+  const MutexLock lock(mutex_);
+  const bool ended = changed_.wait_until(mutex_, deadline, [&]() KVTRIE_REQUIRES(mutex_) {
+    return nobody_stays() || own_.settled_for() == cluster_state_.view->placement();
+  });
   if (nobody_stays()) return Error(Code::kUnavailable, "no other node is left to take them");
   return ended ? Status() : Error(Code::kDeadlineExceeded, "the time for it has passed");
 }
 
 void MembershipView::SetSettledFor(uint64_t placement) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (own_.settled_for() == placement) return;
   own_.set_settled_for(placement);
   OwnChanged();
 }
 
 std::shared_ptr<Channel> MembershipView::ChannelTo(const Member& member) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto peer = table_.peers().find(member.address);
   return peer != table_.peers().end() ? peer->second.channel : table_.NewChannel(*ParseAddress(member.address));
 }
 
 void MembershipView::Describe(v1::ReportResponse& report) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   *report.mutable_greeting() = own_.greeting();
   *report.mutable_member() = own_.member();
   ToWire(*cluster_state_.view, *report.mutable_view());
@@ -151,7 +162,7 @@ void MembershipView::KeepListing(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     const Deadline next = After(probe_interval());
     const Result<std::vector<Address>> listed = membership_->Refresh(next);
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!listed.ok() && listing_.value_or(Status()).ok()) {
       spdlog::warn("the list of nodes cannot be read, so the last one stands: {}", listed.status().message());
     }
@@ -159,12 +170,12 @@ void MembershipView::KeepListing(const std::stop_token& stop) {
     if (listed.ok()) table_.SetListed(*listed);
     hurried_ = true;
     changed_.notify_all();
-    changed_.wait_until(lock, stop, next, [] { return false; });
+    changed_.wait_until(mutex_, stop, next, [] { return false; });
   }
 }
 
 void MembershipView::KeepProbing(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!stop.stop_requested()) {
     if (table_.TakeChange()) Rebuild();
     if (!first_round_over_ &&
@@ -192,8 +203,8 @@ void MembershipView::KeepProbing(const std::stop_token& stop) {
       Probe(address, *peer.channel, differs ? with_drops : plain);
     }
     lock.lock();
-    changed_.wait_for(lock, stop, std::min<Clock::duration>(probe_interval(), kLongestFirstRound) / 4,
-                      [this] { return hurried_; });
+    changed_.wait_for(mutex_, stop, std::min<Clock::duration>(probe_interval(), kLongestFirstRound) / 4,
+                      [this]() KVTRIE_REQUIRES(mutex_) { return hurried_; });
   }
 }
 
@@ -205,7 +216,7 @@ void MembershipView::Probe(const std::string& address, Channel& channel, const v
         reply = Error(heard.code(), address, ": ", heard.message());
     }
     const uint64_t drops = store_->drops();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Note(address, reply, began, drops);
   });
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "services/cluster/peer_table.h"
 #include "services/cluster/registration.h"
 #include "services/shard/cache_store.h"
@@ -39,6 +39,10 @@ class MembershipView {
   // A caller that has no view yet also gives the nodes that have only just started a moment to answer.
   Result<std::shared_ptr<const View>> ViewFor(uint64_t callers_view, Deadline deadline);
 
+  // Whether those two may wait.
+  [[nodiscard]] bool starting() const { return !first_round_over_; }
+  bool ViewMayWait(uint64_t callers_view);
+
   Result<v1::Presence> Answer(const v1::Presence& theirs);
   Status SetDraining(bool draining);
   bool draining();
@@ -59,13 +63,13 @@ class MembershipView {
   Status Hear(const v1::Presence& theirs);
 
   // These need the lock.
-  void Note(const std::string& address, const Result<v1::ProbeResponse>& reply, Clock::time_point began,
-            uint64_t drops);
-  void SetAddress(const std::string& address);
-  void OwnChanged();
-  void Hurry(Peer& peer);
-  void Rebuild();
-  bool AbsentProbedSince(Clock::time_point time);
+  void Note(const std::string& address, const Result<v1::ProbeResponse>& reply, Clock::time_point began, uint64_t drops)
+      KVTRIE_REQUIRES(mutex_);
+  void SetAddress(const std::string& address) KVTRIE_REQUIRES(mutex_);
+  void OwnChanged() KVTRIE_REQUIRES(mutex_);
+  void Hurry(Peer& peer) KVTRIE_REQUIRES(mutex_);
+  void Rebuild() KVTRIE_REQUIRES(mutex_);
+  bool AbsentProbedSince(Clock::time_point time) KVTRIE_REQUIRES(mutex_);
 
   CacheStore* store_;
   NodeMetrics* metrics_;
@@ -74,15 +78,15 @@ class MembershipView {
   RpcLoop loop_;
   std::unique_ptr<Membership> membership_;
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
   std::condition_variable_any changed_;
-  PeerTable table_;
-  v1::Presence own_;
-  ClusterState cluster_state_;
-  std::optional<Status> listing_;  // Empty until the membership has been asked.
-  Deadline first_round_ends_ = Deadline::max();
+  PeerTable table_ KVTRIE_GUARDED_BY(mutex_);
+  v1::Presence own_ KVTRIE_GUARDED_BY(mutex_);
+  ClusterState cluster_state_ KVTRIE_GUARDED_BY(mutex_);
+  std::optional<Status> listing_ KVTRIE_GUARDED_BY(mutex_);  // Empty until the membership has been asked.
+  Deadline first_round_ends_ KVTRIE_GUARDED_BY(mutex_) = Deadline::max();
   std::atomic<bool> first_round_over_;
-  bool hurried_ = false;
+  bool hurried_ KVTRIE_GUARDED_BY(mutex_) = false;
   std::jthread lister_;
   std::jthread prober_;
 };

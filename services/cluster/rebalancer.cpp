@@ -26,7 +26,7 @@ Rebalancer::Rebalancer(const NodeSettings& settings, CacheStore& store, Membersh
 }
 
 void Rebalancer::Repair(std::span<const Catalog::PlacementRange> placements) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [top, placement_key] : placements) {
     if (repairs_.size() < kMaxRepairs) repairs_.emplace(top, placement_key);
   }
@@ -106,7 +106,7 @@ Result<std::vector<EntryId>> Rebalancer::Pass(const MembershipView::ClusterState
 void Rebalancer::ServeRepairs(const MembershipView::ClusterState& cluster_state, Copier& copier) {
   std::vector<Catalog::PlacementRange> placements;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     while (!repairs_.empty() && placements.size() < kEntriesAtOnce) {
       const auto repair = repairs_.extract(repairs_.begin());
       placements.push_back({repair.key(), repair.mapped()});

@@ -5,6 +5,7 @@
 #include <map>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "services/cluster/copier.h"
 
 namespace kvtrie {
@@ -43,7 +44,7 @@ class Rebalancer {
   NodeMetrics* metrics_;
   std::atomic<bool> new_strays_ = false;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<EntryId, Link> repairs_;  // Under the mutex.
 
   // The thread's own.

@@ -2,67 +2,69 @@
 
 #include <array>
 #include <condition_variable>
-#include <functional>
 #include <memory>
-#include <mutex>
 
+#include "common/base/mutex.h"
 #include "common/base/result.h"
 #include "services/caller.h"
 #include "services/metrics.h"
+#include "services/storage/memory/memory_budget.h"
 
 namespace kvtrie {
 
-// Bounds the transfers that a node has under way, each kind by itself. So a flood of writes, or a stalled disk, leaves
-// threads for hand-offs, lookups and probes, and one tenant leaves some for the others. Any thread may call.
+// Bounds the memory that a node's transfers and connections take beside their frames, each kind by itself. So a flood
+// of writes leaves room for hand-offs and reads, and one tenant leaves some for the others. Any thread may call.
 class Admission {
  public:
-  enum class Kind : uint8_t { kWrite, kHandOff, kRead };
+  enum class Kind : uint8_t {
+    kWrite,
+    kHandOff,
+    kRead,
+    kSocket,
+    kRing,
+    kGrpcMessage,  // These two are gRPC's, and come on top of --memory.
+    kGrpcThread,
+  };
 
-  // The transfer counts until this is destroyed.
-  using Slot = std::unique_ptr<size_t, std::function<void(size_t*)>>;
+  // The bytes count until this is destroyed.
+  using Slot = std::shared_ptr<void>;
 
-  static constexpr std::array<size_t, 3> kMost = {128, 256, 512};
-  static constexpr int kThreads = 1024;
+  // What an open transfer takes, and a connection with the buffers of TLS.
+  static constexpr uint64_t kTransferBytes = 2048;
+  static constexpr uint64_t kSocketBytes = uint64_t{32} * 1024;
 
-  explicit Admission(NodeMetrics& metrics) : metrics_(&metrics) {}
+  // A call that holds a thread, as a profile's transfer does, counts as this much.
+  static constexpr uint64_t kThreadBytes = kMiB;
 
-  Result<Slot> Enter(const Caller& caller, Kind kind) {
-    constexpr std::array kNames = {"writes", "hand-offs", "reads"};
-    const auto index = static_cast<size_t>(kind);
-    const std::scoped_lock lock(mutex_);
-    if (closed_) return Error(Code::kUnavailable, "the node is stopping");
-    size_t& own = by_tenant_[caller.tenant][index];
-    if (!caller.MayTake(own, all_[index], kMost[index])) {
-      metrics_->refused_transfers.Increment();
-      return Error(Code::kExhausted, "the node has ", all_[index], ' ', kNames[index], " under way, ", own,
-                   " of them this tenant's");
-    }
-    ++own;
-    ++all_[index];
-    return Slot(&own, [this, index](size_t* count) {
-      const std::scoped_lock leaving(mutex_);
-      --*count;
-      --all_[index];
-      if (closed_) left_.notify_all();
-    });
-  }
+  // Or a node of a few MiB could not be reached at all. What is taken past this comes out of the budget.
+  static constexpr uint64_t kUnchargedBytes = 96 * kMiB;
+
+  Admission(MemoryBudget& budget, NodeMetrics& metrics);
+
+  // Only the refusal of a transfer is counted.
+  Result<Slot> Enter(const Caller& caller, Kind kind, uint64_t bytes = kTransferBytes);
+
+  [[nodiscard]] uint64_t limit(Kind kind) const { return limits_.at(static_cast<size_t>(kind)); }
 
   // Refuses new transfers, and waits for the others. False if some outlast the deadline.
-  bool Close(Deadline deadline) {
-    std::unique_lock lock(mutex_);
-    closed_ = true;
-    return left_.wait_until(lock, deadline, [this] { return all_ == Counts(); });
-  }
+  bool Close(Deadline deadline);
 
  private:
-  using Counts = std::array<size_t, kMost.size()>;
+  using Amounts = std::array<uint64_t, static_cast<size_t>(Kind::kGrpcThread) + 1>;
 
+  void Charge() KVTRIE_REQUIRES(mutex_);
+
+  MemoryBudget* budget_;
   NodeMetrics* metrics_;
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable left_;
-  std::map<std::string, Counts> by_tenant_;
-  Counts all_{};
-  bool closed_ = false;
+  const Amounts limits_;
+
+  Mutex mutex_;
+  std::condition_variable_any left_;
+  std::map<std::string, Amounts> by_tenant_ KVTRIE_GUARDED_BY(mutex_);
+  Amounts all_ KVTRIE_GUARDED_BY(mutex_){};
+  uint64_t charged_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  size_t transfers_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  bool closed_ KVTRIE_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvtrie

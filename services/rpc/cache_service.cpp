@@ -19,68 +19,54 @@ Rights RightsFor(const v1::LookupRequest& request) {
 
 }  // namespace
 
-grpc::Status CacheService::Lookup(grpc::ServerContext* context, const v1::LookupRequest* request,
-                                  v1::LookupResponse* response) {
-  return ServeIf(*authenticator_, *context, RightsFor(*request),
-                 [&](const Caller& caller) { return data_->Lookup(caller, *request, *response); });
-}
-
-grpc::Status CacheService::Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
-                                   v1::ReleaseResponse* /*response*/) {
-  return ServeIf(*authenticator_, *context, request->pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite,
-                 [&](const Caller& caller) {
-                   store_->Release(caller, IdsOf(request->leases()), IdsOf(request->pins()));
-                   return Status();
-                 });
-}
-
-grpc::Status CacheService::Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
-                               v1::PutResponse* response) {
-  return ServeIf(*authenticator_, *context, kMayWrite, [&](const Caller& caller) {
-    const std::unique_ptr<SegmentUpload> upload = data_->BeginPut(caller);
-    v1::PutRequest message;
-    {
-      // It takes a thread before it has said what it is.
-      const Result<Admission::Slot> silent = data_->admission().Enter(caller, Admission::Kind::kHandOff);
-      KVTRIE_RETURN_IF_ERROR(silent.status());
-      if (!reader->Read(&message)) return Invalid("the stream has no message that parses");
-    }
-    for (bool more = true; more; more = reader->Read(&message)) KVTRIE_RETURN_IF_ERROR(upload->Accept(message));
-    const Result<v1::PutResponse> finished = upload->Finish();
-    if (finished.ok()) *response = *finished;
-    return finished.status();
-  });
-}
-
-grpc::Status CacheService::Fetch(grpc::ServerContext* context, const v1::FetchRequest* request,
-                                 grpc::ServerWriter<v1::FetchResponse>* writer) {
-  v1::FetchResponse message;
-  const auto send = [&](const v1::FetchedFrame& header, const SharedBlob& frame) {
-    *message.mutable_frame() = header;
-    return WritePieces(frame ? frame->bytes() : ByteSpan(), message, *writer);
-  };
-  return ServeIf(*authenticator_, *context, kMayRead,
-                 [&](const Caller& caller) { return data_->Fetch(caller, *request, send); });
+void CacheService::Serve(AsyncCalls& calls, Workers& workers) {
+  calls.ServeUnary<v1::LookupRequest, v1::LookupResponse>(
+      *this, &CacheService::RequestLookup,
+      {.rights = RightsFor,
+       .handle = [this](const Caller& caller, const auto& /*presented*/, const auto& request,
+                        auto& response) { return data_->Lookup(caller, request, response); },
+       .may_block = [this](const auto& request) { return data_->MayBlock(request); }});
+  calls.ServeUnary<v1::ReleaseRequest, v1::ReleaseResponse>(
+      *this, &CacheService::RequestRelease,
+      {.rights = [](const auto& request) { return request.pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite; },
+       .handle =
+           [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& /*response*/) {
+             store_->Release(caller, IdsOf(request.leases()), IdsOf(request.pins()));
+             return Status();
+           }});
+  calls.ServeUnary<v1::RepairRequest, v1::RepairResponse>(
+      *this, &CacheService::RequestRepair,
+      {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },
+       .handle =
+           [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& /*response*/) {
+             const Result<std::vector<BlockPath>> paths = FromWire(request.paths());
+             if (paths.ok()) rebalancer_->Repair(store_->PlacementRangesOf(caller, *paths));
+             return paths.status();
+           }});
+  calls.Serve<GrpcPutCall>([this](GrpcPutCall& call, grpc::ServerCompletionQueue* queue,
+                                  void* tag) { RequestPut(&call.context, &call.stream, queue, queue, tag); },
+                           [this, &workers](const auto& call) {
+                             workers.tasks().Spawn(workers.Next(), ServeGrpcPut(*authenticator_, *data_, call));
+                           });
+  calls.Serve<GrpcFetchCall>(
+      [this](GrpcFetchCall& call, grpc::ServerCompletionQueue* queue, void* tag) {
+        RequestFetch(&call.context, &call.request, &call.stream, queue, queue, tag);
+      },
+      [this, &workers](const auto& call) {
+        workers.tasks().Spawn(workers.Next(), ServeGrpcFetch(*authenticator_, *data_, call));
+      });
 }
 
 grpc::Status CacheService::ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,
                                         v1::ReportDamageResponse* /*response*/) {
   return ServeIf(*authenticator_, *context, kMayRead, [&](const Caller& caller) {
-    const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kRead);
+    const Result<Admission::Slot> slot =
+        data_->admission().Enter(caller, Admission::Kind::kGrpcThread, Admission::kThreadBytes);
     KVTRIE_RETURN_IF_ERROR(slot.status());
     if (!request->orphaned()) store_->DropIfDamaged(caller, request->segment_id());
     if ((request->orphaned() || request->undecodable()) && caller.HasAny(kMayWrite))
       store_->Evict(caller, request->segment_id());
     return Status();
-  });
-}
-
-grpc::Status CacheService::Repair(grpc::ServerContext* context, const v1::RepairRequest* request,
-                                  v1::RepairResponse* /*response*/) {
-  return ServeIf(*authenticator_, *context, kMayRead | kMayWrite, [&](const Caller& caller) {
-    const Result<std::vector<BlockPath>> paths = FromWire(request->paths());
-    if (paths.ok()) rebalancer_->Repair(store_->PlacementRangesOf(caller, *paths));
-    return paths.status();
   });
 }
 
@@ -102,7 +88,8 @@ grpc::Status CacheService::Explain(grpc::ServerContext* context, const v1::Expla
 grpc::Status CacheService::PutProfile(grpc::ServerContext* context, grpc::ServerReader<v1::PutProfileRequest>* reader,
                                       v1::PutProfileResponse* /*response*/) {
   return ServeIf(*authenticator_, *context, kMayWrite, [&](const Caller& caller) {
-    const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kWrite);
+    const Result<Admission::Slot> slot =
+        data_->admission().Enter(caller, Admission::Kind::kGrpcThread, Admission::kThreadBytes);
     KVTRIE_RETURN_IF_ERROR(slot.status());
     ProfileUpload upload(*store_, caller);
     for (v1::PutProfileRequest message; reader->Read(&message);) KVTRIE_RETURN_IF_ERROR(upload.Accept(message));
@@ -118,7 +105,8 @@ grpc::Status CacheService::FetchProfile(grpc::ServerContext* context, const v1::
 
 Status CacheService::SendProfile(const Caller& caller, const v1::FetchProfileRequest& request,
                                  grpc::ServerWriter<v1::FetchProfileResponse>& writer) {
-  const Result<Admission::Slot> slot = data_->admission().Enter(caller, Admission::Kind::kRead);
+  const Result<Admission::Slot> slot =
+      data_->admission().Enter(caller, Admission::Kind::kGrpcThread, Admission::kThreadBytes);
   KVTRIE_RETURN_IF_ERROR(slot.status());
   const Result<Digest> hash = DigestFromWire(request.profile());
   KVTRIE_RETURN_IF_ERROR(hash.status());

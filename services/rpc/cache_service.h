@@ -3,28 +3,26 @@
 #include "kvtrie/v1/cache.grpc.pb.h"
 #include "services/auth/authenticator.h"
 #include "services/cluster/rebalancer.h"
-#include "services/rpc/data_plane.h"
+#include "services/rpc/grpc_transfers.h"
 
 namespace kvtrie {
 
+// The methods that every request calls are asynchronous. The rare ones block.
+using CacheMethods = v1::CacheService::WithAsyncMethod_Lookup<
+    v1::CacheService::WithAsyncMethod_Release<v1::CacheService::WithAsyncMethod_Repair<
+        v1::CacheService::WithAsyncMethod_Put<v1::CacheService::WithAsyncMethod_Fetch<v1::CacheService::Service>>>>>;
+
 // The handlers of proto/kvtrie/v1/cache.proto.
-class CacheService final : public v1::CacheService::Service {
+class CacheService final : public CacheMethods {
  public:
   CacheService(Authenticator& authenticator, CacheStore& store, DataPlane& data, Rebalancer& rebalancer)
       : authenticator_(&authenticator), store_(&store), data_(&data), rebalancer_(&rebalancer) {}
 
-  grpc::Status Lookup(grpc::ServerContext* context, const v1::LookupRequest* request,
-                      v1::LookupResponse* response) override;
-  grpc::Status Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
-                       v1::ReleaseResponse* response) override;
-  grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
-                   v1::PutResponse* response) override;
-  grpc::Status Fetch(grpc::ServerContext* context, const v1::FetchRequest* request,
-                     grpc::ServerWriter<v1::FetchResponse>* writer) override;
+  // Once the server has started.
+  void Serve(AsyncCalls& calls, Workers& workers);
+
   grpc::Status ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,
                             v1::ReportDamageResponse* response) override;
-  grpc::Status Repair(grpc::ServerContext* context, const v1::RepairRequest* request,
-                      v1::RepairResponse* response) override;
   grpc::Status Explain(grpc::ServerContext* context, const v1::ExplainRequest* request,
                        v1::ExplainResponse* response) override;
   grpc::Status PutProfile(grpc::ServerContext* context, grpc::ServerReader<v1::PutProfileRequest>* reader,

@@ -8,25 +8,85 @@
 namespace kvtrie {
 namespace {
 
-// Well inside the time after which a reader turns to another replica.
-constexpr auto kHeartbeat = std::chrono::milliseconds(20);
+// The first is well inside the time after which a reader turns to another replica.
+constexpr Clock::duration kFirstHeartbeat = std::chrono::milliseconds(20);
+constexpr Clock::duration kSparsestHeartbeat = std::chrono::milliseconds(500);
 
+// One fetch.
 class FrameSender {
  public:
-  FrameSender(CacheStore& store, NodeMetrics& metrics, const Caller& caller, const v1::FetchRequest& request,
-              const DataPlane::FrameOutlet& outlet)
-      : store_(&store), metrics_(&metrics), caller_(&caller), request_(&request), outlet_(&outlet) {}
+  FrameSender(CacheStore& store, NodeMetrics& metrics, ThreadPool& disk_threads, const Caller& caller,
+              const v1::FetchRequest& request, const DataPlane::FrameWriter& write)
+      : store_(&store),
+        metrics_(&metrics),
+        disk_threads_(&disk_threads),
+        caller_(&caller),
+        request_(&request),
+        write_(&write) {}
+  FrameSender(const FrameSender&) = delete;
+  FrameSender& operator=(const FrameSender&) = delete;
 
-  // With no frames, it says that the node is alive. False once there is no point in going on.
-  bool Send(std::span<const Delivery> frames) {
-    if (frames.empty() && !(*outlet_)({}, nullptr)) return Stop(Code::kUnavailable, "the reader went away");
+  ~FrameSender() {
+    if (!watch_.watched.empty()) std::ignore = store_->EndWatch(watch_);
+  }
+
+  Task<Status> Run(std::vector<BlockPath> paths) {
+    const std::vector<Delivery> stored =
+        store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr);
+    for (auto segment = stored.begin(); going_ && segment != stored.end(); ++segment) {
+      const Result<std::vector<Delivery>> frames = store_->FramesOf(*segment);
+      if (frames.ok()) {
+        co_await Send(*frames);
+      } else {
+        status_ = frames.status();
+      }
+    }
+    if (watch_.watched.empty()) co_return status_;
+    co_await FollowHandOffs();
+    const Status hand_offs = store_->EndWatch(watch_);
+    watch_.watched.clear();
+    co_return status_.ok() ? hand_offs : status_;
+  }
+
+ private:
+  // Heartbeats thin out as the wait grows, so that thousands of waiting readers cost little.
+  Task<> FollowHandOffs() {
+    Clock::time_point last_frame = Clock::now();
+    for (Deadline beat = After(kFirstHeartbeat); going_;) {
+      const bool overdue = Passed(beat);
+      const std::optional<std::vector<Delivery>> arrived = store_->Poll(watch_, overdue);
+      if (!arrived) break;
+      if (!arrived->empty()) {
+        co_await Send(*arrived);
+        last_frame = Clock::now();
+        beat = last_frame + kFirstHeartbeat;
+      } else if (overdue) {
+        const Clock::duration sparsest = request_->sparse_heartbeats() ? kSparsestHeartbeat : kFirstHeartbeat;
+        const Clock::duration pause = std::clamp((Clock::now() - last_frame) / 4, kFirstHeartbeat, sparsest);
+        v1::FetchedFrame header;
+        header.set_next_milliseconds(static_cast<uint32_t>(pause / std::chrono::milliseconds(1)));
+        const SharedBlob none;
+        co_await Write(header, none);
+        beat = std::min(After(pause), caller_->deadline);
+      } else {
+        co_await watch_.changed.Wait(beat);
+      }
+    }
+  }
+
+  Task<> Send(const std::vector<Delivery>& frames) {
     for (const Delivery& frame : frames) {
+      if (!going_) break;
       if (frame.segment == lost_ || !IsWanted(frame.blob.part)) continue;
-      if (Passed(caller_->deadline)) break;
-      Result<SharedBlob> bytes = store_->Read(*caller_, frame.segment, frame.blob, Verify::kByReader);
+      Result<SharedBlob> bytes = store_->Find(frame.segment, frame.blob);
+      if (!*bytes) {
+        const auto read = [&] { return store_->Read(*caller_, frame.segment, frame.blob, Verify::kByReader); };
+        bytes = co_await Offload(read, disk_threads_);
+      }
       if (!bytes.ok()) {
         lost_ = frame.segment;
         status_ = bytes.status();
+        going_ = !Passed(caller_->deadline);
         continue;
       }
       v1::FetchedFrame header;
@@ -34,37 +94,36 @@ class FrameSender {
       header.set_segment_id(frame.segment);
       header.set_matched_end(frame.matched_end);
       header.set_size(frame.blob.size);
-      if (!(*outlet_)(header, *std::move(bytes))) return Stop(Code::kUnavailable, "the reader went away");
-      Count(metrics_->sent_bytes, frame.blob.size);
+      co_await Write(header, *bytes);
     }
-    return !Passed(caller_->deadline) || Stop(Code::kDeadlineExceeded, "the deadline passed during the fetch");
   }
 
-  bool SendSegment(const Delivery& segment) {
-    const Result<std::vector<Delivery>> frames = store_->FramesOf(segment);
-    if (!frames.ok()) status_ = frames.status();
-    return !frames.ok() || Send(*frames);
+  Task<> Write(const v1::FetchedFrame& header, const SharedBlob& frame) {
+    going_ = !Passed(caller_->deadline);
+    if (going_) going_ = co_await (*write_)(header, frame);
+    if (going_) {
+      Count(metrics_->sent_bytes, header.size());
+    } else if (Passed(caller_->deadline)) {
+      status_ = Error(Code::kDeadlineExceeded, "the deadline passed during the fetch");
+    } else {
+      status_ = Error(Code::kUnavailable, "the reader went away");
+    }
   }
 
-  [[nodiscard]] const Status& status() const { return status_; }
-
- private:
   [[nodiscard]] bool IsWanted(const Part& part) const {
     const auto overlaps = [&part](const v1::Part& share) { return part.Overlap(FromWire(share)).area() > 0; };
     return request_->share().empty() || std::ranges::any_of(request_->share(), overlaps);
   }
 
-  bool Stop(Code code, const char* why) {
-    status_ = {code, why};
-    return false;
-  }
-
   CacheStore* store_;
   NodeMetrics* metrics_;
+  ThreadPool* disk_threads_;
   const Caller* caller_;
   const v1::FetchRequest* request_;
-  const DataPlane::FrameOutlet* outlet_;
+  const DataPlane::FrameWriter* write_;
+  Watch watch_;
   EntryId lost_ = kNoEntry;
+  bool going_ = true;
   Status status_;
 };
 
@@ -118,27 +177,21 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
   return {};
 }
 
-Status DataPlane::Fetch(const Caller& caller, const v1::FetchRequest& request, const FrameOutlet& outlet) {
+Task<Status> DataPlane::Fetch(const Caller& caller, const v1::FetchRequest& request, const FrameWriter& write) {
   const Stopwatch stopwatch(metrics_->fetch_seconds);
-  const Result<std::vector<BlockPath>> paths = FromWire(request.paths());
-  KVTRIE_RETURN_IF_ERROR(paths.status());
+  Result<std::vector<BlockPath>> paths = FromWire(request.paths());
+  KVTRIE_CO_RETURN_IF_ERROR(paths.status());
   if (std::cmp_greater(request.share_size(), kMaxLayers))
-    return Invalid("a share is past the limit of ", kMaxLayers, " parts");
-  const Result<Admission::Slot> slot = admission_.Enter(caller, Admission::Kind::kRead);
-  KVTRIE_RETURN_IF_ERROR(slot.status());
-  KVTRIE_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
-
-  FrameSender sender(*store_, *metrics_, caller, request, outlet);
-  Watch watch;
-  const std::vector<Delivery> stored = store_->Resolve(caller, *paths, request.arriving() ? &watch : nullptr);
-  bool going = std::ranges::all_of(stored, [&sender](const Delivery& segment) { return sender.SendSegment(segment); });
-  if (watch.watched.empty()) return sender.status();
-  while (going) {
-    const std::optional<std::vector<Delivery>> arrived = store_->Await(watch, After(kHeartbeat));
-    going = arrived && sender.Send(*arrived);
-  }
-  const Status hand_offs = store_->EndWatch(watch);
-  return sender.status().ok() ? hand_offs : sender.status();
+    co_return Invalid("a share is past the limit of ", kMaxLayers, " parts");
+  const Result<Admission::Slot> slot =
+      admission_.Enter(caller, Admission::Kind::kRead,
+                       Admission::kTransferBytes + request.ByteSizeLong() + 2 * sizeof(Delivery) * paths->size());
+  KVTRIE_CO_RETURN_IF_ERROR(slot.status());
+  while (membership_view_->starting() && !Passed(caller.deadline)) co_await Sleep(std::chrono::milliseconds(5));
+  KVTRIE_CO_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
+  FrameSender sender(*store_, *metrics_, disk_threads_, caller, request, write);
+  Task<Status> sending = sender.Run(*std::move(paths));
+  co_return co_await sending;
 }
 
 std::unique_ptr<SegmentUpload> DataPlane::BeginPut(const Caller& caller) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "common/async/spawn.h"
 #include "kvtrie/v1/cache.pb.h"
 #include "services/cluster/membership_view.h"
 #include "services/rpc/admission.h"
@@ -12,31 +13,37 @@
 
 namespace kvtrie {
 
-// Any thread may call. Calls wait for the disk, for memory and for hand-offs, up to the caller's deadline.
+// Any thread may call. Tasks wait for the disk, for memory and for hand-offs, up to the caller's deadline.
 class DataPlane {
  public:
-  // Sends a frame, or only its header if `frame` is null. It waits while the reader is behind, and may keep the frame
+  // Sends a frame, or only its header if the blob is null. It waits while the reader is behind, and may keep the blob
   // for as long as the sending takes. False once the reader has gone.
-  using FrameOutlet = std::function<bool(const v1::FetchedFrame& header, SharedBlob frame)>;
+  using FrameWriter = std::function<Task<bool>(const v1::FetchedFrame& header, const SharedBlob& frame)>;
 
   DataPlane(CacheStore& store, MembershipView& membership_view, NodeMetrics& metrics)
-      : store_(&store), membership_view_(&membership_view), metrics_(&metrics), admission_(metrics) {}
+      : store_(&store), membership_view_(&membership_view), metrics_(&metrics), admission_(store.budget(), metrics) {}
 
-  // It waits only for a caller that has no view, and while the node is starting.
+  // It blocks only for a caller that has no view, and while the node is starting.
   Status Lookup(const Caller& caller, const v1::LookupRequest& request, v1::LookupResponse& response);
+  [[nodiscard]] bool MayBlock(const v1::LookupRequest& request) const {
+    return membership_view_->ViewMayWait(request.view());
+  }
 
   // It goes on past a segment that it cannot read, and returns that failure at the end.
-  Status Fetch(const Caller& caller, const v1::FetchRequest& request, const FrameOutlet& outlet);
+  Task<Status> Fetch(const Caller& caller, const v1::FetchRequest& request, const FrameWriter& write);
 
   std::unique_ptr<SegmentUpload> BeginPut(const Caller& caller);
 
   [[nodiscard]] Admission& admission() { return admission_; }
 
  private:
+  static constexpr size_t kDiskThreads = 16;
+
   CacheStore* store_;
   MembershipView* membership_view_;
   NodeMetrics* metrics_;
   Admission admission_;
+  ThreadPool disk_threads_{kDiskThreads};
 };
 
 }  // namespace kvtrie

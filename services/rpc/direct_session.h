@@ -1,58 +1,74 @@
 #pragma once
 
-#include <memory>
-#include <optional>
+#include <map>
+#include <set>
 #include <stop_token>
 
 #include "common/transport/connection.h"
-#include "common/transport/shm/shared_pipe.h"
 #include "services/auth/authenticator.h"
 #include "services/rpc/data_plane.h"
 
 namespace kvtrie {
 
-// The node's end of one direct connection.
-class DirectSession {
+// The node's end of one direct connection, on that connection's event loop. It must be owned by a shared_ptr.
+//
+// It reads a put's bytes straight into their blob. While a put waits for memory nothing else is read, which is the
+// back-pressure on writers. Each fetch is a task of its own.
+class DirectSession : public std::enable_shared_from_this<DirectSession> {
  public:
   struct Terms {
     Authenticator* authenticator;
     CallerCredentials
-        presented;  // Of the ticket's caller. It is checked for each call, since its rights may have ended.
-    Secret secret;
+        presented;  // By the ticket's caller. They are checked for each call, since its rights may have ended.
     Clock::duration writer_timeout;
     NodeMetrics* metrics;
-    std::stop_token closing;  // Ends it between calls.
-    std::stop_token closed;   // Ends it at once.
+    TaskGroup* fetches;
+    std::stop_token closing;  // Ends it once it has no calls.
   };
 
-  DirectSession(DataPlane& data, std::unique_ptr<Pipe> pipe, Terms terms)
-      : data_(&data), connection_(std::move(pipe), Connection::Side::kNode), terms_(std::move(terms)) {}
+  DirectSession(DataPlane& data, std::shared_ptr<Connection> connection, Terms terms, v1::Traffic traffic);
 
   // Serves calls until the connection ends, and says why it did.
-  Status Run();
+  Task<Status> Run();
 
  private:
-  Status Welcome();
-  Status ServeCall();
-  Status ServeFetch(ByteSpan body);
-  Status EndPut();
+  struct Call {
+    std::shared_ptr<Outbox> outbox = std::make_shared<Outbox>();
+    Caller caller;
 
-  // Whether the call goes on.
-  bool Accept(const v1::Label& label, ByteSpan body);
-  Status Upload(const v1::Label& label, ByteSpan body);
+    std::unique_ptr<SegmentUpload> upload;  // Only for a put.
+    Deadline due;
+
+    v1::FetchRequest request;
+    int64_t credit = 0;
+    uint64_t queued = 0;
+    bool cancelled = false;
+  };
+  using SharedCall = std::shared_ptr<Call>;
+
+  Task<Status> Serve();
+  Task<Status> Handle(const Packet& packet);
+  Status Begin(Call& call, const Packet& packet);
+
+  // These clear `unread` if they take the packet's body. Their failure ends only the call.
+  Task<Status> Upload(Call& call, const Packet& packet, bool is_first, bool& unread);
+  Task<Status> ReadMessage(Call& call, const Packet& packet, google::protobuf::Message& message, bool& unread);
+
+  static Task<> Fetch(std::shared_ptr<DirectSession> self, SharedCall call);
+  Task<bool> WriteFrame(Call& call, const v1::FetchedFrame& header, const SharedBlob& frame);
+
+  void SetDue(Call& call, Deadline due);
+  void End(const SharedCall& call, const Result<v1::PutResponse>& outcome);
+  void Cancel(const SharedCall& call);
 
   DataPlane* data_;
-  Connection connection_;
-  Terms terms_;
-  prometheus::Counter* transfers_ = nullptr;
-
-  // Of the call under way.
-  Deadline deadline_;
-  Wait wait_;
-  std::optional<Bytes> fetch_;
-  std::unique_ptr<SegmentUpload> upload_;
-  Status refusal_;
-  bool put_closed_ = false;
+  const std::shared_ptr<Connection> connection_;
+  const Terms terms_;
+  const Admission::Kind kind_;
+  prometheus::Counter* transfers_;
+  const Deadline too_old_ = After(kAgeLimit);
+  std::map<uint32_t, SharedCall> calls_;
+  std::set<std::pair<Deadline, uint32_t>> dues_;  // Of the puts.
 };
 
 }  // namespace kvtrie

@@ -10,7 +10,6 @@
 #include "common/base/fork.h"
 #include "common/rpc/wire.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
-#include "services/rpc/admission.h"
 
 namespace kvtrie {
 namespace {
@@ -22,11 +21,12 @@ constexpr int kKeepaliveMilliseconds = 10'000;
 // then ends their calls.
 struct Bounds {
   int message_bytes = 0;
-  int threads = 0;  // Also the streams of one connection.
+  int threads = 0;  // For the methods that block.
+  int streams = 0;  // Of one connection.
   size_t memory_bytes = 0;
 };
-constexpr Bounds kCacheBounds = {kMaxMessageBytes, Admission::kThreads, 256 * kMiB};
-constexpr Bounds kHealthBounds = {4096, 16, 16 * kMiB};
+constexpr Bounds kCacheBounds = {kMaxMessageBytes, 1024, 8192, 256 * kMiB};
+constexpr Bounds kHealthBounds = {4096, 16, 16, 16 * kMiB};
 
 // So a certificate that has expired, or whose authority is no longer trusted, stops working. Calls under way go on.
 constexpr int kLongestConnectionMilliseconds = 3'600'000;
@@ -70,26 +70,25 @@ class RenewedTls final : public grpc::ServerCredentials {
   Keyring::Keys given_;
 };
 
-}  // namespace
-
-std::shared_ptr<grpc::ServerCredentials> ServeTlsWith(Keyring& keyring) {
-  return std::make_shared<RenewedTls>(keyring);
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Listener& listener) {
+  return listener.tls ? listener.tls : grpc::InsecureServerCredentials();
 }
 
-Result<std::unique_ptr<grpc::Server>> Listen(Listener& listener) {
+// It comes before the first builder is made.
+Status PrepareGrpc() {
   KVTRIE_RETURN_IF_ERROR(NoteCall());
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
+  return {};
+}
+
+Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder, const Listener& listener) {
   if (!listener.introspects) builder.SetOption(std::make_unique<NoIntrospection>());
-  int port = 0;
-  builder.AddListeningPort(listener.address.ToString(), listener.tls ? listener.tls : grpc::InsecureServerCredentials(),
-                           &port);
   for (grpc::Service* service : listener.services) builder.RegisterService(service);
   const Bounds bounds = listener.services.empty() ? kHealthBounds : kCacheBounds;
   builder.SetMaxReceiveMessageSize(bounds.message_bytes);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(bounds.threads).Resize(bounds.memory_bytes));
-  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, bounds.threads);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, bounds.streams);
   if (listener.tls) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, kLongestConnectionMilliseconds);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS, kLongestConnectionMilliseconds);
@@ -103,9 +102,40 @@ Result<std::unique_ptr<grpc::Server>> Listen(Listener& listener) {
     return Invalid("cannot listen on ", listener.address.ToString(),
                    ": it is in use, or is not an address of this machine");
   }
-  listener.address.port = static_cast<uint16_t>(port);
   SetReady(*server, false);
   return server;
+}
+
+}  // namespace
+
+std::shared_ptr<grpc::ServerCredentials> ServeTlsWith(Keyring& keyring) {
+  return std::make_shared<RenewedTls>(keyring);
+}
+
+Result<std::unique_ptr<grpc::Server>> Listen(Listener& listener) {
+  KVTRIE_RETURN_IF_ERROR(PrepareGrpc());
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort(listener.address.ToString(), CredentialsOf(listener), &port);
+  Result<std::unique_ptr<grpc::Server>> server = Build(builder, listener);
+  if (server.ok()) listener.address.port = static_cast<uint16_t>(port);
+  return server;
+}
+
+Result<AdoptingServer> StartAdopting(const Listener& listener) {
+  using External = grpc::experimental::ExternalConnectionAcceptor;
+  KVTRIE_RETURN_IF_ERROR(PrepareGrpc());
+  grpc::ServerBuilder builder;
+  const std::shared_ptr<External> external = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, CredentialsOf(listener));
+  std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  Result<std::unique_ptr<grpc::Server>> server = Build(builder, listener);
+  KVTRIE_RETURN_IF_ERROR(server.status());
+  return AdoptingServer{*std::move(server), std::move(queue), [external](Descriptor socket) {
+                          External::NewConnectionParameters connection;
+                          connection.fd = socket.Release();
+                          external->HandleNewConnection(&connection);
+                        }};
 }
 
 void SetReady(grpc::Server& server, bool ready) {

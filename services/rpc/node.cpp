@@ -9,6 +9,7 @@
 #include "common/rpc/keyring.h"
 #include "common/rpc/wire.h"
 #include "services/metrics_endpoint.h"
+#include "services/rpc/acceptor.h"
 #include "services/rpc/cache_service.h"
 #include "services/rpc/cluster_service.h"
 #include "services/rpc/direct_service.h"
@@ -27,14 +28,20 @@ Node::Node(NodeSettings settings)
 
 Node::~Node() {
   keeper_ = {};
+  acceptor_.reset();
   if (server_) {
     stopping_ = true;
     ShowReadiness();
-    direct_service_->Close(After(kShutdownGrace));
-    server_->Shutdown(ToWire(After(kShutdownGrace)));
+    const Deadline grace = After(kShutdownGrace);
+    direct_service_->Close();
+    server_->Shutdown(ToWire(grace));
+    direct_service_->Abort(grace);
+    calls_->Stop();
   }
   exposer_.reset();
   server_.reset();
+  calls_.reset();
+  workers_.reset();
   direct_service_.reset();
   rebalancer_.reset();
   membership_view_.reset();
@@ -88,20 +95,27 @@ Status Node::Serve() {
   cache_service_ = std::make_unique<CacheService>(*authenticator_, *store_, *data_, *rebalancer_);
   cluster_service_ = std::make_unique<ClusterService>(*authenticator_, *store_, *membership_view_, metrics_,
                                                       !settings_.data_dir.empty());
+  workers_ = std::make_unique<Workers>();
   Result<std::unique_ptr<DirectService>> direct =
-      DirectService::Make(settings_, address_.host, *authenticator_, *data_, metrics_);
+      DirectService::Make(settings_, *authenticator_, *data_, *workers_, metrics_);
   KVTRIE_RETURN_IF_ERROR(direct.status());
   direct_service_ = *std::move(direct);
 
   const std::array<grpc::Service*, 3> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get()};
   if (keyring_) tls_ = ServeTlsWith(*keyring_);
+  Result<std::unique_ptr<Acceptor>> acceptor = Acceptor::Bind(address_, workers_->Next());
+  KVTRIE_RETURN_IF_ERROR(acceptor.status());
+  acceptor_ = *std::move(acceptor);
   authenticator_->SetPort(address_.port);
-  Listener listener = {address_, tls_, !authenticator_->authenticates(), services};
-  Result<std::unique_ptr<grpc::Server>> server = Listen(listener);
-  KVTRIE_RETURN_IF_ERROR(server.status());
-  server_ = *std::move(server);
-  address_ = listener.address;
-  authenticator_->SetPort(address_.port);  // If it was zero.
+  Result<AdoptingServer> started = StartAdopting({address_, tls_, !authenticator_->authenticates(), services});
+  KVTRIE_RETURN_IF_ERROR(started.status());
+  server_ = std::move(started->server);
+  calls_ = std::make_unique<AsyncCalls>(std::move(started->queue), *authenticator_);
+  cache_service_->Serve(*calls_, *workers_);
+  direct_service_->Serve(*calls_);
+  KVTRIE_RETURN_IF_ERROR(acceptor_->Start([this, adopt = started->adopt](Descriptor socket, bool is_direct) {
+    is_direct ? direct_service_->Accept(std::move(socket)) : adopt(std::move(socket));
+  }));
   if (!settings_.alone()) membership_view_->Start(Register(settings_, address_.port));
   ShowReadiness();
   keeper_ = std::jthread([this](const std::stop_token& stop) { KeepUp(stop); });
@@ -141,12 +155,12 @@ void Node::ShowKeys(std::string& last_complaint) {
       std::chrono::duration<double>(keyring_->Current().expires.time_since_epoch()).count());
   const Status files = keyring_->error();
   if (std::exchange(last_complaint, files.message()) != last_complaint && !files.ok()) {
-    spdlog::error("the last sound certificates stand: {}", last_complaint);
+    spdlog::error("keeping the previous certificates, since the files are invalid: {}", last_complaint);
   }
 }
 
 void Node::ShowReadiness() {
-  const std::scoped_lock lock(readiness_mutex_);
+  const MutexLock lock(readiness_mutex_);
   const bool ready = !stopping_ && !membership_view_->draining();
   if (ready == (metrics_.ready.Value() != 0)) return;
   SetReady(*server_, ready);

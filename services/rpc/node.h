@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "common/rpc/address.h"
 #include "services/metrics.h"
 #include "services/settings.h"
@@ -20,6 +20,8 @@ class Exposer;
 
 namespace kvtrie {
 
+class Acceptor;
+class AsyncCalls;
 class CacheService;
 class CacheStore;
 class ClusterService;
@@ -28,6 +30,7 @@ class DirectService;
 class Authenticator;
 class Keyring;
 class Rebalancer;
+class Workers;
 class MembershipView;
 
 // A running cache node. Destroying it gives the calls under way a moment to end, and writes everything to disk.
@@ -72,13 +75,16 @@ class Node {
   std::unique_ptr<MembershipView> membership_view_;
   std::unique_ptr<Rebalancer> rebalancer_;
   std::unique_ptr<DataPlane> data_;
+  std::unique_ptr<Workers> workers_;
   std::unique_ptr<CacheService> cache_service_;
   std::unique_ptr<ClusterService> cluster_service_;
   std::unique_ptr<DirectService> direct_service_;
   std::unique_ptr<prometheus::Exposer> exposer_;
+  std::unique_ptr<AsyncCalls> calls_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> acceptor_;
   std::atomic<bool> stopping_ = false;
-  std::mutex readiness_mutex_;
+  Mutex readiness_mutex_;
   std::jthread keeper_;
 };
 

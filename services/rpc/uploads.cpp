@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/base/copy.h"
+#include "common/buffer/copy.h"
 #include "common/keys/model_label.h"
 #include "common/rpc/wire.h"
 
@@ -13,14 +13,15 @@ SegmentUpload::~SegmentUpload() {
   if (!finished_ && terms_) store_->Abandon(caller_, segments_, terms_->write_id);
 }
 
-Status SegmentUpload::Accept(const v1::PutRequest& message) {
-  if (message.has_terms() || !terms_) KVTRIE_RETURN_IF_ERROR(Agree(message.terms()));
-  for (const v1::Segment& segment : message.opens()) KVTRIE_RETURN_IF_ERROR(Open(segment));
-  if (message.has_frame()) KVTRIE_RETURN_IF_ERROR(BeginFrame(message.frame()));
+Task<Status> SegmentUpload::Accept(const v1::PutRequest& message) {
+  if (message.has_terms() || !terms_) KVTRIE_CO_RETURN_IF_ERROR(Agree(message.terms()));
+  for (const v1::Segment& segment : message.opens()) KVTRIE_CO_RETURN_IF_ERROR(Open(segment));
+  if (message.withdrawn() > 0) KVTRIE_CO_RETURN_IF_ERROR(Withdraw(message.withdrawn()));
+  if (message.has_frame()) KVTRIE_CO_RETURN_IF_ERROR(co_await BeginFrame(message.frame()));
   complete_ = message.complete();
   const ByteSpan data = AsBytes(message.data());
   if (data.size() <= unfilled_.size()) CopyBytes(data, unfilled_.data());
-  return Filled(data.size());
+  co_return Filled(data.size());
 }
 
 Status SegmentUpload::Filled(size_t bytes) {
@@ -47,6 +48,7 @@ Result<v1::PutResponse> SegmentUpload::Finish() {
   finished_ = true;
   v1::PutResponse response;
   response.set_conflicts(conflicts_);
+  response.set_declined(declined_);
   return response;
 }
 
@@ -82,30 +84,46 @@ Status SegmentUpload::Open(const v1::Segment& segment) {
   const Result<SegmentKey> key = FromWire(segment);
   KVTRIE_RETURN_IF_ERROR(key.status());
   // A writer sends one prompt in order. A mover's segments are of many.
-  Result<SharedPendingWrite> pending_write =
-      store_->BeginWrite(caller_, *key, terms_, terms_->mover_drops ? kNoEntry : previous_);
+  const EntryId follows = terms_->mover_drops ? kNoEntry : previous_;
+  const uint64_t expected_bytes = terms_->hand_off ? segment.expected_bytes() : 0;
+  const Result<SharedPendingWrite> pending_write =
+      declined_ > 0 ? SharedPendingWrite() : store_->BeginWrite(caller_, *key, terms_, follows, expected_bytes);
   KVTRIE_RETURN_IF_ERROR(pending_write.status());
-  previous_ = (*pending_write)->id;
-  segments_.push_back(*std::move(pending_write));
-  ++unfinished_;
+  if (segments_.emplace_back(*pending_write)) {
+    previous_ = segments_.back()->id;
+    ++unfinished_;
+  } else {
+    ++declined_;
+  }
   return {};
 }
 
-Status SegmentUpload::BeginFrame(const v1::FrameStart& start) {
+Status SegmentUpload::Withdraw(uint32_t count) {
+  if (frame_ || !terms_->hand_off || count > segments_.size())
+    return Invalid("only a hand-off withdraws segments, between frames, and no more than it has opened");
+  const std::span<SharedPendingWrite> withdrawn = std::span(segments_).last(count);
+  store_->Withdraw(caller_, terms_->write_id, withdrawn);
+  for (SharedPendingWrite& segment : withdrawn) {
+    if (std::exchange(segment, nullptr)) --unfinished_;
+  }
+  return {};
+}
+
+Task<Status> SegmentUpload::BeginFrame(const v1::FrameStart& start) {
   if (frame_ || start.segment() >= segments_.size() || !segments_[start.segment()]) {
-    return Invalid("a frame began outside a segment, or inside another frame");
+    co_return Invalid("a frame began outside a segment, or inside another frame");
   }
   if (start.size() == 0 || start.size() > kMaxFrameBytes) {
-    return Invalid("a frame of ", start.size(), " bytes is empty or past the limit of ", kMaxFrameBytes);
+    co_return Invalid("a frame of ", start.size(), " bytes is empty or past the limit of ", kMaxFrameBytes);
   }
   filling_ = start.segment();
   part_ = FromWire(start.part());
-  Result<std::shared_ptr<Blob>> blob =
-      store_->Reserve(caller_, *segments_[filling_], StoredBlob::Frame(part_, start.size()));
-  KVTRIE_RETURN_IF_ERROR(blob.status());
-  frame_ = *std::move(blob);
+  const StoredBlob stored = StoredBlob::Frame(part_, start.size());
+  const Result<std::shared_ptr<Blob>> blob = co_await store_->Reserve(caller_, *segments_[filling_], stored);
+  KVTRIE_CO_RETURN_IF_ERROR(blob.status());
+  frame_ = *blob;
   unfilled_ = frame_->bytes();
-  return {};
+  co_return Status();
 }
 
 ProfileUpload::~ProfileUpload() { store_->Abandon(caller_, {&profile_, 1}); }
@@ -117,7 +135,7 @@ Status ProfileUpload::Accept(const v1::PutProfileRequest& message) {
     return Invalid("a profile travels in pieces of ", kPieceBytes, " bytes, up to the size that was announced");
   }
   const StoredBlob stored = {pieces_++, static_cast<uint32_t>(piece.size())};
-  const Result<std::shared_ptr<Blob>> blob = store_->Reserve(caller_, *profile_, stored);
+  const Result<std::shared_ptr<Blob>> blob = SyncWait(store_->Reserve(caller_, *profile_, stored));
   KVTRIE_RETURN_IF_ERROR(blob.status());
   CopyBytes(piece, (*blob)->bytes().data());
   hash_.Add(piece);

@@ -11,7 +11,7 @@
 
 namespace kvtrie {
 
-// One put stream. One thread calls at a time. After a failure it can only be dropped. Dropping it before it has
+// One put stream. One task calls at a time. After a failure it can only be dropped. Dropping it before it has
 // finished discards the segments of its write that are not whole.
 class SegmentUpload {
  public:
@@ -26,7 +26,7 @@ class SegmentUpload {
   ~SegmentUpload();
 
   // It may wait for memory, up to the caller's deadline.
-  Status Accept(const v1::PutRequest& message);
+  Task<Status> Accept(const v1::PutRequest& message);
 
   // For a transport that receives in place: what is missing of the frame that was announced. The memory stays the
   // upload's for as long as that lives.
@@ -39,7 +39,8 @@ class SegmentUpload {
  private:
   Status Agree(const v1::WriteTerms& terms);
   Status Open(const v1::Segment& segment);
-  Status BeginFrame(const v1::FrameStart& start);
+  Status Withdraw(uint32_t count);
+  Task<Status> BeginFrame(const v1::FrameStart& start);
 
   CacheStore* store_;
   Admission* admission_;
@@ -48,7 +49,7 @@ class SegmentUpload {
   Stopwatch stopwatch_;
   Admission::Slot slot_;
   std::shared_ptr<const WriteTerms> terms_;
-  std::vector<SharedPendingWrite> segments_;  // Null once this stream has made one whole.
+  std::vector<SharedPendingWrite> segments_;  // Null for those that need no more of this stream.
   size_t unfinished_ = 0;
   EntryId previous_ = kNoEntry;
   uint32_t filling_ = 0;
@@ -56,6 +57,7 @@ class SegmentUpload {
   std::shared_ptr<Blob> frame_;
   std::span<uint8_t> unfilled_;
   uint32_t conflicts_ = 0;
+  uint32_t declined_ = 0;
   bool complete_ = false;  // The last message said so.
   bool finished_ = false;
 };

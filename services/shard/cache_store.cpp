@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "common/base/sleep.h"
+#include "services/shard/stall_meter.h"
 #include "services/storage/disk/rocksdb_tier.h"
 
 namespace kvtrie {
@@ -17,7 +19,7 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
   const Learning learning = {settings.policy, LearningBytes(settings.policy, settings.memory_bytes)};
   const uint64_t memory_bytes = settings.memory_bytes - settings.memory_bytes / 8 - learning.bytes;
   if (settings.data_dir.empty()) {
-    return std::make_unique<CacheStore>(memory_bytes, nullptr, metrics, settings.ttl, learning, shares);
+    return std::make_unique<CacheStore>(memory_bytes, nullptr, metrics, settings.ttl, learning, shares, *settings.time);
   }
 
   if (settings.disk_bytes < kMinDiskBytes) return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB");
@@ -28,7 +30,7 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
     KVTRIE_RETURN_IF_ERROR(disk.status());
     if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
     auto store = std::make_unique<CacheStore>(memory_bytes - limits.memory_bytes, *std::move(disk), metrics,
-                                              settings.ttl, learning, shares);
+                                              settings.ttl, learning, shares, *settings.time);
     KVTRIE_RETURN_IF_ERROR(store->Recover());
     return store;
   };
@@ -43,29 +45,34 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
 }
 
 CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics,
-                       std::chrono::milliseconds default_ttl, Learning learning, const Shares& shares)
+                       std::chrono::milliseconds default_ttl, Learning learning, const Shares& shares,
+                       const TimeSource& time)
     : metrics_(&metrics),
       default_ttl_(default_ttl),
-      capacity_manager_(memory_bytes, std::move(persistent), learning, metrics),
+      capacity_manager_(memory_bytes, std::move(persistent), learning, metrics, time),
       pending_writes_(capacity_manager_, metrics),
+      tiers_(&capacity_manager_.tiers()),
+      capacity_(capacity_manager_.capacity()),
       tidier_([this](const std::stop_token& stop) { Tidy(stop); }) {
   SetShares(shares);
 }
 
 void CacheStore::SetShares(const Shares& shares) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   capacity_manager_.SetShares(shares);
 }
 
 Status CacheStore::Recover() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return capacity_manager_.Recover(tombstones_);
 }
 
 void CacheStore::Tidy(const std::stop_token& stop) {
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
-  while (!stopped.wait_for(lock, stop, std::chrono::milliseconds(100), [&stop] { return stop.stop_requested(); })) {
+  constexpr auto kInterval = std::chrono::milliseconds(100);
+  for (StallMeter stalls(kInterval, Clock::now()); !stop.stop_requested();) {
+    SleepUntil(stop, After(kInterval));
+    const MutexLock lock(mutex_);
+    metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
     capacity_manager_.Expire();
     pending_writes_.Expire();
     capacity_manager_.tiers().AdmitOverdue();
@@ -80,36 +87,55 @@ std::optional<std::chrono::milliseconds> CacheStore::TtlFor(uint64_t millisecond
 }
 
 Result<SharedPendingWrite> CacheStore::BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                                  std::shared_ptr<const WriteTerms> terms, EntryId follows) {
-  const std::scoped_lock lock(mutex_);
+                                                  std::shared_ptr<const WriteTerms> terms, EntryId follows,
+                                                  uint64_t expected_bytes) {
+  const MutexLock lock(mutex_);
   if (terms->mover_drops.value_or(tombstones_.fingerprint()) != tombstones_.fingerprint()) {
     return Error(Code::kUnavailable, "the two nodes have not carried out the same drops yet");
   }
-  return pending_writes_.Open(caller, subject, std::move(terms), follows);
+  return pending_writes_.Open(caller, subject, std::move(terms), follows, expected_bytes);
 }
 
-Result<std::shared_ptr<Blob>> CacheStore::Reserve(const Caller& caller, PendingWrite& pending_write,
-                                                  const StoredBlob& blob) {
-  // Another writer may take the memory that was freed for this one.
-  constexpr auto kEvictAgainAfter = std::chrono::milliseconds(10);
+void CacheStore::Withdraw(const Caller& caller, uint64_t write_id, std::span<const SharedPendingWrite> segments) {
+  const MutexLock lock(mutex_);
+  pending_writes_.Withdraw(caller, write_id, segments);
+}
+
+Status CacheStore::CouldHold(uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  return capacity_manager_.CouldHold(bytes);
+}
+
+Task<Result<std::shared_ptr<Blob>>> CacheStore::Reserve(const Caller& caller, PendingWrite& pending_write,
+                                                        const StoredBlob& blob) {
   // A hand-off holds the others up while it waits, and any write holds up a stop.
   const Deadline deadline = std::min(caller.deadline, After(std::chrono::seconds(20)));
-  std::unique_lock lock(mutex_);
-  KVTRIE_RETURN_IF_ERROR(pending_writes_.Announce(pending_write, blob));
-  for (;; lock.lock()) {
-    capacity_manager_.EvictPastReaders(caller.tenant, blob.size, pending_writes_.SparedFor(pending_write));
-    lock.unlock();
-    const Deadline until =
-        capacity_manager_.tiers().persistent() != nullptr ? deadline : std::min(deadline, After(kEvictAgainAfter));
-    Result<std::shared_ptr<Blob>> bytes =
-        capacity_manager_.tiers().Allocate(blob.size, until, pending_write.terms->hand_off);
-    if (bytes.ok() || until == deadline) return bytes;
+  KVTRIE_CO_RETURN_IF_ERROR(Announce(pending_write, blob));
+  for (std::optional<MemoryBudget::Priority> priority;;) {
+    Result<std::shared_ptr<Blob>> bytes = TryAllocate(pending_write, blob);
+    if (bytes.ok() || Passed(deadline)) co_return bytes;
+    if (pending_write.terms->hand_off && !priority) priority.emplace(budget());
+    co_await Sleep(std::chrono::milliseconds(1));
   }
+}
+
+Status CacheStore::Announce(PendingWrite& pending_write, const StoredBlob& blob) {
+  const MutexLock lock(mutex_);
+  return pending_writes_.Announce(pending_write, blob);
+}
+
+Result<std::shared_ptr<Blob>> CacheStore::TryAllocate(const PendingWrite& pending_write, const StoredBlob& blob) {
+  if (tiers_->persistent() == nullptr) {
+    const MutexLock lock(mutex_);
+    capacity_manager_.EvictPastReaders(pending_write.record.tenant, blob.size,
+                                       pending_writes_.SparedFor(pending_write));
+  }
+  return tiers_->Allocate(blob.size, Deadline(), pending_write.terms->hand_off);
 }
 
 Result<std::optional<bool>> CacheStore::Append(const SharedPendingWrite& pending_write, const StoredBlob& blob,
                                                SharedBlob bytes) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   KVTRIE_RETURN_IF_ERROR(pending_writes_.Append(*pending_write, blob, std::move(bytes)));
   const SegmentKey* key = pending_write->record.segment();
   if (key == nullptr || pending_write->filling > 0 || !pending_write->announced.complete()) return {std::nullopt};
@@ -123,12 +149,12 @@ Result<std::optional<bool>> CacheStore::Append(const SharedPendingWrite& pending
 }
 
 Status CacheStore::CommitProfile(const SharedPendingWrite& pending_write) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return pending_writes_.Commit(pending_write).status();
 }
 
 void CacheStore::Abandon(const Caller& caller, std::span<const SharedPendingWrite> pending_writes, uint64_t write_id) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (write_id != 0) pending_writes_.AbandonWrite(caller, write_id);
   for (const SharedPendingWrite& pending_write : pending_writes) {
     if (pending_write) pending_writes_.Abandon(pending_write, Error(Code::kNotFound, "the write was given up"));

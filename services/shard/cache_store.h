@@ -3,9 +3,9 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "services/settings.h"
 #include "services/shard/pending_writes.h"
 #include "services/shard/tombstones.h"
@@ -33,7 +33,7 @@ struct StoredEntry {
   Record record;
 };
 
-// Any thread may call. Only Read, Reserve, Await and Sync wait, and none of them holds the lock meanwhile.
+// Any thread may call. Only Read, Reserve and Sync wait, and none of them holds the lock meanwhile.
 class CacheStore {
  public:
   // Opens the data folder, if the settings name one, and takes up what it holds.
@@ -42,11 +42,12 @@ class CacheStore {
 
   CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics,
              std::chrono::milliseconds default_ttl = {}, Learning learning = {},
-             const Shares& shares = {{kDefaultTenant, 1}});
+             const Shares& shares = {{kDefaultTenant, 1}}, const TimeSource& time = TimeSource::Real());
 
   void SetShares(const Shares& shares);
 
-  [[nodiscard]] uint64_t capacity() const { return capacity_manager_.capacity(); }
+  [[nodiscard]] uint64_t capacity() const { return capacity_; }
+  [[nodiscard]] MemoryBudget& budget() const { return tiers_->budget(); }
 
   // What a caller's time to live comes to. Empty for none.
   [[nodiscard]] std::optional<std::chrono::milliseconds> TtlFor(uint64_t milliseconds, bool or_default = true) const;
@@ -61,11 +62,14 @@ class CacheStore {
   std::vector<Delivery> Resolve(const Caller& caller, std::span<const BlockPath> paths, Watch* watch);
   Result<std::vector<Delivery>> FramesOf(const Delivery& segment);
 
-  // The frames that have come, or none by `until`. Empty once nothing more will come.
-  std::optional<std::vector<Delivery>> Await(Watch& watch, Deadline until);
+  // The frames that have come. Empty once nothing more will. `overdue` if the watch has been quiet for a while.
+  std::optional<std::vector<Delivery>> Poll(Watch& watch, bool overdue);
 
   // Fails if a hand-off was given up or overtaken.
   Status EndWatch(Watch& watch);
+
+  // Null unless it is in memory.
+  SharedBlob Find(EntryId id, const StoredBlob& blob) { return tiers_->Find({id, blob.index}); }
 
   // An entry that turns out to be damaged or lost is dropped. After any other failure it stays.
   Result<SharedBlob> Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify = Verify::kHere);
@@ -75,9 +79,12 @@ class CacheStore {
 
   // Writing: see Pending writes. Append commits a segment that it makes whole, and then returns whether it was stored.
   Result<SharedPendingWrite> BeginWrite(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                        std::shared_ptr<const WriteTerms> terms, EntryId follows = kNoEntry);
-  [[nodiscard]] Status CouldHold(uint64_t bytes) const { return capacity_manager_.CouldHold(bytes); }
-  Result<std::shared_ptr<Blob>> Reserve(const Caller& caller, PendingWrite& pending_write, const StoredBlob& blob);
+                                        std::shared_ptr<const WriteTerms> terms, EntryId follows = kNoEntry,
+                                        uint64_t expected_bytes = 0);
+  void Withdraw(const Caller& caller, uint64_t write_id, std::span<const SharedPendingWrite> segments);
+  Status CouldHold(uint64_t bytes);
+  Task<Result<std::shared_ptr<Blob>>> Reserve(const Caller& caller, PendingWrite& pending_write,
+                                              const StoredBlob& blob);
   Result<std::optional<bool>> Append(const SharedPendingWrite& pending_write, const StoredBlob& blob, SharedBlob bytes);
   Status CommitProfile(const SharedPendingWrite& pending_write);
   void Abandon(const Caller& caller, std::span<const SharedPendingWrite> pending_writes, uint64_t write_id = 0);
@@ -100,22 +107,26 @@ class CacheStore {
   uint64_t Drop(const v1::Tombstones& tombstones);
   v1::Tombstones tombstones();
   [[nodiscard]] uint64_t drops() const { return tombstones_.fingerprint(); }
-  Status Sync(Deadline deadline) { return capacity_manager_.tiers().Sync(deadline); }
+  Status Sync(Deadline deadline) { return tiers_->Sync(deadline); }
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
 
  private:
   Status Recover();
+  Status Announce(PendingWrite& pending_write, const StoredBlob& blob);
+  Result<std::shared_ptr<Blob>> TryAllocate(const PendingWrite& pending_write, const StoredBlob& blob);
   void Tidy(const std::stop_token& stop);
 
   NodeMetrics* metrics_;
   const std::chrono::milliseconds default_ttl_;
   std::function<void(const Link&)> on_stored_;
 
-  std::mutex mutex_;  // Guards the rest, but for the tombstones' fingerprint. It is taken before any lock of the tiers.
-  CapacityManager capacity_manager_;
-  PendingWrites pending_writes_;
-  Tombstones tombstones_;
+  Mutex mutex_;  // It is taken before any lock of the tiers.
+  CapacityManager capacity_manager_ KVTRIE_GUARDED_BY(mutex_);
+  PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
+  Tombstones tombstones_;  // Only its fingerprint may be read without the lock.
+  TieredStore* const tiers_;
+  const uint64_t capacity_;
   std::jthread tidier_;
 };
 

@@ -9,8 +9,9 @@ namespace kvtrie {
 
 // Leases and pins together leave a quarter of the capacity to new writes.
 CapacityManager::CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning,
-                                 NodeMetrics& metrics)
+                                 NodeMetrics& metrics, const TimeSource& time)
     : metrics_(&metrics),
+      time_(&time),
       tiers_(memory_bytes, std::move(persistent), metrics),
       capacity_(lasts() ? tiers_.persistent()->capacity() : memory_bytes),
       catalog_([this, learning](const std::string& tenant) {
@@ -18,7 +19,7 @@ CapacityManager::CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> pe
         return MakePolicy(share > 0 ? learning.policy : PolicyChoice::kLru,
                           static_cast<uint64_t>(share * static_cast<double>(learning.bytes)));
       }),
-      leases_(capacity_ / 2, memory_bytes / 32),
+      leases_(capacity_ / 2, memory_bytes / 32, time),
       pins_(capacity_ / 4, memory_bytes / 8),
       ghosts_(memory_bytes / 256) {
   metrics.capacity_bytes.Set(static_cast<double>(capacity_));
@@ -272,7 +273,7 @@ void CapacityManager::Expire() {
   const uint64_t leased = leases_.held_bytes();
   leases_.Expire();
   if (leases_.held_bytes() != leased) Account();
-  while (const EntryId id = catalog_.NextExpired()) {
+  while (const EntryId id = catalog_.NextExpired(now())) {
     if (!pins_.Holds(id)) Count(metrics_->expirations, Remove(id, v1::FATE_EXPIRED));
   }
 }

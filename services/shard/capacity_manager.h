@@ -26,7 +26,8 @@ class CapacityManager {
   // What is kept about the node itself lies under this entry.
   static constexpr BlobKey kNodeRecord = {kNoEntry, BlobKey::kRecord};
 
-  CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning, NodeMetrics& metrics);
+  CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning, NodeMetrics& metrics,
+                  const TimeSource& time = TimeSource::Real());
 
   // For a tenant that is over its share and has nothing to evict. The function returns false if it has no write either.
   void OnDebt(std::function<bool(const std::string& tenant)> abandon_a_write) {
@@ -43,6 +44,13 @@ class CapacityManager {
   [[nodiscard]] Catalog& catalog() { return catalog_; }
   [[nodiscard]] Ghosts& ghosts() { return ghosts_; }
   [[nodiscard]] uint64_t capacity() const { return capacity_; }
+
+  [[nodiscard]] WallTime now() const { return time_->WallNow(); }
+
+  // What could be evicted to make room.
+  [[nodiscard]] uint64_t unheld() const {
+    return capacity_ - std::min(capacity_, leases_.held_bytes() + pins_.held_bytes());
+  }
 
   EntryId NewId() { return next_id_++; }
   [[nodiscard]] EntryId next_id() const { return next_id_; }
@@ -106,6 +114,7 @@ class CapacityManager {
   void Account();
 
   NodeMetrics* metrics_;
+  const TimeSource* time_;
   TieredStore tiers_;
   const uint64_t capacity_;  // Of the persistent tier, or of memory where there is none.
   Quotas quotas_;

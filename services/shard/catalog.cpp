@@ -140,8 +140,8 @@ void Catalog::ReleaseProfile(const std::string& tenant, const Digest& hash) {
   Release(owner, owner.profiles.find(hash));
 }
 
-EntryId Catalog::NextExpired() {
-  if (expiries_.empty() || expiries_.begin()->first > WallNow()) return kNoEntry;
+EntryId Catalog::NextExpired(WallTime now) {
+  if (expiries_.empty() || expiries_.begin()->first > now) return kNoEntry;
   return expiries_.extract(expiries_.begin()).value().second;
 }
 

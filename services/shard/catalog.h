@@ -88,7 +88,7 @@ class Catalog {
   void ReleaseProfile(const std::string& tenant, const Digest& hash);
 
   // Returns each entry whose time has come once, and then kNoEntry.
-  EntryId NextExpired();
+  EntryId NextExpired(WallTime now);
 
   [[nodiscard]] std::vector<ModelUse> Models() const;
 

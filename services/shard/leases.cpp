@@ -4,15 +4,15 @@
 
 namespace kvtrie {
 
-Leases::Leases(uint64_t capacity, uint64_t memory)
-    : capacity_(capacity), memory_(memory), last_lease_(RandomId() / 2) {}
+Leases::Leases(uint64_t capacity, uint64_t memory, const TimeSource& time)
+    : capacity_(capacity), memory_(memory), time_(&time), last_lease_(RandomId() / 2) {}
 
 uint64_t Leases::Grant(const std::string& tenant, double share, std::span<const CostedEntry> entries,
                        Clock::duration duration) {
   if (entries.empty() || MemoryFor(entries.size()) > memory_) return 0;
   Holdings& own = by_tenant_[tenant];
   own.memory += MemoryFor(entries.size());
-  Lease& lease = leases_[++last_lease_] = {tenant, After(std::min<Clock::duration>(duration, kLongest))};
+  Lease& lease = leases_[++last_lease_] = {tenant, time_->Now() + std::min<Clock::duration>(duration, kLongest)};
   endings_.emplace(lease.ends, last_lease_);
   lease.entries.reserve(entries.size());
   for (const auto& [id, cost] : entries) {
@@ -31,7 +31,7 @@ void Leases::Release(const std::string& tenant, uint64_t lease) {
 }
 
 void Leases::Expire() {
-  while (!endings_.empty() && Passed(endings_.begin()->first)) End(endings_.begin()->second);
+  while (!endings_.empty() && endings_.begin()->first <= time_->Now()) End(endings_.begin()->second);
 }
 
 void Leases::End(uint64_t lease) {

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/base/deadline.h"
+#include "common/base/time_source.h"
 #include "services/entry_id.h"
 
 namespace kvtrie {
@@ -36,7 +36,7 @@ class Leases {
   static constexpr auto kLongest = std::chrono::minutes(1);
 
   // The most capacity that leases may hold, and the most memory that they may take.
-  Leases(uint64_t capacity, uint64_t memory);
+  Leases(uint64_t capacity, uint64_t memory, const TimeSource& time);
 
   // Zero if it would go past a limit, or past the tenant's share of one.
   uint64_t Grant(const std::string& tenant, double share, std::span<const CostedEntry> entries,
@@ -64,6 +64,7 @@ class Leases {
 
   const uint64_t capacity_;
   const uint64_t memory_;
+  const TimeSource* time_;
   std::unordered_map<std::string, Holdings> by_tenant_;
   uint64_t last_lease_;  // It starts at random, so that a lease of an earlier run names none of this one's.
   std::unordered_map<uint64_t, Lease> leases_;

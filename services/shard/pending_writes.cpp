@@ -9,20 +9,31 @@ namespace {
 // Every layer, at a tensor-parallel width of sixteen.
 constexpr size_t kMaxParts = size_t{16} * kMaxLayers;
 
+constexpr uint64_t kPendingWriteBytes = 1024;
+
+// A hand-off that lives no longer than this is only passing through, so it stays off the disk.
+constexpr auto kLongestTransient = std::chrono::minutes(1);
+
+std::optional<Clock::duration> TimeOffDisk(const WriteTerms& terms) {
+  if (!terms.hand_off || !terms.ttl || *terms.ttl > kLongestTransient) return std::nullopt;
+  return *terms.ttl + std::chrono::seconds(1);
+}
+
 Status WriteFailed() { return Error(Code::kNotFound, "the write was given up by one of its writers"); }
 
 }  // namespace
 
-// A pending write takes about a KiB, so they get a thirty-second of memory.
+// Those without a promise get a thirty-second of memory.
 PendingWrites::PendingWrites(CapacityManager& capacity_manager, NodeMetrics& metrics)
     : capacity_manager_(&capacity_manager),
       metrics_(&metrics),
-      most_(std::max<size_t>(capacity_manager.tiers().budget().limit() / 32 / 1024, 512)) {
+      most_(std::max<size_t>(capacity_manager.tiers().budget().limit() / 32 / kPendingWriteBytes, 512)) {
   capacity_manager.OnDebt([this](const std::string& tenant) { return AbandonLatestOf(tenant); });
 }
 
 Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                               std::shared_ptr<const WriteTerms> terms, EntryId follows) {
+                                               std::shared_ptr<const WriteTerms> terms, EntryId follows,
+                                               uint64_t expected_bytes) {
   Record record = {.tenant = caller.tenant, .subject = subject, .label = terms->label, .hand_off = terms->hand_off};
   const SegmentKey* key = std::get_if<SegmentKey>(&subject);
   const WriteName write_name = {caller.tenant, terms->write_id};
@@ -33,10 +44,18 @@ Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::
       if (theirs.whole == key->whole && theirs.profile == key->profile) return begun->second;
       return Invalid("the streams of one write differ in a segment's layers, heads or profile");
     }
+    if (write->second.cut && expected_bytes > 0) return SharedPendingWrite();
   }
-  if (!caller.MayTake(counts_[caller.tenant], open_.size() + writes_.size(), most_)) {
+  if (!caller.MayTake(counts_[caller.tenant], open_.size() - promises_ + writes_.size(), most_)) {
     return Error(Code::kExhausted, "the node is at its limit of ", most_,
                  " unfinished segments, or at this tenant's part of that");
+  }
+  const uint64_t promise =
+      expected_bytes == 0 ? 0 : std::min(expected_bytes, capacity_manager_->capacity()) + 2 * kPendingWriteBytes;
+  if (promise > 0 && !CanPromise(caller, promise)) {
+    Join(write_name, caller.deadline)->second.cut = true;
+    metrics_->cut_hand_offs.Increment();
+    return SharedPendingWrite();
   }
   if (const Digest* profile = record.needed_profile()) {
     if (capacity_manager_->catalog().FindProfile(caller.tenant, *profile) == kNoEntry) {
@@ -48,12 +67,49 @@ Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::
       std::make_shared<PendingWrite>(PendingWrite{capacity_manager_->NewId(), std::move(record), std::move(terms),
                                                   follows, Coverage(key != nullptr ? key->whole : Part())});
   open_[pending_write->id] = pending_write;
-  ++counts_[caller.tenant];
+  pending_write->promised = promise;
+  CountIn(*pending_write);
   if (pending_write->terms->write_id != 0)
     Join(write_name, caller.deadline)->second.segments[NameOf(*key)] = pending_write;
   if (pending_write->terms->hand_off) hand_offs_.emplace(key->path.placement_key, pending_write);
   metrics_->arriving_entries.Set(static_cast<double>(open_.size()));
   return pending_write;
+}
+
+// A hand-off's segments are all unfinished until its last layer, and none of those can be evicted. So together they may
+// have what eviction could free, less an eighth for puts. The count matters where the capacity is a disk's.
+bool PendingWrites::CanPromise(const Caller& caller, uint64_t bytes) {
+  const uint64_t limit = capacity_manager_->unheld() / 8 * 7;
+  return promises_ < 8 * most_ && caller.MayTake(promised_to_[caller.tenant] + bytes, promised_ + bytes, limit);
+}
+
+void PendingWrites::CountIn(const PendingWrite& pending_write) {
+  if (pending_write.promised == 0) {
+    ++counts_[pending_write.record.tenant];
+    return;
+  }
+  ++promises_;
+  promised_to_[pending_write.record.tenant] += pending_write.promised;
+  metrics_->promised_bytes.Set(static_cast<double>(promised_ += pending_write.promised));
+  capacity_manager_->tiers().budget().Overdraw(kPendingWriteBytes);
+}
+
+void PendingWrites::CountOut(const PendingWrite& pending_write) {
+  if (pending_write.promised == 0) {
+    --counts_[pending_write.record.tenant];
+    return;
+  }
+  --promises_;
+  promised_to_[pending_write.record.tenant] -= pending_write.promised;
+  metrics_->promised_bytes.Set(static_cast<double>(promised_ -= pending_write.promised));
+  capacity_manager_->tiers().budget().Give(kPendingWriteBytes);
+}
+
+void PendingWrites::Withdraw(const Caller& caller, uint64_t write_id, std::span<const SharedPendingWrite> segments) {
+  if (const auto write = writes_.find({caller.tenant, write_id}); write != writes_.end()) write->second.cut = true;
+  for (const SharedPendingWrite& pending_write : segments) {
+    if (pending_write) Abandon(pending_write, Error(Code::kNotFound, "the hand-off was cut, for want of room"));
+  }
 }
 
 Status PendingWrites::Announce(PendingWrite& pending_write, const StoredBlob& blob) {
@@ -71,6 +127,8 @@ Status PendingWrites::Announce(PendingWrite& pending_write, const StoredBlob& bl
   KVTRIE_RETURN_IF_ERROR(capacity_manager_->CouldHold(pending_write.reserved + cost));
   KVTRIE_RETURN_IF_ERROR(capacity_manager_->TakeCapacity(pending_write.record.tenant, cost, SparedFor(pending_write)));
   if (pending_write.reserved == 0 && IsDoubtful(pending_write)) capacity_manager_->tiers().Defer(pending_write.id);
+  if (pending_write.reserved == 0 && TimeOffDisk(*pending_write.terms))
+    capacity_manager_->tiers().Defer(pending_write.id, kLongestTransient);
   pending_write.reserved += cost;
   ++pending_write.filling;
   return {};
@@ -84,7 +142,7 @@ Status PendingWrites::Append(PendingWrite& pending_write, const StoredBlob& blob
   for (PendingWrite::Watcher& watcher : pending_write.watchers) {
     watcher.pattern.blob = blob;
     watcher.watch->ready.push_back(watcher.pattern);
-    watcher.watch->changed.notify_one();
+    watcher.watch->changed.Notify();
   }
   return {};
 }
@@ -92,7 +150,8 @@ Status PendingWrites::Append(PendingWrite& pending_write, const StoredBlob& blob
 Result<bool> PendingWrites::Commit(const SharedPendingWrite& pending_write) {
   if (pending_write->ended) return *pending_write->ended;
   const WriteTerms& terms = *pending_write->terms;
-  if (terms.ttl) pending_write->record.expires = WallNow() + *terms.ttl;
+  if (terms.ttl) pending_write->record.expires = capacity_manager_->now() + *terms.ttl;
+  if (const auto duration = TimeOffDisk(terms)) capacity_manager_->tiers().Prolong(pending_write->id, *duration);
   // Segments that are cut the same way then share one list of parts.
   std::ranges::sort(pending_write->record.blobs, {}, &StoredBlob::index);
   const bool can_try_again = terms.write_id == 0 && !terms.mover_drops;
@@ -236,7 +295,7 @@ void PendingWrites::End(const SharedPendingWrite& pending_write, const Status& s
   for (const PendingWrite::Watcher& watcher : pending_write->watchers) {
     --watcher.watch->awaited;
     if (!status.ok()) watcher.watch->failure = status;
-    watcher.watch->changed.notify_one();
+    watcher.watch->changed.Notify();
   }
   DiscardUnlessWatched(*pending_write);
   Unlist(*pending_write);
@@ -246,14 +305,14 @@ void PendingWrites::Unlist(const PendingWrite& pending_write) {
   if (const auto write = writes_.find({pending_write.record.tenant, pending_write.terms->write_id});
       write != writes_.end()) {
     write->second.segments.erase(NameOf(*pending_write.record.segment()));
-    if (write->second.segments.empty() && !write->second.failed) Forget(write);
+    if (write->second.segments.empty() && !write->second.failed && !write->second.cut) Forget(write);
   }
   if (pending_write.terms->hand_off) {
     const auto [first, last] = hand_offs_.equal_range(pending_write.record.segment()->path.placement_key);
     hand_offs_.erase(
         std::find_if(first, last, [&pending_write](const auto& one) { return one.second.get() == &pending_write; }));
   }
-  --counts_[pending_write.record.tenant];
+  CountOut(pending_write);
   open_.erase(pending_write.id);
   metrics_->arriving_entries.Set(static_cast<double>(open_.size()));
 }

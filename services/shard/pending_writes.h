@@ -1,13 +1,13 @@
 // The entries that are on their way in, and the readers that wait for them.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
 
+#include "common/async/signal.h"
 #include "common/base/coverage.h"
 #include "services/caller.h"
 #include "services/shard/capacity_manager.h"
@@ -36,7 +36,7 @@ using SharedPendingWrite = std::shared_ptr<PendingWrite>;
 
 // One fetch's wait for hand-offs.
 struct Watch {
-  std::condition_variable changed;
+  Signal changed;
   std::vector<Delivery> ready;
   std::vector<SharedPendingWrite> watched;
   size_t awaited = 0;
@@ -56,6 +56,7 @@ struct PendingWrite {
   Coverage announced{{}};
   size_t filling = 0;     // Blobs that are announced and have not arrived.
   uint64_t reserved = 0;  // Room that is still its own to give back.
+  uint64_t promised = 0;  // Set aside for a hand-off, until it ends.
   std::optional<Status> ended;
   std::vector<Watcher> watchers;
 };
@@ -66,9 +67,12 @@ class PendingWrites {
   PendingWrites(CapacityManager& capacity_manager, NodeMetrics& metrics);
 
   // Begins an entry, or joins the segment that another stream of the same write has begun. It fails for a segment
-  // whose profile is not here.
+  // whose profile is not here. With `expected_bytes` it promises a hand-off that much room, or else gives null.
   Result<SharedPendingWrite> Open(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
-                                  std::shared_ptr<const WriteTerms> terms, EntryId follows);
+                                  std::shared_ptr<const WriteTerms> terms, EntryId follows, uint64_t expected_bytes);
+
+  // Gives up segments of a hand-off, which may then open no others. The rest of it goes on.
+  void Withdraw(const Caller& caller, uint64_t write_id, std::span<const SharedPendingWrite> segments);
 
   // Makes room for a blob, which is then filled and given to Append.
   Status Announce(PendingWrite& pending_write, const StoredBlob& blob);
@@ -102,6 +106,7 @@ class PendingWrites {
     Deadline expires;
     std::map<SegmentName, SharedPendingWrite> segments;
     bool failed = false;
+    bool cut = false;  // All its streams are declined the same segments.
   };
 
   using Writes = std::map<WriteName, JointWrite>;
@@ -113,6 +118,9 @@ class PendingWrites {
     return {key.path.placement_key, key.begin, key.path.links().back()};
   }
 
+  [[nodiscard]] bool CanPromise(const Caller& caller, uint64_t bytes);
+  void CountIn(const PendingWrite& pending_write);
+  void CountOut(const PendingWrite& pending_write);
   bool AbandonLatestOf(const std::string& tenant);
   [[nodiscard]] bool IsDoubtful(const PendingWrite& pending_write);
   void End(const SharedPendingWrite& pending_write, const Status& status);
@@ -125,7 +133,10 @@ class PendingWrites {
   const size_t most_;
   std::map<EntryId, SharedPendingWrite> open_;
   Writes writes_;
-  std::map<std::string, size_t> counts_;                                   // Of those two, by tenant.
+  std::map<std::string, size_t> counts_;  // Of those two, by tenant, but for what has a promise.
+  size_t promises_ = 0;
+  uint64_t promised_ = 0;
+  std::map<std::string, uint64_t> promised_to_;
   std::unordered_multimap<Link, SharedPendingWrite, LinkHash> hand_offs_;  // By placement key.
 };
 

@@ -43,7 +43,7 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
   Route route;
   Visits visits(caller.tenant, terms.purpose, terms.origins);
 
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   capacity_manager_.Expire();
   const PrefixTrie& trie = capacity_manager_.catalog().TrieOf(caller.tenant);
   trie.Prefetch(paths);
@@ -62,7 +62,7 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
 
   visits.Tell(capacity_manager_.catalog().PolicyOf(caller.tenant));
   if (terms.purpose == v1::LookupRequest::PURPOSE_WRITE) {
-    capacity_manager_.KeepUntil(found, terms.ttl ? WallNow() + *terms.ttl : kNever);
+    capacity_manager_.KeepUntil(found, terms.ttl ? capacity_manager_.now() + *terms.ttl : kNever);
   }
   if (!terms.pins.empty()) {
     std::ranges::sort(found);
@@ -77,13 +77,13 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
 }
 
 void CacheStore::Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const uint64_t lease : leases) capacity_manager_.EndLease(caller.tenant, lease);
   for (const uint64_t pin : pins) capacity_manager_.Unpin(caller.tenant, pin);
 }
 
 std::optional<StoredEntry> CacheStore::FindProfile(const Caller& caller, const Digest& hash) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const EntryId id = capacity_manager_.catalog().FindProfile(caller.tenant, hash);
   if (id == kNoEntry) return std::nullopt;
   return StoredEntry{id, capacity_manager_.RecordOf(id)};
@@ -94,7 +94,7 @@ std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const 
   std::vector<EntryId> found;
   Route route;
 
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   capacity_manager_.Expire();
   Catalog& catalog = capacity_manager_.catalog();
   const PrefixTrie& trie = catalog.TrieOf(caller.tenant);
@@ -116,7 +116,7 @@ std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const 
 }
 
 Result<std::vector<Delivery>> CacheStore::FramesOf(const Delivery& segment) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!capacity_manager_.catalog().Has(segment.segment)) return EvictedMeanwhile();
   const std::vector<StoredBlob> blobs = capacity_manager_.catalog().BlobsOf(segment.segment);
   std::vector<Delivery> frames(blobs.size(), segment);
@@ -124,12 +124,11 @@ Result<std::vector<Delivery>> CacheStore::FramesOf(const Delivery& segment) {
   return frames;
 }
 
-std::optional<std::vector<Delivery>> CacheStore::Await(Watch& watch, Deadline until) {
-  std::unique_lock lock(mutex_);
-  watch.changed.wait_until(lock, until, [&watch] { return !watch.ready.empty() || watch.awaited == 0; });
+std::optional<std::vector<Delivery>> CacheStore::Poll(Watch& watch, bool overdue) {
+  const MutexLock lock(mutex_);
   if (watch.ready.empty() && watch.awaited == 0) return std::nullopt;
   // Such a hand-off may never end: ranks that find a block stored leave their part of it out.
-  if (watch.ready.empty() && pending_writes_.AwaitsOnlyWhatIsStored(watch)) {
+  if (overdue && watch.ready.empty() && pending_writes_.AwaitsOnlyWhatIsStored(watch)) {
     watch.failure = Error(Code::kNotFound, "another write has overtaken the hand-off");
     return std::nullopt;
   }
@@ -137,17 +136,17 @@ std::optional<std::vector<Delivery>> CacheStore::Await(Watch& watch, Deadline un
 }
 
 Status CacheStore::EndWatch(Watch& watch) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   pending_writes_.EndWatch(watch);
   return watch.failure;
 }
 
 Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify) {
-  Result<SharedBlob> bytes = capacity_manager_.tiers().Get({id, blob.index}, blob.size, caller.deadline, verify);
+  Result<SharedBlob> bytes = tiers_->Get({id, blob.index}, blob.size, caller.deadline, verify);
   const Code code = bytes.status().code();
   if (code != Code::kDamaged && code != Code::kNotFound) return bytes;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!capacity_manager_.catalog().Has(id)) return EvictedMeanwhile();
   }
   // What is not found is what the disk did not take, or a rebuild left out. Both were counted then.
@@ -156,7 +155,7 @@ Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const Stor
 }
 
 void CacheStore::DropIfDamaged(const Caller& caller, EntryId segment) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!capacity_manager_.catalog().Has(caller.tenant, segment)) return;
   const Record record = capacity_manager_.RecordOf(segment);
   const Digest* const profile = record.needed_profile();
@@ -174,7 +173,7 @@ void CacheStore::DropIfDamaged(const Caller& caller, EntryId segment) {
 }
 
 void CacheStore::DropDamaged(const Caller& caller, EntryId id, std::string_view cause) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!capacity_manager_.catalog().Has(caller.tenant, id)) return;
   spdlog::warn("dropping entry {}: {}", id, cause);
   metrics_->integrity_failures.Increment();
@@ -182,7 +181,7 @@ void CacheStore::DropDamaged(const Caller& caller, EntryId id, std::string_view 
 }
 
 void CacheStore::Evict(const Caller& caller, EntryId id) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (capacity_manager_.catalog().Has(caller.tenant, id))
     Count(metrics_->evictions, capacity_manager_.Remove(id, v1::FATE_EVICTED));
 }

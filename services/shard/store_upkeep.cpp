@@ -8,14 +8,14 @@
 namespace kvtrie {
 
 std::vector<Catalog::PlacementRange> CacheStore::Scan(Catalog::Cursor& cursor, size_t count) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return capacity_manager_.catalog().Scan(cursor, count);
 }
 
 std::vector<Catalog::PlacementRange> CacheStore::PlacementRangesOf(const Caller& caller,
                                                                    std::span<const BlockPath> paths) {
   std::vector<Catalog::PlacementRange> placements;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const BlockPath& path : paths) {
     std::vector<PrefixTrie::Step> steps;
     capacity_manager_.catalog().TrieOf(caller.tenant).Walk(path, steps);
@@ -26,7 +26,7 @@ std::vector<Catalog::PlacementRange> CacheStore::PlacementRangesOf(const Caller&
 
 std::vector<StoredEntry> CacheStore::SegmentsFrom(EntryId top) {
   std::vector<StoredEntry> segments;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!capacity_manager_.catalog().Has(top)) return segments;
   const std::vector<EntryId> ids = capacity_manager_.catalog().TrieWith(top)->Subtree(top);
   segments.reserve(ids.size());
@@ -35,7 +35,7 @@ std::vector<StoredEntry> CacheStore::SegmentsFrom(EntryId top) {
 }
 
 std::vector<uint64_t> CacheStore::PinsOf(EntryId id) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return capacity_manager_.PinsOf(id);
 }
 
@@ -43,7 +43,7 @@ bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
   bool all = true;
   for (size_t left = parents_first.size(); left > 0; --left) {
     const EntryId id = parents_first[left - 1];
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!capacity_manager_.catalog().Has(id)) continue;
     const bool needed = capacity_manager_.IsLeased(id) || capacity_manager_.catalog().TrieWith(id)->HasChildren(id);
     if (!needed) capacity_manager_.Remove(id, v1::FATE_UNKNOWN);
@@ -54,7 +54,7 @@ bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
 
 uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
   if (tombstone.unix_microseconds() == 0) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     tombstone.set_unix_microseconds(tombstones_.NextTime());
   }
   v1::Tombstones one;
@@ -63,7 +63,7 @@ uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
 }
 
 uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, capacity_manager_.next_id());
   if (news.empty()) return 0;
   const auto covered = [&news](const std::string& tenant, const ModelLabel* label) {
@@ -82,19 +82,19 @@ uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
 }
 
 v1::Tombstones CacheStore::tombstones() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return tombstones_.All();
 }
 
 std::vector<ModelUse> CacheStore::Models() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return capacity_manager_.catalog().Models();
 }
 
 v1::ExplainResponse CacheStore::Explain(const Caller& caller, const Link& root, const Link& last_hit,
                                         std::span<const Link> next) {
   v1::ExplainResponse response;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   capacity_manager_.Expire();
   const PrefixTrie& trie = capacity_manager_.catalog().TrieOf(caller.tenant);
   response.set_knows_root(trie.BranchesAfter(root) > 0);

@@ -12,8 +12,6 @@ namespace {
 // The most that a crash loses, beyond what is still queued.
 constexpr auto kFlushInterval = std::chrono::seconds(1);
 
-constexpr auto kLongestDeferral = std::chrono::seconds(10);
-
 // An idle folder may still shrink.
 constexpr auto kMeasureInterval = std::chrono::seconds(10);
 
@@ -32,7 +30,7 @@ TieredStore::TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent
 
 TieredStore::~TieredStore() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     AdmitAll();
     stopping_ = true;
   }
@@ -51,7 +49,7 @@ Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline dead
   std::optional<MemoryBudget::Priority> priority;
   for (Deadline timeout = Clock::now(); !budget_.Take(size + Blob::kOverheadBytes, timeout, urgent);) {
     if (urgent && !priority) priority.emplace(budget_);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool evicted = memory_.EvictOne();
     if (!evicted && !deferred_.empty()) Admit(deferred_.begin());
     if (!evicted && Passed(deadline))
@@ -62,7 +60,7 @@ Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline dead
 }
 
 void TieredStore::Put(BlobKey key, SharedBlob blob) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t size = blob->bytes().size();
   memory_.Hold(key, std::move(blob));
   const auto held = deferred_.find(key.entry);
@@ -77,7 +75,7 @@ void TieredStore::Put(BlobKey key, SharedBlob blob) {
 }
 
 void TieredStore::Erase(BlobKey key) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   memory_.Erase(key);
   records_.erase(key);
   const auto held = deferred_.find(key.entry);
@@ -92,19 +90,28 @@ void TieredStore::Erase(BlobKey key) {
   }
 }
 
-void TieredStore::Defer(EntryId entry) {
-  const std::scoped_lock lock(mutex_);
-  if (persistent_) deferred_.try_emplace(entry, Deferred{After(kLongestDeferral)});
+void TieredStore::Defer(EntryId entry, Clock::duration duration) {
+  const MutexLock lock(mutex_);
+  if (persistent_) deferrals_.emplace(deferred_[entry].due = After(duration), entry);
+}
+
+void TieredStore::Prolong(EntryId entry, Clock::duration duration) {
+  const MutexLock lock(mutex_);
+  if (const auto held = deferred_.find(entry); held != deferred_.end())
+    deferrals_.emplace(held->second.due = After(duration), entry);
 }
 
 void TieredStore::Admit(EntryId entry) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto held = deferred_.find(entry); held != deferred_.end()) Admit(held);
 }
 
 void TieredStore::AdmitOverdue() {
-  const std::scoped_lock lock(mutex_);
-  while (!deferred_.empty() && Passed(deferred_.begin()->second.due)) Admit(deferred_.begin());
+  const MutexLock lock(mutex_);
+  while (!deferrals_.empty() && Passed(deferrals_.begin()->first)) {
+    const auto held = deferred_.find(deferrals_.extract(deferrals_.begin()).value().second);
+    if (held != deferred_.end() && Passed(held->second.due)) Admit(held);
+  }
 }
 
 void TieredStore::Admit(DeferredEntries::iterator entry) {
@@ -126,7 +133,7 @@ void TieredStore::PutRecord(BlobKey key, ByteSpan bytes, bool last) {
   budget_.Overdraw(bytes.size() + Blob::kOverheadBytes);
   auto blob = std::make_shared<Blob>(bytes.size(), blob_memory_);
   std::ranges::copy(bytes, blob->bytes().begin());
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto held = deferred_.find(key.entry); held != deferred_.end()) {
     held->second.record = std::move(blob);
   } else {
@@ -144,27 +151,28 @@ void TieredStore::QueueRecord(BlobKey key, SharedBlob blob, bool last) {
 }
 
 Status TieredStore::Sync(Deadline deadline) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   AdmitAll();
   const uint64_t last = queued_;
   if (last == 0) return {};
   const uint64_t first = std::min(flushed_ + 1, last);
   wanted_ = last;
   changed_.notify_one();
-  if (!synced_.wait_until(lock, deadline, [&] { return flushed_ >= last; })) {
+  if (!synced_.wait_until(mutex_, deadline, [&]() KVTRIE_REQUIRES(mutex_) { return flushed_ >= last; })) {
     return Error(Code::kDeadlineExceeded, "the disk tier is still writing");
   }
   return doubted_ >= first ? refusal_ : Status();
 }
 
+SharedBlob TieredStore::Find(BlobKey key) {
+  const MutexLock lock(mutex_);
+  SharedBlob blob = memory_.Find(key);
+  if (blob) metrics_->memory_reads.Increment();
+  return blob;
+}
+
 Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadline, Verify verify) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (SharedBlob blob = memory_.Find(key)) {
-      metrics_->memory_reads.Increment();
-      return blob;
-    }
-  }
+  if (SharedBlob blob = Find(key)) return blob;
   if (!persistent_) return Error(Code::kNotFound, "the blob is gone");
   const Result<std::shared_ptr<Blob>> blob = Allocate(size, deadline);
   KVTRIE_RETURN_IF_ERROR(blob.status());
@@ -172,7 +180,7 @@ Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadlin
   metrics_->disk_reads.Increment();
 
   // If it was erased meanwhile, nothing will ask for it again, and it ages out like any other.
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   memory_.Hold(key, *blob);
   memory_.Release(key);
   return SharedBlob(*blob);
@@ -188,12 +196,13 @@ void TieredStore::Queue(Change change) {
 }
 
 void TieredStore::WriteBehind() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!stopping_ || !changes_.empty()) {
-    changed_.wait_for(lock, kMeasureInterval, [this] { return stopping_ || !changes_.empty(); });
+    changed_.wait_for(mutex_, kMeasureInterval,
+                      [this]() KVTRIE_REQUIRES(mutex_) { return stopping_ || !changes_.empty(); });
     // A tier mends itself as it flushes.
     if (!changes_.empty() || (failing_ && !stopping_)) {
-      if (Status status = WriteUntilFlushed(lock); !status.ok()) {
+      if (Status status = WriteUntilFlushed(); !status.ok()) {
         doubted_ = applied_;
         refusal_ = std::move(status);
       } else if (std::exchange(failing_, false)) {
@@ -202,27 +211,26 @@ void TieredStore::WriteBehind() {
       flushed_ = applied_;
       synced_.notify_all();
     }
-    lock.unlock();
+    const MutexUnlock unlock(mutex_);
     metrics_->disk_bytes.Set(static_cast<double>(persistent_->MeasureBytes()));
-    lock.lock();
   }
 }
 
-Status TieredStore::WriteUntilFlushed(std::unique_lock<std::mutex>& lock) {
+Status TieredStore::WriteUntilFlushed() {
   Status outcome;
   for (const Deadline flush_at = After(kFlushInterval); !Passed(flush_at);) {
-    changed_.wait_until(lock, flush_at, [this] { return stopping_ || SyncIsDue() || !changes_.empty(); });
+    changed_.wait_until(mutex_, flush_at,
+                        [this]() KVTRIE_REQUIRES(mutex_) { return stopping_ || SyncIsDue() || !changes_.empty(); });
     if (changes_.empty() || SyncIsDue()) break;
-    if (Status status = ApplyNext(lock); !status.ok()) outcome = std::move(status);
+    if (Status status = ApplyNext(); !status.ok()) outcome = std::move(status);
   }
-  lock.unlock();
+  const MutexUnlock unlock(mutex_);
   const Status flushed = persistent_->Flush();
   Report(flushed);
-  lock.lock();
   return outcome.ok() ? flushed : outcome;
 }
 
-Status TieredStore::ApplyNext(std::unique_lock<std::mutex>& lock) {
+Status TieredStore::ApplyNext() {
   const Change change = changes_.front();
   changes_.pop_front();
   budget_.Give(sizeof(Change));
@@ -234,10 +242,12 @@ Status TieredStore::ApplyNext(std::unique_lock<std::mutex>& lock) {
     blob = memory_.Find(change.key);
     if (!blob) return {};  // Erased before its turn came.
   }
-  lock.unlock();
-  Status status = change.erase ? persistent_->Erase(change.key) : persistent_->Write(change.key, blob->bytes());
-  Report(status);
-  lock.lock();
+  Status status;
+  {
+    const MutexUnlock unlock(mutex_);
+    status = change.erase ? persistent_->Erase(change.key) : persistent_->Write(change.key, blob->bytes());
+    Report(status);
+  }
   // Even after a failure: a full disk must cost hits, not block every write.
   if (!change.erase) memory_.Release(change.key);
   return status;

@@ -4,9 +4,10 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
+#include <set>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "services/metrics.h"
 #include "services/storage/memory/memory_tier.h"
 #include "services/storage/tier.h"
@@ -17,6 +18,8 @@ namespace kvtrie {
 // drops a blob by itself: its user keeps within the limits. Any thread may call.
 class TieredStore {
  public:
+  static constexpr auto kUsualDeferral = std::chrono::seconds(10);
+
   // `persistent` may be null.
   TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, NodeMetrics& metrics);
   TieredStore(const TieredStore&) = delete;
@@ -38,9 +41,12 @@ class TieredStore {
   void Put(BlobKey key, SharedBlob blob);
   void Erase(BlobKey key);
 
-  // Keeps an entry's blobs and its record from the persistent tier, which never sees them if they are erased first.
-  // Call it before the first Put. The entry is admitted once memory is short, by a Sync, and at the end.
-  void Defer(EntryId entry);
+  // Keeps an entry's blobs and its record from the persistent tier for a while. That never sees them if they are erased
+  // first. Call it before the first Put. The entry is admitted earlier once memory is short, by a Sync, and at the end.
+  void Defer(EntryId entry, Clock::duration duration = kUsualDeferral);
+
+  // Starts that while anew, unless the entry has been admitted.
+  void Prolong(EntryId entry, Clock::duration duration);
 
   // Does nothing for an entry that is not held back.
   void Admit(EntryId entry);
@@ -56,6 +62,9 @@ class TieredStore {
   // Waits until what was queued before the call would outlast a crash. It fails if the persistent tier refused a
   // change.
   Status Sync(Deadline deadline);
+
+  // Null unless it is in memory. It never waits.
+  SharedBlob Find(BlobKey key);
 
   // kExhausted means that memory was short, and says nothing about the blob.
   Result<SharedBlob> Get(BlobKey key, uint64_t size, Deadline deadline, Verify verify = Verify::kHere);
@@ -79,14 +88,14 @@ class TieredStore {
 
   using DeferredEntries = std::map<EntryId, Deferred>;  // The oldest first.
 
-  void Admit(DeferredEntries::iterator entry);
-  void AdmitAll();
-  void QueueRecord(BlobKey key, SharedBlob blob, bool last);
-  void Queue(Change change);
+  void Admit(DeferredEntries::iterator entry) KVTRIE_REQUIRES(mutex_);
+  void AdmitAll() KVTRIE_REQUIRES(mutex_);
+  void QueueRecord(BlobKey key, SharedBlob blob, bool last) KVTRIE_REQUIRES(mutex_);
+  void Queue(Change change) KVTRIE_REQUIRES(mutex_);
   void WriteBehind();
-  Status WriteUntilFlushed(std::unique_lock<std::mutex>& lock);
-  Status ApplyNext(std::unique_lock<std::mutex>& lock);
-  [[nodiscard]] bool SyncIsDue() const { return wanted_ > flushed_ && wanted_ <= applied_; }
+  Status WriteUntilFlushed() KVTRIE_REQUIRES(mutex_);
+  Status ApplyNext() KVTRIE_REQUIRES(mutex_);
+  [[nodiscard]] bool SyncIsDue() const KVTRIE_REQUIRES(mutex_) { return wanted_ > flushed_ && wanted_ <= applied_; }
   void Report(const Status& status);
 
   NodeMetrics* metrics_;
@@ -94,14 +103,16 @@ class TieredStore {
   BlobMemory blob_memory_{budget_};
   const std::unique_ptr<Tier> persistent_;
 
-  std::mutex mutex_;  // Guards the rest.
-  MemoryTier memory_;
-  std::deque<Change> changes_;
-  std::condition_variable changed_;
-  std::map<BlobKey, QueuedRecord> records_;
-  DeferredEntries deferred_;
-  uint64_t deferred_bytes_ = 0;
-  bool stopping_ = false;
+  Mutex mutex_;
+  MemoryTier memory_ KVTRIE_GUARDED_BY(mutex_);
+  std::deque<Change> changes_ KVTRIE_GUARDED_BY(mutex_);
+  std::condition_variable_any changed_;
+  std::map<BlobKey, QueuedRecord> records_ KVTRIE_GUARDED_BY(mutex_);
+  DeferredEntries deferred_ KVTRIE_GUARDED_BY(mutex_);
+  std::set<std::pair<Deadline, EntryId>> deferrals_
+      KVTRIE_GUARDED_BY(mutex_);  // Some have been admitted, erased or prolonged since.
+  uint64_t deferred_bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  bool stopping_ KVTRIE_GUARDED_BY(mutex_) = false;
 
   // Changes are numbered from 1. These are the last of each kind.
   uint64_t queued_ = 0;
@@ -110,7 +121,7 @@ class TieredStore {
   uint64_t wanted_ = 0;   // By a Sync.
   uint64_t doubted_ = 0;  // Flushed with, or after, one that met refusal_.
   Status refusal_;
-  std::condition_variable synced_;
+  std::condition_variable_any synced_;
 
   bool failing_ = false;  // The writer's own.
   std::thread writer_;

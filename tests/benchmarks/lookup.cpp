@@ -1,4 +1,5 @@
 // Times the lookup of a stored 128,000-token prompt on three nodes with two replicas, interleaved with its hashing.
+#include <ctime>
 #include <iomanip>
 #include <iostream>
 
@@ -38,11 +39,15 @@ void Run() {
     const auto client = Must(Client::Connect(options));
     Must(Must(client->Put({{{tokens}, kv}}, Soon()).get()[0]).reason);
     std::vector<double> times;
+    std::vector<double> cpu_times;  // Of all the client's threads.
     const auto look_up = [&] {
       std::vector<Prompt> prompts = {{tokens}};
       Outcome found;
+      const std::clock_t began = std::clock();
       times.push_back(Seconds([&] { found = Must(client->Lookup(std::move(prompts), Soon()).get()[0]); }));
       Must(found.reason);
+      found = {};  // It releases the leases.
+      cpu_times.push_back(static_cast<double>(std::clock() - began) / CLOCKS_PER_SEC);
       return times.back();
     };
     const auto hash = [&tokens] {
@@ -53,7 +58,8 @@ void Run() {
     std::ranges::sort(times);
     std::cout << (lease.count() > 0 ? "with leases: " : "without:     ") << "median " << 1e3 * result.first
               << " ms, 90th percentile " << 1e3 * times[times.size() * 9 / 10] << " ms; " << result.ratio
-              << "x its hashing, which takes " << 1e3 * result.second << " ms\n";
+              << "x its hashing, which takes " << 1e3 * result.second << " ms; " << 1e3 * Median(cpu_times)
+              << " ms of CPU\n";
   }
 }
 

@@ -7,10 +7,11 @@ import argparse
 import contextlib
 import csv
 import itertools
-import os
 import socket
+import ssl
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,17 +21,21 @@ from typing import Any, Protocol
 
 import brevity
 import numpy as np
+from namespace import ip, isolate
 from numpy.typing import NDArray
 
 from kvtrie import _native
 from kvtrie.node_process import NodeProcess
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+from authority import NODES, Authority
 
 KIB, MIB = 1 << 10, 1 << 20
 ROUND_BYTES = brevity.size(256, 32) * MIB  # Far more than the CPU's caches hold.
 BATCH_BYTES = 32 * MIB
 BLOCK_TOKENS, LAYERS = 256, 4
 HEADS_AND_DIM = {256 * KIB: (1, 64), 4 * MIB: (8, 128)}  # A value is one block of float16 KV.
-REDIS_PORT, MASTER_PORT, HOLDER_PORT = 6390, 50051, 50052
+REDIS_PORT, REDIS_TLS_PORT, MASTER_PORT, HOLDER_PORT = 6390, 6391, 50051, 50052
 SECONDS = 60
 THREADS = (1, 2)
 OPERATIONS = ("put", "get")
@@ -54,12 +59,15 @@ class Kvtrie:
 
     _salts = itertools.count()
 
-    def __init__(self, address: str, transport: str, size: int) -> None:
+    def __init__(self, address: str, transport: str, size: int, credentials: dict[str, Any] | None = None) -> None:
         self._heads, self._dim = HEADS_AND_DIM[size]
         layer = _native.LayerGeometry(self._heads, self._dim, self._dim, [], False, 1.0)
         model = _native.ModelIdentity("benchmark", "", "", _native.Geometry("float16", [layer] * LAYERS))
         options = _native.ClientOptions(address, model, "exact", "raw")
         options.set_transport(transport)
+        if credentials:
+            names = ("tls_ca", "tls_cert", "tls_key", "tls_server_name", "token_file")
+            options.set_credentials(*(str(credentials.get(name, "")) for name in names))
         self._client = _native.Client(options)
         self._tokens = list(range(BATCH_BYTES // size * BLOCK_TOKENS))
         self._salt = 0
@@ -87,9 +95,9 @@ class Kvtrie:
 class Redis:
     """Commands go straight from and into the buffers. Every round overwrites the same keys."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, port: int = REDIS_PORT) -> None:
         self._depth = depth  # The commands under way on a connection.
-        self._idle = [socket.create_connection(("127.0.0.1", REDIS_PORT)) for _ in range(max(THREADS))]
+        self._idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(max(THREADS))]
         for connection in self._idle:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -99,11 +107,11 @@ class Redis:
     def put(self, number: int, values: Batch) -> None:
         def send(connection: socket.socket, index: int) -> None:
             head = b"*3\r\n$3\r\nSET\r\n$8\r\n%04d%04d\r\n$%d\r\n" % (number, index, values.shape[1])
-            sent = connection.sendmsg([head, values[index].data, b"\r\n"])
-            assert sent == len(head) + values.shape[1] + 2
+            self._send(connection, [head, values[index].data, b"\r\n"])
 
         def receive(connection: socket.socket, _: int) -> None:
-            assert connection.recv(5, socket.MSG_WAITALL) == b"+OK\r\n"
+            self._receive(connection, [reply := bytearray(5)])
+            assert reply == b"+OK\r\n"
 
         self._pipeline(len(values), send, receive)
 
@@ -115,10 +123,16 @@ class Redis:
             connection.sendall(b"*2\r\n$3\r\nGET\r\n$8\r\n%04d%04d\r\n" % (number, index))
 
         def receive(connection: socket.socket, index: int) -> None:
-            connection.recvmsg_into([head, values[index].data, tail], 0, socket.MSG_WAITALL)
+            self._receive(connection, [head, values[index].data, tail])
             assert head == expected
 
         self._pipeline(len(values), send, receive)
+
+    def _send(self, connection: socket.socket, pieces: list[Any]) -> None:
+        assert connection.sendmsg(pieces) == sum(map(len, pieces))
+
+    def _receive(self, connection: socket.socket, pieces: list[Any]) -> None:
+        connection.recvmsg_into(pieces, 0, socket.MSG_WAITALL)
 
     def _pipeline(self, count: int, send: Step, receive: Step) -> None:
         connection = self._idle.pop()
@@ -128,6 +142,25 @@ class Redis:
             if index >= self._depth - 1:
                 receive(connection, index - self._depth + 1)
         self._idle.append(connection)
+
+
+class RedisOverTls(Redis):
+    """TLS gives a record at a time, so a value takes many reads."""
+
+    def __init__(self, depth: int, folder: Path) -> None:
+        super().__init__(depth, REDIS_TLS_PORT)
+        context = ssl.create_default_context(cafile=folder / "ca.pem")
+        self._idle = [context.wrap_socket(connection, server_hostname=NODES) for connection in self._idle]
+
+    def _send(self, connection: socket.socket, pieces: list[Any]) -> None:
+        for piece in pieces:
+            connection.sendall(piece)
+
+    def _receive(self, connection: socket.socket, pieces: list[Any]) -> None:
+        for rest in map(memoryview, pieces):
+            filled = 0
+            while filled < len(rest):
+                filled += connection.recv_into(rest[filled:])
 
 
 class Mooncake:
@@ -177,8 +210,10 @@ def server(port: int, *command: str | Path) -> Iterator[None]:
             process.kill()
 
 
-def start_peers(stack: contextlib.ExitStack, redis: Path, mooncake: Path) -> None:
+def start_peers(stack: contextlib.ExitStack, redis: Path, mooncake: Path, tls: Path) -> None:
     redis_flags = ["--bind", "127.0.0.1", "--port", str(REDIS_PORT), "--save", "", "--appendonly", "no"]
+    redis_flags += ["--tls-port", str(REDIS_TLS_PORT), "--tls-auth-clients", "no"]
+    redis_flags += ["--tls-cert-file", str(tls / "node.pem"), "--tls-key-file", str(tls / "node.key")]
     master_flags = (
         f"--rpc_address=127.0.0.1 --rpc_port={MASTER_PORT} --metrics_host=127.0.0.1 "
         "--http_metadata_server_host=127.0.0.1 --rpc_thread_num=2"
@@ -206,10 +241,11 @@ def time_store(store: Store, source: Batch, destination: Batch, threads: int = 1
     return rates
 
 
-def time_redis_benchmark(redis: Path, size: int) -> dict[str, float]:
+def time_redis_benchmark(redis: Path, size: int, tls: bool = False) -> dict[str, float]:
     """Redis's own client, in C. It sends one value from the CPU's cache, and throws away what it gets."""
     keys = ROUND_BYTES // size
-    flags = f"-h 127.0.0.1 -p {REDIS_PORT} -t set,get -d {size} -n {4 * keys} -r {keys} -c 4 --csv"
+    port = f"{REDIS_TLS_PORT} --tls --insecure" if tls else REDIS_PORT
+    flags = f"-h 127.0.0.1 -p {port} -t set,get -d {size} -n {4 * keys} -r {keys} -c 4 --csv"
     report = subprocess.run([redis / "redis-benchmark", *flags.split()], check=True, capture_output=True, text=True)
     rates = {row["test"]: float(row["rps"]) * size / 1e9 for row in csv.DictReader(report.stdout.splitlines())}
     return {"put": rates["SET"], "get": rates["GET"]}
@@ -226,18 +262,20 @@ def time_rounds(stores: dict[tuple[str, str], Store], batches: list[Batch], redi
             for ((name, setting), store), threads in itertools.product(stores.items(), THREADS)
         }
         results["redis-benchmark", "4 connections"] = time_redis_benchmark(redis, batches[0].shape[-1])
+        results["redis-benchmark, TLS", "4 connections"] = time_redis_benchmark(redis, batches[0].shape[-1], tls=True)
         for key, operation in itertools.product(results, OPERATIONS):
             rates[*key, operation].append(results[key][operation])
     return rates
 
 
 def print_rates(size: int, rates: Rates) -> None:
-    """Each line has its ratio to the fastest setting of Redis or Mooncake in the same rounds."""
+    """Each line has its ratio to the fastest setting of Redis or Mooncake in the same rounds, with TLS if it has it."""
     for operation in OPERATIONS:
         keys = [key for key in rates if key[2] == operation]
-        peer = max((key for key in keys if key[0] in ("Redis", "Mooncake")), key=lambda key: np.median(rates[key]))
         print(f"\n{operation} of {size // KIB} KiB: median GB/s, and median ratio with its quartiles")
         for key in keys:
+            peers = ("Redis, TLS",) if "TLS" in key[0] else ("Redis", "Mooncake")
+            peer = max((other for other in keys if other[0] in peers), key=lambda other: np.median(rates[other]))
             low, middle, high = np.percentile(np.divide(rates[key], rates[peer]), [25, 50, 75])
             print(f"{key[0]:22} {key[1]:19} {np.median(rates[key]):4.1f} {middle:5.2f}x ({low:.2f} to {high:.2f})")
 
@@ -249,13 +287,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--kib", type=int, nargs="+", choices=[256, 4096], default=[256, 4096])
     parser.add_argument("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not arguments.isolated:
-        os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv, "--isolated"])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    route = ["local", "127.0.0.1", "dev", "lo", "table", "local"]
-    subprocess.run(["ip", "route", "replace", *route, "congctl", arguments.congestion], check=True)
+    isolate()
+    ip(f"route replace local 127.0.0.1 dev lo table local congctl {arguments.congestion}")
     package = next(arguments.mooncake.glob("lib/*/site-packages/mooncake"), None)
     if package is None:
         parser.error(f"{arguments.mooncake} does not have Mooncake")
@@ -265,14 +299,19 @@ def main() -> None:
     destination = np.zeros_like(source)
     for size in (kib * KIB for kib in arguments.kib):
         with contextlib.ExitStack() as stack:
-            start_peers(stack, arguments.redis, package)
+            authority = Authority(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            start_peers(stack, arguments.redis, package, authority.folder)
             # By probability of reuse, a full node may keep an earlier round's values in place of this one's.
-            node = stack.enter_context(NodeProcess("--memory", "512MiB", "--policy", "lru", "--ucx-transports", "tcp"))
+            flags = ("--memory", "512MiB", "--policy", "lru")
+            node = stack.enter_context(NodeProcess(*flags))
+            secure = stack.enter_context(NodeProcess(*flags, *authority.node_flags()))
             stores: dict[tuple[str, str], Store] = {
                 ("kvtrie, shared memory", ""): Kvtrie(node.address, "auto", size),
-                ("kvtrie, UCX over TCP", ""): Kvtrie(node.address, "ucx", size),
+                ("kvtrie, TCP", ""): Kvtrie(node.address, "tcp", size),
+                ("kvtrie, TLS", ""): Kvtrie(secure.address, "tcp", size, authority.certify("caller", "caller.example")),
                 ("kvtrie, gRPC", ""): Kvtrie(node.address, "grpc", size),
                 **{("Redis", f", depth {depth}"): Redis(depth) for depth in (1, 2, 8)},
+                **{("Redis, TLS", f", depth {depth}"): RedisOverTls(depth, authority.folder) for depth in (1, 8)},
                 ("Mooncake", ""): stack.enter_context(contextlib.closing(Mooncake(source, destination))),
             }
             batches = [buffer.reshape(-1, BATCH_BYTES // size, size) for buffer in (source, destination)]

@@ -252,7 +252,7 @@ void ReportIndexSize(uint32_t parts) {
     // Taking all the memory that the index leaves evicts every frame.
     const Caller hasty = {"default", Clock::now()};
     const SharedPendingWrite large = Must(store.BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
-    for (uint32_t size = kMemory; !store.Reserve(hasty, *large, {0, size}).ok();) size -= 4096;
+    for (uint32_t size = kMemory; !SyncWait(store.Reserve(hasty, *large, {0, size})).ok();) size -= 4096;
     store.Abandon(hasty, {&large, 1});
     frame = (with_frames - HeapBytes()) / (kBlocks / 20.0 * parts) - MadeUpWriter::kFrameBytes;
     if (frame <= 0) throw std::runtime_error("frames are left");

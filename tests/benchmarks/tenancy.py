@@ -57,27 +57,15 @@ def repeating(step, pause=0.0):
 
 
 def tls_cost(authority):
-    ucx = ["--ucx-transports", "tcp"]
     with ExitStack() as held:
-        plain = held.enter_context(NodeProcess(*ucx))
-        # UCX is refused beside tenants, so its caller has a certificate.
-        with_ucx = held.enter_context(NodeProcess(*authority.node_flags(), *ucx, "--allow-plaintext-ucx"))
-        by_certificate = [with_ucx.address, *flags_of(authority.certify("caller", "caller.example"))]
+        plain = held.enter_context(NodeProcess())
         authority.admit(a=None)
         with_tenants = held.enter_context(NodeProcess(*authority.node_flags()))
         by_token = [with_tenants.address, *flags_of(authority.token("a"))]
         print("| With TLS, over without | Put | Lookup | Get |")
-        for name, own, other in (
-            ("gRPC", "grpc", "grpc"),
-            ("gRPC, over UCX", "grpc", "ucx"),
-            ("UCX", "ucx", "ucx"),
-            ("Shared memory", "auto", "auto"),
-        ):
-            secure = by_certificate if own == "ucx" else by_token
-            ratios = [
-                np.divide(bench(*secure, "--transport", own), bench(plain.address, "--transport", other))
-                for _ in range(ROUNDS)
-            ]
+        for name, transport in (("TCP", "tcp"), ("Shared memory", "auto"), ("gRPC", "grpc")):
+            flags = ("--transport", transport)
+            ratios = [np.divide(bench(*by_token, *flags), bench(plain.address, *flags)) for _ in range(ROUNDS)]
             print(f"| {name} | {' | '.join(map(spread, np.transpose(ratios)))} |", flush=True)
 
 

@@ -1,5 +1,4 @@
 // Whatever happens between a client and a node, a read gives the right KV or less of it.
-#include <latch>
 #include <thread>
 
 #include "client/core/frame_encoder.h"
@@ -179,31 +178,27 @@ TEST_F(Faults, PastItsDeadlineACallTouchesNothing) {
             Code::kDeadlineExceeded);
 }
 
-// Writes that a slow node holds up are dropped and counted past the bound, and hold up neither reads nor hand-offs.
-TEST_F(Faults, CallsReturnAtOnceAndWritesBeyondTheBoundAreDropped) {
-  std::latch stalled(Client::kMaxCalls);
-  std::latch release(1);
-  const auto stall = [&] {
-    if (stalled.try_wait()) return;
-    stalled.count_down();
-    release.wait();
-  };
-  const auto client = ConnectReader(Quality::kExact, {.before_transfer = stall});
-  const OwnedKv kv = model.Prefill(tokens);
-  std::vector<Client::Batch> calls(Client::kMaxCalls + 10);
-  for (size_t index = 0; index < calls.size(); ++index) {
-    calls[index] = client->Put({{{tokens, std::to_string(index)}, kv.view()}}, Soon());
+// Hand-offs past the bound are dropped and counted. Those that are open take no threads, and hold up no other call.
+TEST_F(Faults, CallsReturnAtOnceAndThoseBeyondTheBoundAreDropped) {
+  settings.memory_bytes = 512 * kMiB;
+  StartNode();
+  const auto client = ConnectReader(Quality::kExact, {.transport = TransportChoice::kTcp});
+  const std::vector<Token> few = ToyModel::Text(2, 4);
+  const OwnedKv kv = model.Prefill(few);
+  std::vector<std::unique_ptr<HandOff>> open(Client::kMaxCalls + 10);
+  for (size_t index = 0; index < open.size(); ++index) {
+    open[index] = client->BeginHandOff({{few, std::to_string(index)}, kv.view()}, After(std::chrono::minutes(10)));
+    ASSERT_EQ(Must(open[index]->AwaitAnnouncement()), index < Client::kMaxCalls) << index;
   }
-  stalled.wait();
+  EXPECT_LT(std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}),
+            64 + 4 * std::thread::hardware_concurrency());
   EXPECT_EQ(CounterValue(*client, "kvtrie_client_dropped_writes_total"), 10);
-  EXPECT_TRUE(Fails(Must(calls.back().get()[0]).reason, Code::kExhausted, "64 calls"));
-  const auto hand_off = client->BeginHandOff({{tokens}, kv.view()}, Soon());
-  hand_off->AllReady();
-  EXPECT_EQ(Must(hand_off->Wait()).tokens, 700);
+  EXPECT_TRUE(Fails(Must(open.back()->Wait()).reason, Code::kExhausted, "4096 calls"));
+  EXPECT_EQ(Put(*client, tokens).tokens, 700);
   ExpectHit(*client, tokens, 700);
 
-  release.count_down();
-  for (Client::Batch& call : std::span(calls).first(Client::kMaxCalls)) EXPECT_EQ(Must(call.get()[0]).tokens, 700);
+  for (const auto& hand_off : open) hand_off->AllReady();
+  for (const auto& hand_off : std::span(open).first(Client::kMaxCalls)) EXPECT_EQ(Must(hand_off->Wait()).tokens, 4);
 }
 
 }  // namespace

@@ -187,7 +187,7 @@ TEST_P(GpuRanks, OneRanksFullQueueOrWrongRequestKeepsNoneWaiting) {
   // Requests that the other ranks never make fill the last rank's queue.
   const GpuKv own(ShareOf(whole, RankOf(width - 1)));
   std::vector<Client::Batch> stuck;
-  for (uint64_t id = 100; stuck.size() < Client::kMaxCalls; ++id)
+  for (uint64_t id = 100; stuck.size() < Client::kMaxBlockingCalls; ++id)
     stuck.push_back(clients.back()->Get({{.prompt = {tokens}, .destination = own.view(), .read_id = id}},
                                         After(std::chrono::seconds(3))));
   const Outcome turned_away = GetShare(width - 1, whole, 1);

@@ -1,5 +1,5 @@
 // With windowed or recurrent layers, a hit ends only where what they need is stored too.
-#include "client/read/state.h"
+#include "common/frame/object_frame.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -117,7 +117,7 @@ TEST_F(States, AStateOfAnotherFormatIsNotServed) {
 }
 
 TEST_F(States, ADamagedStateGivesTheHitBeforeItAndIsHealed) {
-  constexpr size_t kSize = 2 * kStatePieceBytes + 5;
+  constexpr size_t kSize = 2 * kObjectPieceBytes + 5;
   const auto writer = Connect(Recurrent(), {});
   PutState(*writer, First(30), kSize);
   const std::vector<std::function<void(Fetched&)>> faults = {
@@ -132,7 +132,7 @@ TEST_F(States, ADamagedStateGivesTheHitBeforeItAndIsHealed) {
   ExpectState(*writer, tokens, 70, kSize);
 
   const auto spoil_state = [](Bytes& frame) {
-    if (frame.size() > kStatePieceBytes) frame[500] ^= 1U;
+    if (frame.size() > kObjectPieceBytes) frame[500] ^= 1U;
   };
   PutState(*Connect(Recurrent(), {.sent = spoil_state}), First(90), kSize);
   EXPECT_EQ(ExpectState(*writer, tokens, 70, kSize).reason.code(), Code::kDamaged);

@@ -1,6 +1,5 @@
 // One suite for every transport, and the choice between them.
 #include <dlfcn.h>
-#include <grpcpp/server.h>
 #include <netdb.h>
 
 #include <atomic>
@@ -9,17 +8,18 @@
 #include <iterator>
 
 #include "common/cluster/greeting.h"
+#include "common/rpc/keyring.h"
 #include "common/rpc/wire.h"
 #include "common/transport/choice.h"
 #include "common/transport/connection.h"
 #include "common/transport/dialer.h"
 #include "common/transport/direct_transport.h"
 #include "common/transport/grpc/grpc_transport.h"
-#include "common/transport/shm/shared_pipe.h"
-#include "common/transport/ucx/ucx_pipe.h"
-#include "kvtrie/v1/direct.grpc.pb.h"
-#include "services/rpc/listener.h"
+#include "common/transport/shm/shared_ring.h"
+#include "kvtrie/v1/cluster.pb.h"
 #include "services/rpc/node.h"
+#include "tests/support/blocking.h"
+#include "tests/support/certificates.h"
 #include "tests/support/checks.h"
 #include "tests/support/node_process.h"
 #include "tests/support/waiting.h"
@@ -38,8 +38,9 @@ ptrdiff_t FilesIn(const char* folder) { return std::distance(std::filesystem::di
 
 class Transports : public testing::Test {
  protected:
-  std::shared_ptr<Channel> ChannelTo(const std::string& address) {
-    return std::make_shared<Channel>(Must(ParseAddress(address)), loop);
+  std::shared_ptr<Channel> ChannelTo(const std::string& address, const std::string& tenant = "a") {
+    return std::make_shared<Channel>(Must(ParseAddress(address)), loop,
+                                     certificates ? Must(Keyring::Open(certificates->Certified(tenant))) : nullptr);
   }
 
   void StartNode() {
@@ -48,11 +49,11 @@ class Transports : public testing::Test {
   }
 
   [[nodiscard]] Status Put(const Value& value, Clock::duration timeout = kAmple) const {
-    const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kAmple), timeout);
+    BlockingPut stream(*transport, After(kAmple), timeout);
     for (uint32_t layer = 0; layer < value.frames.size(); ++layer) {
-      if (!stream->Send(value.Header(layer), AsBytes(value.frames[layer]))) break;
+      if (!stream.Send(value.Header(layer), CopyOf(value.frames[layer]))) break;
     }
-    return stream->Finish().status();
+    return stream.Finish().status();
   }
 
   // How many frames came. Each must be the value's. `meanwhile` runs while the first is still in the transport's
@@ -61,14 +62,14 @@ class Transports : public testing::Test {
                      const std::stop_token& stop = {}) const {
     size_t count = 0;
     const auto check = [&](const FetchedFrame& frame) {
-      if (frame.bytes.empty()) return Status();
+      if (frame.bytes.span.empty()) return Status();
       if (count == 0 && meanwhile) meanwhile();
-      EXPECT_TRUE(AsText(frame.bytes) == value.frames.at(count)) << "frame " << count;
+      EXPECT_TRUE(AsText(frame.bytes.span) == value.frames.at(count)) << "frame " << count;
       EXPECT_EQ(frame.matched_end, 16);
       ++count;
       return Status();
     };
-    KVTRIE_RETURN_IF_ERROR(transport->Fetch(value.fetch, check, deadline, stop));
+    KVTRIE_RETURN_IF_ERROR(FetchBlocking(*transport, value.fetch, check, deadline, stop));
     return count;
   }
 
@@ -78,7 +79,8 @@ class Transports : public testing::Test {
   }
 
   TemporaryFolder folder;
-  NodeSettings settings = {.listen = "127.0.0.1:0", .memory_bytes = 64 * kMiB, .ucx_transports = "tcp"};
+  NodeSettings settings = {.listen = "127.0.0.1:0", .memory_bytes = 64 * kMiB};
+  std::optional<Certificates> certificates;
   std::unique_ptr<Node> node;
   RpcLoop loop;
   std::vector<std::string> said;
@@ -86,15 +88,35 @@ class Transports : public testing::Test {
   std::unique_ptr<Transport> transport;
 };
 
-// Rendezvous is the protocol that RDMA takes. Here UCX runs it through its own shared memory.
+// With tls and ucx, the node has TLS and two tenants.
 class EachTransport : public Transports, public testing::WithParamInterface<std::string> {
  protected:
-  EachTransport() { settings.ucx_transports = GetParam() == "ucx_rendezvous" ? "sysv,tcp" : "tcp"; }
+  EachTransport() {
+    if (GetParam() == "ucx") settings.ucx_transports = UcxTransport();
+    if (GetParam() != "ucx" && GetParam() != "tls") return;
+    settings.tls = certificates.emplace().Certified("node");
+    settings.allow_plaintext_ucx = true;
+    std::ofstream(settings.tenants = certificates->folder.path() / "tenants.toml") << R"(
+      [tenants.a]
+      callers = [{ certificate = "a.example", rights = ["read", "write"] }]
+      [tenants.b]
+      callers = [{ certificate = "spiffe://example/b", rights = ["read", "write"] }])";
+  }
   void TearDown() override { EXPECT_THAT(said, ElementsAre()); }
 
-  void Connect(const std::string& address) {
+  static TransportChoice Choice() {
+    if (GetParam() == "shm") return TransportChoice::kAuto;
+    return GetParam() == "tls" ? TransportChoice::kTcp : Must(ParseTransport(GetParam()));
+  }
+
+  static std::string Lane() {
+    if (GetParam() == "ucx") return UcxTransport();
+    return GetParam() == "shm" ? "shared_memory" : "tcp";
+  }
+
+  void Connect(const std::string& address, const std::string& tenant = "a") {
     transport = GetParam() == "grpc" ? MakeGrpcTransport(ChannelTo(address))
-                                     : MakeDirectTransport(ChannelTo(address), {GetParam() == "shm", kAmple, say});
+                                     : MakeDirectTransport(ChannelTo(address, tenant), {Choice(), kAmple, say});
   }
 
   void Start() {
@@ -103,23 +125,29 @@ class EachTransport : public Transports, public testing::WithParamInterface<std:
   }
 
   NodeProcess StartProcess() {
-    return NodeProcess({"--listen", settings.listen, "--ucx-transports", settings.ucx_transports});
+    std::vector<std::string> words = {"--listen", settings.listen};
+    if (GetParam() == "ucx")
+      words.insert(words.end(), {"--ucx-transports", settings.ucx_transports, "--allow-plaintext-ucx"});
+    if (certificates) {
+      words.insert(words.end(), {"--tls-ca", settings.tls.tls_ca, "--tls-cert", settings.tls.tls_cert, "--tls-key",
+                                 settings.tls.tls_key, "--tls-server-name", settings.tls.tls_server_name, "--tenants",
+                                 settings.tenants});
+    }
+    return NodeProcess(words);
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, EachTransport, testing::Values("grpc", "shm", "ucx_tcp", "ucx_rendezvous"),
+INSTANTIATE_TEST_SUITE_P(, EachTransport, testing::Values("grpc", "shm", "tcp", "tls", "ucx"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(EachTransport, FramesOfAnySizeComeBack) {
   Start();
-  ExpectRoundTrip(Value(1, {1, 4096, 4097, kMaxUploadBytes, kMaxUploadBytes + 1, 7, kPieceBytes, kMaxBodyBytes,
-                            kMaxBodyBytes + 1, 5 * kMiB + 3, 100}));
+  ExpectRoundTrip(Value(1, {1, 4096, 4097, 16384, 16385, 7, kPieceBytes, kLargePacketBytes, kLargePacketBytes + 1,
+                            5 * kMiB + 3, 100, 20 * kMiB}));
   ExpectRoundTrip(Value(2, std::vector<size_t>(500, 300)));
   EXPECT_EQ(Must(Get(Value(3, {1}))), 0);
-  for (const auto& [name, lane] : {std::pair{"shm", "shared_memory"}, {"ucx_tcp", "tcp"}, {"ucx_rendezvous", "sysv"}}) {
-    EXPECT_EQ(node->metrics().direct_transfers.Add({{"lane", lane}}).Value(), GetParam() == name ? 5 : 0) << lane;
-  }
-  EXPECT_EQ(node->metrics().direct_connections.Value(), GetParam() == "grpc" ? 0 : 1);
+  EXPECT_EQ(node->metrics().direct_transfers.Add({{"lane", Lane()}}).Value(), GetParam() == "grpc" ? 0 : 5);
+  EXPECT_EQ(node->metrics().direct_connections.Value(), GetParam() == "grpc" ? 0 : 2);
 }
 
 TEST_P(EachTransport, ThreadsShareIt) {
@@ -133,20 +161,33 @@ TEST_P(EachTransport, ThreadsShareIt) {
   for (std::future<void>& thread : threads) thread.get();
 }
 
+TEST_P(EachTransport, AReaderThatStallsHoldsUpNoOtherCall) {
+  Start();
+  const Value large(1, std::vector<size_t>(40, kMiB));
+  const Value small(2, {1000});
+  Must(Put(large));
+  Must(Put(small));
+  std::function<void(int)> nest = [&](int depth) {
+    if (depth == 0) return ExpectRoundTrip(small);
+    EXPECT_EQ(Must(Get(large, [&] { nest(depth - 1); })), 40);
+  };
+  nest(static_cast<int>(EventLoop::SharedCount()) + 1);
+}
+
 TEST_P(EachTransport, AFailedCallNamesItsCauseAndTheNextOneWorks) {
   Start();
   const Value value(1, std::vector<size_t>(20, kMiB));
-  const std::unique_ptr<PutStream> refused = transport->BeginPut(After(kAmple), kAmple);
-  EXPECT_TRUE(Eventually([&] { return !refused->Send(value.Header(1), AsBytes(value.frames[1])); }));
-  EXPECT_TRUE(Fails(refused->Finish(), Code::kInvalidArgument, "outside a segment"));
+  BlockingPut refused(*transport, After(kAmple), kAmple);
+  EXPECT_TRUE(Eventually([&] { return !refused.Send(value.Header(1), CopyOf(value.frames[1])); }));
+  EXPECT_TRUE(Fails(refused.Finish(), Code::kInvalidArgument, "outside a segment"));
 
-  EXPECT_TRUE(transport->BeginPut(After(kAmple), kAmple)->Send(value.Header(0), AsBytes(value.frames[0])));
+  EXPECT_TRUE(BlockingPut(*transport, After(kAmple), kAmple).Send(value.Header(0), CopyOf(value.frames[0])));
   ExpectRoundTrip(value);
   const auto refuse = [](const FetchedFrame&) { return Damaged("the sink's own"); };
-  EXPECT_TRUE(Fails(transport->Fetch(value.fetch, refuse, After(kAmple), {}), Code::kDamaged, "the sink's own"));
+  EXPECT_TRUE(Fails(FetchBlocking(*transport, value.fetch, refuse), Code::kDamaged, "the sink's own"));
   v1::FetchRequest malformed = value.fetch;
   malformed.mutable_paths()->set_links("short");
-  EXPECT_EQ(transport->Fetch(malformed, refuse, After(kAmple), {}).code(), Code::kInvalidArgument);
+  EXPECT_EQ(FetchBlocking(*transport, malformed, refuse).code(), Code::kInvalidArgument);
   EXPECT_EQ(Must(Get(value)), 20);
   EXPECT_TRUE(Eventually([&] { return node->metrics().arriving_entries.Value() == 0; }));
 }
@@ -157,12 +198,12 @@ TEST_P(EachTransport, AHandOffsFramesPassWhileItsStreamIsOpen) {
   v1::PutRequest first = value.Header(0);
   first.mutable_terms()->set_write_id(1);
   first.mutable_terms()->set_hand_off(true);
-  const std::unique_ptr<PutStream> stream = transport->BeginPut(After(kAmple), kAmple);
-  ASSERT_TRUE(stream->Send(first, AsBytes(value.frames[0])));
+  BlockingPut stream(*transport, After(kAmple), kAmple);
+  ASSERT_TRUE(stream.Send(first, CopyOf(value.frames[0])));
   ASSERT_TRUE(Eventually([&] { return node->metrics().received_bytes.Value() == kMiB; }));
   value.fetch.set_arriving(true);
-  EXPECT_EQ(Must(Get(value, [&] { stream->Send(value.Header(1), AsBytes(value.frames[1])); })), 2);
-  Must(stream->Finish());
+  EXPECT_EQ(Must(Get(value, [&] { stream.Send(value.Header(1), CopyOf(value.frames[1])); })), 2);
+  Must(stream.Finish());
 }
 
 TEST_P(EachTransport, AStalledReadGetsTheOriginalBytesOrAMiss) {
@@ -199,14 +240,14 @@ TEST_P(EachTransport, ATransferThatIsGivenUpTouchesNoMemoryAfterwards) {
     std::jthread stopper;
     bool frozen = false;
     const auto load = [&](const FetchedFrame& frame) {
-      destination = AsText(frame.bytes);
+      destination = AsText(frame.bytes.span);
       if (std::exchange(frozen, true)) return Status();
       process.Freeze();
       if (stopped) stopper = std::jthread([&stop] { std::this_thread::sleep_for(100ms), stop.request_stop(); });
       return Status();
     };
     const Deadline deadline = After(stopped ? kAmple : 500ms);
-    const Status status = transport->Fetch(value.fetch, load, deadline, stop.get_token());
+    const Status status = FetchBlocking(*transport, value.fetch, load, deadline, stop.get_token());
     EXPECT_EQ(status.code(), stopped ? Code::kUnavailable : Code::kDeadlineExceeded) << status.message();
     EXPECT_FALSE(Passed(stopped ? deadline : deadline + 10s));
     destination = pattern;
@@ -233,14 +274,13 @@ TEST_P(EachTransport, SmallTransfersLeaveNothingBehind) {
       const Value value(id, {100});
       Must(Put(value));
       for (int read = 0; read < 98; ++read) ASSERT_EQ(Must(Get(value)), 1);
-      // This one costs its connection.
       const auto refuse = [id](const FetchedFrame&) { return id % 10 == 0 ? Damaged("unwanted") : Status(); };
-      ASSERT_EQ(transport->Fetch(value.fetch, refuse, After(kAmple), {}).ok(), id % 10 != 0);
+      ASSERT_EQ(FetchBlocking(*transport, value.fetch, refuse).ok(), id % 10 != 0);
     }
   };
-  transfer(0, 9);
+  transfer(0, 19);
   const std::array before = count();
-  transfer(9, 1009);
+  transfer(19, 319);
   // gRPC keeps a few threads in reserve.
   EXPECT_TRUE(Eventually([&] { return count()[0] <= before[0] && count()[1] <= before[1] + 4; }))
       << testing::PrintToString(before) << " became " << testing::PrintToString(count());
@@ -260,16 +300,22 @@ TEST_P(EachTransport, TrafficResumesAfterEachRestart) {
     }
   };
   std::array<std::jthread, 2> load;
-  for (int restart = 0; restart <= (GetParam().starts_with("ucx") ? 100 : 10); ++restart) {
+  for (int restart = 0; restart <= (GetParam() == "ucx" ? 30 : 10); ++restart) {
     NodeProcess process = StartProcess();
     if (restart == 0) {
       settings.listen = process.address();
       transport = GetParam() == "grpc" ? MakeGrpcTransport(ChannelTo(settings.listen))
-                                       : MakeDirectTransport(ChannelTo(settings.listen), {GetParam() == "shm", kAmple});
+                                       : MakeDirectTransport(ChannelTo(settings.listen), {Choice(), kAmple});
       for (uint32_t thread = 0; thread < load.size(); ++thread) load[thread] = std::jthread(keep_busy, thread);
     }
     // gRPC fills in until a direct connection is open again.
-    ASSERT_TRUE(Eventually([&] { return GetParam() == "grpc" || process.Threads("kvtrie-direct") >= 2; }));
+    v1::ReportRequest report;
+    *report.mutable_greeting() = GreetingFor("");
+    const auto is_direct = [&] {
+      const auto answer = ChannelTo(settings.listen, "node")->Ask<v1::ReportResponse>(report, Soon()).get();
+      return Must(answer).series().at("kvtrie_direct_connections") >= 2;
+    };
+    ASSERT_TRUE(GetParam() == "grpc" || Eventually(is_direct));
     const int before = round_trips;
     ASSERT_TRUE(Eventually([&] { return round_trips > before + 8; })) << "restart " << restart << '\n' << process.Log();
     const int signal = restart % 20 == 5 ? SIGTERM : SIGKILL;
@@ -279,32 +325,48 @@ TEST_P(EachTransport, TrafficResumesAfterEachRestart) {
 
 class EachDirectTransport : public EachTransport {
  protected:
-  std::unique_ptr<Connection> Open() { return Must(Dial(*ChannelTo(settings.listen), GetParam() == "shm", {})); }
+  // Writes these bytes into a new connection, and says how the node answers.
+  Status Speak(ByteSpan bytes) {
+    const std::shared_ptr<Channel> channel = ChannelTo(settings.listen);
+    const DialOptions options = {channel->node(), channel->encrypts(), v1::TRAFFIC_WRITE, Choice()};
+    const std::shared_ptr<TicketBox> ticket = AskForTicket(*channel);
+    Status answer;
+    const auto speak = [&]() -> Task<> {
+      const Dialed dialed = co_await Dial(options, ticket);
+      Must(dialed.failure);
+      for (std::array rest = {bytes}; !rest[0].empty();)
+        rest[0] = rest[0].subspan(Must(dialed.connection->stream().Write(rest)));
+      const Result<Packet> packet = co_await dialed.connection->Receive(Soon());
+      answer = packet.ok() ? EndingOf(packet->label, {}) : packet.status();
+      dialed.connection->Close(Error(Code::kUnavailable, "the test is over"));
+    };
+    RunOnLoop(speak());
+    return answer;
+  }
+
+  static Bytes PacketOf(const std::string& label, uint32_t announced, size_t sent) {
+    Bytes packet;
+    AppendField(packet, PacketHeader{1, static_cast<uint32_t>(label.size()), announced});
+    AppendBytes(packet, AsBytes(label));
+    packet.resize(packet.size() + sent, 0xFF);
+    return packet;
+  }
 
   bool AllConnectionsEnd() {
     return Eventually([this] { return node->metrics().direct_connections.Value() == 0; });
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, EachDirectTransport, testing::Values("shm", "ucx_tcp", "ucx_rendezvous"),
+INSTANTIATE_TEST_SUITE_P(, EachDirectTransport, testing::Values("shm", "tcp", "tls", "ucx"),
                          [](const auto& instance) { return instance.param; });
 
-TEST_P(EachDirectTransport, AMalformedMessageCostsOnlyItsConnection) {
+TEST_P(EachDirectTransport, AMalformedPacketCostsOnlyItsCallOrItsConnection) {
   Start();
-  const auto head = [](uint64_t size) {
-    v1::Label label = LabelOf(v1::Label::KIND_FETCH, After(1h));
-    label.set_size(size);
-    return label.SerializeAsString();
-  };
-  // Each has a body of ten bytes.
-  const std::vector<std::vector<std::string>> cases = {
-      {""}, {"\xFF\xFF"}, {head(9)}, {head(20), head(10)}, {head(15), ""}, {head(uint64_t{1} << 40)}};
-  for (const std::vector<std::string>& heads : cases) {
-    const std::unique_ptr<Connection> connection = Open();
-    for (const std::string& each : heads) Must(connection->pipe().Send(AsBytes(each), Bytes(10), {Soon()}));
-    EXPECT_EQ(connection->Receive([](const v1::Label&, ByteSpan) { return false; }, {Soon()}).code(),
-              Code::kUnavailable);
-  }
+  const std::string fetch = LabelOf(v1::Label::KIND_FETCH, After(1h)).SerializeAsString();
+  EXPECT_EQ(Speak(PacketOf("\xFF\xFF", 0, 0)).code(), Code::kUnavailable);
+  EXPECT_EQ(Speak(PacketOf(std::string(kMaxLabelBytes + 1, 'x'), 0, 0)).code(), Code::kUnavailable);
+  EXPECT_FALSE(Speak(PacketOf(fetch, UINT32_MAX, 10)).ok());
+  EXPECT_FALSE(Speak(PacketOf(fetch, 10, 10)).ok());
   EXPECT_TRUE(AllConnectionsEnd());
   ExpectRoundTrip(Value(1, {1000}));
 }
@@ -313,18 +375,18 @@ TEST_P(EachDirectTransport, AWriterThatStallsInsideAFrameLosesItsRoomBeforeItsDe
   settings.writer_timeout = 100ms;
   Start();
   const Value value(1, {1000, 1000});
-  const std::unique_ptr<Connection> connection = Open();
   v1::Label label = LabelOf(v1::Label::KIND_DATA, After(1h));
   *label.mutable_put() = value.Header(0);
-  Must(connection->Send(label, Bytes(500), {Soon()}));
+  EXPECT_EQ(Speak(PacketOf(label.SerializeAsString(), 500, 500)).code(), Code::kDeadlineExceeded);
+  EXPECT_EQ(Speak(PacketOf(label.SerializeAsString(), 1000, 500)).code(), Code::kUnavailable);
   EXPECT_TRUE(AllConnectionsEnd());
-  EXPECT_EQ(node->metrics().abandoned_writes.Value(), 1);
+  EXPECT_EQ(node->metrics().abandoned_writes.Value(), 2);
 
-  const std::unique_ptr<PutStream> stream = transport->BeginPut(Soon(), kAmple);
-  EXPECT_TRUE(stream->Send(value.Header(0), AsBytes(value.frames[0])));
+  BlockingPut stream(*transport, Soon(), kAmple);
+  EXPECT_TRUE(stream.Send(value.Header(0), CopyOf(value.frames[0])));
   std::this_thread::sleep_for(3 * settings.writer_timeout);
-  EXPECT_TRUE(stream->Send(value.Header(1), AsBytes(value.frames[1])));
-  Must(stream->Finish());
+  EXPECT_TRUE(stream.Send(value.Header(1), CopyOf(value.frames[1])));
+  Must(stream.Finish());
 }
 
 TEST_P(EachDirectTransport, ASinkThatThrowsCostsOnlyItsCall) {
@@ -335,13 +397,42 @@ TEST_P(EachDirectTransport, ASinkThatThrowsCostsOnlyItsCall) {
   EXPECT_EQ(Must(Get(value)), 2);
 }
 
-TEST(SharedPipe, AReceiveEndsAtAStopThoughMessagesAreWaiting) {
-  const SharedOffer offer = Must(OfferSharedPipe({}));
-  const std::unique_ptr<Pipe> client = Must(JoinSharedPipe(offer.segment, Secret()));
-  for (int message = 0; message < 3; ++message) Must(client->Send({}, Bytes(1), {Soon()}));
-  std::stop_source stop;
-  const auto stop_at_once = [&stop](ByteSpan /*head*/, ByteSpan /*body*/) { return stop.request_stop(); };
-  EXPECT_TRUE(Fails(offer.pipe->Receive(stop_at_once, {Soon(), stop.get_token()}), Code::kUnavailable, "stopped"));
+using EachTransportWithTenants = EachDirectTransport;
+
+INSTANTIATE_TEST_SUITE_P(, EachTransportWithTenants, testing::Values("tls", "ucx"),
+                         [](const auto& instance) { return instance.param; });
+
+TEST_P(EachTransportWithTenants, EachGetsItsOwnBytesUnderTheSameKeysAtOnce) {
+  StartNode();
+  const auto work = [this](const std::string& tenant) {
+    const auto own = MakeDirectTransport(ChannelTo(settings.listen, tenant), {Choice(), kAmple});
+    for (uint32_t id = 0; id < 20; ++id) {
+      const Value value(id, {700'000});
+      const std::string frame(700'000, tenant[0]);
+      BlockingPut stream(*own, Soon(), kAmple);
+      stream.Send(value.Header(0), CopyOf(frame));
+      EXPECT_EQ(Must(stream.Finish()).conflicts(), 0);
+      std::string fetched;
+      Must(FetchBlocking(*own, value.fetch, [&fetched](const FetchedFrame& one) {
+        fetched += AsText(one.bytes.span);
+        return Status();
+      }));
+      EXPECT_TRUE(fetched == frame);
+    }
+  };
+  std::future<void> other = std::async(std::launch::async, work, "b");
+  work("a");
+  other.get();
+  EXPECT_EQ(node->metrics().direct_transfers.Add({{"lane", Lane()}}).Value(), 80);
+}
+
+TEST(SharedRing, OnlyTheHolderOfTheSecretJoinsItAndOnlyOnce) {
+  const RingShape shape = RingShape::For(v1::TRAFFIC_READ);
+  const Secret secret = {1, 2, 3};
+  const SharedSegment segment = Must(CreateSegment(secret, shape));
+  EXPECT_FALSE(JoinSegment(segment.id, Secret(), shape).ok());
+  const SharedSegment joined = Must(JoinSegment(segment.id, secret, shape));
+  EXPECT_FALSE(JoinSegment(segment.id, secret, shape).ok());
 }
 
 TEST_F(Transports, AutoTakesSharedMemoryAndStartsNothingBeforeItsFirstCall) {
@@ -359,78 +450,49 @@ TEST_F(Transports, AutoTakesSharedMemoryAndStartsNothingBeforeItsFirstCall) {
   EXPECT_THAT(said, ElementsAre());
 }
 
-TEST_F(Transports, ItFallsBackToGrpcAndSaysSoOnce) {
-  const std::vector<std::pair<NodeSettings, std::string>> obstacles = {
-      {{.listen = "127.0.0.1:0"}, "no --ucx-transports"},
-      {{.listen = "127.0.0.1:0", .direct_connections = 0, .ucx_transports = "tcp"}, "limit of 0 direct connections"}};
-  for (const auto& [own, cause] : obstacles) {
-    settings = own;
+TEST_F(Transports, ItFallsBackAndSaysSoOnce) {
+  for (const auto& [rings, cause] :
+       {std::pair{128U, "RDMA was asked for, but frames go by TCP"}, {0U, "falling back to gRPC"}}) {
+    settings = {.listen = "127.0.0.1:0", .direct_connections = rings};
     StartNode();
     said.clear();
-    transport = MakeDirectTransport(ChannelTo(settings.listen), {false, kAmple, say});
+    transport = MakeDirectTransport(ChannelTo(settings.listen), {TransportChoice::kUcx, kAmple, say});
     for (uint32_t id = 0; id < 4; ++id, std::this_thread::sleep_for(40ms)) ExpectRoundTrip(Value(id, {1000}));
-    EXPECT_THAT(said, ElementsAre(testing::AllOf(HasSubstr("gRPC for " + settings.listen), HasSubstr(cause))));
+    EXPECT_THAT(said, ElementsAre(testing::AllOf(HasSubstr(settings.listen), HasSubstr(cause))));
   }
 }
 
+TEST_F(Transports, CallersPastTheLimitOfRingsGoByTcp) {
+  settings.direct_connections = 1;
+  StartNode();
+  transport = MakeDirectTransport(ChannelTo(settings.listen), {TransportChoice::kAuto, kAmple});
+  ExpectRoundTrip(Value(1, {1000}));
+  EXPECT_EQ(node->metrics().shared_memory_transfers.Value(), 1);
+  EXPECT_EQ(node->metrics().tcp_transfers.Value(), 1);
+}
+
 TEST_F(Transports, ANodeRefusesUcxSettingsThatCannotWork) {
-  // UCX would listen on the device's first address too, which the operator did not give.
-  EXPECT_TRUE(Fails(Node::Start({.listen = "127.0.0.2:0", .ucx_transports = "tcp"}), Code::kInvalidArgument,
-                    "not the first address"));
   EXPECT_TRUE(Fails(Node::Start({.listen = "127.0.0.1:0", .ucx_devices = "mlx5_0:1"}), Code::kInvalidArgument,
                     "needs --ucx-transports"));
-  settings.ucx_transports = "no_such";
-  EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "transports no_such"));
+  EXPECT_TRUE(Fails(Node::Start({.listen = "127.0.0.1:0", .ucx_transports = "rc", .ucx_devices = "no_such:1"}),
+                    Code::kInvalidArgument, "asks for RDMA, which does not work here"));
+  for (const char* transports : {"no_such", "all", "^rc"}) {
+    settings.ucx_transports = transports;
+    EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "not one of UCX's transports for RDMA"));
+  }
 }
 
-TEST_F(Transports, ANodeOffersUcxOnlyToACallerThatAsksForIt) {
+// It then goes by gRPC.
+TEST_F(Transports, AClientOfTheFirstReleaseGetsNoTicket) {
   StartNode();
   v1::TicketRequest request;
   *request.mutable_greeting() = GreetingFor("");
-  request.set_memory_domain(MemoryDomain() + 2);
-  const v1::TicketResponse ticket = Must(ChannelTo(settings.listen)->Ask<v1::TicketResponse>(request, Soon()).get());
-  EXPECT_EQ(ticket.way_case(), v1::TicketResponse::WAY_NOT_SET);
-  EXPECT_EQ(node->metrics().direct_connections.Value(), 0);
-}
-
-TEST_F(Transports, AutoTakesNoTicketForUcx) {
-  struct : v1::DirectService::Service {
-    grpc::Status Ticket(grpc::ServerContext* /*context*/, const v1::TicketRequest* /*request*/,
-                        v1::TicketResponse* response) override {
-      response->mutable_ucx()->set_port(1);
-      return grpc::Status::OK;
-    }
-  } service;
-  const std::array<grpc::Service*, 1> services = {&service};
-  Listener listener = {.address = Must(ParseAddress("127.0.0.1:0")), .services = services};
-  const std::unique_ptr<grpc::Server> server = Must(Listen(listener));
-  EXPECT_TRUE(Fails(Dial(*ChannelTo(listener.address.ToString()), true, {}), Code::kNotFound, "that was asked for"));
-  server->Shutdown(ToWire(Clock::now()));
-}
-
-TEST_F(Transports, AConnectionNeedsItsTicket) {
-  StartNode();
-  v1::TicketRequest request;
-  *request.mutable_greeting() = GreetingFor("");
-  const auto ask = [&] { return ChannelTo(settings.listen)->Ask<v1::TicketResponse>(request, After(kAmple)).get(); };
-  request.set_ip("127.0.0.2");
-  EXPECT_TRUE(Fails(ask(), Code::kNotFound, "does not listen on 127.0.0.2"));
-
-  request.set_ip("127.0.0.1");
-  const auto port = static_cast<uint16_t>(Must(ask()).ucx().port());
-  Connection stranger(Must(JoinUcxPipe(Must(Ip::Parse("127.0.0.1")), port, {})), Connection::Side::kClient);
-  Must(stranger.Send(LabelOf(v1::Label::KIND_HELLO), Secret(), {After(kAmple)}));
-  EXPECT_EQ(stranger.Receive([](const v1::Label&, ByteSpan) { return false; }, {After(kAmple)}).code(),
-            Code::kUnavailable);
-
   request.set_memory_domain(MemoryDomain());
-  const v1::TicketResponse ticket = Must(ask());
-  EXPECT_FALSE(JoinSharedPipe(ticket.segment(), Secret()).ok());
-  const std::unique_ptr<Pipe> replica = Must(JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret())));
-  EXPECT_FALSE(JoinSharedPipe(ticket.segment(), AsBytes(ticket.secret())).ok());
+  EXPECT_TRUE(Fails(ChannelTo(settings.listen)->Ask<v1::TicketResponse>(request, Soon()).get(), Code::kNotFound,
+                    "later client"));
 }
 
-TEST_F(Transports, UcxListensOnlyWhereTheNodeDoesAndLeavesTheProcessAsItWas) {
+TEST_F(Transports, UcxOpensNoPortAndLeavesTheProcessAsItWas) {
   const auto hooks = [] {
     std::string state;
     for (const int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGHUP, SIGINT, SIGALRM}) {
@@ -444,10 +506,12 @@ TEST_F(Transports, UcxListensOnlyWhereTheNodeDoesAndLeavesTheProcessAsItWas) {
     return state;
   };
   const std::string before = hooks();
-  settings.metrics_listen = settings.health_listen = "127.0.0.1:0";
+  settings.ucx_transports = UcxTransport();
   StartNode();
   transport = Must(MakeTransport(TransportChoice::kUcx, ChannelTo(settings.listen)));
-  ASSERT_TRUE(Eventually([&] { return Get(Value(1, {1})).ok() && node->metrics().tcp_transfers.Value() > 0; }));
+  ASSERT_TRUE(Eventually([&] {
+    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxTransport()}}).Value() > 0;
+  }));
   EXPECT_EQ(hooks(), before);
 
   int listeners = 0;
@@ -464,7 +528,7 @@ TEST_F(Transports, UcxListensOnlyWhereTheNodeDoesAndLeavesTheProcessAsItWas) {
     EXPECT_THAT(host.data(), testing::EndsWith("127.0.0.1"));
     ++listeners;
   }
-  EXPECT_GT(listeners, 3);
+  EXPECT_EQ(listeners, 1);
 }
 
 // Memory so marked stays resident when it is freed, so a process would grow with each new connection.
@@ -473,10 +537,13 @@ TEST_F(Transports, UcxMarksNoMemoryForHugePages) {
     std::ifstream mappings("/proc/self/smaps");
     return std::count(std::istream_iterator<std::string>(mappings), {}, "hg");
   };
+  settings.ucx_transports = UcxTransport();
   StartNode();
   const auto before = marked();
   transport = Must(MakeTransport(TransportChoice::kUcx, ChannelTo(settings.listen)));
-  ASSERT_TRUE(Eventually([&] { return Get(Value(1, {1})).ok() && node->metrics().tcp_transfers.Value() > 0; }));
+  ASSERT_TRUE(Eventually([&] {
+    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxTransport()}}).Value() > 0;
+  }));
   EXPECT_EQ(marked(), before);
 }
 

@@ -27,7 +27,7 @@ class FailuresMidway : public Cluster, public testing::WithParamInterface<std::s
   static TransportChoice Choice() { return Must(ParseTransport(GetParam())); }
 };
 
-INSTANTIATE_TEST_SUITE_P(, FailuresMidway, testing::Values("auto", "ucx", "grpc"),
+INSTANTIATE_TEST_SUITE_P(, FailuresMidway, testing::Values("auto", "tcp", "ucx", "grpc"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(FailuresMidway, AGetThatTimesOutWritesNothingAfterItReturns) {
@@ -88,6 +88,26 @@ TEST_F(Failures, AReadFromANodeThatFreezesIsHedged) {
   EXPECT_EQ(Must(client->Get({{{prompts[0].tokens}, loaded.view(), found}}, Soon()).get()[0]).tokens, 2048);
   EXPECT_TRUE(loaded.SameMemory(prompts[0].kv));
   EXPECT_GT(CounterValue(*client, "kvtrie_client_hedges_total"), 0);
+}
+
+TEST_P(FailuresMidway, WritesGoOnWithoutAFrozenReplicaWhichIsRepairedLater) {
+  Start(2, {"--member-timeout", "10m"});
+  ClientOptions options = OptionsVia(0);
+  options.lookup_timeout = std::chrono::seconds(4);
+  const auto client = Connect(options, {.transport = Choice()});
+  Store(*client, 1, 256);
+  const std::vector<Token> tokens = ToyModel::Text(77, 512);
+  const OwnedKv kv = model.Prefill(tokens);
+  const auto hand_off = client->BeginHandOff({{tokens}, kv.view()}, Soon());
+  ASSERT_TRUE(Must(hand_off->AwaitAnnouncement()));
+  nodes[1]->Freeze();
+  hand_off->AllReady();
+  EXPECT_EQ(Must(hand_off->Wait()).tokens, 512);
+  EXPECT_EQ(CounterValue(*client, "kvtrie_client_dropped_replicas_total"), 1);
+  Store(*client, 3, 256);
+  ExpectAllHit(*client);
+  nodes[1]->Thaw();
+  EXPECT_TRUE(Eventually([this] { return Total("segments") == 2 * 6; }));
 }
 
 TEST_F(Failures, AReadRepairsADamagedReplica) {

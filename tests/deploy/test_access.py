@@ -78,15 +78,14 @@ def test_prometheus_reaches_all_that_the_service_monitor_names_and_no_kv(example
     assert not admits(manifests, STRANGER, own["node"], 7420, "monitoring")
 
 
-@pytest.mark.parametrize(("values", "transport"), [({}, None), ({"ucx": {"enabled": True}}, "ucx"), (RDMA, "ucx")])
-def test_both_ends_and_their_ports_are_set_for_ucx_only_if_it_is_asked_for(values, transport):
+@pytest.mark.parametrize(("values", "transport"), [({}, None), (RDMA, "ucx")])
+def test_engines_take_rdma_only_if_it_is_asked_for_and_it_opens_no_port(values, transport):
     manifests = Manifests(values=POOLS | values)
-    own, settings = pods(manifests), tomllib.loads(manifests.one("ConfigMap", "node")["data"]["serve.toml"])
-    assert ("ucx-transports" in settings) == bool(values)
+    own = pods(manifests)
     for role in ("prefill", "decode"):
         assert connector_settings(manifests, role).get("transport") == transport
-        assert admits(manifests, own[role], own["node"], EPHEMERAL_PORT) == bool(values)
-        assert admits(manifests, own["node"], own[role], EPHEMERAL_PORT) == bool(values)
+        assert not admits(manifests, own[role], own["node"], EPHEMERAL_PORT)
+        assert not admits(manifests, own["node"], own[role], EPHEMERAL_PORT)
         assert not admits(manifests, STRANGER, own[role], EPHEMERAL_PORT)
     assert not admits(manifests, STRANGER, own["node"], EPHEMERAL_PORT)
 

@@ -11,8 +11,6 @@ from tools import run
 OPEN = {"allowAnonymous": True}
 TLS = {"tls": {"existingSecret": "tls"}, "tokensSecret": "tokens", "test": {"credentials": {"tlsSecret": "test"}}}
 RDMA = {"rdma": {"enabled": True, "resource": "rdma/hca", "devices": "a:1"}}
-UCX = {"ucx": {"enabled": True}}
-PLAINTEXT = TLS | {"tls": {"existingSecret": "tls", "allowPlaintextUcx": True}}
 VLLM = {"enabled": True, "model": "m", "apiKeySecret": "key"}
 PROFILE = {"profile": {"existingClaim": "shared", "file": "f"}}
 AWKWARD = "a \"b\" 'c' $(HOME) $$ `d`; \\ {{ e }} #f: é"
@@ -41,10 +39,9 @@ def test_strict_lint_passes(example):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "8Gi"}}}, "needs a memory limit of 10112Mi"),
-        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "9.5G"}}}, "needs a memory limit of 10112Mi"),
-        ({"resources": {"limits": {"memory": 2**31}}}, "needs a memory limit of 2944Mi"),
-        (RDMA | {"resources": {"limits": {"memory": "4Gi"}}}, "needs a memory limit of 8704Mi"),
+        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "8Gi"}}}, "needs a memory limit of 9568Mi"),
+        ({"cache": {"memory": "8Gi"}, "resources": {"limits": {"memory": "9.5G"}}}, "needs a memory limit of 9568Mi"),
+        ({"resources": {"limits": {"memory": 2**31}}}, "needs a memory limit of 2400Mi"),
         ({"persistence": {"enabled": True, "size": "1Ti", "limit": "1025Gi"}}, "does not fit a volume of 1Ti"),
         ({"persistence": {"enabled": True, "size": "100G", "limit": "90Gi"}}, "does not fit a volume of 100G"),
         ({"persistence": {"enabled": True, "size": "10Gi"}, "cache": {"memory": "16Gi"}}, "Raise persistence.size"),
@@ -73,12 +70,8 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
         (TLS | {"tenants": {"a": tenant("60%", tokenKey="a"), "b": tenant("41%", tokenKey="b")}}, "add up to 101%"),
         (TLS | {"tenants": {"a": tenant("100%", tokenKey="a"), "b": tenant(tokenKey="b")}}, "leave nothing"),
         (TLS | RDMA, "go around TLS"),
-        (TLS | UCX, "go around TLS"),
-        (PLAINTEXT | RDMA | {"tenants": {"a": tenant(tokenKey="a")}}, "could reach the frames of all"),
-        (PLAINTEXT | UCX | {"tenants": {"a": tenant(tokenKey="a")}}, "could reach the frames of all"),
-        (PLAINTEXT, "does not turn UCX on"),
-        (OPEN | UCX | {"cache": {"directConnections": 0}}, "Raise cache.directConnections"),
-        (OPEN | {"vllm": VLLM | {"connector": {"transport": "ucx"}}}, "do not listen for UCX"),
+        (TLS | RDMA, "goes around TLS"),
+        (OPEN | RDMA | {"cache": {"directConnections": 0}}, "Raise cache.directConnections"),
         (OPEN | {"vllm": VLLM | {"apiKeySecret": ""}}, "Set either vllm.apiKeySecret"),
         (OPEN | {"vllm": VLLM | {"proxy": {"allowAnonymous": True}}}, "Set either vllm.apiKeySecret"),
         (OPEN | {"vllm": VLLM | PROFILE | {"calibration": {"existingClaim": "shared"}}}, "the servers do not mount"),

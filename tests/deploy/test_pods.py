@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 from chart import EXAMPLES, Manifests, pod_of
@@ -26,24 +27,28 @@ def total(release, series):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_an_examples_nodes_form_a_cluster_and_pass_their_probes_and_helm_test(network, tmp_path, example):
-    with Release(Manifests(example), network, tmp_path) as release:
+    with Release(Manifests(example, {"rdma": {"enabled": False}}), network, tmp_path) as release:
         release.install()
         for node in release.nodes.values():
             assert release.passes(node, "readinessProbe")
             assert release.passes(node, "livenessProbe")
-            log = [json.loads(line)["message"] for line in node.logged().splitlines()]
-            assert any("falling back from RDMA to TCP" in line for line in log) == ("rdma" in example)
         assert "0 wrong reads" in finish(release.test_pod())
         assert total(release, "kvtrie_segments") == 4 * min(2, len(release.nodes))
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_a_client_gets_ucx_only_if_the_values_turn_it_on(network, tmp_path, enabled):
-    with Release(Manifests("one-node", {"ucx": {"enabled": True}} if enabled else {}), network, tmp_path) as release:
+def test_a_client_in_another_pod_goes_by_tcp(network, tmp_path):
+    with Release(Manifests("one-node"), network, tmp_path) as release:
         release.install()
-        logged = finish(release.bench(*SMALL, "--duration=100ms", "--transport=ucx"))
-        by_ucx = total(release, re.escape('kvtrie_direct_transfers_total{lane="tcp"}'))
-        assert (by_ucx > 0) == enabled, logged
+        logged = finish(release.bench(*SMALL, "--duration=100ms", "--transport=tcp"))
+        assert total(release, re.escape('kvtrie_direct_transfers_total{lane="tcp"}')) > 0, logged
+
+
+def test_a_node_that_may_not_lock_its_memory_for_rdma_does_not_start():
+    node = Manifests("replicated-nvme-rdma").container("StatefulSet", "node")
+    command = ["prlimit", "--memlock=65536", *node["command"], *node.get("args", [])]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == 1
+    assert "RDMA cannot work" in json.loads(ended.stderr)["message"]
 
 
 def test_an_engine_only_reads_and_writes_and_a_nodes_pod_has_an_operators_rights(network, tmp_path):

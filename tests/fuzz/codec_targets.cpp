@@ -1,5 +1,5 @@
 // Each codec's payloads. An input's first two bytes choose what it is for, and where the reader stops.
-#include "client/extensions/archive/archive.h"
+#include "client/extensions/replay/archive.h"
 #include "common/frame/frame.h"
 #include "kernels/backends/choice.h"
 #include "kernels/codecs/registry.h"
@@ -71,7 +71,7 @@ class CodecTarget final : public FuzzTarget {
   };
 
   void AddCase(CodecId id, const std::shared_ptr<ToyModel>& model, TokenRange range, const Part& part) {
-    const bool lossy = id == CodecId::kTurbo || IsPredictive(id);
+    const bool lossy = Must(FindCodec(id))->lossy;
     OwnedKv kv = model->Prefill(std::span(tokens_).first(range.end));
     // An outlier takes escapes.
     std::vector<float> row = kv.Row(12);

@@ -10,6 +10,7 @@
 #include "common/transport/grpc/grpc_transport.h"
 #include "services/rpc/node.h"
 #include "tests/fuzz/target.h"
+#include "tests/support/blocking.h"
 #include "tests/support/checks.h"
 #include "tests/support/edited.h"
 #include "tests/support/folder.h"
@@ -46,30 +47,33 @@ class ScriptedTransport final : public Transport {
   ScriptedTransport(const std::shared_ptr<Channel>& channel, FetchScript& script)
       : real_(MakeGrpcTransport(channel)), script_(&script) {}
 
-  Status Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
-               const std::stop_token& stop) override {
+  Task<Status> Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
+                     const std::stop_token& stop) override {
+    const auto run = [&] { return Run(request, sink, deadline, stop); };
+    co_return co_await Offload(run);
+  }
+
+  Task<std::unique_ptr<PutStream>> BeginPut(const PutOptions& options) override { return real_->BeginPut(options); }
+
+ private:
+  Status Run(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline, const std::stop_token& stop) {
     std::unique_lock lock(script_->mutex);
     const uint8_t number = script_->fetches++;
     const Bytes script = script_->bytes;
     lock.unlock();
     if (!script_->recording) return Play(script, number, sink);
-    const auto record = [&](const FetchedFrame& frame) {
+    const auto record = [&](FetchedFrame frame) {
       lock.lock();
       AppendField(script_->bytes,
                   FetchScript::Place{number, static_cast<uint8_t>(frame.path), static_cast<uint16_t>(frame.segment_id),
                                      static_cast<uint16_t>(frame.matched_end)});
-      AppendSized(script_->bytes, frame.bytes.first(frame.bytes.size() - sizeof(Checksum)));
+      AppendSized(script_->bytes, frame.bytes.span.first(frame.bytes.span.size() - sizeof(Checksum)));
       lock.unlock();
-      return sink(frame);
+      return SyncWait(sink(frame));
     };
-    return real_->Fetch(request, record, deadline, stop);
+    return FetchBlocking(*real_, request, record, deadline, stop);
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
-    return real_->BeginPut(deadline, timeout);
-  }
-
- private:
   static Status Play(ByteSpan script, uint8_t number, const FrameSink& sink) {
     for (FieldReader reader(script); !AtEnd(reader);) {
       const auto place = reader.Read<FetchScript::Place>();
@@ -77,7 +81,8 @@ class ScriptedTransport final : public Transport {
       if (place.fetch != number) continue;
       SealFrame(frame);
       frame.shrink_to_fit();
-      KVTRIE_RETURN_IF_ERROR(sink({place.path, place.segment, place.matched_end, frame}));
+      FetchedFrame fetched = {place.path, place.segment, place.matched_end, {frame}};
+      KVTRIE_RETURN_IF_ERROR(SyncWait(sink(fetched)));
     }
     return {};
   }

@@ -1,48 +1,68 @@
-// The messages that UCX and shared memory carry, from a peer that may send anything, and those of lookups.
+// The packets of a direct connection, from a peer that may send anything, and those of lookups.
 #include "common/cluster/greeting.h"
 #include "common/rpc/wire.h"
+#include "common/transport/client_connection.h"
 #include "services/rpc/direct_session.h"
 #include "tests/fuzz/target.h"
+#include "tests/support/blocking.h"
 #include "tests/support/made_up_blocks.h"
 
 namespace kvtrie::test {
 namespace {
 
-// Each message of its script is a head and a body.
-class ScriptedPipe final : public Pipe {
+// It gives its script in small pieces, and then ends.
+class ScriptedStream final : public ByteStream {
  public:
-  ScriptedPipe(ByteSpan script, int& failures) : reader_(script), failures_(&failures) {}
+  explicit ScriptedStream(ByteSpan script) : rest_(script) {}
 
-  Status Send(ByteSpan head, ByteSpan /*body*/, const Wait& /*wait*/) override {
-    v1::Label label;
-    Require(label.ParseFromString(std::string(AsText(head))), "a node sends sound labels");
-    *failures_ += label.code() != 0 ? 1 : 0;
-    return {};
+  Result<size_t> Write(std::span<const ByteSpan> pieces) override {
+    size_t bytes = 0;
+    for (const ByteSpan piece : pieces) bytes += piece.size();
+    return bytes;
   }
 
-  Status Receive(const Handler& handler, const Wait& /*wait*/) override {
-    while (!AtEnd(reader_)) {
-      if (const Bytes head = Hurried(TakeSized(reader_)); !handler(head, TakeSized(reader_))) return {};
+  // Each read waits a turn of the loop, in which the calls' own tasks run.
+  Result<size_t> Read(std::span<uint8_t> into) override {
+    if ((paused_ = !paused_)) {
+      EventLoop::Current()->Post([this, alive = std::weak_ptr(alive_)] {
+        if (alive.lock()) Ready();
+      });
+      return size_t{0};
     }
-    return {Code::kUnavailable, "the script is over"};
+    if (rest_.empty()) return Error(Code::kUnavailable, "the script is over");
+    const size_t bytes = std::min({into.size(), rest_.size(), size_t{50}});
+    std::ranges::copy(rest_.first(bytes), into.begin());
+    rest_ = rest_.subspan(bytes);
+    return bytes;
   }
 
-  bool Quiet() override { return true; }
-  [[nodiscard]] std::string lane() const override { return "script"; }
+  [[nodiscard]] size_t write_bytes() const override { return kMiB; }
+  [[nodiscard]] std::string name() const override { return "script"; }
 
  private:
-  // A node rightly waits for a hand-off for as long as its caller asks.
-  static Bytes Hurried(Bytes head) {
-    v1::Label label;
-    if (!label.ParseFromString(std::string(AsText(head))) || label.kind() != v1::Label::KIND_FETCH) return head;
-    label.set_microseconds(std::min<uint64_t>(label.microseconds(), 20'000));
-    const std::string hurried = label.SerializeAsString();
-    return {hurried.begin(), hurried.end()};
-  }
-
-  FieldReader reader_;
-  int* failures_;
+  ByteSpan rest_;
+  bool paused_ = false;
+  std::shared_ptr<int> alive_ = std::make_shared<int>();
 };
+
+Task<> ServeScript(DataPlane& data, DirectSession::Terms terms, ByteSpan script) {
+  const auto connection = std::make_shared<Connection>(std::make_unique<ScriptedStream>(script));
+  const auto session = std::make_shared<DirectSession>(data, connection, std::move(terms), v1::TRAFFIC_WRITE);
+  const Status ending = co_await session->Run();
+  connection->Close(ending);
+}
+
+Task<> FetchScripted(ByteSpan script, TaskGroup& tasks, Status& ending) {
+  const auto client = std::make_shared<ClientConnection>(
+      std::make_shared<Connection>(std::make_unique<ScriptedStream>(script)), "node");
+  const std::shared_ptr<void> running(nullptr, [client, hold = tasks.Hold()](void* /*same*/) {});
+  Spawn(*EventLoop::Current(), client->Run(), running);
+  const Transport::FrameSink sink = [](FetchedFrame& /*frame*/) -> Task<Status> { co_return Status(); };
+  const v1::FetchRequest request;
+  const std::stop_token never;
+  bool heard = false;
+  ending = co_await client->Fetch(request, sink, Soon(), never, heard);
+}
 
 // An input is a lookup, a script for a fresh node that the lookup then asks, and an answer for a client.
 class MessageTarget final : public FuzzTarget {
@@ -59,8 +79,11 @@ class MessageTarget final : public FuzzTarget {
     response.mutable_view()->set_cluster("kvtrie");
     Bytes script;
     AppendSized(script, AsBytes(response.SerializeAsString()));
-    Say(script, LabelOf(v1::Label::KIND_FRAME), "a frame in two pieces", 9);
-    Say(script, LabelOf(v1::Label::KIND_END), "");
+    v1::Label frame = LabelOf(v1::Label::KIND_FRAME);
+    frame.mutable_frame()->set_size(21);
+    Say(script, 1, frame, "a frame in ");
+    Say(script, 1, LabelOf(v1::Label::KIND_DATA), "two pieces");
+    Say(script, 1, LabelOf(v1::Label::KIND_END), "");
     AddSeed({kToClient}, script);
   }
 
@@ -68,22 +91,23 @@ class MessageTarget final : public FuzzTarget {
     FieldReader reader(input);
     const bool to_client = reader.Read<uint8_t>() == kToClient;
     const Bytes lookup = TakeSized(reader);
-    int failures = 0;
-    auto pipe = std::make_unique<ScriptedPipe>(reader.rest(), failures);
-    return to_client ? ReadAsClient(std::move(pipe), lookup) : Serve(std::move(pipe), lookup) && failures == 0;
+    return to_client ? ReadAsClient(reader.rest(), lookup) : Serve(reader.rest(), lookup);
   }
 
  private:
   static constexpr uint8_t kToClient = 1;
 
-  static void Say(Bytes& script, v1::Label label, std::string_view body, size_t first_piece = SIZE_MAX) {
-    label.set_size(body.size());
-    label.set_microseconds(1'000'000);
-    AppendSized(script, AsBytes(label.SerializeAsString()));
-    AppendSized(script, AsBytes(body.substr(0, first_piece)));
-    if (first_piece >= body.size()) return;
-    AppendSized(script, {});
-    AppendSized(script, AsBytes(body.substr(first_piece)));
+  static void Say(Bytes& script, uint32_t call, const v1::Label& label, std::string_view body) {
+    const std::string head = label.SerializeAsString();
+    AppendField(script, PacketHeader{call, static_cast<uint32_t>(head.size()), static_cast<uint32_t>(body.size())});
+    AppendBytes(script, AsBytes(head));
+    AppendBytes(script, AsBytes(body));
+  }
+
+  static v1::Label First(v1::Label::Kind kind) {
+    v1::Label label = LabelOf(kind);
+    label.set_microseconds(60'000'000);
+    return label;
   }
 
   // A segment of two parts, one that extends it, and a fetch of both.
@@ -101,7 +125,6 @@ class MessageTarget final : public FuzzTarget {
     if (write_id != 0) lookup.add_pins(5);
     Bytes script;
     AppendSized(script, AsBytes(lookup.SerializeAsString()));
-    Say(script, LabelOf(v1::Label::KIND_HELLO), AsText(Secret()));
 
     v1::PutRequest opening;
     opening.mutable_terms()->set_write_id(write_id);
@@ -109,29 +132,36 @@ class MessageTarget final : public FuzzTarget {
     opening.mutable_terms()->mutable_model()->set_name("toy");
     ToWire({path.CutAt(16, path.slots[0]), 0, path.anchor, {0, 2, 0, 1}}, *opening.add_opens());
     ToWire({path, 16, path.slots[0], {0, 2, 0, 1}}, *opening.add_opens());
-    Say(script, LabelOf(v1::Label::KIND_PUT), opening.SerializeAsString(), 100);
+    Say(script, 1, First(v1::Label::KIND_PUT), opening.SerializeAsString());
     for (uint32_t frame = 0; frame < 4; ++frame) {
       v1::Label label = LabelOf(v1::Label::KIND_DATA);
       v1::FrameStart& start = *label.mutable_put()->mutable_frame();
       start.set_segment(frame / 2);
       start.set_size(5);
       ToWire(Part{frame % 2, frame % 2 + 1, 0, 1}, *start.mutable_part());
-      Say(script, label, "frame");
+      Say(script, 1, label, "frame");
     }
-    Say(script, LabelOf(v1::Label::KIND_CLOSE), "");
+    Say(script, 1, LabelOf(v1::Label::KIND_CLOSE), "");
     v1::FetchRequest fetch;
     *fetch.mutable_paths() = lookup.paths();
     fetch.set_arriving(write_id != 0);
     ToWire(Part{0, 1, 0, 1}, *fetch.add_share());
-    Say(script, LabelOf(v1::Label::KIND_FETCH), fetch.SerializeAsString());
+    fetch.set_window_bytes(1);
+    Say(script, 2, First(v1::Label::KIND_FETCH), fetch.SerializeAsString());
+    v1::Label credit = LabelOf(v1::Label::KIND_CREDIT);
+    credit.set_size(100);
+    Say(script, 2, credit, "");
+    Say(script, 2, LabelOf(v1::Label::KIND_CANCEL), "");
     AddSeed({0}, script);
   }
 
-  bool Serve(std::unique_ptr<Pipe> pipe, ByteSpan lookup) {
+  bool Serve(ByteSpan script, ByteSpan lookup) {
     const std::unique_ptr<CacheStore> store = Must(CacheStore::Open(settings_, metrics_));
     MembershipView membership_view(settings_, nullptr, *store, metrics_);
     DataPlane data(*store, membership_view, metrics_);
-    static_cast<void>(DirectSession(data, std::move(pipe), {authenticator_.get(), {}, {}, {}, &metrics_}).Run());
+    TaskGroup fetches;
+    RunOnLoop(ServeScript(data, {authenticator_.get(), {}, std::chrono::seconds(1), &metrics_, &fetches}, script));
+    fetches.Wait();
     v1::LookupRequest request;
     v1::LookupResponse response;
     if (!ParseBody(lookup, request).ok() || !data.Lookup(PatientCaller(), request, response).ok()) return false;
@@ -139,18 +169,15 @@ class MessageTarget final : public FuzzTarget {
     return !matches.empty() && matches[0].end > 0;
   }
 
-  static bool ReadAsClient(std::unique_ptr<Pipe> pipe, ByteSpan lookup) {
-    Status ending = Damaged("the call has no end");
-    const auto read = [&ending](const v1::Label& label, ByteSpan body) {
-      Require(body.size() == label.size(), "a message is as long as its label says");
-      if (label.kind() != v1::Label::KIND_FRAME) ending = EndingOf(label, body);
-      return label.kind() == v1::Label::KIND_FRAME;
-    };
-    static_cast<void>(Connection(std::move(pipe), Connection::Side::kClient).Receive(read, {}));
+  static bool ReadAsClient(ByteSpan script, ByteSpan lookup) {
+    Status ending;
+    TaskGroup tasks;
+    RunOnLoop(FetchScripted(script, tasks, ending));
+    tasks.Wait();
     v1::LookupResponse response;
     if (!ParseBody(lookup, response).ok()) return false;
     const Result<View> view = FromWire(response.view());
-    if (view.ok()) Require(view->Owners({}).size() <= view->members().size(), "a leg's owners are members");
+    if (view.ok()) Require(view->Owners({}).size() <= view->members().size(), "a block's owners are members");
     return FromWire(response, static_cast<size_t>(response.ends_size())).ok() && view.ok() && ending.ok();
   }
 

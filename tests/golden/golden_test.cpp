@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "client/extensions/archive/archive.h"
+#include "client/extensions/replay/archive.h"
 #include "kernels/backends/choice.h"
 #include "services/shard/cache_store.h"
 #include "services/storage/disk/data_folder.h"

@@ -1,5 +1,5 @@
 // Writes the golden files of a new format, once. tests/golden/README.md has the command.
-#include "client/extensions/archive/archive.h"
+#include "client/extensions/replay/archive.h"
 #include "kernels/codecs/tokens/distribution.h"
 #include "services/shard/cache_store.h"
 #include "services/storage/disk/data_folder.h"

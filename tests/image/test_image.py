@@ -79,7 +79,7 @@ def test_its_entry_point_serves_only_its_own_user_without_root_and_stops_cleanly
 
 
 def test_it_serves_by_ucx_when_it_is_asked_to(image):
-    with serving(image, "KVTRIE_SERVE_UCX_TRANSPORTS=tcp") as node:
+    with serving(image, "KVTRIE_SERVE_UCX_TRANSPORTS=sysv") as node:
         assert_serves(node, image, "ucx")
         assert has_loaded_ucx(node)
 

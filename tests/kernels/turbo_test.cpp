@@ -157,7 +157,7 @@ TEST(TurboChoice, WidthsFollowTheQualityUnlessGivenAndAreChecked) {
                       Code::kInvalidArgument, "2, 3 or 4 bits"));
   }
   EXPECT_TRUE(Fails(ChooseCodec(Quality::kExact, CodecId::kTurbo), Code::kInvalidArgument, "turbo is lossy"));
-  EXPECT_TRUE(Fails(ParseCodec("zip"), Code::kInvalidArgument, "raw, exact, turbo or predictive"));
+  EXPECT_TRUE(Fails(ParseCodec("zip"), Code::kInvalidArgument, "raw, exact, turbo, predictive"));
 }
 
 }  // namespace

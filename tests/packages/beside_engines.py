@@ -38,7 +38,7 @@ def store_and_load(address):
 
     geometry = _native.Geometry("float32", [_native.LayerGeometry(2, 64, 64, [], False, 1.0)])
     stored, tokens = np.random.default_rng(0).standard_normal((2, 2, 320, 64), np.float32), list(range(320))
-    for transport in ("auto", "ucx", "grpc"):
+    for transport in ("auto", "tcp", "ucx", "grpc"):
         options = _native.ClientOptions(address, _native.ModelIdentity("w", "", "", geometry), "exact", None)
         options.set_transport(transport)
         client, salt, loaded = _native.Client(options), uuid.uuid4().hex, np.zeros_like(stored)
@@ -67,6 +67,6 @@ def load_cuda_part(_):
 
 
 if __name__ == "__main__":
-    with NodeProcess("--ucx-transports", "tcp") as node:
+    with NodeProcess("--ucx-transports", "sysv") as node:
         for step in sys.argv[1:]:
             globals()[step](node.address)

@@ -11,7 +11,7 @@ python3 -m venv venv
 venv/bin/pip install ./*.whl
 touch node.log
 metrics=$(venv/bin/python -c 'from kvtrie.node_process import free_addresses; print(*free_addresses(1))')
-venv/bin/kvtrie serve --listen 127.0.0.1:0 --metrics-listen "$metrics" --data-dir data --ucx-transports tcp 2>node.log &
+venv/bin/kvtrie serve --listen 127.0.0.1:0 --metrics-listen "$metrics" --data-dir data --ucx-transports sysv 2>node.log &
 node=$!
 until address=$(grep -oP 'listening on \K\S+' node.log); do
   kill -0 $node || { cat node.log; exit 1; }
@@ -19,7 +19,7 @@ until address=$(grep -oP 'listening on \K\S+' node.log); do
 done
 venv/bin/kvtrie bench "$address" --transport ucx --prompts 2 --duration 100ms --timeout 60s
 python3 -c "import urllib.request; print(urllib.request.urlopen('http://$metrics/metrics').read().decode())" |
-  grep -E 'kvtrie_direct_transfers_total\{lane="tcp"\} [1-9]'  # UCX names its lane.
+  grep -E 'kvtrie_direct_transfers_total\{lane="sysv"\} [1-9]'  # UCX names its lane.
 kill $node
 wait $node
 

@@ -48,7 +48,7 @@ def metrics():
 def node(bare, metrics, tmp_path):
     log, data = tmp_path / "log", tmp_path / "data"
     command = [bare.command, "serve", "--listen", "127.0.0.1:0", "--metrics-listen", metrics, "--data-dir", data]
-    command += ["--ucx-transports", "tcp"]
+    command += ["--ucx-transports", "sysv"]
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, env={}) as process:
         while not (listening := re.search(r"listening on (\S+)\n", log.read_text())):
             assert process.poll() is None, log.read_text()
@@ -70,7 +70,7 @@ def test_a_node_that_serves_by_ucx_maps_only_bundled_libraries(bare, node, metri
     report = json.loads(bare.kvtrie("bench", address, "--transport", "ucx", *load, "--json"))
     assert (report["get"]["hit_rate"], report["wrong_reads"]) == (1, 0)
     with build_opener(ProxyHandler({})).open(f"http://{metrics}/metrics") as page:
-        assert re.search(rb'kvtrie_direct_transfers_total\{lane="tcp"\} [1-9]', page.read())  # UCX names its lane.
+        assert re.search(rb'kvtrie_direct_transfers_total\{lane="sysv"\} [1-9]', page.read())  # UCX names its lane.
 
     libraries = {Path(path) for path in re.findall(r"/.*\.so\b.*", Path(f"/proc/{process.pid}/maps").read_text())}
     bundled = {path for path in libraries if path.is_relative_to(bare.site_packages)}

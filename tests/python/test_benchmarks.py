@@ -16,7 +16,9 @@ MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 IN_PYTHON = {
     "disk_get.py": ("", "| warm |"),
     "first_token.py": ("{profile} {text} --model {model} --tokens 256 --rounds 1", "faster than recomputing"),
+    "fleet.py": ("", "p90 hand-off"),
     "large_model.py": ("--share 0.2 --layers 1 --windows 2", "peak of this process"),
+    "long_link.py": ("", "of the socket's rate"),
     "near_duplicates.py": ("{profile} {text} --model {model} --documents 1", "more to be found"),
     "peers.py": ("/usr/bin {mooncake} --rounds 1 --kib 4096", "get of 4096 KiB"),
     "speed.py": ("{profile} {text} --model {model} --rounds 1", "working memory"),
@@ -49,7 +51,7 @@ def install_mooncake():
 
 
 def test_every_benchmark_is_listed():
-    listed = {*IN_PYTHON, *BESIDE_VLLM, *(source for source, *_ in IN_CPP), "brevity.py"}
+    listed = {*IN_PYTHON, *BESIDE_VLLM, *(source for source, *_ in IN_CPP), "brevity.py", "namespace.py"}
     assert listed == {file.name for file in BENCHMARKS.iterdir() if file.suffix in (".py", ".cpp")}
 
 

@@ -17,7 +17,7 @@ TOKENS = prompt(600)
 @pytest.fixture(scope="module")
 def addresses():
     first, second, third = peers = free_addresses(3)
-    flags = ("--peers", ",".join(peers), "--ucx-transports", "tcp")
+    flags = ("--peers", ",".join(peers), "--ucx-transports", "sysv")
     with NodeProcess(*flags, listen=first), NodeProcess(*flags, listen=second), NodeProcess(*flags, listen=third):
         yield peers
 
@@ -28,7 +28,7 @@ def open_store(addresses, request):
     return lambda model, via=0, **options: connect(addresses[via], model, weights_id=request.node.name, **options)
 
 
-@pytest.mark.parametrize("transport", ["auto", "ucx", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "ucx", "grpc"])
 def test_a_waiting_reader_gets_a_hand_off_that_extends_a_hit(open_store, model, transport):
     writer, reader = open_store(model, 0, transport=transport), open_store(model, 1, transport=transport)
     writer.put(TOKENS[:100], prefill(model, TOKENS[:100]))

@@ -187,7 +187,7 @@ def test_a_bad_flag_is_named():
             (["drain"], "no other node could take"),
             (["status", "--timeout", "5"], "--timeout"),
             (["bench", "--tokens", "-1"], "--tokens"),
-            (["bench", "--transport", "pigeon"], "choose auto, ucx or grpc"),
+            (["bench", "--transport", "pigeon"], "choose auto, tcp, ucx or grpc"),
             (["bench", "--duration", "2h"], "limit of 1h"),
             (["bench", "--read-only"], "requires --salt"),
             (["bench", "--tokens", "4000000", "--layers", "512", "--heads", "512"], "half of this machine's memory"),

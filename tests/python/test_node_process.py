@@ -113,11 +113,11 @@ def watched(tmp_path):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics") as reply:
             return series(reply.read().decode(), name)
 
-    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics, "--ucx-transports", "tcp") as node:
+    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics, "--ucx-transports", "sysv") as node:
         yield node, gauge
 
 
-@pytest.mark.parametrize(("transport", "lane"), [("auto", "shared_memory"), ("ucx", "tcp")])
+@pytest.mark.parametrize(("transport", "lane"), [("auto", "shared_memory"), ("tcp", "tcp"), ("ucx", "sysv")])
 def test_a_writer_killed_on_a_direct_connection_leaves_nothing(watched, transport, lane):
     node, gauge = watched
     with subprocess.Popen(
@@ -153,7 +153,7 @@ def test_a_writer_killed_halfway_leaves_nothing(watched):
         assert printed.split() == [found_before, b"256"]
 
 
-@pytest.mark.parametrize(("transport", "lane"), [("auto", "shared_memory"), ("ucx", "tcp")])
+@pytest.mark.parametrize(("transport", "lane"), [("auto", "shared_memory"), ("tcp", "tcp"), ("ucx", "sysv")])
 def test_a_writer_killed_halfway_on_a_direct_connection_is_missed_and_replaced(watched, transport, lane):
     node, gauge = watched
     geometry = _native.Geometry("float32", [_native.LayerGeometry(8, 64, 64, [], False, 1.0)] * 16)

@@ -73,8 +73,8 @@ def test_allow_anonymous_lets_other_users_in(as_another_user):
         assert as_another_user("status", node.address).returncode == 0
 
 
-@pytest.mark.parametrize(("flags", "transport"), [([], "auto"), ([], "ucx"), (["--ucx-transports", "tcp"], "auto")])
-def test_no_port_of_ucx_opens_unless_both_ends_ask_for_it(flags, transport):
+@pytest.mark.parametrize(("flags", "transport"), [([], "auto"), ([], "ucx"), (["--ucx-transports", "sysv"], "ucx")])
+def test_a_node_has_one_port_and_a_client_none(flags, transport):
     before = listening_ports(os.getpid())
     with NodeProcess(*flags) as node:
         ports = listening_ports(node.process.pid)
@@ -82,7 +82,7 @@ def test_no_port_of_ucx_opens_unless_both_ends_ask_for_it(flags, transport):
         for number in range(3):
             model.put(number)
         assert listening_ports(node.process.pid) == ports
-        assert flags or len(ports) == 1
+        assert len(ports) == 1
         assert listening_ports(os.getpid()) == before
 
 

@@ -234,7 +234,7 @@ def test_other_bad_arguments_name_their_cause(node, model):
         ({"key_bits": 4}, "only for the codec turbo"),
         ({"codec": "turbo"}, "turbo is lossy"),
         ({"codec": "turbo", "quality": "low", "key_bits": 260}, "2, 3 or 4, not 260 and 2"),
-        ({"transport": "rdma"}, "auto, ucx or grpc"),
+        ({"transport": "rdma"}, "auto, tcp, ucx or grpc"),
         ({"timeout": 0}, "positive"),
         ({"profile": "absent.kvprofile"}, "cannot read the profile"),
     ],

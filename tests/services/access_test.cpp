@@ -9,16 +9,16 @@
 #include "common/frame/checksum.h"
 #include "common/frame/frame.h"
 #include "common/rpc/keyring.h"
-#include "common/transport/connection.h"
+#include "common/transport/dialer.h"
 #include "common/transport/direct_transport.h"
 #include "common/transport/grpc/grpc_transport.h"
-#include "common/transport/shm/shared_pipe.h"
-#include "common/transport/ucx/ucx_pipe.h"
 #include "kvtrie/v1/cluster.pb.h"
 #include "kvtrie/v1/direct.pb.h"
 #include "services/rpc/admission.h"
 #include "services/rpc/node.h"
 #include "services/shard/tombstones.h"
+#include "tests/support/blocking.h"
+#include "tests/support/certificates.h"
 #include "tests/support/folder.h"
 #include "tests/support/waiting.h"
 #include "tests/support/wire_value.h"
@@ -71,7 +71,7 @@ TEST(Protocol, NoMessageOfADirectConnectionHasRoomForAMemoryAddress) {
   }
   EXPECT_THAT(wide, testing::Each(testing::AnyOf("memory_domain", "secret", "size", "microseconds", "segment_id",
                                                  "name", "value", "ttl_milliseconds", "write_id", "drops", "links",
-                                                 "parent", "profile", "data")));
+                                                 "parent", "profile", "data", "id", "expected_bytes")));
   EXPECT_THAT(wide, testing::Contains("segment_id"));
 }
 
@@ -104,35 +104,15 @@ grpc::StatusCode CallWithBytes(Channel& node, const std::string& method, const s
   return status.error_code();
 }
 
-class Access : public testing::Test {
+class Access : public testing::Test, public Certificates {
  protected:
   Access() {
-    Certify("ca", "node", "DNS:nodes.example");
-    Certify("ca", "a", "DNS:a.example");
-    Certify("ca", "b", "URI:spiffe://example/b");
     for (const char* right : {"read", "write", "admin", "operator", "unknown"}) {
       std::ofstream(folder.path() / right) << "the-token-that-may-" << right;
     }
     std::ofstream(settings.tenants) << kTenantsFile;
     settings.tls = Certified("node");
     node = Must(Node::Start(settings));
-  }
-
-  void Certify(const std::string& ca, const std::string& stem, const std::string& name) const {
-    const std::string command =
-        Concat(KVTRIE_TESTS_DIR "/support/certify.sh ", folder.path(), ' ', ca, ' ', stem, ' ', name);
-    EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor, concurrency-mt-unsafe)
-  }
-
-  [[nodiscard]] Credentials Anonymous() const {
-    return {.tls_ca = folder.path() / "ca.pem", .tls_server_name = "nodes.example"};
-  }
-
-  [[nodiscard]] Credentials Certified(const std::string& stem) const {
-    Credentials credentials = Anonymous();
-    credentials.tls_cert = folder.path() / (stem + ".pem");
-    credentials.tls_key = folder.path() / (stem + ".key");
-    return credentials;
   }
 
   [[nodiscard]] Credentials WithToken(const std::string& name) const {
@@ -145,8 +125,8 @@ class Access : public testing::Test {
     return std::make_shared<Channel>(node->address(), loop, Must(Keyring::Open(credentials)));
   }
 
-  std::unique_ptr<Transport> Direct(const Credentials& credentials, bool shared_memory) {
-    return MakeDirectTransport(As(credentials), {shared_memory, std::chrono::seconds(60)});
+  std::unique_ptr<Transport> Direct(const Credentials& credentials, TransportChoice choice = TransportChoice::kAuto) {
+    return MakeDirectTransport(As(credentials), {choice, std::chrono::seconds(60)});
   }
 
   std::string MethodsOpenTo(const Credentials& credentials) {
@@ -160,24 +140,35 @@ class Access : public testing::Test {
   }
 
   void AllowUcx() {
-    settings.tenants.clear();
     settings.allow_plaintext_ucx = true;
-    settings.ucx_transports = "tcp";
+    settings.ucx_transports = UcxTransport();
     node = Must(Node::Start(settings));
   }
 
-  static Result<v1::TicketResponse> TicketFor(Channel& caller, uint64_t memory_domain) {
-    v1::TicketRequest request;
-    *request.mutable_greeting() = GreetingFor("");
-    request.set_ip("127.0.0.1");
-    request.set_memory_domain(memory_domain);
-    return caller.Ask<v1::TicketResponse>(request, Soon()).get();
+  // With a ticket that `change` may spoil.
+  Status Dials(const std::function<void(v1::TicketResponse&)>& change, bool encrypts = true) {
+    v1::TicketResponse ticket = Must(SyncWait(AskForTicket(*As(Certified("a")))->Await()));
+    change(ticket);
+    return Dials(ticket, encrypts);
+  }
+
+  [[nodiscard]] Status Dials(const v1::TicketResponse& ticket, bool encrypts = true) const {
+    const auto box = std::make_shared<TicketBox>();
+    box->Fill(ticket);
+    const DialOptions options = {node->address(), encrypts};
+    Status failure;
+    const auto dial = [&]() -> Task<> {
+      const Dialed dialed = co_await Dial(options, box);
+      failure = dialed.failure;
+    };
+    RunOnLoop(dial());
+    return failure;
   }
 
   static Status Send(Transport& transport, const v1::PutRequest& header, const std::string& frame) {
-    const std::unique_ptr<PutStream> stream = transport.BeginPut(Soon(), std::chrono::seconds(60));
-    stream->Send(header, AsBytes(frame));
-    return stream->Finish().status();
+    BlockingPut stream(transport, Soon(), std::chrono::seconds(60));
+    stream.Send(header, CopyOf(frame));
+    return stream.Finish().status();
   }
 
   Status Store(Transport& transport) const { return Send(transport, value.Header(0), value.frames[0]); }
@@ -188,11 +179,10 @@ class Access : public testing::Test {
       ++frames;
       return Status();
     };
-    KVTRIE_RETURN_IF_ERROR(transport.Fetch(request, count, Soon(), {}));
+    KVTRIE_RETURN_IF_ERROR(FetchBlocking(transport, request, count));
     return frames;
   }
 
-  TemporaryFolder folder;
   NodeSettings settings = {
       .listen = "127.0.0.1:0", .memory_bytes = 64 * kMiB, .tenants = folder.path() / "tenants.toml"};
   std::unique_ptr<Node> node;
@@ -258,10 +248,10 @@ TEST_F(Access, OnlyANodeActsForATenant) {
 }
 
 TEST_F(Access, ADirectConnectionHasTheTenantAndTheRightsOfItsTicket) {
-  Must(Store(*Direct(Certified("a"), true)));
-  EXPECT_EQ(Must(CountFrames(*Direct(Certified("b"), true), value.fetch)), 0);
-  EXPECT_TRUE(Fails(CountFrames(*Direct(WithToken("write"), true), value.fetch), Code::kDenied, "read"));
-  const std::unique_ptr<Transport> reader = Direct(WithToken("read"), true);
+  Must(Store(*Direct(Certified("a"))));
+  EXPECT_EQ(Must(CountFrames(*Direct(Certified("b")), value.fetch)), 0);
+  EXPECT_TRUE(Fails(CountFrames(*Direct(WithToken("write")), value.fetch), Code::kDenied, "read"));
+  const std::unique_ptr<Transport> reader = Direct(WithToken("read"));
   EXPECT_TRUE(Fails(Store(*reader), Code::kDenied, "write"));
   EXPECT_EQ(Must(CountFrames(*reader, value.fetch)), 1);
   EXPECT_EQ(node->metrics().shared_memory_transfers.Value(), 5);
@@ -270,16 +260,8 @@ TEST_F(Access, ADirectConnectionHasTheTenantAndTheRightsOfItsTicket) {
   EXPECT_TRUE(Eventually([&] { return CountFrames(*reader, value.fetch).status().code() == Code::kUnauthenticated; }));
 }
 
-TEST_F(Access, UcxIsRefusedBesideTenantsAndNeedsAFlagBesideTls) {
-  settings.allow_plaintext_ucx = true;
-  node = Must(Node::Start(settings));
-  EXPECT_TRUE(Fails(TicketFor(*As(Certified("a")), 0), Code::kNotFound, "no --ucx-transports"));
-  for (const char* transports : {"tcp", "rc,tcp"}) {
-    settings.ucx_transports = transports;
-    EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "cannot be combined with --tenants"));
-  }
-  settings.tenants.clear();
-  settings.allow_plaintext_ucx = false;
+TEST_F(Access, RdmaNeedsAFlagBesideTls) {
+  settings.ucx_transports = UcxTransport();
   EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "needs --allow-plaintext-ucx"));
 }
 
@@ -306,7 +288,7 @@ TEST_F(Access, AReaderCannotHaveASegmentEvictedOnItsWord) {
     report.set_segment_id(fetched.segment_id);
     return Status();
   };
-  Must(MakeGrpcTransport(As(Certified("a")))->Fetch(value.fetch, note_id, Soon(), {}));
+  Must(FetchBlocking(*MakeGrpcTransport(As(Certified("a"))), value.fetch, note_id));
   const auto segments_after_report = [&](const Credentials& caller) {
     Must(As(caller)->Ask<v1::ReportDamageResponse>(report, Soon()).get().status());
     return node->metrics().segments.Value();
@@ -321,18 +303,15 @@ TEST_F(Access, AReaderCannotHaveASegmentEvictedOnItsWord) {
   EXPECT_EQ(node->metrics().integrity_failures.Value(), 0);
 }
 
-TEST_F(Access, ATicketThatHasExpiredOpensNothing) {
-  AllowUcx();
-  const v1::TicketResponse memory = Must(TicketFor(*As(Certified("a")), MemoryDomain()));
-  const v1::TicketResponse ucx = Must(TicketFor(*As(Certified("a")), 0));
-  ASSERT_TRUE(Eventually([this] { return node->metrics().direct_connections.Value() == 2; }));
-  ASSERT_TRUE(Eventually([this] { return node->metrics().direct_connections.Value() == 0; }));
-  EXPECT_FALSE(JoinSharedPipe(memory.segment(), AsBytes(memory.secret())).ok());
-  Connection late(Must(JoinUcxPipe(Must(Ip::Parse("127.0.0.1")), static_cast<uint16_t>(ucx.ucx().port()), {})),
-                  Connection::Side::kClient);
-  Status status = late.Send(LabelOf(v1::Label::KIND_HELLO), AsBytes(ucx.secret()), {Soon()});
-  if (status.ok()) status = late.Receive([](const v1::Label&, ByteSpan) { return false; }, {Soon()});
-  EXPECT_EQ(status.code(), Code::kUnavailable);
+TEST_F(Access, AConnectionNeedsAFreshTicketItsSecretAndTls) {
+  v1::TicketResponse kept;
+  Must(Dials([&kept](const v1::TicketResponse& ticket) { kept = ticket; }));
+  EXPECT_FALSE(Dials(kept).ok());
+  EXPECT_FALSE(Dials([](v1::TicketResponse& ticket) { ++ticket.mutable_id()->at(0); }).ok());
+  EXPECT_EQ(node->metrics().unauthenticated_callers.Value(), 2);
+  EXPECT_FALSE(Dials([](v1::TicketResponse& ticket) { ++ticket.mutable_secret()->at(0); }).ok());
+  EXPECT_FALSE(Dials([](const v1::TicketResponse& /*ticket*/) {}, /*encrypts=*/false).ok());
+  EXPECT_FALSE(Dials([](const v1::TicketResponse& /*ticket*/) { std::this_thread::sleep_for(kTicketLife); }).ok());
 }
 
 TEST_F(Access, ARangeThatIsOutOfBoundsOrOverflowsIsRefusedOnEveryTransport) {
@@ -346,8 +325,9 @@ TEST_F(Access, ARangeThatIsOutOfBoundsOrOverflowsIsRefusedOnEveryTransport) {
       [](v1::PutRequest& put) { ToWire(Part{1, 0, UINT32_MAX, 0}, *put.mutable_frame()->mutable_part()); },
       [](v1::PutRequest& put) { put.mutable_opens(0)->set_begin(UINT32_MAX); },
   };
-  const std::array transports = {MakeGrpcTransport(As(Certified("a"))), Direct(Certified("a"), true),
-                                 Direct(Certified("a"), false)};
+  const std::array transports = {MakeGrpcTransport(As(Certified("a"))), Direct(Certified("a")),
+                                 Direct(Certified("a"), TransportChoice::kTcp),
+                                 Direct(Certified("a"), TransportChoice::kUcx)};
   for (const std::unique_ptr<Transport>& transport : transports) {
     for (const Change& change : changes) {
       v1::PutRequest header = value.Header(0);
@@ -380,13 +360,13 @@ TEST_F(Access, AnUnfinishedWriteGivesBackTheRoomThatItBorrowed) {
   const auto borrower = MakeGrpcTransport(As(Certified("a")));
   const auto owner = MakeGrpcTransport(As(Certified("b")));
   const Value large(2, {44 * kMiB});
-  const std::unique_ptr<PutStream> stalled = borrower->BeginPut(Soon(), std::chrono::seconds(60));
-  ASSERT_TRUE(stalled->Send(large.Header(0), AsBytes(std::string_view("the first bytes"))));
+  BlockingPut stalled(*borrower, Soon(), std::chrono::seconds(60));
+  ASSERT_TRUE(stalled.Send(large.Header(0), CopyOf("the first bytes")));
   ASSERT_TRUE(Eventually([this] { return node->metrics().stored_bytes.Value() > 44 * kMiB; }));
 
-  const std::unique_ptr<PutStream> own = owner->BeginPut(Soon(), std::chrono::seconds(60));
+  BlockingPut own(*owner, Soon(), std::chrono::seconds(60));
   const Value within_quota(3, {20 * kMiB});
-  own->Send(within_quota.Header(0), {});
+  own.Send(within_quota.Header(0), {});
   EXPECT_TRUE(Eventually([this] { return node->metrics().abandoned_writes.Value() == 1; }));
   EXPECT_NEAR(node->metrics().stored_bytes.Value(), 20 * kMiB, kMiB);
 }
@@ -408,14 +388,15 @@ TEST(Drops, OneTenantsDoNotPushOutAnothers) {
   EXPECT_EQ(known.All().tombstones().rbegin()->tenant(), "quiet");
 }
 
-TEST(Admissions, ATenantThatFloodsLeavesPlacesForAnother) {
+TEST(Admissions, ATenantThatFloodsLeavesRoomForAnother) {
   prometheus::Registry registry;
   NodeMetrics metrics(registry);
-  Admission admission(metrics);
+  MemoryBudget budget(64 * kMiB, metrics.memory_bytes);
+  Admission admission(budget, metrics);
   std::vector<Admission::Slot> slots;
   const auto fill = [&](const Caller& caller) {
     for (size_t count = 0;; ++count) {
-      Result<Admission::Slot> slot = admission.Enter(caller, Admission::Kind::kWrite);
+      Result<Admission::Slot> slot = admission.Enter(caller, Admission::Kind::kWrite, 4 * kMiB / 128);
       if (!slot.ok()) return count;
       slots.push_back(*std::move(slot));
     }

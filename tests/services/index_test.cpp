@@ -359,9 +359,9 @@ TEST_F(Catalogs, NameEachExpiredEntryOnce) {
     catalog.SetExpiry(id, WallNow() - std::chrono::hours(id));
   }
   catalog.SetExpiry(2, WallNow() + std::chrono::hours(1));
-  EXPECT_EQ(catalog.NextExpired(), 3);
-  EXPECT_EQ(catalog.NextExpired(), 1);
-  EXPECT_EQ(catalog.NextExpired(), kNoEntry);
+  EXPECT_EQ(catalog.NextExpired(WallNow()), 3);
+  EXPECT_EQ(catalog.NextExpired(WallNow()), 1);
+  EXPECT_EQ(catalog.NextExpired(WallNow()), kNoEntry);
 }
 
 TEST_F(Catalogs, AScanSeesEveryPlacementRangeThoughOthersAreAddedMeanwhile) {

@@ -56,7 +56,7 @@ class Limits : public Rig {
       message.mutable_frame()->set_segment(number);
       message.mutable_frame()->set_size(size);
       message.set_data("x");
-      KVTRIE_RETURN_IF_ERROR(upload.Accept(message));
+      KVTRIE_RETURN_IF_ERROR(SyncWait(upload.Accept(message)));
     }
     return {};
   }
@@ -114,7 +114,7 @@ TEST_F(Limits, SegmentsInAStream) {
   // Those of a mover do not keep each other from eviction.
   v1::PutRequest terms;
   terms.mutable_terms()->mutable_move()->set_drops(0);
-  Must(upload->Accept(terms));
+  Must(SyncWait(upload->Accept(terms)));
   for (uint32_t segment = 0; segment < kMost; ++segment) Must(Write(*upload, segment, {0, 1, 0, 1}));
   EXPECT_TRUE(Fails(Write(*upload, kMost, {0, 1, 0, 1}), Code::kInvalidArgument, "limit of 250000 segments"));
 }
@@ -127,11 +127,12 @@ TEST_F(Limits, SizesOfAFrameAndAProfile) {
   EXPECT_TRUE(Fails(AnnounceProfile(kMaxProfileBytes + 1), Code::kInvalidArgument, "limit of 17179869184"));
 }
 
-TEST_F(Limits, TransfersAtOnce) {
+TEST_F(Limits, BytesOfTransfers) {
   using Kind = Admission::Kind;
   std::vector<Admission::Slot> slots;
-  for (const auto& [kind, most] : {std::pair(Kind::kRead, 512), {Kind::kWrite, 128}, {Kind::kHandOff, 256}}) {
-    for (int count = 0; count < most; ++count) slots.push_back(Must(data.admission().Enter(PatientCaller(), kind)));
+  for (const Kind kind : {Kind::kRead, Kind::kWrite, Kind::kHandOff}) {
+    for (uint64_t bytes = 0; bytes < 4 * kMiB; bytes += Admission::kTransferBytes)
+      slots.push_back(Must(data.admission().Enter(PatientCaller(), kind)));
     EXPECT_EQ(data.admission().Enter(PatientCaller(), kind).status().code(), Code::kExhausted);
   }
 }

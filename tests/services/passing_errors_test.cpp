@@ -80,7 +80,8 @@ TEST_F(PassingErrors, SoAreReadsWithoutDescriptors) {
   // A write that takes all the memory leaves those in a file that has not been opened for reading.
   const Caller hasty = {"default", Clock::now()};
   const SharedPendingWrite large = Must(store->BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
-  for (auto size = static_cast<uint32_t>(settings.memory_bytes); !store->Reserve(hasty, *large, {0, size}).ok();)
+  for (auto size = static_cast<uint32_t>(settings.memory_bytes);
+       !SyncWait(store->Reserve(hasty, *large, {0, size})).ok();)
     size -= 4096;
   store->Abandon(hasty, {&large, 1});
   {

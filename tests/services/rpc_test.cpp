@@ -11,6 +11,7 @@
 #include "kvtrie/v1/cache.grpc.pb.h"
 #include "services/storage/tier.h"
 #include "tests/support/etcd.h"
+#include "tests/support/hooked_disk.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -45,30 +46,6 @@ class OtherRelease final : public v1::CacheService::Service {
   uint32_t newest_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
-};
-
-// A disk whose reads of frames may hang or fail. Records, which a node reads as it starts, are smaller.
-class TroubledDisk final : public Tier {
- public:
-  TroubledDisk(std::unique_ptr<Tier> real, std::function<Status()> before_read)
-      : real_(std::move(real)), before_read_(std::move(before_read)) {}
-
-  [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
-  [[nodiscard]] uint64_t overhead_bytes() const override { return real_->overhead_bytes(); }
-  [[nodiscard]] uint64_t MeasureBytes() const override { return real_->MeasureBytes(); }
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return real_->List(); }
-  Status Write(BlobKey key, ByteSpan bytes) override { return real_->Write(key, bytes); }
-  Status Erase(BlobKey key) override { return real_->Erase(key); }
-  Status Flush() override { return real_->Flush(); }
-
-  Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {
-    if (out.size() > 10'000) KVTRIE_RETURN_IF_ERROR(before_read_());
-    return real_->Read(key, out, verify);
-  }
-
- private:
-  std::unique_ptr<Tier> real_;
-  std::function<Status()> before_read_;
 };
 
 class Rpc : public Rig {
@@ -158,7 +135,7 @@ TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
   settings.peers = settings.listen + ',' + other;
   settings.member_timeout = std::chrono::seconds(1);
   settings.wrap_disk = [&](std::unique_ptr<Tier> disk) {
-    return std::make_unique<TroubledDisk>(std::move(disk), [&] {
+    return std::make_unique<HookedDisk>(std::move(disk), [&] {
       ++stalled;
       release.wait();
       return Status();
@@ -187,8 +164,8 @@ TEST_F(Rpc, AReadErrorOfTheDiskIsAMissAndLosesNothing) {
   const auto client = Connect();
   Put(*client, tokens);
   settings.wrap_disk = [](std::unique_ptr<Tier> disk) {
-    return std::make_unique<TroubledDisk>(std::move(disk),
-                                          [] { return Error(Code::kUnavailable, "Input/output error"); });
+    return std::make_unique<HookedDisk>(std::move(disk),
+                                        [] { return Error(Code::kUnavailable, "Input/output error"); });
   };
   StartNode();
   EXPECT_EQ(Stored(*client, tokens), 200);

@@ -41,7 +41,7 @@ void Sandbox::Launch(size_t host, const std::vector<std::string>& flags) {
   words.insert(words.end(), {"--memory", Concat(kMemoryBytes / kMiB, "MiB"), "--disk", "16MiB"});
   words.insert(words.end(), {"--member-timeout", "2s", "--allow-anonymous"});
   words.insert(words.end(), flags.begin(), flags.end());
-  words.insert(words.end(), {"--ucx-transports", "tcp"});
+  words.insert(words.end(), {"--ucx-transports", "sysv"});
   auto node = std::make_unique<NodeProcess>(words, std::vector<std::string>{"ip", "netns", "exec", IpOf(host)});
   const std::scoped_lock lock(mutex_);
   nodes_.at(host) = std::move(node);

@@ -41,7 +41,8 @@ void Demand(bool holds, const std::string& otherwise) {
 // Each codec on each transport. Those that name their codec also write as ranks.
 std::vector<ClientOptions> OptionsOfUsers(const Geometry& geometry) {
   std::vector<ClientOptions> all;
-  for (const TransportChoice transport : {TransportChoice::kAuto, TransportChoice::kUcx, TransportChoice::kGrpc}) {
+  for (const TransportChoice transport :
+       {TransportChoice::kAuto, TransportChoice::kTcp, TransportChoice::kUcx, TransportChoice::kGrpc}) {
     ClientOptions options = {.address = Concat(Sandbox::AddressOf(all.size() % 3), ',', Sandbox::AddressOf(3)),
                              .model = {.weights = ToyModel::kCheckpoint, .geometry = geometry},
                              .lookup_timeout = std::chrono::milliseconds(kSanitized ? 2000 : 500),

@@ -37,7 +37,7 @@ void Cluster::Launch(size_t index) {
   const bool unlisted =
       words[words.size() - 2] == "--peers" && words.back().find(addresses[index]) == std::string::npos;
   if (unlisted) words.back() += ',' + addresses[index];
-  words.insert(words.end(), {"--ucx-transports", "tcp"});
+  words.insert(words.end(), {"--ucx-transports", "sysv"});
   nodes[index] = std::make_unique<NodeProcess>(words);
 }
 

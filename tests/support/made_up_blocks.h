@@ -55,7 +55,7 @@ class MadeUpWriter {
     const SharedPendingWrite pending_write = Must(store_->BeginWrite(caller, key, terms_));
     for (uint32_t layer = 0; layer < parts_; ++layer) {
       const StoredBlob blob = StoredBlob::Frame({layer, layer + 1, 0, 1}, kFrameBytes);
-      const std::shared_ptr<Blob> frame = Must(store_->Reserve(caller, *pending_write, blob));
+      const std::shared_ptr<Blob> frame = Must(SyncWait(store_->Reserve(caller, *pending_write, blob)));
       std::ranges::copy(path.placement_key, frame->bytes().begin());
       Must(store_->Append(pending_write, blob, frame));
     }

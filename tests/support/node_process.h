@@ -63,14 +63,6 @@ class NodeProcess {
   }
   void Thaw() const { kill(process_, SIGCONT); }
 
-  [[nodiscard]] int Threads(const std::string& name) const {
-    int count = 0;
-    for (const auto& task : std::filesystem::directory_iterator(Concat("/proc/", process_, "/task"))) {
-      if (std::string own; std::ifstream(task.path() / "comm") >> own && own == name) ++count;
-    }
-    return count;
-  }
-
   [[nodiscard]] bool Ended() const {
     siginfo_t ending{};
     return waitid(P_PID, static_cast<id_t>(process_), &ending, WEXITED | WNOHANG | WNOWAIT) != 0 || ending.si_pid != 0;

@@ -4,6 +4,7 @@
 
 #include "common/transport/direct_transport.h"
 #include "common/transport/grpc/grpc_transport.h"
+#include "tests/support/blocking.h"
 
 namespace kvtrie::test {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 // It waits for a direct connection, or the first frames would go by gRPC.
 std::unique_ptr<Transport> TransportUnder(const Meddling& meddling, const std::shared_ptr<Channel>& channel) {
   if (meddling.transport == TransportChoice::kGrpc) return MakeGrpcTransport(channel);
-  return MakeDirectTransport(channel, {meddling.transport == TransportChoice::kAuto, std::chrono::seconds(60)});
+  return MakeDirectTransport(channel, {meddling.transport, std::chrono::seconds(60)});
 }
 
 class MeddlingStream final : public PutStream {
@@ -19,13 +20,13 @@ class MeddlingStream final : public PutStream {
   MeddlingStream(std::unique_ptr<PutStream> real, std::function<void(Bytes&)> change)
       : real_(std::move(real)), change_(std::move(change)) {}
 
-  bool Send(const v1::PutRequest& header, ByteSpan frame) override {
-    Bytes changed(frame.begin(), frame.end());
+  void Send(v1::PutRequest header, SharedBytes frame) override {
+    Bytes changed(frame.span.begin(), frame.span.end());
     if (!changed.empty()) change_(changed);
-    return real_->Send(header, changed);
+    real_->Send(std::move(header), ShareBuffer(std::move(changed)));
   }
   void Close() override { real_->Close(); }
-  Result<v1::PutResponse> Finish() override { return real_->Finish(); }
+  Progress progress() override { return real_->progress(); }
 
  private:
   std::unique_ptr<PutStream> real_;
@@ -37,34 +38,45 @@ class MeddlingTransport final : public Transport {
   MeddlingTransport(const std::shared_ptr<Channel>& channel, std::shared_ptr<Meddling> meddling)
       : sender_(channel->node()), real_(TransportUnder(*meddling, channel)), meddling_(std::move(meddling)) {}
 
-  Status Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
-               const std::stop_token& stop) override {
+  // The hooks may block, so it all runs off the event loop.
+  Task<Status> Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
+                     const std::stop_token& stop) override {
+    if (!meddling_->before_transfer && !meddling_->on_frame && !meddling_->fetched)
+      co_return co_await real_->Fetch(request, sink, deadline, stop);
+    const auto meddle = [&] { return Meddle(request, sink, deadline, stop); };
+    co_return co_await Offload(meddle);
+  }
+
+  Task<std::unique_ptr<PutStream>> BeginPut(const PutOptions& options) override {
+    if (meddling_->before_transfer) co_await Offload(std::ref(meddling_->before_transfer));
+    PutOptions patient = options;
+    patient.connect_by = Deadline::max();
+    std::unique_ptr<PutStream> stream = co_await real_->BeginPut(patient);
+    if (meddling_->sent) stream = std::make_unique<MeddlingStream>(std::move(stream), meddling_->sent);
+    co_return stream;
+  }
+
+ private:
+  Status Meddle(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
+                const std::stop_token& stop) {
     if (meddling_->before_transfer) meddling_->before_transfer();
-    const auto pass = [&](const FetchedFrame& frame) {
-      if (meddling_->on_frame) meddling_->on_frame(sender_);
-      return sink(frame);
-    };
-    if (!meddling_->fetched) return real_->Fetch(request, pass, deadline, stop);
     std::vector<CaughtFrame> frames;
-    const auto keep = [&frames](const FetchedFrame& frame) {
-      frames.push_back({frame.path, frame.segment_id, frame.matched_end, {frame.bytes.begin(), frame.bytes.end()}});
+    const auto take = [&](FetchedFrame frame) {
+      if (meddling_->on_frame) meddling_->on_frame(sender_);
+      if (!meddling_->fetched) return SyncWait(sink(frame));
+      const ByteSpan bytes = frame.bytes.span;
+      frames.push_back({frame.path, frame.segment_id, frame.matched_end, {bytes.begin(), bytes.end()}});
       return Status();
     };
-    Status status = real_->Fetch(request, keep, deadline, stop);
-    meddling_->fetched(frames);
-    for (const CaughtFrame& frame : frames) {
-      KVTRIE_RETURN_IF_ERROR(sink({frame.path, frame.segment_id, frame.matched_end, frame.bytes}));
+    Status status = FetchBlocking(*real_, request, take, deadline, stop);
+    if (meddling_->fetched) meddling_->fetched(frames);
+    for (const CaughtFrame& caught : frames) {
+      FetchedFrame frame = {caught.path, caught.segment_id, caught.matched_end, ShareBuffer(caught.bytes)};
+      KVTRIE_RETURN_IF_ERROR(SyncWait(sink(frame)));
     }
     return status;
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
-    if (meddling_->before_transfer) meddling_->before_transfer();
-    std::unique_ptr<PutStream> stream = real_->BeginPut(deadline, timeout);
-    return meddling_->sent ? std::make_unique<MeddlingStream>(std::move(stream), meddling_->sent) : std::move(stream);
-  }
-
- private:
   Address sender_;
   std::unique_ptr<Transport> real_;
   std::shared_ptr<Meddling> meddling_;

@@ -23,7 +23,7 @@ extraConfig:
 
 tls:
   existingSecret: kvtrie-tls
-  allowPlaintextUcx: true  # UCX is not encrypted, and whoever reaches its ports can write to a node's memory.
+  allowPlaintextUcx: true  # RDMA is not encrypted.
 
 networkPolicy:
   clients:  # Their engines need the transport "ucx".

@@ -3,11 +3,11 @@
 needed=$1 transports=$2 devices=$3
 shift 3
 limit=$(ulimit -l)
-if [ "$limit" = unlimited ] || [ "$limit" -ge "$(expr "$needed" \* 1024)" ]; then
-  export KVTRIE_SERVE_UCX_TRANSPORTS="$transports" KVTRIE_SERVE_UCX_DEVICES="$devices"
-else
-  printf '{"level":"warning","message":"%s %s"}\n' >&2 \
-    "falling back from RDMA to TCP: this pod may lock $limit KiB of memory, and needs $needed MiB." \
-    "Set LimitMEMLOCK=infinity for the container runtime's service."
+if [ "$limit" != unlimited ] && [ "$limit" -lt "$(expr "$needed" \* 1024)" ]; then
+  printf '{"level":"error","message":"%s %s"}\n' >&2 \
+    "RDMA cannot work: this pod may lock $limit KiB of memory, and needs $needed MiB." \
+    "Set LimitMEMLOCK=infinity for the container runtime's service, or turn rdma off."
+  exit 1
 fi
+export KVTRIE_SERVE_UCX_TRANSPORTS="$transports" KVTRIE_SERVE_UCX_DEVICES="$devices"
 exec kvtrie "$@"

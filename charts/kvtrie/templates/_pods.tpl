@@ -32,11 +32,6 @@ terminationMessagePolicy: FallbackToLogsOnError
 securityContext: {{- toYaml $root.Values.securityContext | nindent 2 }}
 {{- end }}
 
-{{/* Not empty if the nodes listen for UCX. */}}
-{{- define "kvtrie.usesUcx" -}}
-{{ if or .Values.ucx.enabled .Values.rdma.enabled }}true{{ end }}
-{{- end }}
-
 {{/* The `env`, `volumeMounts` and `volumes` that let a client in. Takes the root context and its credentials. */}}
 {{- define "kvtrie.client" -}}
 {{- $root := first . }}

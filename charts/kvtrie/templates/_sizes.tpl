@@ -6,10 +6,9 @@
 {{- div (mulf (trimSuffix $unit $text) (get $bytes $unit) | int64) 1048576 }}
 {{- end }}
 
-{{/* In MiB: the cache, its direct connections, gRPC's quota, and the program with its calls. docs/kubernetes.md has the measurement. */}}
+{{/* In MiB: the cache, the first bytes of its connections, gRPC's quota, and the program with its calls. docs/kubernetes.md has the measurement. */}}
 {{- define "kvtrie.podMemory" -}}
-{{- $connections := mul (.Values.rdma.enabled | ternary 50 5) .Values.cache.directConnections }}
-{{- add (include "kvtrie.mebibytes" .Values.cache.memory) $connections 256 1024 }}
+{{- add (include "kvtrie.mebibytes" .Values.cache.memory) 96 256 1024 }}
 {{- end }}
 
 {{/* In MiB. */}}

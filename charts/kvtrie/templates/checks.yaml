@@ -89,20 +89,13 @@
 {{- if and $v.rdma.enabled (not (and $v.rdma.resource $v.rdma.devices)) }}
 {{- fail "Set rdma.resource to the device plugin's resource, such as rdma/hca, and rdma.devices, such as mlx5_0:1." }}
 {{- end }}
-{{- if include "kvtrie.usesUcx" . }}
-{{- if $v.tenants }}
-{{- fail "By UCX or RDMA, one tenant could reach the frames of all. Turn ucx and rdma off, or give each tenant a release of its own." }}
-{{- end }}
+{{- if $v.rdma.enabled }}
 {{- if not $v.cache.directConnections }}
-{{- fail "UCX and RDMA need direct connections. Raise cache.directConnections." }}
+{{- fail "RDMA needs direct connections. Raise cache.directConnections." }}
 {{- end }}
 {{- if and $v.tls.existingSecret (not $v.tls.allowPlaintextUcx) }}
-{{- fail "UCX and RDMA go around TLS. Set tls.allowPlaintextUcx=true, or turn ucx and rdma off." }}
+{{- fail "RDMA goes around TLS. Set tls.allowPlaintextUcx=true, or turn rdma off." }}
 {{- end }}
-{{- else if $v.tls.allowPlaintextUcx }}
-{{- fail "tls.allowPlaintextUcx does not turn UCX on. Set ucx.enabled=true, or remove it." }}
-{{- else if eq ($v.vllm.connector.transport | default "") "ucx" }}
-{{- fail "The nodes do not listen for UCX. Set ucx.enabled=true, or remove vllm.connector.transport." }}
 {{- end }}
 
 {{- range $key, $_ := $v.extraConfig }}

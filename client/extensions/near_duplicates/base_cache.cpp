@@ -2,6 +2,7 @@
 
 #include "client/extensions/near_duplicates/address.h"
 #include "client/extensions/near_duplicates/gather.h"
+#include "common/async/spawn.h"
 
 namespace kvtrie::near {
 namespace {
@@ -14,29 +15,27 @@ class ResidualLoader final : public Loader {
  public:
   ResidualLoader(BaseCache& cache, std::unique_ptr<Loader> next) : cache_(&cache), next_(std::move(next)) {}
 
-  void Load(ArrivedFrame arrival, const Settle& settle) override {
-    if (arrival.codec->id() != CodecId::kResidual) {
-      next_->Load(std::move(arrival), settle);
-      return;
-    }
+  Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
+    if (arrival.codec->id() != CodecId::kResidual) co_return co_await next_->Load(arrival, settle);
     arrival.frame.Keep();
     waiting_.push_back(std::move(arrival));
-    if (waiting_.size() == kResidualsAtOnce) PassOn(settle);
+    if (waiting_.size() == kResidualsAtOnce) co_await PassOn(settle);
   }
 
-  void Finish(const Settle& settle) override {
-    if (!waiting_.empty()) PassOn(settle);
-    next_->Finish(settle);
+  Task<> Finish(const Settle& settle) override {
+    if (!waiting_.empty()) co_await PassOn(settle);
+    co_await next_->Finish(settle);
   }
 
  private:
-  void PassOn(const Settle& settle) {
+  Task<> PassOn(const Settle& settle) {
     std::vector<ArrivedFrame> residuals = std::exchange(waiting_, {});
-    const std::vector<Result<std::shared_ptr<const Codec>>> codecs = cache_->Bind(residuals);
+    const auto bind = [&] { return cache_->Bind(residuals); };
+    const std::vector<Result<std::shared_ptr<const Codec>>> codecs = co_await Offload(bind);
     for (size_t index = 0; index < residuals.size(); ++index) {
       if (codecs[index].ok()) {
         residuals[index].codec = *codecs[index];
-        next_->Load(std::move(residuals[index]), settle);
+        co_await next_->Load(residuals[index], settle);
       } else {
         settle({residuals[index].path, residuals[index].segment_id, codecs[index].status()});
       }
@@ -64,7 +63,7 @@ std::unique_ptr<Loader> BaseCache::Before(std::unique_ptr<Loader> next) {
 }
 
 std::vector<Result<std::shared_ptr<const Codec>>> BaseCache::Bind(std::span<const ArrivedFrame> residuals) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (; held_bytes_ > kCacheBytes; oldest_first_.pop_front())
     held_bytes_ -= frames_.extract(oldest_first_.front()).mapped()->payload.size();
 
@@ -92,14 +91,15 @@ std::map<Bytes, Status> BaseCache::Stock(const std::map<Bytes, std::vector<Check
     gathering.paths.push_back(*PathOf(address));
     checksums.push_back(&frames);
   }
-  gathering.take = [&](size_t path, ByteSpan frame) -> Result<bool> {
+  gathering.take = [&](size_t path, ByteSpan frame) KVTRIE_REQUIRES(mutex_) -> Result<bool> {
     const Result<SharedBase> base = OpenBase(frame);
     KVTRIE_RETURN_IF_ERROR(base.status());
     if (*base && frames_.try_emplace((*base)->checksum, *base).second) {
       oldest_first_.push_back((*base)->checksum);
       held_bytes_ += (*base)->payload.size();
     }
-    return std::ranges::all_of(*checksums[path], [this](const Checksum& one) { return frames_.contains(one); });
+    return std::ranges::all_of(*checksums[path],
+                               [this](const Checksum& one) KVTRIE_REQUIRES(mutex_) { return frames_.contains(one); });
   };
   const Gathered gathered = Gather(*context_, gathering, deadline_);
   fetched_bytes_ += gathered.bytes;
@@ -118,7 +118,7 @@ Result<std::shared_ptr<const Codec>> BaseCache::CodecOf(const ArrivedFrame& resi
     if (base == frames_.end()) {
       const Status& failure = failures.at(name.address);
       const bool lost = IsGone(failure);
-      if (lost) first_orphan_ = std::min(first_orphan_, residual.frame.header().range.begin);
+      if (lost) first_orphan_ = std::min(first_orphan_.load(), residual.frame.header().range.begin);
       // Not as kDamaged, which would be held against the residual.
       return Error(lost ? Code::kNotFound : failure.code(), "the base of a near-duplicate: ", failure.message());
     }

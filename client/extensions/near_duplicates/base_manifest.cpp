@@ -42,16 +42,16 @@ std::vector<Bytes> UnpackBaseManifest(ByteSpan frame) {
 BaseManifests FetchBaseManifests(const SharedNode& node, std::span<const BlockPath> paths, const Part& part,
                                  Deadline deadline) {
   BaseManifests manifests;
-  const auto keep = [&](const FetchedFrame& frame) {
-    manifests.found.push_back({node, frame.segment_id, frame.matched_end, UnpackBaseManifest(frame.bytes)});
-    return Status();
+  const Transport::FrameSink keep = [&](FetchedFrame& frame) -> Task<Status> {
+    manifests.found.push_back({node, frame.segment_id, frame.matched_end, UnpackBaseManifest(frame.bytes.span)});
+    co_return Status();
   };
   for (size_t first = 0; first < paths.size() && manifests.error.ok(); first += kMaxPaths) {
     v1::FetchRequest request;
     ToWire(part, *request.add_share());
     for (const BlockPath& path : paths.subspan(first, std::min(kMaxPaths, paths.size() - first)))
       AddToWire(path, *request.mutable_paths());
-    manifests.error = node->transport().Fetch(request, keep, deadline, {});
+    manifests.error = SyncWait(node->transport().Fetch(request, keep, deadline, {}));
   }
   return manifests;
 }
@@ -71,8 +71,9 @@ void AddBaseManifests(const PipelineContext& context, const CacheGroup& cache_gr
   std::vector<std::future<BaseManifests>> fetches;
   fetches.reserve(paths.size());
   for (auto& held : paths) {
-    fetches.push_back(context.transfer_threads->Submit(
-        [asked = std::move(held), part, until] { return FetchBaseManifests(asked.first, asked.second, part, until); }));
+    fetches.push_back(std::async(std::launch::async, [asked = std::move(held), part, until] {
+      return FetchBaseManifests(asked.first, asked.second, part, until);
+    }));
   }
   for (std::future<BaseManifests>& fetch : fetches) {
     const BaseManifests fetched = fetch.get();
@@ -107,15 +108,15 @@ void ClaimBases(const PipelineContext& context, const LookupOptions& lookup_opti
       if (places.try_emplace(address, paths.size()).second) paths.push_back(*PathOf(address));
     }
   }
-  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, Peek(), deadline);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context.router, paths, Peek(), deadline));
   const auto is_lost = [&](const Bytes& address) {
     const size_t place = places.at(address);
-    return PresenceOf(PlacementRangeAt(fanout, place, paths[place]), paths[place]).code() == Code::kNotFound;
+    return PresenceOf(fanout.PlacementRangeAt(place, paths[place]), paths[place]).code() == Code::kNotFound;
   };
   std::erase_if(manifests.found, [&](const BaseManifest& manifest) {
     return !manifest.addresses.empty() && std::ranges::none_of(manifest.addresses, is_lost);
   });
-  const Status claimed = LookupFanout::Take(*context.router, paths, lookup_options, deadline).AnyError();
+  const Status claimed = SyncWait(LookupFanout::Take(*context.router, paths, lookup_options, deadline)).AnyError();
   if (manifests.error.ok()) manifests.error = claimed;
 }
 
@@ -134,10 +135,8 @@ Bytes PackBaseManifest(const std::set<Bytes>& addresses) {
 
 bool IsBaseManifest(ByteSpan frame) { return AsText(frame).starts_with(kBaseManifestMagic); }
 
-Findings ClaimWithBases(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
-                        Deadline deadline) {
-  Findings found = Claim(context, keys, lookup_options, deadline);
-  if (!MayHaveBaseManifests(context)) return found;
+void ClaimBasesOf(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                  Deadline deadline, Findings& found) {
   BaseManifests manifests;
   AddBaseManifests(context, CacheGroup::Full(keys, *context.geometry), found.routes->full, deadline, manifests);
   if (keys.windowed)
@@ -146,13 +145,12 @@ Findings ClaimWithBases(const PipelineContext& context, const PromptKeys& keys, 
   ClaimBases(context, lookup_options, deadline, manifests);
   if (!manifests.found.empty()) {
     DropTied(context, manifests.found, deadline);
-    found = Claim(context, keys, lookup_options, deadline);
+    found = SyncWait(Claim(context, keys, lookup_options, deadline));
   }
-  if (manifests.error.ok()) return found;
+  if (manifests.error.ok()) return;
   Routes routes = *found.routes;
   routes.any_failure = manifests.error;
   found.routes = std::make_shared<const Routes>(std::move(routes));
-  return found;
 }
 
 void DropResidualsPast(const PipelineContext& context, const CacheGroup& cache_group, const BlockLocations& locations,

@@ -12,7 +12,7 @@ namespace kvtrie::near {
 
 // Whether the client's frames may be residuals.
 inline bool MayHaveBaseManifests(const PipelineContext& context) {
-  return context.quality != Quality::kExact && !context.turbo;
+  return context.quality != Quality::kExact && !context.codec->own_keys;
 }
 
 // `whole` is what the segment's other frames tile.
@@ -21,10 +21,10 @@ inline Part PartOfBaseManifest(const Part& whole) { return {whole.layer_end, who
 Bytes PackBaseManifest(const std::set<Bytes>& addresses);
 bool IsBaseManifest(ByteSpan frame);
 
-// As Claim, and the lookup's options also applies to the bases of what is found. Residuals that have lost one are
-// dropped, and do not count as found.
-Findings ClaimWithBases(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
-                        Deadline deadline);
+// After a claim, applies its options to the bases of what was found. Residuals that have lost one are dropped, and no
+// longer count as found.
+void ClaimBasesOf(const PipelineContext& context, const PromptKeys& keys, const LookupOptions& lookup_options,
+                  Deadline deadline, Findings& found);
 
 // For a read that has ended at a residual with no base. Its caller computes all later tokens, and its put stores them
 // anew. So this drops every residual past that end, with no look at their bases.

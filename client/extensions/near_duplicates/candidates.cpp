@@ -8,10 +8,10 @@
 namespace kvtrie::near {
 namespace {
 
-// A segment that has one of the range's tokens may have its anchors this far away.
+// A segment that has one of the range's tokens may have its MinHash keys this far away.
 constexpr uint32_t kSoughtAround = kBlockTokens;
 
-// And the rest of its text this far from an anchor, with room for insertions.
+// And the rest of its text this far from a MinHash key, with room for insertions.
 constexpr uint32_t kAlignedAround = kBlockTokens * 3 / 2;
 
 constexpr size_t kNewestPerMinHash = 16;
@@ -21,7 +21,7 @@ TokenRange Widened(TokenRange range, uint32_t by, uint32_t most) {
   return {range.begin - std::min(range.begin, by), std::min(range.end + by, most)};
 }
 
-// A similarity record that anchors near one place of the prompt lead to.
+// A similarity record that MinHash keys near one place of the prompt lead to.
 struct Lead {
   Link name{};
   uint32_t place = 0;
@@ -52,7 +52,7 @@ std::vector<Lead> LeadsIn(const LookupFanout& fanout, std::span<const MinHashKey
   return leads;
 }
 
-// In each block, those with the most anchors, and of those the newest.
+// In each block, those with the most MinHash keys, and of those the newest.
 void KeepLikeliest(std::vector<Lead>& leads) {
   std::ranges::stable_sort(leads, {}, [](const Lead& lead) { return std::pair(-std::ssize(lead.notes), lead.age); });
   std::map<uint32_t, size_t> kept;
@@ -74,7 +74,7 @@ Candidates FindCandidates(const PipelineContext& context, const KeyChain& keys, 
   const std::vector<MinHashKey> min_hashes = MinHashesToSeek(keys, Widened(range, kSoughtAround, keys.size()));
   std::vector<BlockPath> listings(min_hashes.size());
   std::ranges::transform(min_hashes, listings.begin(), SimilarityRecordsAt, &MinHashKey::key);
-  const LookupFanout fanout = LookupFanout::Take(*context.router, listings, Peek(), deadline);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context.router, listings, Peek(), deadline));
   Candidates candidates;
   for (size_t index = 0; index < listings.size() && candidates.error.ok(); ++index)
     candidates.error = fanout.ErrorAt(index);

@@ -15,7 +15,7 @@ inline constexpr uint32_t kSearchTokens = 16 * kBlockTokens;
 struct Candidate {
   SimilarityRecord record;
   Neighbour shared;
-  std::vector<BlockPath> notes;  // Its similarity record, and the anchors that led to that.
+  std::vector<BlockPath> notes;  // Its similarity record, and the MinHash keys that led to that.
 };
 
 struct Candidates {

@@ -1,6 +1,7 @@
 #include "client/extensions/near_duplicates/gather.h"
 
 #include "client/read/fetcher.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie::near {
 namespace {
@@ -9,8 +10,8 @@ namespace {
 struct Progress {
   const Gathering* gathering = nullptr;
   std::vector<size_t> left;  // The paths of the fetch under way.
-  std::mutex mutex;          // Guards `done`, and calls of `take`.
-  std::vector<bool> done;
+  Mutex mutex;               // Also for calls of `take`.
+  std::vector<bool> done KVTRIE_GUARDED_BY(mutex);
 };
 
 class Gatherer final : public Unpacker {
@@ -19,23 +20,23 @@ class Gatherer final : public Unpacker {
     for (const BlockPath* path : paths) indices_.push_back(progress.left[static_cast<size_t>(path - job.paths.data())]);
   }
 
-  Result<bool> Accept(const FetchedFrame& frame) override {
+  Task<Result<bool>> Accept(FetchedFrame& frame) override {
     const size_t index = indices_[frame.path];
-    const std::scoped_lock lock(progress_->mutex);
-    const Result<bool> whole = progress_->gathering->take(index, frame.bytes);
-    if (!whole.ok()) return fault_.emplace(Fault{frame.path, frame.segment_id, whole.status()}).status;
+    const MutexLock lock(progress_->mutex);
+    const Result<bool> whole = progress_->gathering->take(index, frame.bytes.span);
+    if (!whole.ok()) co_return fault_.emplace(Fault{frame.path, frame.segment_id, whole.status()}).status;
     if (*whole) progress_->done[index] = true;
-    return {progress_->done[index]};
+    co_return static_cast<bool>(progress_->done[index]);
   }
 
-  Unpacked Finish(bool /*sent_all*/) override {
-    const std::scoped_lock lock(progress_->mutex);
+  Task<Unpacked> Finish(bool /*sent_all*/) override {
+    const MutexLock lock(progress_->mutex);
     Unpacked unpacked = {.fault = std::move(fault_)};
     for (const size_t index : indices_) {
       const TokenRange range = progress_->gathering->paths[index].range;
       unpacked.ends.push_back(progress_->done[index] ? range.end : range.begin);
     }
-    return unpacked;
+    co_return unpacked;
   }
 
  private:
@@ -48,22 +49,6 @@ Status NotStored() { return Error(Code::kNotFound, "it is no longer stored"); }
 
 }  // namespace
 
-PlacementRange PlacementRangeAt(const LookupFanout& fanout, size_t index, const BlockPath& path) {
-  PlacementRange placement = {.range = {path.range.begin, path.range.begin},
-                              .placement_key = path.placement_key,
-                              .error = fanout.ErrorAt(index)};
-  for (const LookupFanout::ReplicaResult& replica_result : fanout.ReplicaResultsOf(index)) {
-    const BlockMatch* match = fanout.MatchOf(replica_result);
-    const uint32_t end = match != nullptr ? match->end : path.range.begin;
-    placement.replicas.push_back(
-        {fanout.NodeRequestOf(replica_result).node, end, replica_result.owner, match != nullptr});
-    placement.range.end = std::max(placement.range.end, end);
-    if (replica_result.owner && match == nullptr && placement.error.ok())
-      placement.error = fanout.NodeRequestOf(replica_result).failure;
-  }
-  return placement;
-}
-
 Status PresenceOf(const PlacementRange& placement, const BlockPath& path) {
   if (placement.range.end == path.range.end) return {};
   return placement.error.ok() ? NotStored() : placement.error;
@@ -71,12 +56,12 @@ Status PresenceOf(const PlacementRange& placement, const BlockPath& path) {
 
 Gathered Gather(const PipelineContext& context, const Gathering& gathering, Deadline deadline) {
   const std::vector<BlockPath>& paths = gathering.paths;
-  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, gathering.lookup_options, deadline);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context.router, paths, gathering.lookup_options, deadline));
   Gathered gathered;
   Progress progress = {.gathering = &gathering, .done = std::vector<bool>(paths.size())};
   std::vector<PlacementRange> placements;
   for (size_t index = 0; index < paths.size(); ++index) {
-    placements.push_back(PlacementRangeAt(fanout, index, paths[index]));
+    placements.push_back(fanout.PlacementRangeAt(index, paths[index]));
     if (gathered.statuses.emplace_back(PresenceOf(placements.back(), paths[index])).ok())
       progress.left.push_back(index);
   }
@@ -92,9 +77,10 @@ Gathered Gather(const PipelineContext& context, const Gathering& gathering, Dead
                             const std::stop_token& /*stop*/) {
       return std::make_unique<Gatherer>(progress, job, asked);
     };
-    const Outcome fetched = Fetch(context, job, deadline);
+    const Outcome fetched = SyncWait(Fetch(context, job, deadline));
     gathered.bytes += fetched.bytes;
-    std::erase_if(progress.left, [&progress](size_t index) { return progress.done[index]; });
+    const MutexLock lock(progress.mutex);
+    std::erase_if(progress.left, [&done = progress.done](size_t index) { return done[index]; });
     if (progress.left.empty()) break;
     gathered.statuses[progress.left.front()] = fetched.reason.ok() ? NotStored() : fetched.reason;
     progress.left.erase(progress.left.begin());

@@ -13,8 +13,6 @@ namespace kvtrie::near {
 
 inline LookupOptions Peek() { return {.purpose = v1::LookupRequest::PURPOSE_PEEK}; }
 
-PlacementRange PlacementRangeAt(const LookupFanout& fanout, size_t index, const BlockPath& path);
-
 // kNotFound if every owner that was asked has answered, and no node holds all of the path.
 Status PresenceOf(const PlacementRange& placement, const BlockPath& path);
 

@@ -8,7 +8,7 @@
 
 namespace kvtrie::near {
 
-// An anchor is the phrase with the least hash of those that end in a reach of tokens.
+// A MinHash key is the phrase with the least hash of those that end in a reach of tokens.
 inline constexpr uint32_t kMinHashTokens = 8;
 inline constexpr uint32_t kMinHashReach = 64;
 

@@ -1,11 +1,9 @@
 #include "client/extensions/near_duplicates/near_write.h"
 
-#include <map>
-
 #include "client/extensions/near_duplicates/address.h"
 #include "client/extensions/near_duplicates/base_manifest.h"
 #include "client/extensions/near_duplicates/gather.h"
-#include "client/write/put_pipeline.h"
+#include "client/write/object_write.h"
 
 namespace kvtrie::near {
 namespace {
@@ -15,6 +13,10 @@ constexpr double kLargestShare = 0.75;
 
 bool IsText(const SegmentWrite& segment_write) {
   return segment_write.rows_of != nullptr && segment_write.rows_of->MediaIn(segment_write.key.range()).empty();
+}
+
+std::function<Bytes()> GiveOnce(Bytes frame) {
+  return [kept = std::make_shared<Bytes>(std::move(frame))] { return std::move(*kept); };
 }
 
 }  // namespace
@@ -35,9 +37,9 @@ NearWrite::NearWrite(const PipelineContext& context, const PromptWrite& write, c
       deadline_(deadline),
       shrink_deadline_(After((deadline - Clock::now()) / 2)),
       makes_residuals_(write.encoder->codec->id() == CodecId::kPredictive && context.shard->whole() &&
-                       write.readiness == nullptr && write.batches == nullptr) {}
+                       write.supply.readiness == nullptr && write.supply.encoder->on_host()) {}
 
-void NearWrite::Shrink(std::vector<SegmentWrite>& segment_writes) {
+void NearWrite::BeforeSend(std::vector<SegmentWrite>& segment_writes) {
   std::vector<SegmentWrite*> wave;
   for (SegmentWrite& segment_write : segment_writes) {
     if (!makes_residuals_ || !IsText(segment_write) || !segment_write.key.profile ||
@@ -69,11 +71,11 @@ void NearWrite::ShrinkWave(std::span<SegmentWrite* const> segments) {
   TaskWindow<Coded> window(*context_->codec_threads, ThreadPool::Urgency::kUsual, shrink_deadline_);
   for (const SegmentWrite* segment : segments) {
     for (const SegmentWrite::Piece& piece : segment->pieces) {
-      while (window.full()) coded.push_back(window.Pop());
+      while (window.full()) coded.push_back(SyncWait(window.Pop()));
       window.Push(piece.raw_bytes, [this, segment, &piece, &bases] { return CodeBothWays(*segment, piece, bases); });
     }
   }
-  while (!window.empty()) coded.push_back(window.Pop());
+  while (!window.empty()) coded.push_back(SyncWait(window.Pop()));
   auto next = std::make_move_iterator(coded.begin());
   for (SegmentWrite* segment : segments) {
     const auto first = std::exchange(next, next + std::ssize(segment->pieces));
@@ -113,28 +115,21 @@ void NearWrite::Adopt(SegmentWrite& segment, std::vector<Coded> pieces) {
     bytes += (piece.residual.empty() ? piece.alone.bytes : piece.residual).size();
   }
   for (const Candidate* base : bases) addresses.insert(base->record.address);
-  Bytes manifest = PackBaseManifest(addresses);
+  const Bytes manifest = PackBaseManifest(addresses);
   const bool pays = static_cast<double>(bytes + manifest.size()) <= kLargestShare * static_cast<double>(bytes_alone);
 
-  const auto frames = std::make_shared<std::map<uint32_t, Bytes>>();  // By their first layer.
   for (size_t index = 0; index < pieces.size(); ++index) {
     Coded& piece = pieces[index];
     if (piece.alone.bytes.empty()) continue;
-    CountRoute(*context_->counters, piece.alone, *write_->encoder, *write_->encoder);
+    CountFrame(*context_->counters, piece.alone, /*by_fallback=*/false);
     const bool as_residual = pays && !piece.residual.empty();
     if (as_residual) context_->counters->residual_frames->Increment();
-    (*frames)[segment.pieces[index].in_segment.layer_begin] =
-        std::move(as_residual ? piece.residual : piece.alone.bytes);
+    segment.pieces[index].make = GiveOnce(std::move(as_residual ? piece.residual : piece.alone.bytes));
   }
-  segment.encode = [frames, usual = std::move(segment.encode)](const SegmentWrite::Piece& piece) {
-    const auto made = frames->find(piece.in_segment.layer_begin);
-    return made == frames->end() ? usual(piece) : Result<Bytes>(std::move(made->second));
-  };
   if (!pays) return;
 
   const Part part = PartOfBaseManifest(segment.key.whole);
-  segment.pieces.push_back({part, segment.pieces.back().in_model, manifest.size()});
-  (*frames)[part.layer_begin] = std::move(manifest);
+  segment.pieces.push_back({part, segment.pieces.back().in_model, manifest.size(), GiveOnce(manifest)});
   segment.key.whole.layer_end = part.layer_end;
   segment.rows_of = nullptr;  // It gets no similarity record.
   for (const Candidate* base : bases) {
@@ -143,39 +138,28 @@ void NearWrite::Adopt(SegmentWrite& segment, std::vector<Coded> pieces) {
   }
 }
 
-Status NearWrite::KeepBases() {
+Status NearWrite::AfterSend() {
   std::vector<BlockPath> paths;
   for (const Bytes& address : std::exchange(used_bases_, {})) paths.push_back(*PathOf(address));
   const size_t bases = paths.size();
   std::ranges::copy(std::exchange(used_notes_, {}), std::back_inserter(paths));
-  const LookupFanout fanout = LookupFanout::Take(*context_->router, paths, *lookup_options_, deadline_);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context_->router, paths, *lookup_options_, deadline_));
   for (size_t index = 0; index < bases; ++index) {
-    if (PresenceOf(PlacementRangeAt(fanout, index, paths[index]), paths[index]).code() != Code::kNotFound) continue;
+    if (PresenceOf(fanout.PlacementRangeAt(index, paths[index]), paths[index]).code() != Code::kNotFound) continue;
     makes_residuals_ = false;
     return Error(Code::kNotFound, "the base of a near-duplicate was evicted during the put");
   }
   return {};
 }
 
-uint64_t NearWrite::PostSimilarityRecords(const v1::WriteTerms& terms) {
+uint64_t NearWrite::AfterSuccess() {
   std::vector<SegmentWrite> notes;
   std::set<std::pair<Link, Link>> packed;  // A put that starts over plans some segments twice.
   for (const auto& [keys, segment] : std::exchange(in_full_, {})) {
     if (packed.emplace(segment.parent, segment.own_links().back()).second)
       std::ranges::move(PackSimilarityRecord(*keys, segment), std::back_inserter(notes));
   }
-  std::vector<BlockPath> paths(notes.size());
-  std::ranges::transform(notes, paths.begin(), [](const SegmentWrite& note) { return note.key.path; });
-  const LookupFanout fanout = LookupFanout::Take(*context_->router, paths, *lookup_options_, deadline_);
-  for (size_t index = 0; index < notes.size(); ++index) {
-    for (const Replica& replica : PlacementRangeAt(fanout, index, paths[index]).replicas) {
-      if (replica.owner && replica.answered && replica.end == 0) notes[index].targets.push_back(replica.node);
-    }
-  }
-  std::erase_if(notes, [](const SegmentWrite& note) { return note.targets.empty(); });
-  PutPipeline pipeline(*context_, notes, terms, deadline_);
-  if (pipeline.Send(nullptr, nullptr).ok()) static_cast<void>(pipeline.Finish());
-  return pipeline.bytes();
+  return SyncWait(WriteObjects(*context_, std::move(notes), *lookup_options_, deadline_)).bytes;
 }
 
 }  // namespace kvtrie::near

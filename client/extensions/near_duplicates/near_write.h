@@ -4,26 +4,27 @@
 #include <set>
 #include <vector>
 
+#include "client/core/extension.h"
 #include "client/extensions/near_duplicates/base_choice.h"
 #include "client/write/write_plan.h"
 
 namespace kvtrie::near {
 
-class NearWrite {
+class NearWrite final : public WriteHook {
  public:
   // `lookup_options` is that of the put's own lookups. All must outlive it.
   NearWrite(const PipelineContext& context, const PromptWrite& write, const LookupOptions& lookup_options,
             Deadline deadline);
 
   // Turns segments into residuals where that pays. It may take half of the put's time.
-  void Shrink(std::vector<SegmentWrite>& segment_writes);
+  void BeforeSend(std::vector<SegmentWrite>& segment_writes) override;
 
   // Once they are stored, it leaves their bases further from eviction and expiry than they are. After kNotFound, which
   // says that a base is gone already, it makes no more residuals.
-  Status KeepBases();
+  Status AfterSend() override;
 
-  // Posts the similarity records of the segments that were stored in full. Returns the bytes sent.
-  uint64_t PostSimilarityRecords(const v1::WriteTerms& terms);
+  // Posts the similarity records of the segments that were stored in full.
+  uint64_t AfterSuccess() override;
 
  private:
   struct Coded;

@@ -35,7 +35,7 @@ std::vector<uint32_t> ForksBefore(const PipelineContext& context, const KeyChain
       if (end < longest && end % kBlockTokens != 0) paths.push_back(placement.PathTo(keys, end).CutAt(end + 1, {}));
     }
   }
-  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, Peek(), deadline);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context.router, paths, Peek(), deadline));
   std::vector<uint32_t> forks;
   for (size_t index = 0; index < paths.size(); ++index) {
     const uint32_t end = paths[index].range.end - 1;
@@ -77,10 +77,10 @@ std::map<Link, Piece> FindPieces(const PipelineContext& context, const KeyChain&
   std::vector<BlockPath> paths;
   paths.reserve(pieces.size());
   for (const auto& [last, piece] : pieces) paths.push_back(piece.path);
-  const LookupFanout fanout = LookupFanout::Take(*context.router, paths, Peek(), deadline);
+  const LookupFanout fanout = SyncWait(LookupFanout::Take(*context.router, paths, Peek(), deadline));
   auto piece = pieces.begin();
   for (size_t index = 0; index < paths.size(); ++index) {
-    const Status presence = PresenceOf(PlacementRangeAt(fanout, index, paths[index]), paths[index]);
+    const Status presence = PresenceOf(fanout.PlacementRangeAt(index, paths[index]), paths[index]);
     if (error.ok() && !IsGone(presence)) error = presence;
     piece = presence.ok() ? std::next(piece) : pieces.erase(piece);
   }
@@ -133,8 +133,7 @@ Result<Nearness> FindNearest(const PipelineContext& context, const PromptKeys& k
   KVTRIE_RETURN_IF_ERROR(CheckNearest(request, full.size()));
   const Information information = request.surprisals.empty() ? Information::Estimate(full.tokens(), {0, full.size()})
                                                              : Information(request.surprisals, 0);
-  const PromptKeys* const prompt = &keys;
-  const Findings found = std::move(Find(context, {&prompt, 1}, Peek(), deadline).front());
+  const Findings found = SyncWait(Find(context, keys, Peek(), deadline));
   Nearness nearness = {.bits = information.Of({0, full.size()}), .trouble = found.routes->error};
 
   const bool by_window = context.geometry->full_layers() == 0 && keys.windowed;

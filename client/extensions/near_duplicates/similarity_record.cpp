@@ -3,6 +3,7 @@
 #include <set>
 
 #include "client/extensions/near_duplicates/address.h"
+#include "client/write/object_write.h"
 #include "common/keys/sha256.h"
 #include "kernels/codecs/payload.h"
 
@@ -13,33 +14,26 @@ constexpr uint8_t kSimilarityRecordVersion = 1;
 
 Link NameOf(ByteSpan record) { return FieldReader(Sha256().Add(record).Finish()).Read<Link>(); }
 
-SegmentWrite NoteAt(const BlockPath& path, Bytes bytes) {
-  constexpr Part kWhole = {0, 1, 0, 1};
-  return {.key = {.path = path, .parent = path.anchor, .whole = kWhole},
-          .pieces = {{kWhole, kWhole, bytes.size()}},
-          .encode = [kept = std::move(bytes)](const SegmentWrite::Piece& /*piece*/) { return Result<Bytes>(kept); },
-          .only_copies = true};
-}
-
 }  // namespace
 
 Result<SimilarityRecord> SimilarityRecord::Parse(ByteSpan bytes, const Link& name) {
-  if (NameOf(bytes) != name) return Damaged("the card does not have the hash that it is named by");
+  if (NameOf(bytes) != name) return Damaged("the similarity record does not have the hash that it is named by");
   FieldReader reader(bytes);
-  KVTRIE_RETURN_IF_ERROR(ReadVersion(reader, "card", kSimilarityRecordVersion));
+  KVTRIE_RETURN_IF_ERROR(ReadVersion(reader, "similarity record", kSimilarityRecordVersion));
   SimilarityRecord record = {reader.Read<Digest>(), reader.Read<Link>(), reader.Read<Link>(),
                              reader.ReadArray<uint8_t>(ReadVarint(reader)), ReadVarint(reader)};
   while (!reader.overran() && !reader.rest().empty()) record.ids.push_back(ReadVarint(reader));
-  if (reader.overran() || !record.range().IsSegment()) return Damaged("the card does not describe a segment");
+  if (reader.overran() || !record.range().IsSegment())
+    return Damaged("the similarity record does not describe a segment");
   KVTRIE_RETURN_IF_ERROR(PathOf(record.address).status());
   return record;
 }
 
 BlockPath SimilarityRecordPath(const Link& name) { return MinHashPath(name, name); }
 
-BlockPath MinHashPath(const Link& anchor, const Link& name) { return {{0, 1}, anchor, anchor, {name}}; }
+BlockPath MinHashPath(const Link& min_hash, const Link& name) { return ObjectKey{min_hash, name}.path(); }
 
-BlockPath SimilarityRecordsAt(const Link& anchor) { return {{0, 0}, anchor, anchor}; }
+BlockPath SimilarityRecordsAt(const Link& min_hash) { return ObjectKey::ListingOf(min_hash); }
 
 std::vector<SegmentWrite> PackSimilarityRecord(const KeyChain& keys, const SegmentKey& segment) {
   const Bytes address = AddressOf(segment);
@@ -53,14 +47,14 @@ std::vector<SegmentWrite> PackSimilarityRecord(const KeyChain& keys, const Segme
   for (const Token id : keys.tokens().subspan(segment.begin, segment.range().size())) AppendVarint(record, id);
 
   const Link name = NameOf(record);
-  std::vector<SegmentWrite> segment_writes = {NoteAt(SimilarityRecordPath(name), std::move(record))};
+  std::vector<SegmentWrite> segment_writes = {PackBareObject({name, name}, std::move(record))};
   std::set<Link> posted;
-  for (const MinHashKey& anchor : MinHashesToPost(keys, segment.range())) {
+  for (const MinHashKey& min_hash : MinHashesToPost(keys, segment.range())) {
     // No reader fetches this frame. It repeats what the keys say, so that those bytes count as sent.
-    Bytes frame(anchor.key.begin(), anchor.key.end());
+    Bytes frame(min_hash.key.begin(), min_hash.key.end());
     AppendField(frame, name);
-    if (posted.insert(anchor.key).second)
-      segment_writes.push_back(NoteAt(MinHashPath(anchor.key, name), std::move(frame)));
+    if (posted.insert(min_hash.key).second)
+      segment_writes.push_back(PackBareObject({min_hash.key, name}, std::move(frame)));
   }
   return segment_writes;
 }

@@ -1,8 +1,7 @@
-// A similarity record describes a segment that is stored in full, for later writers to code against. Anchors lead to
-// it.
+// A similarity record describes a segment that is stored in full, for later writers to code against.
 //
-// To a node, both are segments of one token. An anchor's short link is the similarity record's name, so one lookup
-// lists the newest similarity records that have a phrase.
+// It is an object that is named by its hash. Each of the segment's MinHash keys is a group with an object of that name,
+// so one lookup lists the newest records that have a phrase.
 #pragma once
 
 #include <vector>
@@ -30,10 +29,10 @@ struct SimilarityRecord {
 };
 
 BlockPath SimilarityRecordPath(const Link& name);
-BlockPath MinHashPath(const Link& anchor, const Link& name);
-BlockPath SimilarityRecordsAt(const Link& anchor);
+BlockPath MinHashPath(const Link& min_hash, const Link& name);
+BlockPath SimilarityRecordsAt(const Link& min_hash);
 
-// The segment's similarity record and then its anchors, with no targets yet.
+// The segment's similarity record and then its MinHash keys, with no targets yet.
 std::vector<SegmentWrite> PackSimilarityRecord(const KeyChain& keys, const SegmentKey& segment);
 
 }  // namespace kvtrie::near

@@ -64,7 +64,7 @@ class LocalCodec {
     const CodecId id = Checked(ChooseCodec(options.quality, options.codec, file_.has_value()));
     const FrameEncoder encoder =
         Checked(FrameEncoder::Make(id, options.quality, Checked(TurboWidthsOf(options)), file_, *backend_));
-    const FrameEncoder fallback = FrameEncoder::FallbackFor(id, *backend_);
+    const FrameEncoder fallback = FrameEncoder::FallbackFor(**FindCodec(id), *backend_);
     const KvView source = ViewOf(kv, geometry_, tokens.size());
     const KvView target = ViewOf(destination, geometry_, tokens.size());
     const nb::gil_scoped_release release;
@@ -75,25 +75,22 @@ class LocalCodec {
       for (const Part& part : encoder.codec->Parts(geometry_)) {
         window.Push(0, [&, part, range = keys.Block(block)] {
           const double start = ThreadSeconds();
-          EncodedFrame sent =
-              Checked(encoder.EncodeOr(fallback, keys, {&geometry_, &source, part, range, keys.tokens()}));
+          const KvSlice slice = {&geometry_, &source, part, range, keys.tokens()};
+          Result<EncodedFrame> usual = encoder.Encode(keys, slice);
+          const bool fell_back = !usual.ok();
+          const EncodedFrame sent = Checked(fell_back ? fallback.Encode(keys, slice) : std::move(usual));
           const double encoded = ThreadSeconds();
           const size_t size = sent.bytes.size();
-          const bool fell_back = sent.route == EncodedFrame::Route::kFallback;
-          const VerifiedFrame frame = Checked(VerifiedFrame::Verify(std::move(sent.bytes), keys, range.end));
+          const VerifiedFrame frame = Checked(VerifiedFrame::Verify(sent.bytes, keys, range.end));
           Check((fell_back ? fallback : encoder)
                     .codec->Decode(frame.payload(), {&geometry_, &target, part, range, keys.tokens()}, range.end));
-          return RoundTrip{size,
-                           encoded - start,
-                           ThreadSeconds() - encoded,
-                           1,
-                           sent.route == EncodedFrame::Route::kRefined ? 1 : 0,
-                           fell_back ? 1 : 0};
+          return RoundTrip{size, encoded - start,      ThreadSeconds() - encoded,
+                           1,    sent.refined ? 1 : 0, fell_back ? 1 : 0};
         });
       }
     }
     RoundTrip total;
-    while (!window.empty()) total += window.Pop();
+    while (!window.empty()) total += SyncWait(window.Pop());
     return total;
   }
 

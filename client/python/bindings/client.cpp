@@ -171,6 +171,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Outcome>(module, "Outcome")
       .def_ro("tokens", &Outcome::tokens)
       .def_ro("bytes", &Outcome::bytes)
+      .def_ro("seconds", &Outcome::seconds)
       .def_ro("provenance", &Outcome::provenance)
       .def_prop_ro(
           "state",

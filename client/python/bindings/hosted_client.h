@@ -3,12 +3,11 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include <mutex>
-
 #include "client/api/checks.h"
 #include "client/api/client.h"
 #include "client/core/rank_shard.h"
 #include "client/python/bindings/bindings.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie::python {
 
@@ -23,7 +22,7 @@ class HostedClient {
   explicit HostedClient(ClientOptions options)
       : geometry_(Checked(RankShard::Make(GeometryOfViews(options), options.rank)).geometry()) {
     options.log = [this](LogLevel level, const std::string& line) {
-      const std::scoped_lock lock(log_mutex_);
+      const MutexLock lock(log_mutex_);
       log_.emplace_back(level == LogLevel::kWarning, line);
     };
     options.greeting_timeout = {};  // Engines fork after they have loaded a model.
@@ -45,14 +44,14 @@ class HostedClient {
   }
 
   LogLines TakeLog() {
-    const std::scoped_lock lock(log_mutex_);
+    const MutexLock lock(log_mutex_);
     return std::exchange(log_, {});
   }
 
  private:
   Geometry geometry_;
-  std::mutex log_mutex_;
-  LogLines log_;
+  Mutex log_mutex_;
+  LogLines log_ KVTRIE_GUARDED_BY(log_mutex_);
   std::unique_ptr<Client> client_;
 };
 

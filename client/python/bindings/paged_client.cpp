@@ -128,7 +128,7 @@ void BindCall(nb::module_& module) {
 
 void BindPagedClient(nb::module_& module) {
   module.attr("NO_PAGE") = kNoPage;
-  module.attr("MAX_CALLS") = Client::kMaxCalls;
+  module.attr("MAX_BLOCKING_CALLS") = Client::kMaxBlockingCalls;
   BindCall(module);
 
   nb::class_<Prompt>(module, "Prompt")

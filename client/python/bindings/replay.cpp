@@ -1,7 +1,7 @@
 // What the codecs that replay need of a model, and their archives.
 #include <nanobind/stl/function.h>
 
-#include "client/extensions/archive/archive.h"
+#include "client/extensions/replay/archive.h"
 #include "client/python/bindings/bindings.h"
 #include "kernels/codecs/tokens/distribution.h"
 

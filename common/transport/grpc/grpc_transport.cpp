@@ -2,224 +2,270 @@
 
 #include <grpcpp/grpcpp.h>
 
-#include <algorithm>
-#include <optional>
-#include <thread>
-#include <utility>
+#include <deque>
 
+#include "common/async/spawn.h"
+#include "common/buffer/buffer_pool.h"
+#include "common/rpc/completion.h"
 #include "common/rpc/wire.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
 
 namespace kvtrie {
 namespace {
 
+// It never ends. While a socket takes no bytes gRPC does not end even a cancelled write, so no client could wait for a
+// queue of its own to drain.
+grpc::CompletionQueue* StreamQueue() {
+  static grpc::CompletionQueue* const queue = [] {
+    auto made = std::make_unique<grpc::CompletionQueue>();
+    std::thread([own = made.get()] { RunCompletions(*own); }).detach();
+    return made.release();
+  }();
+  return queue;
+}
+
 // Joins a fetch's pieces into frames.
 class FrameJoiner {
  public:
-  explicit FrameJoiner(const Transport::FrameSink& sink) : sink_(&sink) {}
-
-  Status Accept(const v1::FetchResponse& message) {
+  // The frame, once it is whole. It may take the message's bytes.
+  Result<std::optional<FetchedFrame>> Accept(v1::FetchResponse& message) {
     const ByteSpan piece = AsBytes(message.data());
     if (!inside_frame()) {
       if (!message.has_frame()) return Damaged("the node sent bytes of a frame that it had not announced");
-      header_ = message.frame();
-      if (header_.size() > kMaxFrameBytes) return Damaged("the node announced a frame of ", header_.size(), " bytes");
-      if (piece.size() == header_.size()) return Deliver(piece);
-      missing_ = header_.size();
-      joined_.clear();
-      joined_.reserve(missing_);
+      frame_ = FetchedFrameOf(message.frame());
+      const uint64_t size = message.frame().size();
+      if (size > kMaxFrameBytes) return Damaged("the node announced a frame of ", size, " bytes");
+      if (piece.size() == size) {
+        const auto whole = std::make_shared<const std::string>(std::move(*message.mutable_data()));
+        return Whole({AsBytes(*whole), whole});
+      }
+      missing_ = size;
+      joined_ = TakeBuffer(size);
     }
     if (piece.size() > missing_) return Damaged("the node sent more of a frame than it announced");
     AppendBytes(joined_, piece);
     missing_ -= piece.size();
-    return inside_frame() ? Status() : Deliver(joined_);
+    return inside_frame() ? std::nullopt : Whole(ShareBuffer(std::exchange(joined_, {})));
   }
 
   [[nodiscard]] bool inside_frame() const { return missing_ > 0; }
-  [[nodiscard]] bool delivered() const { return delivered_; }
 
  private:
-  Status Deliver(ByteSpan bytes) {
-    delivered_ = true;
-    return (*sink_)({header_.path(), header_.segment_id(), header_.matched_end(), bytes});
+  std::optional<FetchedFrame> Whole(SharedBytes bytes) {
+    frame_.bytes = std::move(bytes);
+    return std::move(frame_);
   }
 
-  const Transport::FrameSink* sink_;
-  v1::FetchedFrame header_;
+  FetchedFrame frame_;
   Bytes joined_;
   uint64_t missing_ = 0;
-  bool delivered_ = false;
 };
 
-// One Put call. It has a queue of its own, because the blocking API cannot give up before the call's deadline.
-//
-// While a socket takes no more bytes, gRPC does not end even a cancelled write. So nothing here waits for one: it has
-// its own copy of the message, and is left to a thread until the channel's timeout closes the socket.
-class PutCall {
+// One Put call: a task on an event loop writes what the stream's owner has queued.
+class GrpcPut {
  public:
-  PutCall(Channel& channel, Deadline deadline, Clock::duration timeout)
-      : channel_(&channel), deadline_(deadline), timeout_(timeout) {
-    call_->line = channel.Open();
-    call_->line.Prepare(call_->context, deadline);
-    // It then leaves with the first message, and has no event of its own.
-    call_->context.set_initial_metadata_corked(true);
-    call_->writer = v1::CacheService::Stub(call_->line.channel)
-                        .AsyncPut(&call_->context, &call_->response, &call_->events, nullptr);
-  }
-  PutCall(const PutCall&) = delete;
-  PutCall& operator=(const PutCall&) = delete;
+  GrpcPut(std::shared_ptr<Channel> channel, PutOptions options)
+      : channel_(std::move(channel)), options_(std::move(options)) {}
 
-  ~PutCall() {
-    if (!ending_) call_->context.TryCancel();
-    call_->events.Shutdown();
-    if (call_->Drain(After(kCancelTime))) return;
-    channel_->Abandon(call_->line);
-    std::thread([call = std::move(call_)] {
-      while (!call->Drain(Deadline::max())) {
-      }
-    }).detach();
-  }
-
-  bool Write(const v1::PutRequest& message) {
-    if (closed_) return false;
-    call_->writer->Write(message, this);
-    closed_ = !Await();
-    return !closed_;
+  void Send(v1::PutRequest header, SharedBytes frame) {
+    const MutexLock lock(mutex_);
+    if (progress_.ending) return;
+    progress_.backlog += 1 + frame.span.size();  // So that a message with no frame counts too.
+    messages_.push_back({std::move(header), std::move(frame)});
+    queued_.Notify();
   }
 
   void Close() {
-    if (std::exchange(closed_, true)) return;
-    call_->writer->WritesDone(this);
-    closing_ = true;
+    const MutexLock lock(mutex_);
+    closed_ = true;
+    queued_.Notify();
   }
 
-  Result<v1::PutResponse> Finish() {
-    if (!ending_) {
-      Close();
-      if (closing_) Await();
-      if (!stalled_) {
-        call_->writer->Finish(&call_->status, this);
-        Await();
-      }
-      const grpc::Status stall = {grpc::StatusCode::DEADLINE_EXCEEDED, "the node has stopped answering"};
-      ending_ = channel_->Close(call_->line, stalled_ ? stall : call_->status);
+  // A socket that has not taken the last write holds up every call on it.
+  void Cancel() {
+    const MutexLock lock(mutex_);
+    cancelled_ = true;
+    messages_.clear();
+    if (context_ && !progress_.ending) context_->TryCancel();
+    if (!progress_.ending && Passed(writing_since_.value_or(Clock::now()) + kStallTime)) channel_->Abandon(line_);
+    queued_.Notify();
+  }
+
+  PutStream::Progress progress() {
+    const MutexLock lock(mutex_);
+    return progress_;
+  }
+
+  static Task<> Run(std::shared_ptr<GrpcPut> self) {
+    v1::PutResponse response;
+    Status status = Error(Code::kExhausted, "the client is out of memory");
+    try {
+      status = co_await self->Attempt(response);
+    } catch (const std::bad_alloc&) {
+      self->Cancel();
     }
-    if (!ending_->ok()) return *ending_;
-    return call_->response;
+    const MutexLock lock(self->mutex_);
+    self->messages_.clear();
+    self->progress_.ending = status.ok() ? Result<v1::PutResponse>(response) : status;
+    self->options_.changed->Notify();
   }
-
-  [[nodiscard]] bool reused() const { return call_->line.reused; }
 
  private:
-  static constexpr auto kCancelTime = std::chrono::milliseconds(20);
+  static constexpr auto kStallTime = std::chrono::milliseconds(20);
 
-  // All that gRPC may touch until the last event.
-  struct Call {
-    Channel::Line line;
-    grpc::CompletionQueue events;
-    grpc::ClientContext context;
-    v1::PutResponse response;
-    grpc::Status status;
-    std::unique_ptr<grpc::ClientAsyncWriter<v1::PutRequest>> writer;
-
-    bool Drain(Deadline until) {
-      void* tag = nullptr;
-      for (bool ok = false;;) {
-        const auto next = events.AsyncNext(&tag, &ok, ToWire(until));
-        if (next != grpc::CompletionQueue::GOT_EVENT) return next == grpc::CompletionQueue::SHUTDOWN;
-      }
-    }
+  struct Message {
+    v1::PutRequest header;
+    SharedBytes frame;
   };
 
-  bool Await() {
-    void* tag = nullptr;
-    bool ok = false;
-    const Deadline now = Clock::now();
-    const Deadline until = now + std::min<Clock::duration>(timeout_, deadline_ - now + kCancelTime);
-    if (call_->events.AsyncNext(&tag, &ok, ToWire(until)) == grpc::CompletionQueue::GOT_EVENT) return ok;
-    stalled_ = true;
-    call_->context.TryCancel();
-    return false;
+  enum class Step : uint8_t { kWait, kWrite, kClose, kCancel };
+
+  // A first message that fails on a connection that was idle is sent again, since the node may have restarted.
+  Task<Status> Attempt(v1::PutResponse& response) {
+    v1::PutRequest message;
+    Step step = co_await Next(message);
+    for (bool may_repeat = true; step != Step::kCancel; may_repeat = false) {
+      const Channel::Line line = channel_->Open();
+      const std::shared_ptr<grpc::ClientContext> context = NewContext(line);
+      const auto writer =
+          v1::CacheService::Stub(line.channel).AsyncPut(context.get(), &response, StreamQueue(), nullptr);
+      bool open = true;
+      while (open && step == Step::kWrite) {
+        open = co_await Complete([&](void* tag) { writer->Write(message, tag); });
+        if (!open) break;
+        may_repeat = false;
+        NoteWritten();
+        step = co_await Next(message);
+      }
+      if (open) co_await Complete([&](void* tag) { writer->WritesDone(tag); });
+      grpc::Status ending;
+      co_await Complete([&](void* tag) { writer->Finish(&ending, tag); });
+      Status status = channel_->Close(line, ending);
+      if (!may_repeat || !line.WasStale(ending)) co_return status;
+    }
+    co_return Error(Code::kUnavailable, "the put was given up");
   }
 
-  Channel* channel_;
-  Deadline deadline_;
-  Clock::duration timeout_;
-  std::unique_ptr<Call> call_ = std::make_unique<Call>();
-  bool closed_ = false;
-  bool closing_ = false;  // The event of WritesDone is still to come.
-  bool stalled_ = false;
-  std::optional<Status> ending_;
+  std::shared_ptr<grpc::ClientContext> NewContext(const Channel::Line& line) {
+    const MutexLock lock(mutex_);
+    line_ = line;
+    context_ = std::make_shared<grpc::ClientContext>();
+    line.Prepare(*context_, options_.deadline);
+    context_->set_initial_metadata_corked(true);  // It then leaves with the first message, and has no event of its own.
+    if (cancelled_) context_->TryCancel();
+    return context_;
+  }
+
+  Task<Step> Next(v1::PutRequest& message) {
+    while (true) {
+      const Step step = TakePiece(message);
+      if (step != Step::kWait) co_return step;
+      co_await queued_.Wait();
+    }
+  }
+
+  // It copies under the lock, so that nothing of the owner's is read or kept after Cancel.
+  Step TakePiece(v1::PutRequest& message) {
+    const MutexLock lock(mutex_);
+    if (cancelled_) return Step::kCancel;
+    if (messages_.empty()) return closed_ ? Step::kClose : Step::kWait;
+    auto& [header, frame] = messages_.front();
+    const ByteSpan piece = frame.span.first(std::min(frame.span.size(), kPieceBytes));
+    frame.span = frame.span.subspan(piece.size());
+    message.Clear();
+    message.MergeFrom(std::exchange(header, {}));
+    message.mutable_data()->assign(AsText(piece));
+    writing_bytes_ = piece.size() + (frame.span.empty() ? 1 : 0);
+    writing_since_ = Clock::now();
+    if (frame.span.empty()) messages_.pop_front();
+    return Step::kWrite;
+  }
+
+  void NoteWritten() {
+    const MutexLock lock(mutex_);
+    progress_.written += writing_bytes_;
+    progress_.backlog -= writing_bytes_;
+    writing_since_.reset();
+    options_.changed->Notify();
+  }
+
+  const std::shared_ptr<Channel> channel_;
+  const PutOptions options_;
+  Signal queued_;
+
+  Mutex mutex_;
+  std::deque<Message> messages_ KVTRIE_GUARDED_BY(mutex_);
+  PutStream::Progress progress_ KVTRIE_GUARDED_BY(mutex_);
+  bool closed_ KVTRIE_GUARDED_BY(mutex_) = false;
+  bool cancelled_ KVTRIE_GUARDED_BY(mutex_) = false;
+  uint64_t writing_bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  std::optional<Clock::time_point> writing_since_ KVTRIE_GUARDED_BY(mutex_);
+  Channel::Line line_ KVTRIE_GUARDED_BY(mutex_);
+  std::shared_ptr<grpc::ClientContext> context_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 class GrpcPutStream final : public PutStream {
  public:
-  GrpcPutStream(std::shared_ptr<Channel> channel, Deadline deadline, Clock::duration timeout)
-      : channel_(std::move(channel)),
-        deadline_(deadline),
-        timeout_(timeout),
-        call_(std::make_unique<PutCall>(*channel_, deadline_, timeout_)) {}
-
-  bool Send(const v1::PutRequest& header, ByteSpan frame) override {
-    const bool first = !std::exchange(begun_, true);
-    if (Write(header, frame)) return true;
-    if (!first || !call_->reused() || call_->Finish().status().code() != Code::kUnavailable) return false;
-    call_ = std::make_unique<PutCall>(*channel_, deadline_, timeout_);
-    return Write(header, frame);
+  explicit GrpcPutStream(std::shared_ptr<GrpcPut> put) : put_(std::move(put)) {
+    EventLoop* const own = EventLoop::Current();
+    Spawn(own != nullptr ? *own : EventLoop::NextShared(), GrpcPut::Run(put_));
   }
+  ~GrpcPutStream() override { put_->Cancel(); }
 
-  void Close() override { call_->Close(); }
-  Result<v1::PutResponse> Finish() override { return call_->Finish(); }
+  void Send(v1::PutRequest header, SharedBytes frame) override { put_->Send(std::move(header), std::move(frame)); }
+  void Close() override { put_->Close(); }
+  Progress progress() override { return put_->progress(); }
 
  private:
-  bool Write(const v1::PutRequest& header, ByteSpan frame) {
-    message_ = header;
-    return WritePieces(frame, message_, *call_);
-  }
-
-  std::shared_ptr<Channel> channel_;
-  Deadline deadline_;
-  Clock::duration timeout_;
-  std::unique_ptr<PutCall> call_;
-  v1::PutRequest message_;
-  bool begun_ = false;
+  std::shared_ptr<GrpcPut> put_;
 };
 
 class GrpcTransport final : public Transport {
  public:
   explicit GrpcTransport(std::shared_ptr<Channel> channel) : channel_(std::move(channel)) {}
 
-  Status Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
-               const std::stop_token& stop) override {
+  Task<Status> Fetch(const v1::FetchRequest& request, const FrameSink& sink, Deadline deadline,
+                     const std::stop_token& stop) override {
     for (bool may_repeat = true;; may_repeat = false) {
       const Channel::Line line = channel_->Open();
       grpc::ClientContext context;
       line.Prepare(context, deadline);
       const std::stop_callback cancel(stop, [&context] { context.TryCancel(); });
-      const auto reader = v1::CacheService::Stub(line.channel).Fetch(&context, request);
+      const auto reader = v1::CacheService::Stub(line.channel).PrepareAsyncFetch(&context, request, StreamQueue());
+      bool open = co_await Complete([&](void* tag) { reader->StartCall(tag); });
 
-      FrameJoiner joiner(sink);
+      FrameJoiner joiner;
       Status accepted;
-      for (v1::FetchResponse message; accepted.ok() && reader->Read(&message) && !stop.stop_requested();) {
-        accepted = joiner.Accept(message);
+      for (v1::FetchResponse message; open && accepted.ok();) {
+        open = co_await Complete([&](void* tag) { reader->Read(&message, tag); });
+        if (!open || stop.stop_requested()) break;
+        may_repeat = false;
+        accepted = co_await Deliver(joiner, message, sink);
       }
-      if (!accepted.ok() || stop.stop_requested()) {
-        context.TryCancel();
-        reader->Finish();
-        return accepted.ok() ? Error(Code::kUnavailable, "the fetch was stopped") : accepted;
-      }
-      const grpc::Status ending = reader->Finish();
+      if (accepted.ok() && stop.stop_requested()) accepted = Error(Code::kUnavailable, "the fetch was stopped");
+      if (!accepted.ok()) context.TryCancel();
+      grpc::Status ending;
+      co_await Complete([&](void* tag) { reader->Finish(&ending, tag); });
+      KVTRIE_CO_RETURN_IF_ERROR(accepted);
       Status status = channel_->Close(line, ending);
-      if (status.ok() && joiner.inside_frame()) return Damaged("the node ended a fetch inside a frame");
-      if (!may_repeat || !line.WasStale(ending) || joiner.delivered()) return status;
+      if (status.ok() && joiner.inside_frame()) co_return Damaged("the node ended a fetch inside a frame");
+      if (!may_repeat || !line.WasStale(ending)) co_return status;
     }
   }
 
-  std::unique_ptr<PutStream> BeginPut(Deadline deadline, Clock::duration timeout) override {
-    return std::make_unique<GrpcPutStream>(channel_, deadline, timeout);
+  Task<std::unique_ptr<PutStream>> BeginPut(const PutOptions& options) override {
+    co_return std::make_unique<GrpcPutStream>(std::make_shared<GrpcPut>(channel_, options));
   }
 
  private:
+  static Task<Status> Deliver(FrameJoiner& joiner, v1::FetchResponse& message, const FrameSink& sink) {
+    Result<std::optional<FetchedFrame>> joined = joiner.Accept(message);
+    KVTRIE_CO_RETURN_IF_ERROR(joined.status());
+    std::optional<FetchedFrame>& frame = *joined;
+    if (!frame) co_return Status();
+    co_return co_await sink(*frame);
+  }
+
   std::shared_ptr<Channel> channel_;
 };
 

@@ -1,81 +1,114 @@
 #include "common/transport/ucx/context.h"
 
+#include <algorithm>
+#include <array>
 #include <map>
 #include <memory>
-#include <mutex>
+#include <vector>
+
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 namespace {
 
-using UcxConfig = std::map<std::string, std::string>;
-
-// Nodes choose a client's transports, so their number needs a bound.
+// Nodes name a client's transports, so their number needs a bound.
 constexpr size_t kMaxContexts = 16;
 
-UcxConfig ConfigFor(const Ip& own, const std::string& device, const UcxOptions& options) {
-  const bool rdma = !options.devices.empty();
-  UcxConfig config = {
-      {"TLS", options.transports},
-      {"NET_DEVICES", rdma ? device + ',' + options.devices : device},
-      {"SOCKADDR_TLS_PRIORITY", "tcp"},
-      {"MAX_EAGER_RAILS", "1"},  // Messages then stay in order.
-      {"MEMTYPE_CACHE", "n"},
-      // Without "thp", which marks a piece of malloc's heap for huge pages. The mark outlasts the connection.
-      {"ALLOC_PRIO", "md:sysv,md:posix,huge,mmap,heap"},
-      {"WARN_INVALID_CONFIG", rdma ? "y" : "n"},  // It also reports a device that does not exist.
-      // Each of the rest goes to the transports that know its name.
-      {"AF_PRIO", own.is_v6() ? "inet6" : "inet"},
-      {"PUT_ENABLE", "n"},
-      // A whole message fits TCP's receive buffer, and is used from there.
-      {"RX_SEG_SIZE", std::to_string(kMaxBodyBytes + 2048)},
-  };
-  // Or UCX's own shared memory is silently left out.
-  if (options.transports.find("sysv") != std::string::npos) config["MM_ERROR_HANDLING"] = "y";
-  if (!rdma) {
-    config["RX_BUFS_GROW"] = options.transports == "tcp" ? "1" : "64";
-    config["ZCOPY_THRESH"] = "1";  // A send then ends only when the kernel has all of it.
-  }
-  return config;
+std::vector<std::string> ItemsOf(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream text(list);
+  for (std::string item; std::getline(text >> std::ws, item, ',');) items.push_back(item);
+  return items;
 }
 
-Result<ucp_context_h> StartUcx(const Ucp& ucp, const UcxConfig& settings) {
+// Every message goes by rendezvous, so a worker's own queues can be short. At their defaults they take 45 MiB.
+// A release takes each of these with its transport's prefix or without, and refuses or ignores the other.
+void ShortenQueues(const Ucp& ucp, ucp_config_t* config) {
+  for (const std::string prefix : {"", "RC_VERBS_", "RC_MLX5_", "DC_MLX5_", "UD_VERBS_", "UD_MLX5_"}) {
+    for (const char* name : {"RX_QUEUE_LEN", "RX_BUFS_GROW", "TX_BUFS_GROW"})
+      ucp.config_modify(config, (prefix + name).c_str(), "128");
+  }
+}
+
+Result<ucp_context_h> StartUcx(const Ucp& ucp, const UcxOptions& options) {
   ucp_config_t* config = nullptr;
   KVTRIE_RETURN_IF_ERROR(ucp.Check(ucp.config_read(nullptr, nullptr, &config), "read its settings"));
   const std::unique_ptr<ucp_config_t, decltype(ucp.config_release)> owner(config, ucp.config_release);
-  for (const auto& [name, value] : settings) {
+  std::map<std::string, std::string> settings = {
+      {"TLS", options.transports},
+      {"MAX_EAGER_RAILS", "1"},  // Messages then stay in order.
+      {"WARN_INVALID_CONFIG", "n"},
+      // Without "thp", which marks a piece of malloc's heap for huge pages. The mark outlasts the connection.
+      {"ALLOC_PRIO", "md:sysv,md:posix,mmap,heap"}};
+  if (!options.devices.empty()) settings["NET_DEVICES"] = options.devices;
+  for (const auto& [name, value] : settings)
     KVTRIE_RETURN_IF_ERROR(ucp.Check(ucp.config_modify(config, name.c_str(), value.c_str()), "set " + name));
-  }
+  ShortenQueues(ucp, config);
+  // A cache of registrations could merge one peer's ring with another's. Releases without this setting keep none here.
+  ucp.config_modify(config, "RCACHE_ENABLE", "n");
+  // Or UCX's own shared memory, through which the tests run, is silently left out.
+  for (const char* name : {"MM_ERROR_HANDLING", "SYSV_ERROR_HANDLING"}) ucp.config_modify(config, name, "y");
+
+  // Without UCP_FEATURE_RMA, whose emulation would copy a peer's bytes to any address that it names.
   const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                                .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                                .mt_workers_shared = 1};
   ucp_context_h context = nullptr;
-  KVTRIE_RETURN_IF_ERROR(
-      ucp.Check(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
-                Printable(Concat("start with transports ", settings.at("TLS"), " on ", settings.at("NET_DEVICES")))));
+  KVTRIE_RETURN_IF_ERROR(ucp.Check(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
+                                   Printable("start with transports " + options.transports)));
   return context;
 }
 
 }  // namespace
 
-Result<UcxContext> UcxContextFor(const Ip& own, const UcxOptions& options, bool is_node) {
-  const Result<std::string> device = own.Device();
-  KVTRIE_RETURN_IF_ERROR(device.status());
-  const Result<const Ucp*> ucp = LoadUcp(is_node && !options.devices.empty());
-  KVTRIE_RETURN_IF_ERROR(ucp.status());
-  const UcxConfig config = ConfigFor(own, *device, options);
-
-  static std::mutex mutex;
-  static auto* const contexts = new std::map<UcxConfig, ucp_context_h>;
-  const std::scoped_lock lock(mutex);
-  if (!contexts->contains(config)) {
-    if (contexts->size() == kMaxContexts) {
-      return Error(Code::kUnavailable, "UCX is past the limit of ", kMaxContexts, " different settings");
-    }
-    const Result<ucp_context_h> context = StartUcx(**ucp, config);
-    KVTRIE_RETURN_IF_ERROR(context.status());
-    contexts->emplace(config, *context);
+Result<std::string> RdmaTransportsIn(const std::string& list) {
+  constexpr std::array kKnown = {"rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5",
+                                 "ud", "ud_v", "ud_verbs", "ud_x", "ud_mlx5", "ib", "srd",  "sysv"};
+  std::string kept;
+  for (const std::string& name : ItemsOf(list)) {
+    if (name == "tcp") continue;
+    if (std::ranges::find(kKnown, name) == kKnown.end())
+      return Invalid("'", Printable(name), "' is not one of UCX's transports for RDMA, such as rc or dc");
+    kept += (kept.empty() ? "" : ",") + name;
   }
-  return UcxContext{*ucp, contexts->at(config)};
+  return kept;
+}
+
+std::string Printed(const std::function<void(FILE*)>& print) {
+  std::string text(size_t{64} * 1024, '\0');
+  if (FILE* const stream = fmemopen(text.data(), text.size() - 1, "w"); stream != nullptr) {
+    print(stream);
+    static_cast<void>(std::fclose(stream));
+  }
+  text.resize(text.find('\0'));
+  return text;
+}
+
+Result<UcxContext> UcxContextFor(const UcxOptions& options) {
+  const Result<std::string> transports = RdmaTransportsIn(options.transports);
+  KVTRIE_RETURN_IF_ERROR(transports.status());
+  if (transports->empty()) return Invalid("no transport for RDMA is named");
+  const Result<const Ucp*> ucp = LoadUcp();
+  KVTRIE_RETURN_IF_ERROR(ucp.status());
+
+  static Mutex mutex;
+  static auto* const contexts = new std::map<std::pair<std::string, std::string>, ucp_context_h>;
+  const MutexLock lock(mutex);
+  const std::pair key = {*transports, options.devices};
+  if (!contexts->contains(key)) {
+    if (contexts->size() == kMaxContexts)
+      return Error(Code::kUnavailable, "UCX is past the limit of ", kMaxContexts, " different settings");
+    const Result<ucp_context_h> context = StartUcx(**ucp, {*transports, options.devices});
+    KVTRIE_RETURN_IF_ERROR(context.status());
+    contexts->emplace(key, *context);
+  }
+  const UcxContext context = {*ucp, contexts->at(key)};
+  const std::string resources = Printed([&](FILE* out) { context.ucp->context_print_info(context.handle, out); });
+  for (const std::string& device : ItemsOf(options.devices)) {
+    if (device != "all" && resources.find('/' + device + '\n') == std::string::npos)
+      return Error(Code::kUnavailable, "UCX finds no device ", Printable(device), " for ", *transports);
+  }
+  return context;
 }
 
 }  // namespace kvtrie

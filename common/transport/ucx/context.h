@@ -1,8 +1,10 @@
 #pragma once
 
-#include "common/rpc/ip.h"
+#include <cstdio>
+#include <functional>
+
 #include "common/transport/ucx/library.h"
-#include "common/transport/ucx/ucx_pipe.h"
+#include "common/transport/ucx/options.h"
 
 namespace kvtrie {
 
@@ -11,7 +13,10 @@ struct UcxContext {
   ucp_context_h handle = nullptr;
 };
 
-// UCX, set up to open TCP ports on `own` alone. It lasts as long as the process.
-Result<UcxContext> UcxContextFor(const Ip& own, const UcxOptions& options, bool is_node);
+// It lasts as long as the process, and opens no TCP port. It fails if a device that the options name is missing.
+Result<UcxContext> UcxContextFor(const UcxOptions& options);
+
+// What one of UCX's functions prints. Some things it tells in no other way.
+std::string Printed(const std::function<void(FILE*)>& print);
 
 }  // namespace kvtrie

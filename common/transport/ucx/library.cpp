@@ -19,10 +19,10 @@ void* OpenUnder(const char** variables, const char* name) {
 
 // UCX reads these as it loads, and only from the environment. They go into a copy of it that is never freed, since
 // setenv could free the original under another thread's getenv. The user's own values prevail.
-void* OpenWithDefaults(bool memory_hooks) {
-  static auto* const variables = new std::vector<const char*>{
-      "UCX_HANDLE_ERRORS=none",     "UCX_DEBUG_SIGNO=0", "UCX_LOG_FILE=stderr",
-      "UCX_WARN_UNUSED_ENV_VARS=n", "UCX_VFS_ENABLE=n",  memory_hooks ? "UCX_MEM_EVENTS=y" : "UCX_MEM_EVENTS=n"};
+void* OpenWithDefaults() {
+  static auto* const variables =
+      new std::vector<const char*>{"UCX_HANDLE_ERRORS=none",     "UCX_DEBUG_SIGNO=0", "UCX_LOG_FILE=stderr",
+                                   "UCX_WARN_UNUSED_ENV_VARS=n", "UCX_VFS_ENABLE=n",  "UCX_MEM_EVENTS=n"};
   for (char** variable = environ; variable != nullptr && *variable != nullptr; ++variable) {
     const std::string_view setting = *variable;
     const std::string_view name = setting.substr(0, setting.find('=') + 1);
@@ -34,12 +34,14 @@ void* OpenWithDefaults(bool memory_hooks) {
 
   // A wheel has a UCX of its own, with its modules beside it. Any from elsewhere would bring in their own UCX.
   variables->insert(variables->begin(), "UCX_MODULE_DIR=/nonexistent");
-  void* const bundled = OpenUnder(variables->data(), "libkvtrie_ucp.so");
+  // Its files have other names, but its symbols would bind to those of a UCX in the global scope, and crash.
+  const bool has_other = dlsym(RTLD_DEFAULT, "ucs_status_string") != nullptr;
+  void* const bundled = has_other ? nullptr : OpenUnder(variables->data(), "libkvtrie_ucp.so");
   return bundled != nullptr ? bundled : OpenUnder(variables->data() + 1, "libucp.so.0");
 }
 
-Result<Ucp> OpenUcp(bool memory_hooks) {
-  void* const library = OpenWithDefaults(memory_hooks);
+Result<Ucp> OpenUcp() {
+  void* const library = OpenWithDefaults();
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it for each thread.
   if (library == nullptr) return Error(Code::kNotFound, "UCX is not installed: ", dlerror());
   Ucp ucp;
@@ -58,8 +60,8 @@ Result<Ucp> OpenUcp(bool memory_hooks) {
 
 }  // namespace
 
-Result<const Ucp*> LoadUcp(bool memory_hooks) {
-  static const auto* const loaded = new Result<Ucp>(OpenUcp(memory_hooks));  // Other threads may outlive main.
+Result<const Ucp*> LoadUcp() {
+  static const auto* const loaded = new Result<Ucp>(OpenUcp());  // Other threads may outlive main.
   KVTRIE_RETURN_IF_ERROR(loaded->status());
   return &**loaded;
 }

@@ -9,10 +9,10 @@
 // clang-format off
 #define KVTRIE_UCP_FUNCTIONS(X)                                                                             \
   X(am_data_release) X(am_recv_data_nbx) X(am_send_nbx) X(config_modify) X(config_read) X(config_release)   \
-  X(ep_close_nbx) X(ep_create) X(ep_print_info) X(init_version) X(listener_create) X(listener_destroy)      \
-  X(listener_query) X(listener_reject) X(mem_map) X(mem_unmap) X(request_check_status) X(request_free)      \
-  X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_efd) X(worker_progress)                     \
-  X(worker_set_am_recv_handler) X(worker_signal)
+  X(context_print_info) X(ep_close_nbx) X(ep_create) X(ep_print_info) X(init_version) X(mem_map)            \
+  X(mem_unmap) X(request_check_status) X(request_free) X(worker_arm) X(worker_create) X(worker_destroy)     \
+  X(worker_get_address) X(worker_get_efd) X(worker_progress) X(worker_release_address)                      \
+  X(worker_set_am_recv_handler)
 // clang-format on
 
 namespace kvtrie {
@@ -30,7 +30,7 @@ struct Ucp {
   }
 };
 
-// With memory hooks UCX remembers which memory it has registered for RDMA. The process's first call decides.
-Result<const Ucp*> LoadUcp(bool memory_hooks);
+// A UCX that is in the process's global scope already is the one that it takes.
+Result<const Ucp*> LoadUcp();
 
 }  // namespace kvtrie

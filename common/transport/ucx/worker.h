@@ -1,58 +1,70 @@
 #pragma once
 
-#include <functional>
-#include <string>
+#include <deque>
 
-#include "common/transport/pipe.h"
 #include "common/transport/ucx/context.h"
+#include "common/transport/ucx/ucx_ring.h"
 
 namespace kvtrie {
 
-// A UCX worker with one endpoint. One thread calls at a time, and UCX calls back only inside those calls.
-class UcxWorker {
+// A UCX worker with one endpoint and one registered ring. One thread calls at a time, and UCX calls back only inside
+// those calls.
+class UcxWorker final : public UcxEndpoint {
  public:
-  explicit UcxWorker(UcxContext context) : context_(context), ucp_(context.ucp) {}
-  UcxWorker(const UcxWorker&) = delete;
-  UcxWorker& operator=(const UcxWorker&) = delete;
-  ~UcxWorker();
+  UcxWorker(UcxContext context, RingShape shape) : context_(context), ucp_(context.ucp), shape_(shape) {}
+  ~UcxWorker() override;
 
-  Status Start(const ucp_am_handler_param_t& handler);
+  Status Start();
+  [[nodiscard]] std::string address() const override { return address_; }
+  Status Connect(const std::string& peer) override;
 
-  // Returns the port. The first to connect becomes the peer, and the listener then closes.
-  Result<uint16_t> Listen(const Ip& own);
-  Status Connect(const Ip& node, uint16_t port);
-
-  // Moves messages until `done`. It fails if the connection does.
-  Status Await(const std::function<bool()>& done, const Wait& wait);
-
-  // Waits for what a UCX call returned. If that fails, it disconnects, so that UCX lets go of the call's memory.
-  Status Complete(ucs_status_ptr_t request, const Wait& wait);
-
-  // Moves what can be moved at once. False if the connection has failed.
-  bool Poll();
-
-  void Fail(Status failure);
+  // Afterwards no request is under way.
   void Disconnect();
 
-  // The transport that carries the messages, such as tcp or rc_mlx5.
-  [[nodiscard]] std::string Lane() const;
+  // Each gives a request, or null for one that has ended. The bytes must lie in memory().
+  void* Send(ByteSpan bytes);
+  void* Receive(std::span<uint8_t> into, size_t& size);  // Of the oldest message that the peer offers.
+  [[nodiscard]] bool has_offer() const { return !offers_.empty() && status_.ok(); }
+  Result<bool> IsDone(void* request);
+  void Free(void* request) const;
 
-  [[nodiscard]] ucp_worker_h handle() const { return worker_; }
-  [[nodiscard]] ucp_ep_h endpoint() const { return endpoint_; }
+  // Whether anything happened.
+  bool Progress() { return ucp_->worker_progress(worker_) != 0; }
+
+  // Has the next event show on events(). False if one is waiting already.
+  bool Arm();
+
+  // UCX's name for what carries the messages, such as rc_mlx5.
+  [[nodiscard]] std::string Transport() const;
+
+  [[nodiscard]] const Status& status() const { return status_; }
+  [[nodiscard]] int events() const { return events_; }
+  [[nodiscard]] std::span<uint8_t> memory() const { return memory_; }
+  [[nodiscard]] RingShape shape() const { return shape_; }
 
  private:
-  unsigned Progress();
-  Status OpenEndpoint(ucp_ep_params_t params);
-  void Sleep(const Wait& wait);
+  // A message that is still at its sender.
+  struct Offer {
+    void* handle = nullptr;
+    size_t size = 0;
+  };
+
+  Status Register();
+  ucs_status_t Arrive(Offer offer, bool by_rendezvous);
+  void* Track(ucs_status_ptr_t request);
+  void Fail(const Status& failure);
 
   UcxContext context_;
   const Ucp* ucp_;
+  const RingShape shape_;
+  std::span<uint8_t> memory_;
+  ucp_mem_h registration_ = nullptr;
   ucp_worker_h worker_ = nullptr;
+  std::string address_;
   int events_ = -1;
-  ucp_listener_h listener_ = nullptr;
-  ucp_conn_request_h knocking_ = nullptr;
   ucp_ep_h endpoint_ = nullptr;
-  Status failure_;
+  std::deque<Offer> offers_;
+  Status status_;
 };
 
 }  // namespace kvtrie

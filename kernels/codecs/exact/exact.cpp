@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/exact/exact_chunk.h"
 #include "kernels/codecs/payload.h"
 
@@ -133,6 +134,14 @@ Status ExactCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop)
   }
   kv.Unpack(reader.rest().data(), slice.range.size());
   return {};
+}
+
+CodecInfo ExactCodecInfo() {
+  return {.id = CodecId::kExact,
+          .name = "exact",
+          .make = [](const CodecSpec& /*spec*/, const Backend& backend) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const ExactCodec>(backend);
+          }};
 }
 
 }  // namespace kvtrie

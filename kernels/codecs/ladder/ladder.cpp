@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/ladder/ladder_bits.h"
 #include "kernels/codecs/ladder/ladder_predictor.h"
 #include "kernels/codecs/payload.h"
@@ -192,6 +193,16 @@ Status LadderCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop
       backend_->StoreSlot(values.ColumnsFrom(slot.column).FirstColumns(slot.dim), heads, slot, 0);
   }
   return {};
+}
+
+CodecInfo LadderCodecInfo() {
+  return {.id = CodecId::kLadder,
+          .name = "exact",
+          .selectable = false,
+          .needs_profile = true,
+          .make = [](const CodecSpec& spec, const Backend& backend) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const LadderCodec>(backend, spec.profile);
+          }};
 }
 
 }  // namespace kvtrie

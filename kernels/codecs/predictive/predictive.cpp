@@ -1,5 +1,6 @@
 #include "kernels/codecs/predictive/predictive.h"
 
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/predictive/costs.h"
 #include "kernels/codecs/predictive/decoder.h"
 #include "kernels/codecs/predictive/encoder.h"
@@ -48,6 +49,16 @@ Result<predictive::Coding> PredictiveCodec::CodingOf(const Part& part) const {
   const Result<const SpanModel*> span = profile_->SpanOf(part);
   KVTRIE_RETURN_IF_ERROR(span.status());
   return predictive::Coding{backend_, profile_.get(), *span, &profile_->tuning(quality_)};
+}
+
+CodecInfo PredictiveCodecInfo() {
+  return {.id = CodecId::kPredictive,
+          .name = "predictive",
+          .lossy = true,
+          .needs_profile = true,
+          .make = [](const CodecSpec& spec, const Backend& backend) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const PredictiveCodec>(backend, spec.profile, spec.quality);
+          }};
 }
 
 }  // namespace kvtrie

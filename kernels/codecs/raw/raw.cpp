@@ -1,6 +1,7 @@
 #include "kernels/codecs/raw/raw.h"
 
 #include "kernels/backends/kv_rows.h"
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/payload.h"
 #include "kernels/format/raw.h"
 
@@ -26,6 +27,16 @@ Status RawCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop) c
   }
   kv.Unpack(reader.rest().data(), slice.range.size());
   return {};
+}
+
+CodecInfo RawCodecInfo() {
+  return {.id = CodecId::kRaw,
+          .name = "raw",
+          .only_copies = true,
+          .fallback = CodecId::kRaw,
+          .make = [](const CodecSpec& /*spec*/, const Backend& /*backend*/) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const RawCodec>();
+          }};
 }
 
 }  // namespace kvtrie

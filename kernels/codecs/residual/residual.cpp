@@ -1,5 +1,6 @@
 #include "kernels/codecs/residual/residual.h"
 
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/predictive/decoder.h"
 #include "kernels/codecs/predictive/stand_ins.h"
 #include "kernels/codecs/residual/encoder.h"
@@ -62,6 +63,17 @@ Result<std::vector<residual::Reference>> ResidualCodec::ReferencesOf(ByteSpan pa
   Result<residual::Preamble> preamble = residual::ReadPreamble(payload, range);
   KVTRIE_RETURN_IF_ERROR(preamble.status());
   return std::move(preamble->references);
+}
+
+CodecInfo ResidualCodecInfo() {
+  return {.id = CodecId::kResidual,
+          .name = "predictive",
+          .selectable = false,
+          .lossy = true,
+          .needs_profile = true,
+          .make = [](const CodecSpec& spec, const Backend& backend) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const ResidualCodec>(backend, spec.profile, spec.quality);
+          }};
 }
 
 }  // namespace kvtrie

@@ -1,6 +1,7 @@
 #include "kernels/codecs/tokens/replay.h"
 
 #include "kernels/backends/kv_rows.h"
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/tokens/payload.h"
 
 namespace kvtrie {
@@ -57,6 +58,24 @@ Status ReplayCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop
         " decodes to another, so this model's logits differ from the writer's: the codec token_ids is portable");
   }
   return {};
+}
+
+CodecInfo TokensCodecInfo() {
+  return {.id = CodecId::kTokens,
+          .name = "tokens",
+          .own_keys = true,
+          .holds_kv = false,
+          .fallback = CodecId::kTokenIds,
+          .make = [](const CodecSpec& spec, const Backend& /*backend*/) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const ReplayCodec>(spec.id);
+          }};
+}
+
+CodecInfo TokenIdsCodecInfo() {
+  CodecInfo info = TokensCodecInfo();
+  info.id = CodecId::kTokenIds;
+  info.name = "token_ids";
+  return info;
 }
 
 }  // namespace kvtrie

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/codecs/codec_info.h"
 #include "kernels/codecs/payload.h"
 #include "kernels/codecs/turbo/turbo_chunk.h"
 
@@ -91,6 +92,16 @@ Status TurboCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop)
   rows.exact.Unpack(exact.data(), exact_rows);
   for (const HeadSlot& slot : rows.coded.slots()) coder.Decode(reader.Take(coder.ChunkBytes(slot)).data(), slot);
   return {};
+}
+
+CodecInfo TurboCodecInfo() {
+  return {.id = CodecId::kTurbo,
+          .name = "turbo",
+          .lossy = true,
+          .own_keys = true,
+          .make = [](const CodecSpec& spec, const Backend& backend) -> std::shared_ptr<const Codec> {
+            return std::make_shared<const TurboCodec>(backend, spec.widths);
+          }};
 }
 
 }  // namespace kvtrie

@@ -11,7 +11,7 @@ Result<const SpanWeights*> LoadedProfile::SpanOf(const Part& part) const {
 }
 
 std::shared_ptr<const LoadedProfile> DeviceProfiles::Find(const CodecSpec& codec, Direction direction) {
-  const std::scoped_lock lock(loaded_mutex_);
+  const MutexLock lock(loaded_mutex_);
   const auto found = std::ranges::find_if(loaded_, [&](const auto& one) {
     return one->codec.profile->hash() == codec.profile->hash() && one->codec.quality == codec.quality &&
            one->direction == direction;
@@ -24,7 +24,7 @@ std::shared_ptr<const LoadedProfile> DeviceProfiles::Find(const CodecSpec& codec
 Result<std::shared_ptr<const LoadedProfile>> DeviceProfiles::Get(const CodecSpec& codec, Direction direction,
                                                                  Queue& queue) {
   if (auto found = Find(codec, direction)) return found;
-  const std::scoped_lock loading(loading_mutex_);
+  const MutexLock loading(loading_mutex_);
   if (auto found = Find(codec, direction)) return found;
 
   Arena counted;
@@ -42,13 +42,13 @@ Result<std::shared_ptr<const LoadedProfile>> DeviceProfiles::Get(const CodecSpec
   auto loaded = std::make_shared<const LoadedProfile>(
       LoadedProfile{codec, direction, *memory, LoadSpanWeights(codec, direction, *rank_, resident, queue)});
   KVTRIE_RETURN_IF_ERROR(queue.Finish());
-  const std::scoped_lock lock(loaded_mutex_);
+  const MutexLock lock(loaded_mutex_);
   return loaded_.emplace_front(std::move(loaded));
 }
 
 bool DeviceProfiles::DropUnused() {
   std::shared_ptr<const LoadedProfile> dropped;  // Freeing waits for the GPU, so it comes after the lock.
-  const std::scoped_lock lock(loaded_mutex_);
+  const MutexLock lock(loaded_mutex_);
   for (auto one = loaded_.end(); one != loaded_.begin();) {
     if ((--one)->use_count() > 1) continue;
     dropped = std::move(*one);

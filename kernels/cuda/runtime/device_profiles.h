@@ -1,8 +1,8 @@
 #pragma once
 
 #include <list>
-#include <mutex>
 
+#include "common/base/mutex.h"
 #include "kernels/cuda/launch/span_weights.h"
 #include "kernels/cuda/runtime/memory.h"
 
@@ -30,16 +30,20 @@ class DeviceProfiles {
   // Null unless it is loaded.
   std::shared_ptr<const LoadedProfile> Find(const CodecSpec& codec, Direction direction);
 
-  void Clear() { loaded_.clear(); }
+  void Clear() {
+    const MutexLock lock(loaded_mutex_);
+    loaded_.clear();
+  }
 
  private:
   bool DropUnused();
 
   const AcceleratorOptions* rank_;
   Budget* budget_;
-  std::mutex loading_mutex_;
-  std::mutex loaded_mutex_;
-  std::list<std::shared_ptr<const LoadedProfile>> loaded_;  // Most recently used first.
+  Mutex loading_mutex_;
+  Mutex loaded_mutex_;
+  std::list<std::shared_ptr<const LoadedProfile>> loaded_
+      KVTRIE_GUARDED_BY(loaded_mutex_);  // Most recently used first.
 };
 
 }  // namespace kvtrie::cuda

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "kernels/cuda/launch/plain.h"
 #include "kernels/cuda/runtime/batches.h"
 #include "kernels/cuda/runtime/context.h"
@@ -65,6 +66,7 @@ class Gpu final : public Accelerator {
   Status MakeLanes() {
     const DeviceScope scope(options_.ordinal);
     KVTRIE_RETURN_IF_ERROR(scope.status());
+    const MutexLock lock(mutex_);
     while (idle_.size() < kLanes) {
       Result<std::unique_ptr<Lane>> lane = NewLane();
       KVTRIE_RETURN_IF_ERROR(lane.status());
@@ -159,12 +161,13 @@ class Gpu final : public Accelerator {
   Status InLane(Deadline deadline, const Work& work) {
     const DeviceScope scope(options_.ordinal);
     KVTRIE_RETURN_IF_ERROR(scope.status());
-    std::unique_lock lock(mutex_);
-    if (!freed_.wait_until(lock, deadline, [this] { return !idle_.empty(); }) || Passed(deadline))
+    MutexLock lock(mutex_);
+    if (!freed_.wait_until(mutex_, deadline, [this]() KVTRIE_REQUIRES(mutex_) { return !idle_.empty(); }) ||
+        Passed(deadline))
       return DeadlinePassed();
     const auto give_back = [this](Lane* lane) {
       cudaStreamSynchronize(lane->stream());  // For an exception.
-      const std::scoped_lock relock(mutex_);
+      const MutexLock relock(mutex_);
       idle_.emplace_back(lane);
       freed_.notify_all();
     };
@@ -200,9 +203,9 @@ class Gpu final : public Accelerator {
   const AcceleratorOptions options_;
   Budget budget_;
   DeviceProfiles profiles_;
-  std::mutex mutex_;
-  std::condition_variable freed_;
-  std::vector<std::unique_ptr<Lane>> idle_;
+  Mutex mutex_;
+  std::condition_variable_any freed_;
+  std::vector<std::unique_ptr<Lane>> idle_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "common/base/mutex.h"
 #include "kernels/cuda/runtime/context.h"
 
 namespace kvtrie::cuda {
@@ -80,15 +81,15 @@ class NcclCollective final : public Collective {
   // This thread makes no CUDA call before it aborts.
   void Watch(const std::stop_token& stop) {
     std::condition_variable_any stopped;
-    std::unique_lock lock(mutex_);
-    while (!stopped.wait_for(lock, stop, kWatchInterval, [&stop] { return stop.stop_requested(); })) {
+    const MutexLock lock(mutex_);
+    while (!stopped.wait_for(mutex_, stop, kWatchInterval, [&stop] { return stop.stop_requested(); })) {
       if (Passed(watched_)) std::ignore = GiveUp(RanksTimedOut());
     }
   }
 
   // Until the next call, only the watchdog may touch the communicator and broken_, and only after this deadline.
   Status LetWatch(Deadline deadline) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (broken_.ok() || deadline == Deadline::max()) watched_ = deadline;
     return broken_;
   }
@@ -115,8 +116,8 @@ class NcclCollective final : public Collective {
   ncclComm_t communicator_ = nullptr;
   Status broken_;
 
-  std::mutex mutex_;
-  Deadline watched_ = Deadline::max();
+  Mutex mutex_;
+  Deadline watched_ KVTRIE_GUARDED_BY(mutex_) = Deadline::max();
   std::jthread watchdog_;  // Last, since it uses the rest.
 };
 

@@ -1,11 +1,11 @@
 #include "services/storage/disk/bad_sectors.h"
+#include "common/base/mutex.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
 namespace kvtrie {
 namespace {
@@ -21,9 +21,9 @@ struct FailedReads {
   };
 
   std::atomic<bool> any = false;  // So that sound reads take no lock.
-  std::mutex mutex;
-  std::map<std::pair<std::filesystem::path, uint64_t>, Suspect> suspects;
-  std::map<std::filesystem::path, Deadline> distrusted;  // By data folder.
+  Mutex mutex;
+  std::map<std::pair<std::filesystem::path, uint64_t>, Suspect> suspects KVTRIE_GUARDED_BY(mutex);
+  std::map<std::filesystem::path, Deadline> distrusted KVTRIE_GUARDED_BY(mutex);  // By data folder.
 };
 
 FailedReads failed_reads;
@@ -44,7 +44,7 @@ bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::dura
   const std::filesystem::path database = file.parent_path();
   const bool takes_writes = TakesWrites(database);
   const Clock::time_point now = Clock::now();
-  const std::scoped_lock lock(failed_reads.mutex);
+  const MutexLock lock(failed_reads.mutex);
   auto& suspects = failed_reads.suspects;
   std::erase_if(suspects, [&](const auto& one) { return !takes_writes || one.second.last + kMemory < now; });
   if (!takes_writes) return false;
@@ -61,7 +61,7 @@ bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::dura
 
 void NoteSoundRead(const std::filesystem::path& file, uint64_t offset) {
   if (!failed_reads.any) return;
-  const std::scoped_lock lock(failed_reads.mutex);
+  const MutexLock lock(failed_reads.mutex);
   failed_reads.suspects.erase({file, offset});
   failed_reads.any = !failed_reads.suspects.empty();
 }

@@ -45,7 +45,7 @@ BlobMemory::~BlobMemory() { munmap(mapping_.data(), mapping_.size()); }
 std::span<uint8_t> BlobMemory::Allocate(size_t size) {
   std::optional<Stretch> place;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (size >= kMinMappedPages * page_) {
       const uint64_t padded = RoundUp(size, kCacheLine);
       place = resident_.Take(padded, padded);
@@ -67,7 +67,7 @@ void BlobMemory::Free(std::span<uint8_t> bytes) {
   }
   const auto begin = static_cast<uint64_t>(bytes.data() - mapping_.data());
   const Stretch place = {begin, begin + RoundUp(bytes.size(), kCacheLine)};
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   live_ -= place.size();
   resident_.Add(place);
 }
@@ -76,7 +76,7 @@ void BlobMemory::ReleaseExcess() {
   const uint64_t heap = std::max(budget_->used(), live_) - live_;
   heap_peak_ = std::max(heap_peak_, heap);
   // A hole shares a page with its neighbours, on average.
-  const auto too_much = [&] {
+  const auto too_much = [&]() KVTRIE_REQUIRES(mutex_) {
     return live_ + resident_.bytes() + absent_.ranges() * page_ + heap_peak_ > budget_->limit() + slack_;
   };
   if (too_much() && heap_peak_ - heap > slack_ / 16) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mutex>
 #include <span>
 
+#include "common/base/mutex.h"
 #include "services/storage/memory/free_list.h"
 #include "services/storage/memory/memory_budget.h"
 
@@ -25,21 +25,22 @@ class BlobMemory {
   [[nodiscard]] MemoryBudget& budget() { return *budget_; }
 
  private:
-  void ReleaseExcess();
-  void Release(Stretch stretch);
+  void ReleaseExcess() KVTRIE_REQUIRES(mutex_);
+  void Release(Stretch stretch) KVTRIE_REQUIRES(mutex_);
 
   MemoryBudget* budget_;
   const uint64_t page_;
   uint64_t slack_;
   std::span<uint8_t> mapping_;
 
-  std::mutex mutex_;  // Guards the rest.
-  FreeList resident_;
-  FreeList absent_;
-  uint64_t live_ = 0;      // Bytes of the mapping that blobs have.
-  uint64_t frontier_ = 0;  // No blob has ever lain past it.
-  uint64_t small_pages_end_ = 0;
-  uint64_t heap_peak_ = 0;  // The most of the budget that was on the heap since that was trimmed.
+  Mutex mutex_;
+  FreeList resident_ KVTRIE_GUARDED_BY(mutex_);
+  FreeList absent_ KVTRIE_GUARDED_BY(mutex_);
+  uint64_t live_ KVTRIE_GUARDED_BY(mutex_) = 0;      // Bytes of the mapping that blobs have.
+  uint64_t frontier_ KVTRIE_GUARDED_BY(mutex_) = 0;  // No blob has ever lain past it.
+  uint64_t small_pages_end_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  uint64_t heap_peak_ KVTRIE_GUARDED_BY(mutex_) =
+      0;  // The most of the budget that was on the heap since that was trimmed.
 };
 
 }  // namespace kvtrie

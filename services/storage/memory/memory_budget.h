@@ -4,9 +4,9 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 
 #include "common/base/deadline.h"
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 
@@ -30,16 +30,16 @@ class MemoryBudget {
   [[nodiscard]] uint64_t limit() const { return limit_; }
 
   [[nodiscard]] uint64_t used() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return used_;
   }
 
   // Takes the bytes once they fit. False if they do not by the deadline.
   [[nodiscard]] bool Take(uint64_t bytes, Deadline deadline, bool urgent = false) {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     while (used_ + bytes > limit_ || (urgent_ > 0 && !urgent)) {
       if (Passed(deadline)) return false;
-      freed_.wait_until(lock, deadline);
+      freed_.wait_until(mutex_, deadline);
     }
     Set(used_ + bytes);
     return true;
@@ -47,34 +47,34 @@ class MemoryBudget {
 
   // Takes the bytes even past the limit, so that the next Take has to make up for them.
   void Overdraw(uint64_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Set(used_ + bytes);
   }
 
   void Give(uint64_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Set(used_ - bytes);
     freed_.notify_all();
   }
 
  private:
   void CountUrgent(int change) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     urgent_ += change;
     freed_.notify_all();
   }
 
-  void Set(uint64_t used) {
+  void Set(uint64_t used) KVTRIE_REQUIRES(mutex_) {
     used_ = used;
     gauge_->Set(static_cast<double>(used));
   }
 
   const uint64_t limit_;
   prometheus::Gauge* gauge_;
-  std::mutex mutex_;
-  std::condition_variable freed_;
-  uint64_t used_ = 0;
-  int urgent_ = 0;
+  Mutex mutex_;
+  std::condition_variable_any freed_;
+  uint64_t used_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  int urgent_ KVTRIE_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvtrie

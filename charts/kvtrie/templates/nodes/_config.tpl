@@ -36,10 +36,6 @@
 {{- else }}
 {{- $_ := set $settings "allow-anonymous" true }}
 {{- end }}
-{{- if include "kvtrie.usesUcx" . }}
-{{- /* start-with-rdma.sh replaces it where RDMA can work. */}}
-{{- $_ := set $settings "ucx-transports" "tcp" }}
-{{- end }}
 {{- if .Values.tenants }}
 {{- $_ := set $settings "tenants" "/etc/kvtrie/config/tenants.toml" }}
 {{- end }}

@@ -15,10 +15,6 @@ spec:
         {{- with .Values.networkPolicy.clients }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {protocol: TCP, port: 7420}
-        {{- if include "kvtrie.usesUcx" . }}
-        # UCX listens on Linux's ephemeral ports.
-        - {protocol: TCP, port: 32768, endPort: 60999}
-        {{- end }}
     {{- with .Values.networkPolicy.monitoring }}
     - from: {{- toYaml . | nindent 8 }}
       ports:

@@ -56,7 +56,7 @@ volumes:
 {{- $root := first . }}
 {{- $settings := set (deepCopy $root.Values.vllm.connector) "address" (include "kvtrie.address" $root) }}
 {{- with $root.Values.vllm.profile.file }}{{ $_ := set $settings "profile" (printf "/profiles/%s" .) }}{{ end }}
-{{- if include "kvtrie.usesUcx" $root }}{{ $_ := merge $settings (dict "transport" "ucx") }}{{ end }}
+{{- if $root.Values.rdma.enabled }}{{ $_ := merge $settings (dict "transport" "ucx") }}{{ end }}
 {{- toJson (dict
   "kv_connector" "KVTrieConnector"
   "kv_connector_module_path" "kvtrie.vllm"

@@ -16,12 +16,4 @@ spec:
         {{- with .Values.networkPolicy.monitoring }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {protocol: TCP, port: 8000}
-    {{- if include "kvtrie.usesUcx" . }}
-    # Either end of a UCX connection may open a socket to the other.
-    - from:
-        - podSelector:
-            matchLabels: {{- include "kvtrie.selector" (list . "node") | nindent 14 }}
-      ports:
-        - {protocol: TCP, port: 32768, endPort: 60999}
-    {{- end }}
 {{- end }}

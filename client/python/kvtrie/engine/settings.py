@@ -35,7 +35,7 @@ class Settings(Parsed):
     key_bits: int | None = None
     value_bits: int | None = None
     profile: str | None = None
-    transport: Literal["auto", "ucx", "grpc"] = "auto"
+    transport: Literal["auto", "tcp", "ucx", "grpc"] = "auto"
     near_duplicates: bool = False
     timeout: float = 30.0
     ttl: float | None = None

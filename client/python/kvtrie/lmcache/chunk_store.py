@@ -21,7 +21,7 @@ from kvtrie.lmcache.planes import Heads, Planes
 from kvtrie.lmcache.settings import KEYED_SALT, AdapterSettings
 
 THREADS = 4  # How many may call the same method at once.
-_WINDOW = _native.MAX_CALLS // (2 * THREADS)  # Half of a thread's share: a call counts for a moment after its end.
+_WINDOW = 8  # Calls that one thread has under way.
 _ONE_PAGE = np.zeros(1, np.uint32)
 _LAYOUT_MARK = "##"  # After it, LMCache adds to a model's name how context parallelism orders the tokens.
 

@@ -48,7 +48,7 @@ def connect(
         key_bits, value_bits: 2, 3 or 4, for turbo, in place of the quality's own. A reader must name the same.
         kv_dtype: "float8_e4m3fn" or "float8_e5m2", to keep the cache in fp8. Prefill into `Store.new_cache()`.
         kv_scales: what an fp8 element is multiplied by: one number, or for each layer that of its keys and values.
-        transport: "auto" (shared memory, then gRPC), "ucx" or "grpc".
+        transport: "auto" (shared memory, then TCP), "tcp", "ucx" (RDMA) or "grpc".
         near_duplicates: store a prompt that is nearly a stored one as a residual against it. Readers need not set it.
         weights_id: joins the digest of the weights. It names what the hooks inside the model do, if it has any.
         timeout: the seconds that one call, or one hand-off with its prefill, may take.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from kvtrie import _native
 from kvtrie.vllm.messages import Result
 
-# Of loads, and of saves. A worker's client would turn more away.
-MOST_JOBS = _native.MAX_CALLS - 8
+# Of loads, and of saves. The client of a worker in a team would turn more away.
+MOST_JOBS = _native.MAX_BLOCKING_CALLS // 2 - 8
 
 
 class Jobs:

@@ -5,7 +5,6 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
@@ -20,6 +19,7 @@ logger = logging.getLogger("vllm.kvtrie")
 # A prefill's reply may overtake the announcement of its hand-off, but not by more than this.
 ANNOUNCEMENT_SECONDS = 1.0
 _RETRY_SECONDS = 0.005
+_THREADS = 64
 
 
 class Lookups:
@@ -32,7 +32,7 @@ class Lookups:
         self._timeout = settings.timeout
         self._adapter_settings = kv_layout.adapter_settings
         self._guard = Containment("kvtrie leaves a request out")
-        self._threads = ThreadPoolExecutor(_native.MAX_CALLS, "kvtrie-lookup")
+        self._threads = ThreadPoolExecutor(_THREADS, "kvtrie-lookup")
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""

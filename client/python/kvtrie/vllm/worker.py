@@ -1,8 +1,6 @@
 """The connector's half in each of vLLM's workers: carries out the transfers beside the model's steps."""
 
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -16,8 +14,13 @@ from kvtrie.vllm.weights import WeightWatch
 
 _Order = TypeVar("_Order", Load, Save, StateSave)
 
-# For each call its outcome, or None if it was refused. And the seconds that they took.
-_Ending = tuple[list[_native.Outcome | None], float]
+
+@dataclass
+class _Transfer:
+    calls: list[_native.Call]
+    wanted_calls: int  # Those that it lacks were refused.
+    tokens: int
+    load: Load | None
 
 
 @dataclass
@@ -44,10 +47,9 @@ class WorkerSide:
         self._is_introduced = False
         self._has_team = rows is not None and rows.needs_team
         self._guard = Containment("a transfer of kvtrie's has failed")
-        self._waiters = ThreadPoolExecutor(4 * _native.MAX_CALLS, "kvtrie-transfer")
         self._step = Step()
         self._filling: list[_native.Call] = []  # The hand-offs whose layers this step computes.
-        self._under_way: dict[int, tuple[Future[_Ending], int, Load | None]] = {}
+        self._under_way: dict[int, _Transfer] = {}
         self._unordered_loads: set[str] = set()
         self._results: list[Result] = []
         self._counters = CounterTap(pages.client for pages in (rows, states) if pages is not None)
@@ -103,10 +105,11 @@ class WorkerSide:
     def collect(self) -> Arrivals:
         arrivals = Arrivals(set(self._unordered_loads), self._unordered_loads)
         self._unordered_loads = set()
-        for job in [job for job, (ending, _, _) in self._under_way.items() if ending.done()]:
-            ending, wanted, load = self._under_way.pop(job)
-            outcomes, seconds = ending.result()
-            result = Result(job, wanted, 0, seconds, "ok")
+        for job in [job for job, transfer in self._under_way.items() if all(call.done for call in transfer.calls)]:
+            transfer = self._under_way.pop(job)
+            outcomes, load = self._wait_for(transfer), transfer.load
+            seconds = max((one.seconds for one in outcomes if one), default=0.0)
+            result = Result(job, transfer.tokens, 0, seconds, "ok")
             for one in outcomes:
                 ended = (one.tokens, one.bytes, seconds, one.reason) if one else (0, 0, seconds, "refused")
                 result = result.joined(Result(job, *ended))
@@ -131,7 +134,8 @@ class WorkerSide:
 
     def close(self) -> None:
         self.abandon_step()
-        self._waiters.shutdown()
+        for transfer in self._under_way.values():
+            self._wait_for(transfer)
 
     def _distrust(self) -> None:
         self._first_trusted = self._step.number + 1
@@ -143,21 +147,20 @@ class WorkerSide:
         return is_current and (prompt.adapter is None or self._weights.holds(prompt.adapter))
 
     def _start(self, order: _Order, starts: list[Callable[[_Order], _native.Call]]) -> list[_native.Call]:
-        """A thread waits, since a step may take far longer than the transfer that is to be timed."""
         calls = []
         with self._guard:
             for start in starts if self._computes_kv_of(order.prompt) else ():
                 calls.append(start(order))
-        ending = self._waiters.submit(self._wait_for, calls, len(starts), time.monotonic())
-        self._under_way[order.job] = ending, len(order.prompt.tokens), order if isinstance(order, Load) else None
+        load = order if isinstance(order, Load) else None
+        self._under_way[order.job] = _Transfer(calls, len(starts), len(order.prompt.tokens), load)
         return calls
 
-    def _wait_for(self, calls: list[_native.Call], wanted: int, began: float) -> _Ending:
-        outcomes: list[_native.Outcome | None] = [None] * wanted
-        for index, call in enumerate(calls):
+    def _wait_for(self, transfer: _Transfer) -> list[_native.Outcome | None]:
+        outcomes: list[_native.Outcome | None] = [None] * transfer.wanted_calls
+        for index, call in enumerate(transfer.calls):
             with self._guard:
                 outcomes[index] = call.wait()
-        return outcomes, time.monotonic() - began
+        return outcomes
 
     def _release(self, calls: list[_native.Call]) -> None:
         for call in calls:

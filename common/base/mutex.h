@@ -1,0 +1,54 @@
+// A mutex whose use Clang checks. scripts/lint fails where a guarded field is touched without its lock.
+#pragma once
+
+#include <mutex>
+
+#ifdef __clang__
+#define KVTRIE_LOCKING(attribute) __attribute__((attribute))
+#else
+#define KVTRIE_LOCKING(attribute)
+#endif
+
+#define KVTRIE_GUARDED_BY(mutex) KVTRIE_LOCKING(guarded_by(mutex))
+#define KVTRIE_REQUIRES(mutex) KVTRIE_LOCKING(requires_capability(mutex))
+
+namespace kvtrie {
+
+class KVTRIE_LOCKING(capability("mutex")) Mutex {
+ public:
+  void lock() KVTRIE_LOCKING(acquire_capability()) { mutex_.lock(); }
+  void unlock() KVTRIE_LOCKING(release_capability()) { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
+
+// It must not live across a co_await, after which the thread may be another. To wait, give the mutex itself to a
+// std::condition_variable_any.
+class KVTRIE_LOCKING(scoped_lockable) MutexLock {
+ public:
+  explicit MutexLock(Mutex& mutex) KVTRIE_LOCKING(acquire_capability(mutex)) : lock_(mutex) {}
+  MutexLock(const MutexLock&) = delete;
+  MutexLock& operator=(const MutexLock&) = delete;
+  ~MutexLock() KVTRIE_LOCKING(release_capability()) = default;
+
+  void lock() KVTRIE_LOCKING(acquire_capability()) { lock_.lock(); }
+  void unlock() KVTRIE_LOCKING(release_capability()) { lock_.unlock(); }
+
+ private:
+  std::unique_lock<Mutex> lock_;
+};
+
+// Lets go of a mutex for as long as it lives.
+class KVTRIE_LOCKING(scoped_lockable) MutexUnlock {
+ public:
+  explicit MutexUnlock(Mutex& mutex) KVTRIE_LOCKING(release_capability(mutex)) : mutex_(&mutex) { mutex.unlock(); }
+  MutexUnlock(const MutexUnlock&) = delete;
+  MutexUnlock& operator=(const MutexUnlock&) = delete;
+  ~MutexUnlock() KVTRIE_LOCKING(release_capability()) { mutex_->lock(); }
+
+ private:
+  Mutex* mutex_;
+};
+
+}  // namespace kvtrie

@@ -1,0 +1,57 @@
+#include "common/frame/object_frame.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+using Objects = Rig;
+
+Bytes Patterned(size_t size) {
+  Bytes bytes(size);
+  for (size_t index = 0; index < size; ++index) bytes[index] = static_cast<uint8_t>(index % 251);
+  return bytes;
+}
+
+TEST_F(Objects, AnySizeComesBackAfterARestart) {
+  const std::array<size_t, 3> sizes = {1, kObjectPieceBytes, 2 * kObjectPieceBytes + 5};
+  for (const size_t size : sizes) Must(Connect()->PutObject({Concat(size)}, Patterned(size), Soon()).get());
+  StartNode();
+  for (const size_t size : sizes)
+    EXPECT_TRUE(Must(Connect()->GetObject({Concat(size)}, Soon()).get()) == Patterned(size));
+}
+
+TEST_F(Objects, TheFirstWriteStandsAndOnlyItsNameSaltAndModelFindIt) {
+  const auto client = Connect();
+  Must(client->PutObject({"name", "salt"}, Patterned(10), Soon()).get());
+  Must(client->PutObject({"name", "salt"}, Patterned(20), Soon()).get());
+  EXPECT_EQ(Must(client->GetObject({"name", "salt"}, Soon()).get()), Patterned(10));
+  for (const ObjectName& other : {ObjectName{"name"}, {"other", "salt"}, {"nam", "esalt"}})
+    EXPECT_EQ(client->GetObject(other, Soon()).get().status().code(), Code::kNotFound);
+  EXPECT_EQ(Connect(Quality::kHigh)->GetObject({"name", "salt"}, Soon()).get().status().code(), Code::kNotFound);
+  EXPECT_TRUE(Fails(client->PutObject({"empty"}, {}, Soon()).get(), Code::kInvalidArgument, "from 1 to"));
+}
+
+TEST_F(Objects, ADamagedOneIsNotGivenAndCanBeWrittenAnew) {
+  const auto spoiler = ConnectReader(Quality::kExact, {.sent = [](Bytes& frame) { frame[500] ^= 1U; }});
+  Must(spoiler->PutObject({"name"}, Patterned(1000), Soon()).get());
+  const auto client = Connect();
+  EXPECT_EQ(client->GetObject({"name"}, Soon()).get().status().code(), Code::kDamaged);
+  Must(client->PutObject({"name"}, Patterned(1000), Soon()).get());
+  EXPECT_EQ(Must(client->GetObject({"name"}, Soon()).get()), Patterned(1000));
+}
+
+TEST_F(Objects, OneEndsWithItsTimeToLiveByTheNodesClock) {
+  TimeSource time;
+  settings.time = &time;
+  StartNode();
+  const auto client = Connect();
+  Must(client->PutObject({"name"}, Patterned(10), Soon(), std::chrono::hours(24)).get());
+  time.Advance(std::chrono::hours(23));
+  Must(client->GetObject({"name"}, Soon()).get());
+  time.Advance(std::chrono::hours(2));
+  EXPECT_TRUE(Eventually([&] { return client->GetObject({"name"}, Soon()).get().status().code() == Code::kNotFound; }));
+  StopNode();
+}
+
+}  // namespace
+}  // namespace kvtrie::test

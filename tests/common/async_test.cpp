@@ -1,0 +1,61 @@
+#include "common/async/byte_budget.h"
+#include "tests/support/blocking.h"
+#include "tests/support/checks.h"
+
+namespace kvtrie::test {
+namespace {
+
+TEST(Async, AWaitEndsAtANoticeOrItsDeadlineAndLeavesTheLoopFree) {
+  Signal signal;
+  std::vector<bool> notified;
+  const auto notify = [&]() -> Task<> {
+    co_await Sleep(std::chrono::milliseconds(1));
+    signal.Notify();
+  };
+  const auto wait = [&]() -> Task<> {
+    const bool early = co_await signal.Wait(After(std::chrono::milliseconds(1)));
+    Spawn(*EventLoop::Current(), notify());
+    const bool late = co_await signal.Wait(Soon());
+    notified = {early, late};
+  };
+  RunOnLoop(wait());
+  EXPECT_THAT(notified, testing::ElementsAre(false, true));
+}
+
+TEST(Async, OffloadedWorkGivesItsResultOrItsExceptionBackOnTheLoop) {
+  int checked = 0;
+  const auto run = [&]() -> Task<> {
+    const EventLoop* const own = EventLoop::Current();
+    const EventLoop* const other = co_await Offload(EventLoop::Current);
+    checked += own != nullptr && other == nullptr && EventLoop::Current() == own ? 1 : 0;
+    const auto fail = [] { throw std::bad_alloc(); };
+    try {
+      co_await Offload(fail);
+    } catch (const std::bad_alloc&) {
+      ++checked;
+    }
+  };
+  RunOnLoop(run());
+  EXPECT_EQ(checked, 2);
+}
+
+TEST(Async, ABudgetIsNeverOverdrawnAndRefusesAtTheDeadline) {
+  ByteBudget budget(100);
+  std::atomic<uint64_t> taken = 0;
+  std::atomic<int> within = 0;
+  const auto use = [&](uint64_t bytes) -> Task<> {
+    const Result<ByteBudget::Grant> grant = co_await budget.Take(bytes, Soon());
+    if (grant.ok() && (taken += bytes) <= 100) ++within;
+    co_await EventLoop::Yield();
+    taken -= bytes;
+  };
+  TaskGroup tasks;
+  for (uint64_t index = 0; index < 1000; ++index) tasks.Spawn(EventLoop::NextShared(), use(index % 100 + 1));
+  tasks.Wait();
+  EXPECT_EQ(within, 1000);
+  const ByteBudget::Grant all = Must(SyncWait(budget.Take(1000, Soon())));
+  EXPECT_EQ(SyncWait(budget.Take(1, After(std::chrono::milliseconds(1)))).status().code(), Code::kExhausted);
+}
+
+}  // namespace
+}  // namespace kvtrie::test

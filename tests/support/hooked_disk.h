@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "services/storage/tier.h"
+
+namespace kvtrie::test {
+
+// A disk whose reads of frames may hang or fail. Records, which a node reads as it starts, are smaller.
+class HookedDisk final : public Tier {
+ public:
+  HookedDisk(
+      std::unique_ptr<Tier> real, std::function<Status()> before_read, std::function<void()> before_write = [] {})
+      : real_(std::move(real)), before_read_(std::move(before_read)), before_write_(std::move(before_write)) {}
+
+  [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
+  [[nodiscard]] uint64_t overhead_bytes() const override { return real_->overhead_bytes(); }
+  [[nodiscard]] uint64_t MeasureBytes() const override { return real_->MeasureBytes(); }
+  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return real_->List(); }
+  Status Write(BlobKey key, ByteSpan bytes) override {
+    before_write_();
+    return real_->Write(key, bytes);
+  }
+  Status Erase(BlobKey key) override { return real_->Erase(key); }
+  Status Flush() override { return real_->Flush(); }
+
+  Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {
+    if (out.size() > 10'000) KVTRIE_RETURN_IF_ERROR(before_read_());
+    return real_->Read(key, out, verify);
+  }
+
+ private:
+  std::unique_ptr<Tier> real_;
+  std::function<Status()> before_read_;
+  std::function<void()> before_write_;
+};
+
+}  // namespace kvtrie::test
