@@ -215,7 +215,8 @@ class LookupFanout::Round {
     // The call ends by itself, and then has opened the breaker for the next one.
     if (!first_answer_took_ || lookup_options_->pin || !all(answered_)) return began_ + 2 * timeout;
     NodeClient& node = *node_request.node;
-    if (node.slow()) return began_ + *first_answer_took_ * 3 / 2;
+    // It may be the only one that has what a reader lacks.
+    if (node.slow() && (all(whole_) || lookup_options_->writes())) return began_ + *first_answer_took_ * 3 / 2;
     const bool adds_nothing = all(whole_) && !lookup_options_->writes();
     return std::min(node.quiet_since(), began_) + *first_answer_took_ + (adds_nothing ? kShortGrace : node.grace());
   }

@@ -12,6 +12,9 @@ namespace {
 // However large they are, two batches may be under way: one for each of the GPU's lanes.
 constexpr uint64_t kMostBytesOfBatch = TaskWindow<int>::kMaxBytes / 2;
 
+// After encoding this much itself, a put lets the event loop's other work run.
+constexpr uint64_t kBytesInTurn = uint64_t{256} * 1024;
+
 }  // namespace
 
 PutPipeline::PutPipeline(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
@@ -84,6 +87,8 @@ Task<Status> PutPipeline::Dispatch(Pieces batch, uint64_t raw_bytes) {
   KVTRIE_CO_RETURN_IF_ERROR(co_await Drain(here));
   if (here) {
     KVTRIE_CO_RETURN_IF_ERROR(co_await Forward(Encode(batch)));
+    if ((bytes_in_turn_ += raw_bytes) < kBytesInTurn) co_return Status();
+    bytes_in_turn_ = 0;
     co_await EventLoop::Yield();
   } else {
     window_.Push(std::min(raw_bytes, kMostBytesOfBatch), [this, kept = std::move(batch)] { return Encode(kept); });

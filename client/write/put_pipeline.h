@@ -47,6 +47,7 @@ class PutPipeline {
   FrameSupply supply_;
   Deadline deadline_;
   ByteBudget::Grant grant_;
+  uint64_t bytes_in_turn_ = 0;
   TaskWindow<Frames> window_;  // Last, since its tasks use the rest.
 };
 

@@ -88,12 +88,17 @@ void EventLoop::Unwatch(int descriptor) {
 void EventLoop::Run() {
   current_loop = this;
   pthread_setname_np(pthread_self(), "kvtrie-loop");
+  Deadline next_poll;
   for (std::vector<Callback> ready;; ready.clear()) {
     MutexLock lock(mutex_);
     if (stopping_ && posted_.empty()) return;
     const bool may_sleep = asleep_ = posted_.empty();
     lock.unlock();
-    Poll(may_sleep);
+    // Tasks that hand frames to each other take many rounds, and need not cost a system call for each.
+    if (may_sleep || Passed(next_poll)) {
+      Poll(may_sleep);
+      next_poll = After(std::chrono::microseconds(100));
+    }
     for (const Deadline now = Clock::now(); !timers_.empty() && timers_.begin()->first.first <= now;)
       timers_.extract(timers_.begin()).mapped()();
     lock.lock();

@@ -6,8 +6,9 @@
 namespace kvtrie {
 namespace {
 
-// Smaller bodies wait for the end of the loop's round, and then share a write.
-constexpr size_t kWrittenAtOnceBytes = size_t{32} * 1024;
+// Fewer bytes wait for the end of the loop's round, so that small packets share a write.
+constexpr size_t kWrittenAtOnceBytes = size_t{256} * 1024;
+constexpr size_t kSkippedAtOnceBytes = size_t{32} * 1024;
 constexpr size_t kPacketsInAWrite = 64;
 
 // A peer that asks and never reads would otherwise fill memory with answers.
@@ -40,7 +41,7 @@ void Connection::Attach(std::unique_ptr<ByteStream> stream) {
 void Connection::Send(const std::shared_ptr<Outbox>& outbox, v1::Label label, SharedBytes body) {
   if (queued_messages_ == kMostQueuedMessages) Fail(Error(Code::kUnavailable, "the other end reads nothing"));
   if (!status_.ok()) return;
-  const bool at_once = body.span.size() >= kWrittenAtOnceBytes;
+  const bool at_once = (queued_since_write_ += body.span.size()) >= kWrittenAtOnceBytes;
   outbox->messages.push_back({std::move(label), std::move(body)});
   ++queued_messages_;
   if (!std::exchange(outbox->listed, true)) turns_.push_back(outbox);
@@ -65,6 +66,7 @@ Task<Status> Connection::Flush(Outbox& outbox, Deadline deadline) {
 }
 
 void Connection::Write() {
+  queued_since_write_ = 0;
   std::vector<ByteSpan> pieces;
   while (status_.ok() && !blocked_) {
     if (writing_.empty()) Refill();
@@ -195,7 +197,7 @@ Task<Result<Bytes>> Connection::ReadBody(const Packet& packet, Deadline deadline
 }
 
 Task<Status> Connection::SkipBody(const Packet& packet, Deadline deadline) {
-  Bytes scratch(std::min(packet.body_bytes, kWrittenAtOnceBytes));
+  Bytes scratch(std::min(packet.body_bytes, kSkippedAtOnceBytes));
   for (size_t left = packet.body_bytes; left > 0; left -= scratch.size()) {
     scratch.resize(std::min(left, scratch.size()));
     KVTRIE_CO_RETURN_IF_ERROR(co_await ReadBody(scratch, deadline));

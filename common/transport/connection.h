@@ -81,6 +81,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::deque<std::shared_ptr<Outbox>> turns_;
   std::deque<Outgoing> writing_;
   size_t queued_messages_ = 0;
+  size_t queued_since_write_ = 0;
   bool blocked_ = false;
   bool write_posted_ = false;
   Clock::time_point last_written_ = Clock::now();

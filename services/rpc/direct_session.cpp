@@ -7,7 +7,7 @@ namespace kvtrie {
 namespace {
 
 // A fetch runs ahead of its socket by this much, so that small frames share a write.
-constexpr uint64_t kMostUnwrittenBytes = uint64_t{64} * 1024;
+constexpr uint64_t kMostUnwrittenBytes = uint64_t{256} * 1024;
 
 Admission::Kind KindOf(v1::Traffic traffic) {
   if (traffic == v1::TRAFFIC_READ) return Admission::Kind::kRead;

@@ -56,7 +56,7 @@ def status_of(node, field):
 
 def open_hand_offs():
     """Each has sent one of its two layers when the nodes are looked at. Together they nearly fill the nodes."""
-    count, mebibytes = size(2000, 20), 1024
+    count, mebibytes = size(2000, 20), 768
     kv, tokens = make_kv(2, 8), list(range(TOKENS))
     with cluster(4, mebibytes) as nodes:
         clients = [connect(nodes[index % 4].address, 2, 8) for index in range(count // 10)]

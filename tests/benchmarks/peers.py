@@ -241,11 +241,10 @@ def time_store(store: Store, source: Batch, destination: Batch, threads: int = 1
     return rates
 
 
-def time_redis_benchmark(redis: Path, size: int, tls: bool = False) -> dict[str, float]:
+def time_redis_benchmark(redis: Path, size: int) -> dict[str, float]:
     """Redis's own client, in C. It sends one value from the CPU's cache, and throws away what it gets."""
     keys = ROUND_BYTES // size
-    port = f"{REDIS_TLS_PORT} --tls --insecure" if tls else REDIS_PORT
-    flags = f"-h 127.0.0.1 -p {port} -t set,get -d {size} -n {4 * keys} -r {keys} -c 4 --csv"
+    flags = f"-h 127.0.0.1 -p {REDIS_PORT} -t set,get -d {size} -n {4 * keys} -r {keys} -c 4 --csv"
     report = subprocess.run([redis / "redis-benchmark", *flags.split()], check=True, capture_output=True, text=True)
     rates = {row["test"]: float(row["rps"]) * size / 1e9 for row in csv.DictReader(report.stdout.splitlines())}
     return {"put": rates["SET"], "get": rates["GET"]}
@@ -262,7 +261,6 @@ def time_rounds(stores: dict[tuple[str, str], Store], batches: list[Batch], redi
             for ((name, setting), store), threads in itertools.product(stores.items(), THREADS)
         }
         results["redis-benchmark", "4 connections"] = time_redis_benchmark(redis, batches[0].shape[-1])
-        results["redis-benchmark, TLS", "4 connections"] = time_redis_benchmark(redis, batches[0].shape[-1], tls=True)
         for key, operation in itertools.product(results, OPERATIONS):
             rates[*key, operation].append(results[key][operation])
     return rates

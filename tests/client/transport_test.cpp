@@ -110,7 +110,7 @@ class EachTransport : public Transports, public testing::WithParamInterface<std:
   }
 
   static std::string Lane() {
-    if (GetParam() == "ucx") return UcxTransport();
+    if (GetParam() == "ucx") return UcxLane();
     return GetParam() == "shm" ? "shared_memory" : "tcp";
   }
 
@@ -510,7 +510,7 @@ TEST_F(Transports, UcxOpensNoPortAndLeavesTheProcessAsItWas) {
   StartNode();
   transport = Must(MakeTransport(TransportChoice::kUcx, ChannelTo(settings.listen)));
   ASSERT_TRUE(Eventually([&] {
-    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxTransport()}}).Value() > 0;
+    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxLane()}}).Value() > 0;
   }));
   EXPECT_EQ(hooks(), before);
 
@@ -542,7 +542,7 @@ TEST_F(Transports, UcxMarksNoMemoryForHugePages) {
   const auto before = marked();
   transport = Must(MakeTransport(TransportChoice::kUcx, ChannelTo(settings.listen)));
   ASSERT_TRUE(Eventually([&] {
-    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxTransport()}}).Value() > 0;
+    return Get(Value(1, {1})).ok() && node->metrics().direct_transfers.Add({{"lane", UcxLane()}}).Value() > 0;
   }));
   EXPECT_EQ(marked(), before);
 }

@@ -91,7 +91,7 @@ TEST_F(Failures, AReadFromANodeThatFreezesIsHedged) {
 }
 
 TEST_P(FailuresMidway, WritesGoOnWithoutAFrozenReplicaWhichIsRepairedLater) {
-  Start(2, {"--member-timeout", "10m"});
+  Start(2);
   ClientOptions options = OptionsVia(0);
   options.lookup_timeout = std::chrono::seconds(4);
   const auto client = Connect(options, {.transport = Choice()});

@@ -119,7 +119,7 @@ class FrameTarget final : public FuzzTarget {
 
     const KeyChain keys = Must(KeyChain::Make({}, text));
     const SegmentWrite record = near::PackSimilarityRecord(keys, {BlockPath::To(keys, 96), 0, keys.At(0)}).front();
-    AddSeed({kSimilarityRecord}, Must(record.encode(record.pieces.front())));
+    AddSeed({kSimilarityRecord}, record.pieces.front().make());
   }
 
   bool Run(ByteSpan input) override {

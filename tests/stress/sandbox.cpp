@@ -3,6 +3,7 @@
 #include "common/cluster/greeting.h"
 #include "common/transport/dialer.h"
 #include "kvtrie/v1/cluster.pb.h"
+#include "tests/support/blocking.h"
 #include "tests/support/checks.h"
 
 namespace kvtrie::test {
@@ -77,9 +78,17 @@ std::map<std::string, double> Sandbox::SeriesOf(size_t host) {
   return {report->series().begin(), report->series().end()};
 }
 
-std::string Sandbox::LaneTo(size_t host, bool shared_memory) {
+std::string Sandbox::LaneTo(size_t host, TransportChoice choice) {
   const auto channel = std::make_shared<Channel>(Must(ParseAddress(AddressOf(host))), loop_);
-  return Must(Dial(*channel, shared_memory, {}))->pipe().lane();
+  const DialOptions options = {.node = channel->node(), .choice = choice};
+  const std::shared_ptr<TicketBox> ticket = AskForTicket(*channel);
+  std::string lane;
+  const auto dial = [&]() -> Task<> {
+    const Dialed dialed = co_await Dial(options, ticket);
+    if (dialed.connection) lane = dialed.connection->stream().name();
+  };
+  RunOnLoop(dial());
+  return lane;
 }
 
 std::string Sandbox::LastLogs() {

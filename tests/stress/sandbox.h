@@ -6,6 +6,7 @@
 
 #include "common/base/limits.h"
 #include "common/rpc/channel.h"
+#include "common/transport/transport_choice.h"
 #include "tests/support/node_process.h"
 
 namespace kvtrie::test {
@@ -41,7 +42,7 @@ class Sandbox {
   std::map<std::string, double> SeriesOf(size_t host);
 
   // What would carry a client's frames.
-  std::string LaneTo(size_t host, bool shared_memory);
+  std::string LaneTo(size_t host, TransportChoice choice);
 
   std::string LastLogs();
 

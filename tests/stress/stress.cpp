@@ -68,7 +68,10 @@ class Stress {
     running_sandbox = &sandbox_;
     std::ofstream(kProfilePath) << AsText(SafetensorsOf(oracle_.model().tensors(), ToyModel::kCheckpoint));
     for (size_t host = 0; host < FaultSchedule::kSpare; ++host) sandbox_.Launch(host);
-    Demand(sandbox_.LaneTo(0, true) == "shared_memory" && sandbox_.LaneTo(0, false) == "tcp", "a transport is missing");
+    Demand(sandbox_.LaneTo(0, TransportChoice::kAuto) == "shared_memory" &&
+               sandbox_.LaneTo(0, TransportChoice::kTcp) == "tcp" &&
+               sandbox_.LaneTo(0, TransportChoice::kUcx) == "sysv",
+           "a transport is missing");
     const std::vector<ClientOptions> all = OptionsOfUsers(oracle_.model().geometry());
     for (std::atomic<Deadline>& heard : heard_by_) heard = Deadline::max();
     for (uint32_t index = 0; index < all.size(); ++index) {
@@ -186,7 +189,7 @@ class Stress {
   StressTally tally_;
   std::map<std::string, double> highest_;
   const Clock::time_point began_ = Clock::now();
-  std::array<std::atomic<Deadline>, 16> heard_by_;  // The main thread's first, and then each user's.
+  std::array<std::atomic<Deadline>, 24> heard_by_;  // The main thread's first, and then each user's.
   std::vector<std::jthread> users_;
   std::jthread watchdog_;
 };

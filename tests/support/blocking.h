@@ -30,4 +30,7 @@ inline std::string UcxTransport() {
   return named != nullptr ? named : "sysv";
 }
 
+// The label of its transfers.
+inline std::string UcxLane() { return UcxTransport() == "rc" ? "rc_verbs" : UcxTransport(); }
+
 }  // namespace kvtrie::test

@@ -77,7 +77,8 @@ class SharedRing final : public RingStream {
 
   void Release(uint32_t slot) override {
     ours_->received = slot + 1;
-    if (theirs_->awaits_slot.exchange(0) != 0) WakePeer();
+    // Waking it costs as much as a slot, so it gets two at a time.
+    if (theirs_->sent - (slot + 1) <= RingShape::kSlots / 2 && theirs_->awaits_slot.exchange(0) != 0) WakePeer();
   }
 
   SharedSegment segment_;

@@ -101,7 +101,7 @@ class TlsStream final : public ByteStream {
     if (method == nullptr) return nullptr;
     BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
       Bytes& records = static_cast<TlsStream*>(BIO_get_data(bio))->records_;
-      if (records.capacity() == 0) records = TakeBuffer(kRecordsBytes + 4096);
+      if (records.capacity() == 0) records = TakeBuffer(kRecordsBytes + kRecordsBytes / 16);
       AppendBytes(records, AsBytes({bytes, static_cast<size_t>(size)}));
       return size;
     });

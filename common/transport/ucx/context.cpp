@@ -21,15 +21,6 @@ std::vector<std::string> ItemsOf(const std::string& list) {
   return items;
 }
 
-// Every message goes by rendezvous, so a worker's own queues can be short. At their defaults they take 45 MiB.
-// A release takes each of these with its transport's prefix or without, and refuses or ignores the other.
-void ShortenQueues(const Ucp& ucp, ucp_config_t* config) {
-  for (const std::string prefix : {"", "RC_VERBS_", "RC_MLX5_", "DC_MLX5_", "UD_VERBS_", "UD_MLX5_"}) {
-    for (const char* name : {"RX_QUEUE_LEN", "RX_BUFS_GROW", "TX_BUFS_GROW"})
-      ucp.config_modify(config, (prefix + name).c_str(), "128");
-  }
-}
-
 Result<ucp_context_h> StartUcx(const Ucp& ucp, const UcxOptions& options) {
   ucp_config_t* config = nullptr;
   KVTRIE_RETURN_IF_ERROR(ucp.Check(ucp.config_read(nullptr, nullptr, &config), "read its settings"));
@@ -38,16 +29,23 @@ Result<ucp_context_h> StartUcx(const Ucp& ucp, const UcxOptions& options) {
       {"TLS", options.transports},
       {"MAX_EAGER_RAILS", "1"},  // Messages then stay in order.
       {"WARN_INVALID_CONFIG", "n"},
+      // The socket tells of a peer's death. With a lane for it, UCX 1.13 aborts if one dies while it connects.
+      {"KEEPALIVE_INTERVAL", "inf"},
       // Without "thp", which marks a piece of malloc's heap for huge pages. The mark outlasts the connection.
       {"ALLOC_PRIO", "md:sysv,md:posix,mmap,heap"}};
   if (!options.devices.empty()) settings["NET_DEVICES"] = options.devices;
   for (const auto& [name, value] : settings)
     KVTRIE_RETURN_IF_ERROR(ucp.Check(ucp.config_modify(config, name.c_str(), value.c_str()), "set " + name));
-  ShortenQueues(ucp, config);
   // A cache of registrations could merge one peer's ring with another's. Releases without this setting keep none here.
   ucp.config_modify(config, "RCACHE_ENABLE", "n");
-  // Or UCX's own shared memory, through which the tests run, is silently left out.
-  for (const char* name : {"MM_ERROR_HANDLING", "SYSV_ERROR_HANDLING"}) ucp.config_modify(config, name, "y");
+  if (options.transports == "sysv") {
+    ucp.config_modify(config, "MM_ERROR_HANDLING", "y");  // Or it is silently left out.
+  } else {
+    ucp.config_modify(config, "IB_ALLOC", "md,mmap,heap");  // As ALLOC_PRIO, for its own pools.
+    // Every message goes by rendezvous, so a worker's own queues can be short. At their defaults they take 45 MiB.
+    for (const char* name : {"IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"})
+      ucp.config_modify(config, name, "128");
+  }
 
   // Without UCP_FEATURE_RMA, whose emulation would copy a peer's bytes to any address that it names.
   const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
