@@ -10,18 +10,20 @@ namespace kvtrie {
 namespace {
 
 Task<Status> StoreObject(const PipelineContext& context, ObjectKey key, ByteSpan bytes, std::chrono::milliseconds ttl,
-                         Deadline deadline) {
+                         Deadline deadline, ByteBudget& budget) {
   if (bytes.empty() || bytes.size() > kMaxObjectBytes)
     co_return Invalid("an object has from 1 to ", kMaxObjectBytes, " bytes, not ", bytes.size());
   if (ttl.count() < 0) co_return Invalid("a time to live cannot be negative");
   const LookupOptions options = {.purpose = v1::LookupRequest::PURPOSE_WRITE, .ttl = ttl};
   std::vector<SegmentWrite> objects;
   objects.push_back(PackObject(key, bytes));
-  const Outcome outcome = co_await WriteObjects(context, std::move(objects), options, deadline);
+  const Outcome outcome = co_await WriteObjects(context, std::move(objects), options, deadline, &budget);
   co_return outcome.reason;
 }
 
-Task<Result<Bytes>> LoadObject(const PipelineContext& context, ObjectKey key, Deadline deadline) {
+Task<Result<Bytes>> LoadObject(const PipelineContext& context, ObjectKey key, Deadline deadline, ByteBudget& budget) {
+  const Result<ByteBudget::Grant> grant = co_await budget.Take(kObjectPieceBytes, deadline);
+  KVTRIE_CO_RETURN_IF_ERROR(grant.status());
   Outcome outcome = co_await ReadObject(context, key, deadline);
   if (outcome.state.empty()) co_return outcome.reason;
   co_return std::move(outcome.state);
@@ -64,11 +66,11 @@ ObjectKey Session::KeyOf(const ObjectName& name) const {
 
 std::future<Status> Session::PutObject(const ObjectName& name, ByteSpan bytes, std::chrono::milliseconds ttl,
                                        Deadline deadline) {
-  return StartObjectCall(writes_, calls_, StoreObject(context_, KeyOf(name), bytes, ttl, deadline));
+  return StartObjectCall(writes_, calls_, StoreObject(context_, KeyOf(name), bytes, ttl, deadline, writes_.budget()));
 }
 
 std::future<Result<Bytes>> Session::GetObject(const ObjectName& name, Deadline deadline) {
-  return StartObjectCall(reads_, calls_, LoadObject(context_, KeyOf(name), deadline));
+  return StartObjectCall(reads_, calls_, LoadObject(context_, KeyOf(name), deadline, reads_.budget()));
 }
 
 }  // namespace kvtrie

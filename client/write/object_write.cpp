@@ -24,7 +24,7 @@ SegmentWrite PackBareObject(const ObjectKey& key, Bytes object) {
 }
 
 Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects,
-                           const LookupOptions& lookup_options, Deadline deadline) {
+                           const LookupOptions& lookup_options, Deadline deadline, ByteBudget* budget) {
   std::vector<BlockPath> paths(objects.size());
   std::ranges::transform(objects, paths.begin(), [](const SegmentWrite& object) { return object.key.path; });
   const LookupFanout fanout = co_await LookupFanout::Take(*context.router, paths, lookup_options, deadline);
@@ -40,7 +40,7 @@ Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWr
     Count(*context.counters->repairs, repairs.Send());
   }
   std::erase_if(objects, [](const SegmentWrite& object) { return object.targets.empty(); });
-  Outcome outcome = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline);
+  Outcome outcome = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline, budget);
   // Another writer was first.
   if (outcome.reason.code() == Code::kNotFound || outcome.reason.ok()) outcome.reason = unreachable;
   co_return outcome;

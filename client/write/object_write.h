@@ -3,6 +3,7 @@
 #include "client/lookup/fanout.h"
 #include "client/types/requests.h"
 #include "client/write/segment_write.h"
+#include "common/async/byte_budget.h"
 #include "common/keys/object_key.h"
 
 namespace kvtrie {
@@ -15,6 +16,6 @@ SegmentWrite PackBareObject(const ObjectKey& key, Bytes object);
 
 // Sends each packed object to the owners that lack it. The outcome has only its bytes and reason.
 Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects,
-                           const LookupOptions& lookup_options, Deadline deadline);
+                           const LookupOptions& lookup_options, Deadline deadline, ByteBudget* budget = nullptr);
 
 }  // namespace kvtrie

@@ -144,9 +144,9 @@ PutPipeline::Frames PutPipeline::Encode(const Pieces& batch) const {
 }
 
 Task<Outcome> SendWithoutKv(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
-                            std::chrono::milliseconds ttl, Deadline deadline) {
+                            std::chrono::milliseconds ttl, Deadline deadline, ByteBudget* budget) {
   ReplicaStreams streams(context, segment_writes, TermsOf(context, ttl), deadline);
-  PutPipeline pipeline(context, segment_writes, streams, {}, deadline);
+  PutPipeline pipeline(context, segment_writes, streams, {.budget = budget}, deadline);
   Status reason = co_await pipeline.Run();
   co_return Outcome{.bytes = streams.bytes(), .reason = std::move(reason)};
 }

@@ -35,12 +35,12 @@ class Readiness {
     if (on_mark_) on_mark_(layers);
     const MutexLock lock(mutex_);
     ready_ |= layers;
-    marked_.Notify();
+    changed_->Notify();
   }
 
   void Cancel() {
     cancelled_ = true;
-    marked_.Notify();
+    changed_->Notify();
     if (on_cancel_) on_cancel_();
   }
 
@@ -52,11 +52,14 @@ class Readiness {
       if (now != seen) co_return now;
       if (Passed(deadline))
         co_return Error(Code::kDeadlineExceeded, "the deadline passed before all layers were ready");
-      co_await marked_.Wait(deadline);
+      co_await changed_->Wait(deadline);
     }
   }
 
   [[nodiscard]] bool cancelled() const { return cancelled_; }
+
+  // Notified of marks and of a cancel. That same task may wait on it for other things too.
+  [[nodiscard]] const std::shared_ptr<Signal>& changed() const { return changed_; }
 
   // Says whether readers can find the whole prompt now, or why the request is wrong.
   // Only the first call counts.
@@ -81,7 +84,7 @@ class Readiness {
   std::function<void(const Layers&)> on_mark_;
   std::function<void()> on_cancel_;
   std::atomic<bool> cancelled_ = false;
-  Signal marked_;
+  const std::shared_ptr<Signal> changed_ = std::make_shared<Signal>();
   Mutex mutex_;
   std::condition_variable_any announcement_;
   Layers ready_ KVTRIE_GUARDED_BY(mutex_);

@@ -27,12 +27,14 @@ bool ReplicaStreams::NodeStream::Takes(size_t segment_write) const {
 }
 
 ReplicaStreams::ReplicaStreams(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
-                               v1::WriteTerms terms, Deadline deadline)
+                               v1::WriteTerms terms, Deadline deadline, const Readiness* readiness)
     : context_(&context),
+      readiness_(readiness),
       segment_writes_(segment_writes),
       kept_(segment_writes.size()),
       terms_(std::move(terms)),
-      deadline_(deadline) {
+      deadline_(deadline),
+      changed_(readiness != nullptr ? readiness->changed() : std::make_shared<Signal>()) {
   for (size_t index = 0; index < segment_writes.size(); ++index) {
     for (const SharedNode& node : segment_writes[index].targets) node_streams_[node].segment_writes.push_back(index);
   }
@@ -93,6 +95,7 @@ size_t ReplicaStreams::Cut() {
     return std::ranges::any_of(segment_writes_[index].targets,
                                [&](const SharedNode& node) { return node_streams_.at(node).Takes(index); });
   };
+  cut_made_ = true;
   for (kept_ = 0; kept_ < segment_writes_.size() && is_taken(kept_);) ++kept_;
   for (auto& [node, node_stream] : node_streams_) {
     const auto past = static_cast<size_t>(node_stream.segment_writes.end() -
@@ -158,7 +161,7 @@ Task<Status> ReplicaStreams::Finish(bool sent_all) {
   co_return Status();
 }
 
-// A node that stalls is waited for to the end only if it holds up no other.
+// A node that stalls is waited for to the end only if the write has no other.
 Task<> ReplicaStreams::Await(Goal goal) {
   const Clock::time_point began = Clock::now();
   const Clock::duration left = deadline_ - began;
@@ -171,16 +174,20 @@ Task<> ReplicaStreams::Await(Goal goal) {
       Poll(node_stream, goal);
       if (was_behind && !node_stream.behind) others_done = Clock::now();
     }
+    const bool cancelled = readiness_ != nullptr && readiness_->cancelled();
     std::optional<Deadline> look_again;
     for (auto& [node, node_stream] : node_streams_) {
       if (!node_stream.behind) continue;
-      const Deadline stalled = node_stream.moved + std::min(longest, deadline_ - node_stream.moved);
+      const Deadline stalled =
+          node_stream.moved + std::min(cancelled ? node->grace() : longest, deadline_ - node_stream.moved);
       // Where all are slow, as under overload, it gets half as long again as the others took.
       const Deadline outrun =
           Dispensable(node_stream)
               ? std::max(node_stream.moved, others_done + (others_done - began) / 2) + GraceOf(node_stream)
               : Deadline::max();
-      if (Passed(stalled)) {
+      if (Passed(stalled) && cancelled) {
+        End(node_stream, Error(Code::kNotFound, "the hand-off was given up"));
+      } else if (Passed(stalled)) {
         End(node_stream, Error(Code::kDeadlineExceeded, node->address(), ": it has stopped taking the write"));
       } else if (Passed(outrun)) {
         node->NoteSlow();
@@ -245,7 +252,7 @@ Status ReplicaStreams::ErrorOf(size_t segment_write) const {
   for (const SharedNode& node : segment_writes_[segment_write].targets) {
     const NodeStream& node_stream = node_streams_.at(node);
     // One that has declined it counts only until the cut is made.
-    if (node_stream.Takes(segment_write) || (!node_stream.failed() && bytes_ == 0)) return {};
+    if (node_stream.Takes(segment_write) || (!node_stream.failed() && !cut_made_)) return {};
     if (error.code() != Code::kNotFound && node_stream.failed()) error = *node_stream.ending;  // Worth another try.
   }
   return error;

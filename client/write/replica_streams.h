@@ -13,9 +13,9 @@ namespace kvtrie {
 // Dropping it before Finish fails the write at every node.
 class ReplicaStreams {
  public:
-  // The segment writes must outlive it.
+  // The segment writes must outlive it. `readiness` is for a hand-off, whose cancelling ends a wait for the nodes.
   ReplicaStreams(const PipelineContext& context, std::span<const SegmentWrite> segment_writes, v1::WriteTerms terms,
-                 Deadline deadline);
+                 Deadline deadline, const Readiness* readiness = nullptr);
 
   // Leaves a node out.
   void Fail(const SharedNode& node, Status failure);
@@ -73,12 +73,14 @@ class ReplicaStreams {
   [[nodiscard]] Status FirstError() const;
 
   const PipelineContext* context_;
+  const Readiness* readiness_;
   std::span<const SegmentWrite> segment_writes_;
   size_t kept_;  // The segment writes before a cut.
   v1::WriteTerms terms_;
   Deadline deadline_;
-  const std::shared_ptr<Signal> changed_ = std::make_shared<Signal>();
+  const std::shared_ptr<Signal> changed_;
   std::map<SharedNode, NodeStream> node_streams_;
+  bool cut_made_ = false;
   uint64_t bytes_ = 0;
 };
 

@@ -88,7 +88,7 @@ class Writer {
       terms.set_write_id(RandomId());
     }
     std::span<const SegmentWrite> segment_writes = plan.segment_writes;
-    ReplicaStreams streams(*context_, segment_writes, std::move(terms), deadline_);
+    ReplicaStreams streams(*context_, segment_writes, std::move(terms), deadline_, readiness);
     RepairReplicas();
     co_await UploadProfile(streams);
     Status cut;

@@ -24,6 +24,9 @@ class ByteStream {
   virtual Result<size_t> Write(std::span<const ByteSpan> pieces) = 0;
   virtual Result<size_t> Read(std::span<uint8_t> into) = 0;
 
+  // For a reader with a buffer of its own.
+  virtual void DisableReadAhead() {}
+
   // What can be read where it lies. It stays there until it is consumed.
   virtual ByteSpan Peek() { return {}; }
   virtual void Consume(size_t /*bytes*/) {}

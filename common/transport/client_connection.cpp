@@ -107,6 +107,7 @@ class ClientConnection::Put final : public PutStream {
  public:
   Put(ClientConnection& connection, const PutOptions& options) : handle_(connection, options.deadline) {
     handle_.call().outbox->changed = options.changed;
+    handle_.call().outbox->keeps_frames_together = true;
   }
 
   void Send(v1::PutRequest header, SharedBytes frame) override {

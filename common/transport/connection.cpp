@@ -103,11 +103,13 @@ void Connection::Refill() {
       label.SerializeWithCachedSizesToArray(head.data() + sizeof(PacketHeader));
       writing_.push_back({std::move(head), {body.span.first(size), body.owner}, outbox});
       body.span = body.span.subspan(size);
+      const bool inside_frame = !body.span.empty() || label.kind() == v1::Label::KIND_PUT;
       label = LabelOf(v1::Label::KIND_DATA);
       if (body.span.empty()) {
         outbox->messages.pop_front();
         --queued_messages_;
       }
+      if (inside_frame && outbox->keeps_frames_together) continue;
     }
     turns_.pop_front();
     outbox->listed = !outbox->messages.empty();

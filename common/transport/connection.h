@@ -21,6 +21,10 @@ struct Outbox {
   std::shared_ptr<Signal> changed = std::make_shared<Signal>();  // Notified as `written` grows.
   std::atomic<uint64_t> written = 0;                             // Bytes of bodies.
 
+  // For a put. A node reserves all of a frame at its start, and could wait for the memory of other frames whose rest
+  // lies behind that start.
+  bool keeps_frames_together = false;
+
   // The connection's own.
   std::deque<Message> messages;
   bool listed = false;

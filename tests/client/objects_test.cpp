@@ -31,6 +31,16 @@ TEST_F(Objects, TheFirstWriteStandsAndOnlyItsNameSaltAndModelFindIt) {
   EXPECT_TRUE(Fails(client->PutObject({"empty"}, {}, Soon()).get(), Code::kInvalidArgument, "from 1 to"));
 }
 
+TEST_F(Objects, MoreAtOnceThanTheNodesMemoryHoldsAllReachItsDisk) {
+  settings.memory_bytes = 32 * kMiB;
+  StartNode();
+  const auto client = ConnectReader(Quality::kExact, {.transport = TransportChoice::kTcp});
+  const Bytes bytes = Patterned(kObjectPieceBytes);
+  std::vector<std::future<Status>> puts(40);
+  for (size_t index = 0; index < puts.size(); ++index) puts[index] = client->PutObject({Concat(index)}, bytes, Soon());
+  for (std::future<Status>& put : puts) Must(put.get());
+}
+
 TEST_F(Objects, ADamagedOneIsNotGivenAndCanBeWrittenAnew) {
   const auto spoiler = ConnectReader(Quality::kExact, {.sent = [](Bytes& frame) { frame[500] ^= 1U; }});
   Must(spoiler->PutObject({"name"}, Patterned(1000), Soon()).get());

@@ -110,6 +110,21 @@ TEST_P(FailuresMidway, WritesGoOnWithoutAFrozenReplicaWhichIsRepairedLater) {
   EXPECT_TRUE(Eventually([this] { return Total("segments") == 2 * 6; }));
 }
 
+TEST_F(Failures, AHandOffThatIsGivenUpDoesNotWaitForAFrozenNode) {
+  Start(1, {"--replicas", "1"});
+  ClientOptions options = OptionsVia(0);
+  options.lookup_timeout = std::chrono::seconds(4);
+  const auto client = Must(Client::Connect(options));
+  const std::vector<Token> tokens = ToyModel::Text(77, 512);
+  const OwnedKv kv = model.Prefill(tokens);
+  const auto hand_off = client->BeginHandOff({{tokens}, kv.view()}, After(std::chrono::hours(1)));
+  ASSERT_TRUE(Must(hand_off->AwaitAnnouncement()));
+  nodes[0]->Freeze();
+  hand_off->Cancel();
+  EXPECT_TRUE(Eventually([&] { return hand_off->done(); }));
+  nodes[0]->Thaw();
+}
+
 TEST_F(Failures, AReadRepairsADamagedReplica) {
   Start(2);
   std::atomic<bool> spoiled = false;

@@ -111,7 +111,8 @@ def watched(tmp_path):
 
     def gauge(name):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics") as reply:
-            return series(reply.read().decode(), name)
+            page = reply.read().decode()
+        return series(page, name) if name in page or "sysv" not in name else 0  # UCX's lanes show at their first use.
 
     with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics, "--ucx-transports", "sysv") as node:
         yield node, gauge

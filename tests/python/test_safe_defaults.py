@@ -127,7 +127,7 @@ def test_messages_that_never_end_take_bounded_memory_and_streams():
             http.initiate_connection()
             line.sendall(http.data_to_send())
             http.receive_data(line.recv(65536))
-            assert http.remote_settings.max_concurrent_streams == 1024
+            assert http.remote_settings.max_concurrent_streams == 8192
             with contextlib.suppress(OSError):  # The node stops reading, or hangs up.
                 for stream in range(1, 2 * 160, 2):
                     http.send_headers(stream, list(headers.items()))

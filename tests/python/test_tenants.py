@@ -206,7 +206,7 @@ def test_a_cluster_changes_its_authority_without_a_restart(authority, start):
 def test_a_node_serves_on_while_its_key_is_unsound(authority, start, damage):
     node, caller = start(*authority.node_flags()), authority.certify("engine", "engine.example")
     (authority.folder / "node.key").write_text("" if damage == "empty" else caller["tls_key"].read_text())
-    wait_until(lambda: "the last sound certificates stand" in node.logged())
+    wait_until(lambda: "keeping the previous certificate" in node.logged())
     assert run("status", node.address, caller).returncode == 0
 
 

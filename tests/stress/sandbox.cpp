@@ -22,9 +22,8 @@ void Shell(const Pieces&... pieces) {
 
 Sandbox::Sandbox() {
   Shell("mount --no-mtab -t tmpfs tmpfs /run && ip link set lo up && ip link add name hub up type bridge");
-  // UCX uses no bridge, and finds its devices in /sys.
   Shell("ip link add name uplink up master hub type veth peer name clients && ip link set clients up");
-  Shell("ip address add ", kClientsIp, "/24 dev clients && mount --no-mtab -t sysfs sysfs /sys");
+  Shell("ip address add ", kClientsIp, "/24 dev clients");
   for (size_t host = 0; host < kHosts; ++host) {
     const std::string name = IpOf(host);
     Shell("ip netns add ", name, " && ip link add name link", host, " up master hub type veth peer name eth0 netns ",
@@ -42,7 +41,6 @@ void Sandbox::Launch(size_t host, const std::vector<std::string>& flags) {
   words.insert(words.end(), {"--memory", Concat(kMemoryBytes / kMiB, "MiB"), "--disk", "16MiB"});
   words.insert(words.end(), {"--member-timeout", "2s", "--allow-anonymous"});
   words.insert(words.end(), flags.begin(), flags.end());
-  words.insert(words.end(), {"--ucx-transports", "sysv"});
   auto node = std::make_unique<NodeProcess>(words, std::vector<std::string>{"ip", "netns", "exec", IpOf(host)});
   const std::scoped_lock lock(mutex_);
   nodes_.at(host) = std::move(node);

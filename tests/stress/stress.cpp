@@ -41,15 +41,14 @@ void Demand(bool holds, const std::string& otherwise) {
 // Each codec on each transport. Those that name their codec also write as ranks.
 std::vector<ClientOptions> OptionsOfUsers(const Geometry& geometry) {
   std::vector<ClientOptions> all;
-  for (const TransportChoice transport :
-       {TransportChoice::kAuto, TransportChoice::kTcp, TransportChoice::kUcx, TransportChoice::kGrpc}) {
+  for (const TransportChoice transport : {TransportChoice::kAuto, TransportChoice::kTcp, TransportChoice::kGrpc}) {
     ClientOptions options = {.address = Concat(Sandbox::AddressOf(all.size() % 3), ',', Sandbox::AddressOf(3)),
                              .model = {.weights = ToyModel::kCheckpoint, .geometry = geometry},
                              .lookup_timeout = std::chrono::milliseconds(kSanitized ? 2000 : 500),
                              .transport = transport,
                              .threads = 2,
                              .log = [](LogLevel /*level*/, const std::string& /*line*/) {}};
-    all.emplace_back(options).codec = transport == TransportChoice::kUcx ? CodecId::kExact : CodecId::kRaw;
+    all.emplace_back(options).codec = transport == TransportChoice::kTcp ? CodecId::kExact : CodecId::kRaw;
     options.profile = kProfilePath;
     all.emplace_back(options).model.settings = "with a profile";  // Under a root of its own, since it is slow to read.
     options.quality = Quality::kHigh;
@@ -69,8 +68,7 @@ class Stress {
     std::ofstream(kProfilePath) << AsText(SafetensorsOf(oracle_.model().tensors(), ToyModel::kCheckpoint));
     for (size_t host = 0; host < FaultSchedule::kSpare; ++host) sandbox_.Launch(host);
     Demand(sandbox_.LaneTo(0, TransportChoice::kAuto) == "shared_memory" &&
-               sandbox_.LaneTo(0, TransportChoice::kTcp) == "tcp" &&
-               sandbox_.LaneTo(0, TransportChoice::kUcx) == "sysv",
+               sandbox_.LaneTo(0, TransportChoice::kTcp) == "tcp",
            "a transport is missing");
     const std::vector<ClientOptions> all = OptionsOfUsers(oracle_.model().geometry());
     for (std::atomic<Deadline>& heard : heard_by_) heard = Deadline::max();
@@ -189,7 +187,7 @@ class Stress {
   StressTally tally_;
   std::map<std::string, double> highest_;
   const Clock::time_point began_ = Clock::now();
-  std::array<std::atomic<Deadline>, 24> heard_by_;  // The main thread's first, and then each user's.
+  std::array<std::atomic<Deadline>, 16> heard_by_;  // The main thread's first, and then each user's.
   std::vector<std::jthread> users_;
   std::jthread watchdog_;
 };

@@ -49,7 +49,7 @@ class SocketStream final : public ByteStream {
       return taken.size();
     }
     const std::array<iovec, 2> vectors = {{{into.data(), into.size()}, {ahead_.data(), ahead_.size()}}};
-    const ssize_t got = readv(socket_.get(), vectors.data(), vectors.size());
+    const ssize_t got = readv(socket_.get(), vectors.data(), reads_ahead_ ? 2 : 1);
     if (got < 0) return errno == EAGAIN ? Result<size_t>(0) : SystemError("receive");
     if (got == 0) return Error(Code::kUnavailable, "the other end has closed the connection");
     const size_t own = std::min(static_cast<size_t>(got), into.size());
@@ -57,6 +57,7 @@ class SocketStream final : public ByteStream {
     return own;
   }
 
+  void DisableReadAhead() override { reads_ahead_ = false; }
   [[nodiscard]] size_t write_bytes() const override { return kLargePacketBytes; }
   [[nodiscard]] std::string name() const override { return "tcp"; }
 
@@ -65,6 +66,7 @@ class SocketStream final : public ByteStream {
   Descriptor socket_;
   std::array<uint8_t, 2048> ahead_{};
   ByteSpan unread_;
+  bool reads_ahead_ = true;
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ constexpr size_t kReadAheadBytes = size_t{128} * 1024;
 class TlsStream final : public ByteStream {
  public:
   TlsStream(std::unique_ptr<ByteStream> plain, const Secret& key) : plain_(std::move(plain)), key_(key) {
+    plain_->DisableReadAhead();
     plain_->OnReady([this] {
       SendRecords();
       std::ignore = Handshake();  // Here, since both directions wait for its end.
@@ -101,7 +102,7 @@ class TlsStream final : public ByteStream {
     if (method == nullptr) return nullptr;
     BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
       Bytes& records = static_cast<TlsStream*>(BIO_get_data(bio))->records_;
-      if (records.capacity() == 0) records = TakeBuffer(kRecordsBytes + kRecordsBytes / 16);
+      if (records.capacity() == 0) records = TakeBuffer(kRecordsBytes + 4096);
       AppendBytes(records, AsBytes({bytes, static_cast<size_t>(size)}));
       return size;
     });
