@@ -112,7 +112,7 @@ def mostly_stopped(node):
 
 
 def slow_node():
-    """Each round has new clients, which know nothing of the slow node. A hand-off counts until its reader has it all."""
+    """Each round has new clients, which know of no slow node. A hand-off counts until its reader has it all."""
     kv, tokens = make_kv(4, 64, 4096), list(range(4096))
     loaded = [tuple(map(np.zeros_like, layer)) for layer in kv]
 

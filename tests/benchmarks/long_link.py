@@ -69,9 +69,7 @@ def main():
             rates.append(np.divide(len(payload) / 1e6, [between - began, time.perf_counter() - between]))
         assert np.array_equal(loaded, kv)
     by_socket, by_get = np.transpose(rates[1:])
-    print(
-        f"{len(payload) >> 20} MiB: a plain socket {np.median(by_socket):.0f} MB/s, one get {np.median(by_get):.0f} MB/s"
-    )
+    print(f"{len(payload) >> 20} MiB: a socket {np.median(by_socket):.0f} MB/s, one get {np.median(by_get):.0f} MB/s")
     print("{:.0%} ({:.0%} to {:.0%}) of the socket's rate".format(*np.percentile(by_get / by_socket, [50, 25, 75])))
 
 

@@ -1,7 +1,6 @@
 """Whom the chart lets in, and to what."""
 
 import json
-import tomllib
 
 import pytest
 from chart import EXAMPLES, Manifests, component_of, pod_of, selects

@@ -81,7 +81,8 @@ class UcxRing final : public RingStream {
       Transfer& transfer = receives_.emplace_back();
       transfer.request = worker_->Receive(Incoming(next_receive_++), transfer.bytes);
     }
-    if (worker_->status().ok() && (moved || asked || !worker_->Arm())) ProgressSoon();
+    // Some devices raise no event for what completed just before they were armed.
+    if (worker_->status().ok() && (moved || asked || !worker_->Arm() || worker_->Progress())) ProgressSoon();
     Ready();
   }
 
