@@ -49,7 +49,7 @@ class EventLoop {
   struct Entrance : std::suspend_always {
     EventLoop* loop = nullptr;
 
-    [[nodiscard]] static bool await_ready() { return Current() == nullptr; }
+    [[nodiscard]] bool await_ready() const { return loop == nullptr || Current() == nullptr; }
     void await_suspend(std::coroutine_handle<> task) const { loop->Post(task); }
   };
   Entrance Enter() { return {{}, this}; }

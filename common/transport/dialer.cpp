@@ -127,8 +127,9 @@ class Dialer {
     if (!endpoint_ || welcome.ucx_address().empty()) return Damaged("the node offers no ring that was asked for");
     KVTRIE_RETURN_IF_ERROR(endpoint_->Connect(welcome.ucx_address()));
     Result<OwnedStream> ring = MakeUcxRing(connection_->Detach(), std::move(endpoint_), Side::kClient);
-    if (ring.ok()) connection_->Attach(*std::move(ring));
-    return ring.status();
+    KVTRIE_RETURN_IF_ERROR(ring.status());
+    connection_->Attach(*std::move(ring));
+    return {};
   }
 
   Task<Status> Exchange(const v1::Hello& hello, v1::Welcome& welcome) {

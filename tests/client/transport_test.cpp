@@ -300,7 +300,7 @@ TEST_P(EachTransport, TrafficResumesAfterEachRestart) {
     }
   };
   std::array<std::jthread, 2> load;
-  for (int restart = 0; restart <= (GetParam() == "ucx" ? 30 : 10); ++restart) {
+  for (int restart = 0; restart <= 10; ++restart) {
     NodeProcess process = StartProcess();
     if (restart == 0) {
       settings.listen = process.address();

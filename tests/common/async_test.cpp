@@ -45,7 +45,8 @@ TEST(Async, ABudgetIsNeverOverdrawnAndRefusesAtTheDeadline) {
   std::atomic<int> within = 0;
   const auto use = [&](uint64_t bytes) -> Task<> {
     const Result<ByteBudget::Grant> grant = co_await budget.Take(bytes, Soon());
-    if (grant.ok() && (taken += bytes) <= 100) ++within;
+    const uint64_t before = taken.fetch_add(bytes);
+    if (grant.ok() && before + bytes <= 100) ++within;
     co_await EventLoop::Yield();
     taken -= bytes;
   };

@@ -52,7 +52,7 @@ class SharedRing final : public RingStream {
 
   [[nodiscard]] std::string name() const override { return "shared_memory"; }
 
- private:
+ protected:
   // Each looks again after it has asked to be woken, or it could miss what happened in between.
   Result<bool> CanFill(uint32_t slot) override {
     if (slot - theirs_->received >= RingShape::kSlots) ours_->awaits_slot = 1;
@@ -81,6 +81,7 @@ class SharedRing final : public RingStream {
     if (theirs_->sent - (slot + 1) <= RingShape::kSlots / 2 && theirs_->awaits_slot.exchange(0) != 0) WakePeer();
   }
 
+ private:
   SharedSegment segment_;
   RingEnd* ours_;
   RingEnd* theirs_;

@@ -27,12 +27,7 @@ class UcxRing final : public RingStream {
 
   [[nodiscard]] std::string name() const override { return worker_->Transport(); }
 
- private:
-  struct Transfer {
-    void* request = nullptr;
-    size_t bytes = 0;
-  };
-
+ protected:
   Result<bool> CanFill(uint32_t /*slot*/) override {
     if (sends_.size() < RingShape::kSlots) return true;
     Result<bool> done = worker_->IsDone(sends_.front().request);
@@ -58,6 +53,12 @@ class UcxRing final : public RingStream {
     Retire(receives_);
     ProgressSoon();
   }
+
+ private:
+  struct Transfer {
+    void* request = nullptr;
+    size_t bytes = 0;
+  };
 
   void Retire(std::deque<Transfer>& transfers) {
     worker_->Free(transfers.front().request);
