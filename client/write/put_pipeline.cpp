@@ -87,7 +87,8 @@ Task<Status> PutPipeline::Dispatch(Pieces batch, uint64_t raw_bytes) {
   KVTRIE_CO_RETURN_IF_ERROR(co_await Drain(here));
   if (here) {
     KVTRIE_CO_RETURN_IF_ERROR(co_await Forward(Encode(batch)));
-    if ((bytes_in_turn_ += raw_bytes) < kBytesInTurn) co_return Status();
+    bytes_in_turn_ += raw_bytes;
+    if (bytes_in_turn_ < kBytesInTurn) co_return Status();
     bytes_in_turn_ = 0;
     co_await EventLoop::Yield();
   } else {

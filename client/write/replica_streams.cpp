@@ -174,32 +174,37 @@ Task<> ReplicaStreams::Await(Goal goal) {
       Poll(node_stream, goal);
       if (was_behind && !node_stream.behind) others_done = Clock::now();
     }
-    const bool cancelled = readiness_ != nullptr && readiness_->cancelled();
+    // Where all are slow, as under overload, one gets half as long again as the others took.
+    const Clock::time_point in_step_until = others_done + (others_done - began) / 2;
     std::optional<Deadline> look_again;
     for (auto& [node, node_stream] : node_streams_) {
       if (!node_stream.behind) continue;
-      const Deadline stalled =
-          node_stream.moved + std::min(cancelled ? node->grace() : longest, deadline_ - node_stream.moved);
-      // Where all are slow, as under overload, it gets half as long again as the others took.
-      const Deadline outrun =
-          Dispensable(node_stream)
-              ? std::max(node_stream.moved, others_done + (others_done - began) / 2) + GraceOf(node_stream)
-              : Deadline::max();
-      if (Passed(stalled) && cancelled) {
-        End(node_stream, Error(Code::kNotFound, "the hand-off was given up"));
-      } else if (Passed(stalled)) {
-        End(node_stream, Error(Code::kDeadlineExceeded, node->address(), ": it has stopped taking the write"));
-      } else if (Passed(outrun)) {
-        node->NoteSlow();
-        context_->counters->dropped_replicas->Increment();
-        End(node_stream, Error(Code::kExhausted, node->address(), ": it is slower than its replicas"));
-      } else {
-        look_again = std::min({look_again.value_or(stalled), stalled, outrun});
-      }
+      const Deadline due = EndIfOverdue(node_stream, longest, in_step_until);
+      if (node_stream.behind) look_again = std::min(look_again.value_or(due), due);
     }
     if (!look_again) co_return;
     co_await changed_->Wait(*look_again);
   }
+}
+
+Deadline ReplicaStreams::EndIfOverdue(NodeStream& node_stream, Clock::duration longest,
+                                      Clock::time_point in_step_until) {
+  NodeClient& node = *node_stream.node;
+  const bool cancelled = readiness_ != nullptr && readiness_->cancelled();
+  const Deadline stalled =
+      node_stream.moved + std::min(cancelled ? node.grace() : longest, deadline_ - node_stream.moved);
+  const Deadline outrun =
+      Dispensable(node_stream) ? std::max(node_stream.moved, in_step_until) + GraceOf(node_stream) : Deadline::max();
+  if (Passed(stalled) && cancelled) {
+    End(node_stream, Error(Code::kNotFound, "the hand-off was given up"));
+  } else if (Passed(stalled)) {
+    End(node_stream, Error(Code::kDeadlineExceeded, node.address(), ": it has stopped taking the write"));
+  } else if (Passed(outrun)) {
+    node.NoteSlow();
+    context_->counters->dropped_replicas->Increment();
+    End(node_stream, Error(Code::kExhausted, node.address(), ": it is slower than its replicas"));
+  }
+  return std::min(stalled, outrun);
 }
 
 void ReplicaStreams::Poll(NodeStream& node_stream, Goal goal) {
@@ -253,7 +258,8 @@ Status ReplicaStreams::ErrorOf(size_t segment_write) const {
     const NodeStream& node_stream = node_streams_.at(node);
     // One that has declined it counts only until the cut is made.
     if (node_stream.Takes(segment_write) || (!node_stream.failed() && !cut_made_)) return {};
-    if (error.code() != Code::kNotFound && node_stream.failed()) error = *node_stream.ending;  // Worth another try.
+    if (error.code() != Code::kNotFound && node_stream.failed())
+      error = node_stream.ending.value_or(Status());  // Worth another try.
   }
   return error;
 }

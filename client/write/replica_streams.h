@@ -62,6 +62,9 @@ class ReplicaStreams {
 
   Task<> Await(Goal goal);
   void Poll(NodeStream& node_stream, Goal goal);
+
+  // Returns when it would be.
+  Deadline EndIfOverdue(NodeStream& node_stream, Clock::duration longest, Clock::time_point in_step_until);
   void End(NodeStream& node_stream, const Result<v1::PutResponse>& answer);
 
   // Whether each of its segments has another replica that is keeping up.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <ranges>
 
 #include "common/base/limits.h"
 #include "common/base/mutex.h"
@@ -25,7 +26,7 @@ class BufferPool {
   Bytes Take(size_t capacity) {
     if (capacity >= kSmallestPooled) {
       const MutexLock lock(mutex_);
-      const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [capacity](const Bytes& one) {
+      const auto found = std::ranges::find_if(std::views::reverse(idle_), [capacity](const Bytes& one) {
         return one.capacity() >= capacity && one.capacity() / 2 <= capacity;
       });
       if (found != idle_.rend()) {

@@ -23,4 +23,8 @@ struct CodecInfo {
   std::shared_ptr<const Codec> (*make)(const CodecSpec& spec, const Backend& backend) = nullptr;
 };
 
+#define KVTRIE_CODEC(info) CodecInfo info();
+#include "kernels/codecs/built_in.inc"
+#undef KVTRIE_CODEC
+
 }  // namespace kvtrie

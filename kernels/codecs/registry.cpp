@@ -8,10 +8,6 @@
 
 namespace kvtrie {
 
-#define KVTRIE_CODEC(info) CodecInfo info();
-#include "kernels/codecs/built_in.inc"
-#undef KVTRIE_CODEC
-
 namespace {
 
 struct Registry {

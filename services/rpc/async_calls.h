@@ -39,7 +39,7 @@ class AsyncCalls {
 
   // `request` asks gRPC for the method's next call. `handle` gets each on one of the queue's threads.
   template <typename Call, typename Request, typename Handle>
-  void Serve(Request request, Handle handle) {
+  void Serve(const Request& request, const Handle& handle) {
     for (size_t count = 0; count < threads_.size(); ++count) Expect<Call>(request, handle);
   }
 
@@ -71,7 +71,8 @@ class AsyncCalls {
   static constexpr size_t kWaitingThreads = 8;
 
   template <typename Call, typename Request, typename Handle>
-  void Expect(Request request, Handle handle) {  // NOLINT(misc-no-recursion): it returns before the next begins.
+  // NOLINTNEXTLINE(misc-no-recursion): it returns before the next begins.
+  void Expect(const Request& request, const Handle& handle) {
     const auto call = std::make_shared<Call>();
     call->hold = calls_.Hold();
     request(*call, queue_.get(), TagOf([this, call, request, handle](bool ok) {

@@ -55,8 +55,8 @@ def status_of(node, field):
 
 
 def open_hand_offs():
-    """Each has sent one of its two layers when the nodes are looked at. Together they nearly fill the nodes."""
-    count, mebibytes = size(2000, 20), 768
+    """Each has sent one of its two layers when the nodes are looked at. Together they fill half of each node."""
+    count, mebibytes = size(2000, 20), 1024
     kv, tokens = make_kv(2, 8), list(range(TOKENS))
     with cluster(4, mebibytes) as nodes:
         clients = [connect(nodes[index % 4].address, 2, 8) for index in range(count // 10)]

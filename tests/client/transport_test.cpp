@@ -168,8 +168,7 @@ TEST_P(EachTransport, AReaderThatStallsHoldsUpNoOtherCall) {
   Must(Put(large));
   Must(Put(small));
   std::function<void(int)> nest = [&](int depth) {
-    if (depth == 0) return ExpectRoundTrip(small);
-    EXPECT_EQ(Must(Get(large, [&] { nest(depth - 1); })), 40);
+    EXPECT_EQ(Must(Get(large, [&] { depth > 1 ? nest(depth - 1) : ExpectRoundTrip(small); })), 40);
   };
   nest(static_cast<int>(EventLoop::SharedCount()) + 1);
 }

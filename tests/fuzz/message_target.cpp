@@ -23,7 +23,8 @@ class ScriptedStream final : public ByteStream {
 
   // Each read waits a turn of the loop, in which the calls' own tasks run.
   Result<size_t> Read(std::span<uint8_t> into) override {
-    if ((paused_ = !paused_)) {
+    paused_ = !paused_;
+    if (paused_) {
       EventLoop::Current()->Post([this, alive = std::weak_ptr(alive_)] {
         if (alive.lock()) Ready();
       });
