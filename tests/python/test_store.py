@@ -225,7 +225,7 @@ def test_other_bad_arguments_name_their_cause(node, model):
         ({"address": "nowhere"}, "HOST:PORT"),
         ({"quality": "best"}, "exact, high, medium or low"),
         ({"codec": "predictive"}, "lossy, so it cannot give the quality exact"),
-        ({"codec": "zip"}, "raw, exact, turbo or predictive"),
+        ({"codec": "zip"}, "raw, exact, turbo, predictive"),
         ({"kv_dtype": "int8"}, "float8_e4m3fn or float8_e5m2, not int8"),
         ({"kv_scales": 2}, "needs a kv_dtype"),
         ({"kv_dtype": "float8_e5m2", "kv_scales": 0}, "positive and finite"),
