@@ -69,7 +69,7 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
         (TLS | {"tenants": {"a": tenant(tokenKey="a"), "b": tenant(tokenKey="a")}}, "Give each its own"),
         (TLS | {"tenants": {"a": tenant("60%", tokenKey="a"), "b": tenant("41%", tokenKey="b")}}, "add up to 101%"),
         (TLS | {"tenants": {"a": tenant("100%", tokenKey="a"), "b": tenant(tokenKey="b")}}, "leave nothing"),
-        (TLS | RDMA, "go around TLS"),
+        (TLS | RDMA, "goes around TLS"),
         (TLS | RDMA, "goes around TLS"),
         (OPEN | RDMA | {"cache": {"directConnections": 0}}, "Raise cache.directConnections"),
         (OPEN | {"vllm": VLLM | {"apiKeySecret": ""}}, "Set either vllm.apiKeySecret"),
@@ -89,9 +89,9 @@ def test_a_bad_value_is_refused_with_what_to_change(values, words):
 @pytest.mark.parametrize(
     ("given", "asked", "limit"),
     [
-        ({}, "3456Mi", "3456Mi"),
+        ({}, "2912Mi", "2912Mi"),
         ({"requests": {"memory": "4Gi"}}, "4Gi", "4Gi"),
-        ({"limits": {"memory": "3456Mi"}}, "3456Mi", "3456Mi"),
+        ({"limits": {"memory": "2912Mi"}}, "2912Mi", "2912Mi"),
     ],
 )
 def test_sizes_follow_from_the_cache_and_the_volume(given, asked, limit):
