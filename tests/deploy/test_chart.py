@@ -70,7 +70,6 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
         (TLS | {"tenants": {"a": tenant("60%", tokenKey="a"), "b": tenant("41%", tokenKey="b")}}, "add up to 101%"),
         (TLS | {"tenants": {"a": tenant("100%", tokenKey="a"), "b": tenant(tokenKey="b")}}, "leave nothing"),
         (TLS | RDMA, "goes around TLS"),
-        (TLS | RDMA, "goes around TLS"),
         (OPEN | RDMA | {"cache": {"directConnections": 0}}, "Raise cache.directConnections"),
         (OPEN | {"vllm": VLLM | {"apiKeySecret": ""}}, "Set either vllm.apiKeySecret"),
         (OPEN | {"vllm": VLLM | {"proxy": {"allowAnonymous": True}}}, "Set either vllm.apiKeySecret"),
