@@ -29,12 +29,12 @@ find_package(Threads REQUIRED)
 include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
 
 # The header-only common/base, and the warnings that all of our own code is built with.
-add_library(kvtrie_base INTERFACE)
-target_include_directories(kvtrie_base INTERFACE "$<BUILD_INTERFACE:${KVTRIE_ROOT}>")
+add_library(kvtrie_base STATIC "${KVTRIE_ROOT}/common/base/copy.cpp")
+target_include_directories(kvtrie_base PUBLIC "$<BUILD_INTERFACE:${KVTRIE_ROOT}>")
 set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers $<$<BOOL:${KVTRIE_WERROR}>:-Werror>)
 # GCC takes a coroutine that holds a lambda, in a file that a unity build includes, for a type in a header.
 list(APPEND warnings $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage> $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
-target_compile_options(kvtrie_base INTERFACE "$<BUILD_INTERFACE:${warnings}>")
+target_compile_options(kvtrie_base PUBLIC "$<BUILD_INTERFACE:${warnings}>")
 
 if(KVTRIE_BUILD_TESTS)
   enable_testing()

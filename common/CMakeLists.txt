@@ -9,7 +9,6 @@ add_library(kvtrie_common STATIC
   async/spawn.cpp
   async/thread_pool.cpp
   buffer/buffer_pool.cpp
-  buffer/copy.cpp
   cluster/greeting.cpp
   cluster/view.cpp
   frame/checksum.cpp
@@ -49,4 +48,3 @@ target_include_directories(kvtrie_common SYSTEM PRIVATE "${UCX_INCLUDE_DIR}")
 target_link_libraries(kvtrie_common
   PUBLIC kvtrie_base kvtrie_proto prometheus-cpp::core Threads::Threads
   PRIVATE OpenSSL::SSL OpenSSL::Crypto PkgConfig::xxhash ${CMAKE_DL_LIBS})
-set_source_files_properties(buffer/copy.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -9,53 +9,62 @@
 namespace kvtrie {
 namespace {
 
-Task<Status> StoreObject(const PipelineContext& context, ObjectKey key, ByteSpan bytes, std::chrono::milliseconds ttl,
-                         Deadline deadline, ByteBudget& budget) {
+Task<Outcome> StoreObject(const PipelineContext& context, ObjectKey key, ByteSpan bytes, std::chrono::milliseconds ttl,
+                          Deadline deadline, ByteBudget& budget) {
+  Outcome outcome;
   if (bytes.empty() || bytes.size() > kMaxObjectBytes)
-    co_return Invalid("an object has from 1 to ", kMaxObjectBytes, " bytes, not ", bytes.size());
-  if (ttl.count() < 0) co_return Invalid("a time to live cannot be negative");
+    outcome.reason = Invalid("an object has from 1 to ", kMaxObjectBytes, " bytes, not ", bytes.size());
+  if (ttl.count() < 0) outcome.reason = Invalid("a time to live cannot be negative");
+  if (!outcome.reason.ok()) co_return outcome;
   const LookupOptions options = {.purpose = v1::LookupRequest::PURPOSE_WRITE, .ttl = ttl};
   std::vector<SegmentWrite> objects;
   objects.push_back(PackObject(key, bytes));
-  const Outcome outcome = co_await WriteObjects(context, std::move(objects), options, deadline, &budget);
-  co_return outcome.reason;
+  co_return co_await WriteObjects(context, std::move(objects), options, deadline, &budget);
 }
 
-Task<Result<Bytes>> LoadObject(const PipelineContext& context, ObjectKey key, Deadline deadline, ByteBudget& budget) {
+Task<Outcome> LoadObject(const PipelineContext& context, ObjectKey key, Deadline deadline, ByteBudget& budget) {
   const Result<ByteBudget::Grant> grant = co_await budget.Take(kObjectPieceBytes, deadline);
-  KVTRIE_CO_RETURN_IF_ERROR(grant.status());
-  Outcome outcome = co_await ReadObject(context, key, deadline);
-  if (outcome.state.empty()) co_return outcome.reason;
-  co_return std::move(outcome.state);
+  if (!grant.ok()) co_return Outcome{.reason = grant.status()};
+  co_return co_await ReadObject(context, key, deadline);
 }
 
-template <typename T>
-Task<> Fulfil(Task<T> task, CallQueue::Place place, std::promise<T> promise) {
-  std::optional<T> result;
+template <typename Answer>
+Task<> Fulfil(Reporter& reporter, Reporter::Operation operation, Task<Outcome> task, Result<CallQueue::Place> place,
+              std::promise<Answer> promise) {
+  const Clock::time_point began = Clock::now();
+  Outcome outcome;
+  outcome.reason = place.status();
   try {
-    result = co_await task;
+    if (place.ok()) outcome = co_await task;
   } catch (const std::exception& error) {
-    result = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
+    outcome.reason = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
   }
-  place.reset();
-  promise.set_value(*std::move(result));
-}
-
-template <typename T>
-std::future<T> StartObjectCall(CallQueue& queue, TaskGroup& calls, Task<T> task) {
-  std::promise<T> promise;
-  std::future<T> future = promise.get_future();
-  const Status forked = NoteCall();
-  Result<CallQueue::Place> place = forked.ok() ? queue.Enter() : forked;
-  if (place.ok()) {
-    calls.Spawn(EventLoop::NextShared(), Fulfil(std::move(task), *std::move(place), std::move(promise)));
+  outcome.seconds = SecondsSince(began);
+  reporter.Report(operation, 0, outcome);
+  place = CallQueue::Place();
+  if constexpr (std::is_same_v<Answer, Status>) {
+    promise.set_value(outcome.reason);
   } else {
-    promise.set_value(place.status());
+    promise.set_value(outcome.state.empty() ? Answer(outcome.reason) : Answer(std::move(outcome.state)));
   }
-  return future;
 }
 
 }  // namespace
+
+template <typename Answer>
+std::future<Answer> Session::StartObjectCall(Operation operation, CallQueue& queue, Task<Outcome> task) {
+  std::promise<Answer> promise;
+  std::future<Answer> future = promise.get_future();
+  if (const Status forked = NoteCall(); !forked.ok()) {
+    promise.set_value(forked);
+  } else if (Result<CallQueue::Place> place = queue.Enter(); place.ok()) {
+    calls_.Spawn(EventLoop::NextShared(),
+                 Fulfil(reporter_, operation, std::move(task), std::move(place), std::move(promise)));
+  } else {
+    SyncWait(Fulfil(reporter_, operation, std::move(task), std::move(place), std::move(promise)));
+  }
+  return future;
+}
 
 ObjectKey Session::KeyOf(const ObjectName& name) const {
   const Digest digest =
@@ -66,11 +75,13 @@ ObjectKey Session::KeyOf(const ObjectName& name) const {
 
 std::future<Status> Session::PutObject(const ObjectName& name, ByteSpan bytes, std::chrono::milliseconds ttl,
                                        Deadline deadline) {
-  return StartObjectCall(writes_, calls_, StoreObject(context_, KeyOf(name), bytes, ttl, deadline, writes_.budget()));
+  return StartObjectCall<Status>(Operation::kPutObject, writes_,
+                                 StoreObject(context_, KeyOf(name), bytes, ttl, deadline, writes_.budget()));
 }
 
 std::future<Result<Bytes>> Session::GetObject(const ObjectName& name, Deadline deadline) {
-  return StartObjectCall(reads_, calls_, LoadObject(context_, KeyOf(name), deadline, reads_.budget()));
+  return StartObjectCall<Result<Bytes>>(Operation::kGetObject, reads_,
+                                        LoadObject(context_, KeyOf(name), deadline, reads_.budget()));
 }
 
 }  // namespace kvtrie

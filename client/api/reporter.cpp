@@ -47,7 +47,9 @@ Reporter::Reporter(std::shared_ptr<const LogSink> log, Geometry loaded)
                                         {Operation::kGet, "get"},
                                         {Operation::kPut, "put"},
                                         {Operation::kPin, "pin"},
-                                        {Operation::kUnpin, "unpin"}}) {
+                                        {Operation::kUnpin, "unpin"},
+                                        {Operation::kGetObject, "get_object"},
+                                        {Operation::kPutObject, "put_object"}}) {
     const prometheus::Labels labels = {{"operation", name}};
     series_[operation] = {
         name, &asked.Add(labels), &served.Add(labels), &bytes.Add(labels), &requests.Add(labels), &seconds.Add(labels)};
@@ -62,7 +64,8 @@ Reporter::Reporter(std::shared_ptr<const LogSink> log, Geometry loaded)
 void Reporter::Report(Operation operation, size_t prompt_tokens, const Outcome& outcome) {
   const Series& series = series_.at(operation);
   Count(*series.asked_tokens, prompt_tokens);
-  Count(*series.served_tokens, outcome.tokens);
+  const bool of_object = operation == Operation::kGetObject || operation == Operation::kPutObject;
+  if (!of_object) Count(*series.served_tokens, outcome.tokens);
   Count(*series.bytes, outcome.bytes);
   series.requests->Increment();
   series.seconds->Increment(outcome.seconds);
@@ -76,8 +79,9 @@ void Reporter::Report(Operation operation, size_t prompt_tokens, const Outcome& 
     if (!Passed(cause->second.quiet_until)) return;
     cause->second.quiet_until = After(kQuietAfterWarning);
   }
-  Log(LogLevel::kWarning, Concat(series.name, " stopped at token ", outcome.tokens, " of ", prompt_tokens, " (",
-                                 CodeName(cause->first), "): ", outcome.reason.message()));
+  const std::string ending =
+      of_object ? " failed" : Concat(" stopped at token ", outcome.tokens, " of ", prompt_tokens);
+  Log(LogLevel::kWarning, Concat(series.name, ending, " (", CodeName(cause->first), "): ", outcome.reason.message()));
 }
 
 }  // namespace kvtrie

@@ -14,7 +14,7 @@ namespace kvtrie {
 // Counts what a client's calls came to, and logs their trouble. Any thread may call.
 class Reporter {
  public:
-  enum class Operation : uint8_t { kLookup, kGet, kPut, kPin, kUnpin };
+  enum class Operation : uint8_t { kLookup, kGet, kPut, kPin, kUnpin, kGetObject, kPutObject };
 
   static std::shared_ptr<const LogSink> SinkOrDefault(const LogSink& log);
 

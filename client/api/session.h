@@ -88,6 +88,9 @@ class Session {
   template <typename Request>
   Task<> Serve(std::vector<Request> requests, Call call);
 
+  template <typename Answer>
+  std::future<Answer> StartObjectCall(Operation operation, CallQueue& queue, Task<Outcome> task);
+
   // An outcome for each job.
   Task<std::vector<Outcome>> Run(Admitted jobs, const Call& call);
 

@@ -4,6 +4,33 @@
 #include "common/frame/object_frame.h"
 
 namespace kvtrie {
+namespace {
+
+// After kNotFound, only another lookup tells whether another writer was first, or the write was lost.
+constexpr int kObjectAttempts = 3;
+
+// Leaves the objects that no replica has, with their targets. Returns why one of the others could not be looked up.
+Task<Status> KeepMissing(const PipelineContext& context, std::vector<SegmentWrite>& objects,
+                         const LookupOptions& lookup_options, Deadline deadline) {
+  std::vector<BlockPath> paths(objects.size());
+  std::ranges::transform(objects, paths.begin(), [](const SegmentWrite& object) { return object.key.path; });
+  const LookupFanout fanout = co_await LookupFanout::Take(*context.router, paths, lookup_options, deadline);
+  Status unreachable;
+  Repairs repairs;
+  for (size_t index = 0; index < objects.size(); ++index) {
+    if (unreachable.ok()) unreachable = fanout.ErrorAt(index);
+    // One that some replica has is left to a repair, since the first write stands.
+    const PlacementRange placement = fanout.PlacementRangeAt(index, paths[index]);
+    objects[index].targets.clear();
+    if (placement.range.size() == 0) objects[index].AddressTo(placement, 0);
+    if (placement.needs_repair()) repairs.AddFromHolder(placement, paths[index]);
+  }
+  Count(*context.counters->repairs, repairs.Send());
+  std::erase_if(objects, [](const SegmentWrite& object) { return object.targets.empty(); });
+  co_return unreachable;
+}
+
+}  // namespace
 
 SegmentWrite PackObject(const ObjectKey& key, ByteSpan object) {
   const auto pieces = static_cast<uint32_t>((object.size() + kObjectPieceBytes - 1) / kObjectPieceBytes);
@@ -25,24 +52,14 @@ SegmentWrite PackBareObject(const ObjectKey& key, Bytes object) {
 
 Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects,
                            const LookupOptions& lookup_options, Deadline deadline, ByteBudget* budget) {
-  std::vector<BlockPath> paths(objects.size());
-  std::ranges::transform(objects, paths.begin(), [](const SegmentWrite& object) { return object.key.path; });
-  const LookupFanout fanout = co_await LookupFanout::Take(*context.router, paths, lookup_options, deadline);
-  Status unreachable;
-  for (size_t index = 0; index < objects.size(); ++index) {
-    if (unreachable.ok()) unreachable = fanout.ErrorAt(index);
-    // One that some replica has is left to a repair, since the first write stands.
-    const PlacementRange placement = fanout.PlacementRangeAt(index, paths[index]);
-    if (placement.range.size() == 0) objects[index].AddressTo(placement, 0);
-    if (!placement.needs_repair()) continue;
-    Repairs repairs;
-    repairs.AddFromHolder(placement, paths[index]);
-    Count(*context.counters->repairs, repairs.Send());
+  Outcome outcome;
+  for (int attempt = 1; attempt <= kObjectAttempts; ++attempt) {
+    const Status unreachable = co_await KeepMissing(context, objects, lookup_options, deadline);
+    const Outcome sent = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline, budget);
+    outcome.bytes += sent.bytes;
+    outcome.reason = sent.reason.ok() ? unreachable : sent.reason;
+    if (sent.reason.code() != Code::kNotFound || !unreachable.ok()) break;
   }
-  std::erase_if(objects, [](const SegmentWrite& object) { return object.targets.empty(); });
-  Outcome outcome = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline, budget);
-  // Another writer was first.
-  if (outcome.reason.code() == Code::kNotFound || outcome.reason.ok()) outcome.reason = unreachable;
   co_return outcome;
 }
 

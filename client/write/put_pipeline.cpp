@@ -65,8 +65,10 @@ Task<Status> PutPipeline::SendReady(const Pieces& pieces) {
   uint64_t raw_bytes = 0;
   for (const auto& [index, piece] : pieces) raw_bytes += piece->raw_bytes;
   if (supply_.budget != nullptr && raw_bytes > 0) {
+    const std::stop_token cancel = supply_.readiness != nullptr ? supply_.readiness->stop_token() : std::stop_token();
     const Result<ByteBudget::Grant> grant =
-        co_await supply_.budget->Take(std::min(raw_bytes, kMostBytesOfBatch), deadline_);
+        co_await supply_.budget->Take(std::min(raw_bytes, kMostBytesOfBatch), deadline_, cancel);
+    if (cancel.stop_requested()) co_return Readiness::GivenUp();
     KVTRIE_CO_RETURN_IF_ERROR(grant.status());
     grant_ = *grant;
   }

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <functional>
 #include <optional>
+#include <stop_token>
 
 #include "common/async/signal.h"
 #include "common/base/deadline.h"
@@ -25,6 +26,8 @@ class Readiness {
     return layer == part.layer_end;
   }
 
+  static Status GivenUp() { return {Code::kNotFound, "the hand-off was given up"}; }
+
   // For KV on a GPU: the first hears of layers before the put does. It is called before any other.
   void Watch(std::function<void(const Layers&)> on_mark, std::function<void()> on_cancel) {
     on_mark_ = std::move(on_mark);
@@ -39,7 +42,7 @@ class Readiness {
   }
 
   void Cancel() {
-    cancelled_ = true;
+    cancel_.request_stop();
     changed_->Notify();
     if (on_cancel_) on_cancel_();
   }
@@ -48,7 +51,7 @@ class Readiness {
   Task<Result<Layers>> AwaitMore(Layers seen, Deadline deadline) {
     while (true) {
       const Layers now = ready();
-      if (cancelled()) co_return Error(Code::kNotFound, "the hand-off was given up");
+      if (cancelled()) co_return GivenUp();
       if (now != seen) co_return now;
       if (Passed(deadline))
         co_return Error(Code::kDeadlineExceeded, "the deadline passed before all layers were ready");
@@ -56,7 +59,8 @@ class Readiness {
     }
   }
 
-  [[nodiscard]] bool cancelled() const { return cancelled_; }
+  [[nodiscard]] bool cancelled() const { return cancel_.stop_requested(); }
+  [[nodiscard]] std::stop_token stop_token() const { return cancel_.get_token(); }
 
   // Notified of marks and of a cancel. That same task may wait on it for other things too.
   [[nodiscard]] const std::shared_ptr<Signal>& changed() const { return changed_; }
@@ -83,7 +87,7 @@ class Readiness {
 
   std::function<void(const Layers&)> on_mark_;
   std::function<void()> on_cancel_;
-  std::atomic<bool> cancelled_ = false;
+  std::stop_source cancel_;
   const std::shared_ptr<Signal> changed_ = std::make_shared<Signal>();
   Mutex mutex_;
   std::condition_variable_any announcement_;

@@ -196,7 +196,7 @@ Deadline ReplicaStreams::EndIfOverdue(NodeStream& node_stream, Clock::duration l
   const Deadline outrun =
       Dispensable(node_stream) ? std::max(node_stream.moved, in_step_until) + GraceOf(node_stream) : Deadline::max();
   if (Passed(stalled) && cancelled) {
-    End(node_stream, Error(Code::kNotFound, "the hand-off was given up"));
+    End(node_stream, Readiness::GivenUp());
   } else if (Passed(stalled)) {
     End(node_stream, Error(Code::kDeadlineExceeded, node.address(), ": it has stopped taking the write"));
   } else if (Passed(outrun)) {

@@ -2,10 +2,11 @@
 
 namespace kvtrie {
 
-Task<Result<ByteBudget::Grant>> ByteBudget::Take(uint64_t bytes, Deadline deadline) {
+Task<Result<ByteBudget::Grant>> ByteBudget::Take(uint64_t bytes, Deadline deadline, std::stop_token stop) {
   Waiter waiter;
   waiter.bytes = std::min(bytes, limit_);
   if (!Join(waiter)) {
+    const std::stop_callback wake(std::move(stop), [&waiter] { waiter.signal.Notify(); });
     co_await waiter.signal.Wait(deadline);
     if (!Leave(waiter)) co_return Error(Code::kExhausted, "other transfers kept all ", limit_, " bytes in flight");
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <stop_token>
 
 #include "common/async/signal.h"
 
@@ -14,8 +15,8 @@ class ByteBudget {
 
   explicit ByteBudget(uint64_t limit) : limit_(limit), free_(limit) {}
 
-  // More than the limit counts as all of it. It fails with kExhausted at the deadline.
-  Task<Result<Grant>> Take(uint64_t bytes, Deadline deadline);
+  // More than the limit counts as all of it. It fails with kExhausted at the deadline, or at a stop.
+  Task<Result<Grant>> Take(uint64_t bytes, Deadline deadline, std::stop_token stop = std::stop_token());
 
  private:
   struct Waiter {

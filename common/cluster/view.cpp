@@ -14,6 +14,7 @@ View::View(std::string cluster, std::vector<Member> members, uint32_t replicas)
   seats_.reserve(members_.size());
   for (const Member& member : members_) {
     seats_.push_back({FingerprintOf(member.name), 1 / member.weight});
+    equal_weights_ = equal_weights_ && member.weight == members_.front().weight;
     if (!member.draining) AppendField(placed, seats_.back());
     AppendField(rest, FingerprintOf(Concat(member.name, ' ', member.address, member.draining, member.unsettled)));
   }

@@ -52,11 +52,11 @@ class View {
     const uint64_t key = LinkHash()(placement_key);
     for (uint32_t index = 0; index < seats_.size() && count > 0; ++index) {
       // The cost is exponential with the weight as its rate. It is never below this bound, which spares most
-      // logarithms.
+      // logarithms. With equal weights the bound ranks as the cost does.
       const double draw = Draw(key, seats_[index].seed);
       const double bound = draw * seats_[index].inverse_weight;
       if ((found == count && bound >= best[count - 1].first) || !eligible(index)) continue;
-      const double cost = -std::log1p(-draw) * seats_[index].inverse_weight;
+      const double cost = equal_weights_ ? bound : -std::log1p(-draw) * seats_[index].inverse_weight;
       uint32_t place = found;
       for (; place > 0 && cost < best[place - 1].first; --place) best[place] = best[place - 1];
       best[place] = {cost, index};
@@ -82,6 +82,7 @@ class View {
   std::string cluster_;
   std::vector<Member> members_;  // By name.
   std::vector<Seat> seats_;
+  bool equal_weights_ = true;
   uint32_t replicas_ = 1;
   uint64_t fingerprint_ = 0;
   uint64_t placement_ = 0;

@@ -1,6 +1,7 @@
 #include "common/keys/key_chain.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common/keys/sha256.h"
 
@@ -30,13 +31,28 @@ Result<KeyChain> KeyChain::Make(const Digest& root, std::vector<Token> tokens, s
     previous_end = item.range.end;
   }
   KeyChain chain(std::move(tokens), std::move(media));
-  chain.full_links_.reserve(chain.size() / kLinkTokens + 1);
-  chain.full_links_.push_back(Truncate(root));
-  Sha256 hash;
-  for (uint32_t end = kLinkTokens; end <= chain.size(); end += kLinkTokens) {
-    chain.full_links_.push_back(chain.Extend(hash, {end - kLinkTokens, end}));
-  }
+  chain.full_links_.resize(chain.size() / kLinkTokens + 1);
+  chain.full_links_.front() = Truncate(root);
+  chain.HashFullLinks();
   return chain;
+}
+
+// It gives what Extend would, which takes half as long again.
+void KeyChain::HashFullLinks() {
+  constexpr size_t kIdBytes = kLinkTokens * sizeof(Token);
+  alignas(64) auto message = Sha256::Padded<sizeof(Link) + 1 + kIdBytes>();
+  message[sizeof(Link)] = kLinkTokens;
+  Sha256 hash;
+  for (uint32_t index = 1; index < full_links_.size(); ++index) {
+    const TokenRange range = {(index - 1) * kLinkTokens, index * kLinkTokens};
+    if (media_.empty() || MediaIn(range).empty()) {
+      std::memcpy(&message[sizeof(Link) + 1], &tokens_[range.begin], kIdBytes);
+      std::memcpy(message.data(), full_links_[index - 1].data(), sizeof(Link));
+      hash.OfPadded(message, full_links_[index]);
+    } else {
+      full_links_[index] = Extend(hash, range);
+    }
+  }
 }
 
 TokenRange KeyChain::Block(uint32_t index) const {
@@ -65,16 +81,8 @@ Link KeyChain::Extend(Sha256& hash, TokenRange range) const {
   const auto count = static_cast<uint8_t>(range.size());
   const Link& parent = full_links_.at(range.begin / kLinkTokens);
   const ByteSpan ids = BytesOf(tokens().subspan(range.begin, range.size()));
-  const std::span<const Media> media = MediaIn(range);
-  if (count == kLinkTokens && media.empty()) {
-    std::array<uint8_t, sizeof(Link) + 1 + kLinkTokens * sizeof(Token)> message{};
-    std::memcpy(message.data(), parent.data(), sizeof(Link));
-    message[sizeof(Link)] = count;
-    std::memcpy(&message[sizeof(Link) + 1], ids.data(), kLinkTokens * sizeof(Token));
-    return Truncate(hash.Of(message));
-  }
   hash.Add(parent).Add({&count, 1}).Add(ids);
-  for (const Media& item : media) hash.Add(BytesOf(std::span(&item.range, 1))).Add(item.digest);
+  for (const Media& item : MediaIn(range)) hash.Add(BytesOf(std::span(&item.range, 1))).Add(item.digest);
   return Truncate(hash.Finish());
 }
 

@@ -42,6 +42,8 @@ class KeyChain {
  private:
   KeyChain(std::vector<Token> tokens, std::vector<Media> media);
 
+  void HashFullLinks();
+
   // Hashes the tokens of `range`, which starts on a link boundary, onto the link before it.
   Link Extend(Sha256& hash, TokenRange range) const;
 

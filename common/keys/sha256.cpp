@@ -4,7 +4,7 @@
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/sha.h>
 
-#include <bit>
+#include <cstring>
 
 namespace kvtrie {
 
@@ -24,12 +24,15 @@ Digest Sha256::Finish() {
   return digest;
 }
 
-Digest Sha256::OfPadded(ByteSpan blocks) {
-  Add(blocks);
-  std::array<uint32_t, 8> words{};
+// Whole blocks leave nothing in the state but its words and a length, which only Finish reads.
+void Sha256::OfPadded(ByteSpan padded, std::array<uint8_t, 16>& start) {
+  const auto initial = std::to_array(state_->h);
+  Add(padded);
+  std::array<uint32_t, 4> words{};
   for (size_t index = 0; index < words.size(); ++index) words[index] = __builtin_bswap32(state_->h[index]);
-  SHA256_Init(state_.get());
-  return std::bit_cast<Digest>(words);
+  std::memcpy(start.data(), words.data(), start.size());
+  std::memcpy(state_->h, initial.data(), sizeof(initial));
+  state_->Nl = 0;
 }
 
 }  // namespace kvtrie

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstring>
 #include <memory>
 
 #include "common/base/bytes.h"
@@ -23,20 +22,20 @@ class Sha256 {
   // Returns the digest of what was added, and starts afresh.
   Digest Finish();
 
-  // In a sixth less time than Add and Finish take. Nothing may have been added.
+  // A message that is padded as the standard asks, so that its bytes can change in place between digests.
   template <size_t kBytes>
-  Digest Of(const std::array<uint8_t, kBytes>& message) {
+  static constexpr std::array<uint8_t, (kBytes + 8) / 64 * 64 + 64> Padded() {
     std::array<uint8_t, (kBytes + 8) / 64 * 64 + 64> padded{};
-    std::memcpy(padded.data(), message.data(), kBytes);
     padded[kBytes] = 0x80;
-    const uint64_t bits = __builtin_bswap64(8 * kBytes);
-    std::memcpy(&padded[padded.size() - sizeof(bits)], &bits, sizeof(bits));
-    return OfPadded(padded);
+    for (size_t byte = 0; byte < 8; ++byte)
+      padded[padded.size() - 1 - byte] = static_cast<uint8_t>(8 * kBytes >> 8 * byte);
+    return padded;
   }
 
- private:
-  Digest OfPadded(ByteSpan blocks);
+  // Writes the start of the digest, in two thirds of the time of Add and Finish. Nothing may have been added.
+  void OfPadded(ByteSpan padded, std::array<uint8_t, 16>& start);
 
+ private:
   std::unique_ptr<SHA256state_st> state_;
 };
 

@@ -1,6 +1,6 @@
 #include "common/transport/ring_stream.h"
 
-#include "common/buffer/copy.h"
+#include "common/base/copy.h"
 
 namespace kvtrie {
 

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "common/base/copy.h"
+
 namespace kvtrie {
 namespace {
 
@@ -107,8 +109,12 @@ void KvRows::UnpackSlot(const uint8_t* packed, const HeadSlot& slot) const {
   const size_t size = ElementBytes(dtype());
   for (uint32_t row = 0; row < rows();) {
     const uint32_t run = AdjacentRows(slot, row);
-    CopyElements(packed + size * slot.dim * row, 1, At(slot, row), slot.plane->dim_stride, size_t{slot.dim} * run,
-                 size);
+    const ByteSpan from(packed + size * slot.dim * row, size * slot.dim * run);
+    if (slot.plane->dim_stride == 1) {
+      CopyPastCache(from, At(slot, row));
+    } else {
+      CopyElements(from.data(), 1, At(slot, row), slot.plane->dim_stride, size_t{slot.dim} * run, size);
+    }
     row += run;
   }
 }

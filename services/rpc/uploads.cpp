@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/buffer/copy.h"
+#include "common/base/copy.h"
 #include "common/keys/model_label.h"
 #include "common/rpc/wire.h"
 

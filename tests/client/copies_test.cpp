@@ -1,7 +1,7 @@
 // Counts the bytes that kvtrie's own code copies between one codec's output and another's input, in a writer, a node
 // and a reader. The linker sends its calls of the three functions that copy here. Shared libraries and the kernel do
 // not count.
-#include "common/buffer/copy.h"
+#include "common/base/copy.h"
 #include "kernels/codecs/raw/raw.h"
 #include "kernels/codecs/registry.h"
 #include "tests/support/blocking.h"

@@ -4,7 +4,7 @@
 #include <netinet/tcp.h>
 #include <sys/uio.h>
 
-#include "common/buffer/copy.h"
+#include "common/base/copy.h"
 #include "common/transport/packet.h"
 
 namespace kvtrie {

@@ -3,8 +3,8 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 
+#include "common/base/copy.h"
 #include "common/buffer/buffer_pool.h"
-#include "common/buffer/copy.h"
 
 namespace kvtrie {
 namespace {

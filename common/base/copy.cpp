@@ -1,4 +1,4 @@
-#include "common/buffer/copy.h"
+#include "common/base/copy.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
