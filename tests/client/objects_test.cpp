@@ -1,4 +1,5 @@
 #include "common/frame/object_frame.h"
+#include "tests/support/counters.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -29,6 +30,30 @@ TEST_F(Objects, TheFirstWriteStandsAndOnlyItsNameSaltAndModelFindIt) {
     EXPECT_EQ(client->GetObject(other, Soon()).get().status().code(), Code::kNotFound);
   EXPECT_EQ(Connect(Quality::kHigh)->GetObject({"name", "salt"}, Soon()).get().status().code(), Code::kNotFound);
   EXPECT_TRUE(Fails(client->PutObject({"empty"}, {}, Soon()).get(), Code::kInvalidArgument, "from 1 to"));
+}
+
+TEST_F(Objects, AWriterThatIsOvertakenSucceedsOnceItHasSeenTheOthersWrite) {
+  const auto first = Connect();
+  std::once_flag once;
+  const auto overtake = [&] {
+    std::call_once(once, [&] { Must(first->PutObject({"name"}, Patterned(10), Soon()).get()); });
+  };
+  const auto second = ConnectReader(Quality::kExact, {.before_transfer = overtake});
+  Must(second->PutObject({"name"}, Patterned(20), Soon()).get());
+  EXPECT_EQ(Must(first->GetObject({"name"}, Soon()).get()), Patterned(10));
+}
+
+TEST_F(Objects, TheirCallsAreCountedAndTheirTroubleIsLogged) {
+  const auto client = Connect();
+  Must(client->PutObject({"name"}, Patterned(1000), Soon()).get());
+  Must(client->GetObject({"name"}, Soon()).get());
+  for (const char* operation : {"put_object", "get_object"}) {
+    EXPECT_EQ(CounterValue(*client, "kvtrie_client_requests_total", operation), 1);
+    EXPECT_GT(CounterValue(*client, "kvtrie_client_frame_bytes_total", operation), 1000);
+  }
+  StopNode();
+  EXPECT_EQ(client->GetObject({"name"}, Soon()).get().status().code(), Code::kUnavailable);
+  EXPECT_THAT(Log(), testing::HasSubstr("get_object failed (unavailable)"));
 }
 
 TEST_F(Objects, MoreAtOnceThanTheNodesMemoryHoldsAllReachItsDisk) {

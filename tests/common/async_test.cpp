@@ -58,5 +58,22 @@ TEST(Async, ABudgetIsNeverOverdrawnAndRefusesAtTheDeadline) {
   EXPECT_EQ(SyncWait(budget.Take(1, After(std::chrono::milliseconds(1)))).status().code(), Code::kExhausted);
 }
 
+TEST(Async, AStopEndsAWaitForABudgetAndTakesNothing) {
+  ByteBudget budget(100);
+  const ByteBudget::Grant most = Must(SyncWait(budget.Take(90, Soon())));
+  std::stop_source stop;
+  Status ending;
+  const auto wait = [&]() -> Task<> {
+    const Result<ByteBudget::Grant> grant = co_await budget.Take(20, Deadline::max(), stop.get_token());
+    ending = grant.status();
+  };
+  TaskGroup tasks;
+  tasks.Spawn(EventLoop::NextShared(), wait());
+  stop.request_stop();
+  tasks.Wait();
+  EXPECT_EQ(ending.code(), Code::kExhausted);
+  Must(SyncWait(budget.Take(10, Soon())));
+}
+
 }  // namespace
 }  // namespace kvtrie::test

@@ -47,6 +47,17 @@ TEST(Placement, FollowsTheWeights) {
               testing::Pointwise(testing::DoubleNear(300), std::vector{5000.0, 5000.0, 30'000.0}));
 }
 
+// A draining member owns nothing, but its weight has the others ranked by their logarithms.
+TEST(Placement, EqualWeightsRankAsAnyOthersDo) {
+  std::vector<Member> members = Members(11);
+  members[10].draining = true;
+  const View equal("", members, 3);
+  members[10].weight = 2;
+  const View unequal("", members, 3);
+  for (const Link& placement_key : PlacementKeys(20'000))
+    ASSERT_EQ(equal.Owners(placement_key), unequal.Owners(placement_key));
+}
+
 TEST(Placement, MovesBlocksOnlyToANewcomerAndOnlyFromADrainingNode) {
   std::vector<Member> members = Members(11);
   const View before("", Members(10), 3);
