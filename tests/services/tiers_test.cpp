@@ -10,6 +10,7 @@
 
 #include "common/base/limits.h"
 #include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/memory/heap_trimmer.h"
 #include "services/storage/tiered_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
@@ -241,6 +242,20 @@ TEST_F(Tiers, ResidentMemoryStaysNearTheBudgetAsTheSizesOfBlobsChange) {
     // The share of --memory that a node leaves outside the budget.
     ASSERT_LE(ResidentBytes(), before + kBudget + kBudget / 7) << largest;
   }
+}
+
+TEST_F(Tiers, WhatABurstLeftFreeInTheHeapGoesBackToTheKernel) {
+  if (kSanitized) GTEST_SKIP();
+  HeapTrimmer heap;
+  heap.TrimIfGrown();
+  const uint64_t before = ResidentBytes();
+  std::vector<Bytes> burst(4096, Bytes(16'384, 1));
+  for (size_t index = 0; index < burst.size(); ++index) {
+    if (index % 256 != 255) burst[index] = Bytes();
+  }
+  EXPECT_GT(ResidentBytes(), before + 48 * kMiB);
+  heap.TrimIfGrown();
+  EXPECT_LT(ResidentBytes(), before + 4 * kMiB);
 }
 
 TEST_F(Tiers, AFullMemoryIsReusedWithoutPageFaults) {
