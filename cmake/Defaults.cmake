@@ -28,7 +28,7 @@ get_filename_component(KVTRIE_ROOT "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
 find_package(Threads REQUIRED)
 include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
 
-# The header-only common/base, and the warnings that all of our own code is built with.
+# common/base, and the warnings that all of our own code is built with.
 add_library(kvtrie_base STATIC "${KVTRIE_ROOT}/common/base/copy.cpp")
 target_include_directories(kvtrie_base PUBLIC "$<BUILD_INTERFACE:${KVTRIE_ROOT}>")
 set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers $<$<BOOL:${KVTRIE_WERROR}>:-Werror>)

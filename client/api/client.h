@@ -43,7 +43,8 @@ class Client {
   static constexpr size_t kMaxCalls = 4096;
   static constexpr size_t kMaxBlockingCalls = 512;
 
-  // Of the frames that each of the three kinds has in memory. Past it, calls wait their turn up to their deadline.
+  // Of the frames that each kind has in memory, with reads that await hand-offs as a fourth. Past it, calls wait their
+  // turn up to their deadline.
   static constexpr uint64_t kMaxBytesInFlight = 512 * kMiB;
 
   // Checks the options and reads the profile. No node need be up, but one of a release that cannot work with this one

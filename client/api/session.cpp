@@ -136,7 +136,8 @@ Session::Session(ClientOptions options, Parts parts)
       reads_(Client::kMaxCalls, Client::kMaxBytesInFlight),
       writes_(Client::kMaxCalls, Client::kMaxBytesInFlight),
       hand_offs_(Client::kMaxCalls, Client::kMaxBytesInFlight),
-      blocking_(Client::kMaxBlockingCalls, 0) {
+      blocking_(Client::kMaxBlockingCalls, 0),
+      awaiting_reads_(Client::kMaxBytesInFlight) {
   reporter_.Log(LogLevel::kInfo,
                 Concat("node=", options_.address, " backend=", parts.backend->name(), ' ',
                        DescribeRoot(options_.model, options_.quality, CodecInRoot(*parts.codec, parts.turbo))));
@@ -375,7 +376,8 @@ Task<Outcome> Session::ReadOne(const Job& job, Findings found, Deadline deadline
   Result<ByteBudget::Grant> grant = ByteBudget::Grant();
   if (found.longest() > 0 && (job.gpu == nullptr || !job.gpu->named_to_team())) {
     const uint64_t raw_bytes = context_.geometry->BytesOf(context_.geometry->whole(), found.longest());
-    grant = co_await reads_.budget().Take(std::min<uint64_t>(raw_bytes, FetchWindowBytes(routes.arriving)), deadline);
+    ByteBudget& budget = routes.arriving ? awaiting_reads_ : reads_.budget();
+    grant = co_await budget.Take(std::min<uint64_t>(raw_bytes, FetchWindowBytes(routes.arriving)), deadline);
   }
   if (!grant.ok()) co_return Outcome{.reason = grant.status()};
   co_return co_await ReadPrompt(context_, job.keys, std::move(found), job.get.destination, job.gpu, deadline);

@@ -128,6 +128,7 @@ class Session {
   CallQueue writes_;
   CallQueue hand_offs_;
   CallQueue blocking_;
+  ByteBudget awaiting_reads_;  // They keep their bytes for as long as a prefill takes.
   TaskGroup calls_;
 };
 

@@ -57,8 +57,9 @@ Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWr
     const Status unreachable = co_await KeepMissing(context, objects, lookup_options, deadline);
     const Outcome sent = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline, budget);
     outcome.bytes += sent.bytes;
-    outcome.reason = sent.reason.ok() ? unreachable : sent.reason;
-    if (sent.reason.code() != Code::kNotFound || !unreachable.ok()) break;
+    const bool changed = sent.reason.code() == Code::kNotFound;
+    outcome.reason = sent.reason.ok() || (changed && !unreachable.ok()) ? unreachable : sent.reason;
+    if (outcome.reason.code() != Code::kNotFound) break;
   }
   co_return outcome;
 }

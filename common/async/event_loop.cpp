@@ -113,8 +113,10 @@ void EventLoop::Poll(bool may_sleep) {
   Clock::duration sleep = may_sleep ? std::chrono::hours(1) : std::chrono::hours(0);
   if (!timers_.empty()) sleep = std::clamp(timers_.begin()->first.first - Clock::now(), {}, sleep);
   std::array<epoll_event, 64> events{};
-  const int count = epoll_wait(epoll_.get(), events.data(), events.size(),
-                               static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(sleep).count()));
+  int count = epoll_wait(epoll_.get(), events.data(), events.size(),
+                         static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(sleep).count()));
+  // After a pause of the process, a timer would otherwise take a peer that has spoken for a silent one.
+  if (count < 0) count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events).first(static_cast<size_t>(std::max(count, 0)))) {
     const int descriptor = event.data.fd;
     if (const auto watch = watches_.find(descriptor); watch != watches_.end())

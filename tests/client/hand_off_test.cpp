@@ -1,4 +1,5 @@
 // Puts that run beside their prefill, and readers that wait for them.
+#include "client/read/fetcher.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -56,6 +57,24 @@ TEST_F(Streaming, OneThatIsGivenUpEndsTheWaitAndLeavesNothing) {
   EXPECT_TRUE(Fails(hit.reason, Code::kNotFound, "given up"));
   EXPECT_TRUE(Eventually([this] { return node->metrics().arriving_entries.Value() == 0; }));
   EXPECT_EQ(node->metrics().segments.Value(), 0);
+}
+
+TEST_F(Streaming, ReadersThatWaitForAPrefillKeepNoOtherWaiting) {
+  Put(*writer, tokens);
+  const std::vector<Token> slow = ToyModel::Text(2, 8000);
+  const OwnedKv unfilled(model.geometry(), 8000);
+  auto hand_off = writer->BeginHandOff({{slow}, unfilled.view()}, After(std::chrono::minutes(10)));
+  EXPECT_TRUE(Must(hand_off->AwaitAnnouncement()));
+  const uint64_t bytes_of_each =
+      std::min<uint64_t>(model.geometry().BytesOf(model.geometry().whole(), 8000), FetchWindowBytes(true));
+  std::vector<Client::Batch> reads(Client::kMaxBytesInFlight / bytes_of_each + 1);
+  const double lookups = node->metrics().lookups.Value() + static_cast<double>(reads.size());
+  for (Client::Batch& read : reads)
+    read = reader->Get({{{slow}, unfilled.view()}}, After(std::chrono::minutes(10)), HandOffs::kAwait);
+  EXPECT_TRUE(Eventually([&] { return node->metrics().lookups.Value() >= lookups; }));
+  ExpectHit(*reader, tokens, 700);
+  hand_off.reset();
+  for (Client::Batch& read : reads) EXPECT_EQ(Must(read.get()[0]).tokens, 0);
 }
 
 TEST_F(Streaming, AtItsDeadlineAReaderKeepsTheBlocksThatHaveEveryLayer) {

@@ -38,8 +38,10 @@ TEST_P(FailuresMidway, AGetThatTimesOutWritesNothingAfterItReturns) {
   const auto freeze = [&](const Address& /*sender*/) { std::call_once(frozen, [this] { nodes[0]->Freeze(); }); };
   const auto client = Connect(OptionsVia(0), {.on_frame = freeze, .transport = Choice()});
   const OwnedKv loaded(model.geometry(), kTokens);
+  const Findings found = Must(client->Lookup({{prompts[0].tokens}}, Soon()).get()[0]).found;
   const Outcome outcome =
-      Must(client->Get({{{prompts[0].tokens}, loaded.view()}}, After(std::chrono::seconds(2))).get()[0]);
+      Must(client->Get({{{prompts[0].tokens}, loaded.view(), found}}, After(std::chrono::seconds(2))).get()[0]);
+  std::call_once(frozen, [] {});  // On a busy machine no frame may have come, and a later one must not freeze it.
   const auto on_return = loaded.Bits({0, kTokens});
   EXPECT_EQ(outcome.reason.code(), Code::kDeadlineExceeded);
   nodes[0]->Thaw();
