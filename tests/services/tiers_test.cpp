@@ -244,6 +244,23 @@ TEST_F(Tiers, ResidentMemoryStaysNearTheBudgetAsTheSizesOfBlobsChange) {
   }
 }
 
+TEST_F(Tiers, ResidentMemoryStaysNearTheBudgetHoweverOftenItIsReused) {
+  if (kSanitized) GTEST_SKIP();
+  prometheus::Gauge used;
+  MemoryBudget budget(4 * kMiB, used);
+  BlobMemory memory(budget);
+  Random random(1);
+  std::vector<std::unique_ptr<Blob>> blobs;
+  const uint64_t before = ResidentBytes();
+  for (int step = 0; step < 20'000; ++step) {
+    const auto size = random.Between<size_t>(2000, 60'000);
+    while (!budget.Take(size + Blob::kOverheadBytes, Deadline()))
+      blobs.erase(blobs.begin() + random.Between<ptrdiff_t>(0, std::ssize(blobs) - 1));
+    std::ranges::fill(blobs.emplace_back(std::make_unique<Blob>(size, memory))->bytes(), 1);
+  }
+  EXPECT_LE(ResidentBytes(), before + budget.limit() * 3 / 2);
+}
+
 TEST_F(Tiers, WhatABurstLeftFreeInTheHeapGoesBackToTheKernel) {
   if (kSanitized) GTEST_SKIP();
   HeapTrimmer heap;

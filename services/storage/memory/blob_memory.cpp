@@ -85,10 +85,11 @@ void BlobMemory::ReleaseExcess() {
 #endif
     heap_peak_ = heap;
   }
-  // Small holes go first, since they are the least likely to fit a blob.
+  // Small holes go first, since they are the least likely to fit a blob. No smaller rest may stay: between two released
+  // ranges, nothing would ever take it or join it.
   const uint64_t least = kMinMappedPages * page_;
   while (too_much()) {
-    const std::optional<Stretch> hole = resident_.Take(least, std::max(least, RoundUp(slack_ / 16, page_)));
+    const std::optional<Stretch> hole = resident_.Take(least, std::max(least, RoundUp(slack_ / 16, page_)), least);
     if (!hole) break;
     Release(*hole);
   }

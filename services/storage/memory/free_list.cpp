@@ -11,11 +11,11 @@ Stretch FreeList::Add(Stretch stretch) {
   return stretch;
 }
 
-std::optional<Stretch> FreeList::Take(uint64_t least, uint64_t most) {
+std::optional<Stretch> FreeList::Take(uint64_t least, uint64_t most, uint64_t least_rest) {
   const auto fit = by_size_.lower_bound({least, 0});
   if (fit == by_size_.end()) return std::nullopt;
   const Stretch whole = Remove(fit->second);
-  if (whole.size() <= most) return whole;
+  if (whole.size() < most + least_rest) return whole;
   Insert({whole.begin + most, whole.end});
   return Stretch{whole.begin, whole.begin + most};
 }

@@ -20,8 +20,8 @@ class FreeList {
   // Returns the range that it has become part of.
   Stretch Add(Stretch stretch);
 
-  // Up to `most`, from the smallest range that has at least `least`.
-  std::optional<Stretch> Take(uint64_t least, uint64_t most);
+  // Up to `most`, from the smallest range that has at least `least`. A rest of under `least_rest` comes along.
+  std::optional<Stretch> Take(uint64_t least, uint64_t most, uint64_t least_rest = 1);
 
   [[nodiscard]] uint64_t ranges() const { return ends_.size(); }
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
