@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "tests/support/stored_prompts.h"
+#include "tests/support/waiting.h"
 
 namespace {
 
@@ -14,6 +15,7 @@ namespace {
 constexpr ino_t kEveryFile = ~ino_t{0};
 std::atomic<ino_t> failing_file = 0;
 std::atomic<int> failures_left = 0;
+std::atomic<pid_t> spared_thread = 0;
 
 }  // namespace
 
@@ -22,7 +24,8 @@ std::atomic<int> failures_left = 0;
 extern "C" [[gnu::visibility("default")]] ssize_t pread(int file, void* out, size_t size, off_t offset) {
   struct stat status{};
   const bool chosen = failing_file == kEveryFile || (fstat(file, &status) == 0 && status.st_ino == failing_file);
-  if (!chosen || failures_left.fetch_sub(1) <= 0) return syscall(SYS_pread64, file, out, size, offset);
+  if (!chosen || gettid() == spared_thread || failures_left.fetch_sub(1) <= 0)
+    return syscall(SYS_pread64, file, out, size, offset);
   errno = EIO;
   return -1;
 }
@@ -32,8 +35,11 @@ namespace {
 
 class PassingErrors : public StoredPrompts {
  protected:
+  PassingErrors() { settings.bad_sector_timeout = std::chrono::hours(1); }
+
   void TearDown() override {
     failing_file = 0;
+    spared_thread = 0;
     StoredPrompts::TearDown();
   }
 
@@ -42,10 +48,12 @@ class PassingErrors : public StoredPrompts {
     failing_file = file;
   }
 
+  // The errors may have hit a flush or a compaction too. RocksDB then stops, until a write has the node open it anew.
   void ExpectNothingLost() {
+    uint64_t prompt = 10 * kPrompts;
+    EXPECT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));  // A rebuild would begin with a flush.
     EXPECT_EQ(Readable(), kPrompts);
     EXPECT_EQ(metrics.integrity_failures.Value(), 0);
-    Write(kPrompts, 1);  // A rebuild would begin with this flush.
     EXPECT_THAT(log.str(), testing::Not(testing::ContainsRegex("rebuilding|dropping")));
   }
 };
@@ -74,7 +82,20 @@ TEST_F(PassingErrors, ReadsThatFailForAWhileAreMisses) {
   ExpectNothingLost();
 }
 
-TEST_F(PassingErrors, SoAreReadsWithoutDescriptors) {
+TEST_F(PassingErrors, AfterOneHasStoppedRocksDbTheDiskTakesWritesAgain) {
+  spared_thread = gettid();
+  FailReads(kEveryFile, INT_MAX);
+  Open();
+  uint64_t prompt = kPrompts;
+  ASSERT_TRUE(Eventually([&] { return !TryWrite(++prompt, 1).ok(); }));
+  failing_file = 0;
+  ASSERT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));
+  ExpectNothingLost();
+  Open();
+  EXPECT_EQ(Readable(prompt, 1), 1);
+}
+
+TEST_F(PassingErrors, ReadsWithoutDescriptorsAreMisses) {
   Open();
   Write(2 * kPrompts, 100);
   // A write that takes all the memory leaves those in a file that has not been opened for reading.

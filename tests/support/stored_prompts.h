@@ -42,11 +42,13 @@ class StoredPrompts : public testing::Test {
     std::filesystem::copy(original, data, std::filesystem::copy_options::recursive);
   }
 
-  void Write(uint64_t first, uint64_t count) {
+  Status TryWrite(uint64_t first, uint64_t count) {
     MadeUpWriter writer(*store, 2);
     for (uint64_t prompt = first; prompt < first + count; ++prompt) writer.Write(prompt, 0);
-    Must(store->Sync(After(std::chrono::minutes(1))));
+    return store->Sync(After(std::chrono::minutes(1)));
   }
+
+  void Write(uint64_t first, uint64_t count) { Must(TryWrite(first, count)); }
 
   // How many of these prompts are read whole. Wrong bytes fail the test.
   uint64_t Readable(uint64_t first = 0, uint64_t count = kPrompts) {
