@@ -30,4 +30,15 @@ class CallQueue {
   ByteBudget budget_;
 };
 
+// What the task gives, or why it found no place or could not go on.
+template <typename T>
+Task<Result<T>> RunIfPlaced(Status placed, Task<T> task) {
+  KVTRIE_CO_RETURN_IF_ERROR(placed);
+  try {
+    co_return co_await task;
+  } catch (const std::exception& error) {
+    co_return Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
+  }
+}
+
 }  // namespace kvtrie

@@ -4,6 +4,13 @@
 #include "common/frame/object_frame.h"
 
 namespace kvtrie {
+namespace {
+
+Status CheckTtl(std::chrono::milliseconds ttl) {
+  return ttl.count() < 0 ? Invalid("a time to live cannot be negative") : Status();
+}
+
+}  // namespace
 
 Status CheckOptions(const ClientOptions& options) {
   constexpr size_t kMaxNameBytes = 1024;
@@ -56,7 +63,7 @@ Status CheckGet(const GetRequest& request, const RankShard& shard) {
 
 Status CheckPut(const PutRequest& request, const RankShard& shard, const std::string& state_format) {
   const Geometry& geometry = shard.geometry();
-  if (request.ttl.count() < 0) return Invalid("a time to live cannot be negative");
+  KVTRIE_RETURN_IF_ERROR(CheckTtl(request.ttl));
   if (!request.log_probs.empty() && request.log_probs.size() != request.prompt.tokens.size()) {
     return Invalid("there are ", request.log_probs.size(), " log_probs, but the prompt has ",
                    request.prompt.tokens.size(), " tokens");
@@ -83,6 +90,12 @@ Status CheckPut(const PutRequest& request, const RankShard& shard, const std::st
     return Invalid("the KV holds ", request.kv.tokens, " tokens, but the prompt has ", request.prompt.tokens.size());
   }
   return {};
+}
+
+Status CheckObject(ByteSpan bytes, std::chrono::milliseconds ttl) {
+  if (bytes.empty() || bytes.size() > kMaxObjectBytes)
+    return Invalid("an object has from 1 to ", kMaxObjectBytes, " bytes, not ", bytes.size());
+  return CheckTtl(ttl);
 }
 
 Status CheckProvenance(const Provenance& provenance, Quality quality, std::optional<TurboWidths> turbo) {

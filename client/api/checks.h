@@ -19,6 +19,7 @@ Result<std::optional<TurboWidths>> TurboWidthsOf(const ClientOptions& options);
 
 Status CheckGet(const GetRequest& request, const RankShard& shard);
 Status CheckPut(const PutRequest& request, const RankShard& shard, const std::string& state_format);
+Status CheckObject(ByteSpan bytes, std::chrono::milliseconds ttl);
 
 // Fails if storing such KV would pass it off as better than it is.
 Status CheckProvenance(const Provenance& provenance, Quality quality, std::optional<TurboWidths> turbo);

@@ -1,4 +1,5 @@
 // The session's calls for opaque objects.
+#include "client/api/checks.h"
 #include "client/api/session.h"
 #include "client/read/object_read.h"
 #include "client/write/object_write.h"
@@ -11,11 +12,6 @@ namespace {
 
 Task<Outcome> StoreObject(const PipelineContext& context, ObjectKey key, ByteSpan bytes, std::chrono::milliseconds ttl,
                           Deadline deadline, ByteBudget& budget) {
-  Outcome outcome;
-  if (bytes.empty() || bytes.size() > kMaxObjectBytes)
-    outcome.reason = Invalid("an object has from 1 to ", kMaxObjectBytes, " bytes, not ", bytes.size());
-  if (ttl.count() < 0) outcome.reason = Invalid("a time to live cannot be negative");
-  if (!outcome.reason.ok()) co_return outcome;
   const LookupOptions options = {.purpose = v1::LookupRequest::PURPOSE_WRITE, .ttl = ttl};
   std::vector<SegmentWrite> objects;
   objects.push_back(PackObject(key, bytes));
@@ -32,13 +28,8 @@ template <typename Answer>
 Task<> Fulfil(Reporter& reporter, Reporter::Operation operation, Task<Outcome> task, Result<CallQueue::Place> place,
               std::promise<Answer> promise) {
   const Clock::time_point began = Clock::now();
-  Outcome outcome;
-  outcome.reason = place.status();
-  try {
-    if (place.ok()) outcome = co_await task;
-  } catch (const std::exception& error) {
-    outcome.reason = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
-  }
+  Result<Outcome> ended = co_await RunIfPlaced(place.status(), std::move(task));
+  Outcome outcome = ended.ok() ? *std::move(ended) : Outcome{.reason = ended.status()};
   outcome.seconds = SecondsSince(began);
   reporter.Report(operation, 0, outcome);
   place = CallQueue::Place();
@@ -52,17 +43,17 @@ Task<> Fulfil(Reporter& reporter, Reporter::Operation operation, Task<Outcome> t
 }  // namespace
 
 template <typename Answer>
-std::future<Answer> Session::StartObjectCall(Operation operation, CallQueue& queue, Task<Outcome> task) {
+std::future<Answer> Session::StartObjectCall(Operation operation, CallQueue& queue, const Status& checked,
+                                             Task<Outcome> task) {
   std::promise<Answer> promise;
   std::future<Answer> future = promise.get_future();
-  if (const Status forked = NoteCall(); !forked.ok()) {
-    promise.set_value(forked);
-  } else if (Result<CallQueue::Place> place = queue.Enter(); place.ok()) {
-    calls_.Spawn(EventLoop::NextShared(),
-                 Fulfil(reporter_, operation, std::move(task), std::move(place), std::move(promise)));
-  } else {
-    SyncWait(Fulfil(reporter_, operation, std::move(task), std::move(place), std::move(promise)));
+  if (const Status refusal = checked.ok() ? NoteCall() : checked; !refusal.ok()) {
+    promise.set_value(refusal);
+    return future;
   }
+  Result<CallQueue::Place> place = queue.Enter();
+  const bool placed = place.ok();
+  Launch(placed, Fulfil(reporter_, operation, std::move(task), std::move(place), std::move(promise)));
   return future;
 }
 
@@ -75,12 +66,12 @@ ObjectKey Session::KeyOf(const ObjectName& name) const {
 
 std::future<Status> Session::PutObject(const ObjectName& name, ByteSpan bytes, std::chrono::milliseconds ttl,
                                        Deadline deadline) {
-  return StartObjectCall<Status>(Operation::kPutObject, writes_,
+  return StartObjectCall<Status>(Operation::kPutObject, writes_, CheckObject(bytes, ttl),
                                  StoreObject(context_, KeyOf(name), bytes, ttl, deadline, writes_.budget()));
 }
 
 std::future<Result<Bytes>> Session::GetObject(const ObjectName& name, Deadline deadline) {
-  return StartObjectCall<Result<Bytes>>(Operation::kGetObject, reads_,
+  return StartObjectCall<Result<Bytes>>(Operation::kGetObject, reads_, {},
                                         LoadObject(context_, KeyOf(name), deadline, reads_.budget()));
 }
 

@@ -173,12 +173,17 @@ std::future<Session::Results> Session::Start(std::vector<Request> requests, Call
   call.works.resize(requests.size());
   call.place = QueueOf(call).Enter();
   std::future<Results> results = call.results.get_future();
-  if (call.place.ok()) {
-    calls_.Spawn(EventLoop::NextShared(), Serve(std::move(requests), std::move(call)));
-  } else {
-    SyncWait(Serve(std::move(requests), std::move(call)));
-  }
+  const bool placed = call.place.ok();
+  Launch(placed, Serve(std::move(requests), std::move(call)));
   return results;
+}
+
+void Session::Launch(bool placed, Task<> call) {
+  if (placed) {
+    calls_.Spawn(EventLoop::NextShared(), std::move(call));
+  } else {
+    SyncWait(std::move(call));
+  }
 }
 
 template <typename Request>
@@ -194,18 +199,12 @@ Task<> Session::Serve(std::vector<Request> requests, Call call) {
       Leave(gpu);
     }
   }
-  Status refusal = call.place.status();
-  std::vector<Outcome> outcomes;
-  try {
-    if (refusal.ok()) outcomes = co_await Run(admitted, call);
-  } catch (const std::exception& error) {
-    refusal = Error(Code::kExhausted, "the client is out of memory or threads: ", error.what());
-  }
-  if (!refusal.ok()) outcomes.assign(admitted.size(), {.reason = refusal});
+  Result<std::vector<Outcome>> outcomes = co_await RunIfPlaced(call.place.status(), Run(admitted, call));
+  if (!outcomes.ok()) outcomes = std::vector<Outcome>(admitted.size(), {.reason = outcomes.status()});
   for (const std::shared_ptr<GpuWork>& gpu : std::exchange(call.works, {})) Leave(gpu.get());
   if (!call.place.ok() && call.operation == Operation::kPut) Count(*context_.counters->dropped_writes, admitted.size());
   if (call.readiness) call.readiness->Announce(admitted.empty() ? jobs.front().status() : Result<bool>(false));
-  Results results = Conclude(call, jobs, std::move(outcomes));
+  Results results = Conclude(call, jobs, *std::move(outcomes));
   call.place = CallQueue::Place();
   jobs.clear();  // With the leases of their findings.
   call.results.set_value(std::move(results));

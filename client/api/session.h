@@ -89,7 +89,10 @@ class Session {
   Task<> Serve(std::vector<Request> requests, Call call);
 
   template <typename Answer>
-  std::future<Answer> StartObjectCall(Operation operation, CallQueue& queue, Task<Outcome> task);
+  std::future<Answer> StartObjectCall(Operation operation, CallQueue& queue, const Status& checked, Task<Outcome> task);
+
+  // A call that has found no place only reports that, and does so at once.
+  void Launch(bool placed, Task<> call);
 
   // An outcome for each job.
   Task<std::vector<Outcome>> Run(Admitted jobs, const Call& call);

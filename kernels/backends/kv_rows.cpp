@@ -10,9 +10,10 @@
 namespace kvtrie {
 namespace {
 
+template <auto kCopyAdjacent>
 void CopyElements(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride, size_t count, size_t size) {
   if (from_stride == 1 && to_stride == 1) {
-    std::memcpy(to, from, count * size);
+    kCopyAdjacent({from, count * size}, to);
     return;
   }
   const auto step = static_cast<int64_t>(size);
@@ -99,8 +100,8 @@ void KvRows::PackSlot(const HeadSlot& slot, uint8_t* packed) const {
   const size_t size = ElementBytes(dtype());
   for (uint32_t row = 0; row < rows();) {
     const uint32_t run = AdjacentRows(slot, row);
-    CopyElements(At(slot, row), slot.plane->dim_stride, packed + size * slot.dim * row, 1, size_t{slot.dim} * run,
-                 size);
+    CopyElements<CopyBytes>(At(slot, row), slot.plane->dim_stride, packed + size * slot.dim * row, 1,
+                            size_t{slot.dim} * run, size);
     row += run;
   }
 }
@@ -109,12 +110,8 @@ void KvRows::UnpackSlot(const uint8_t* packed, const HeadSlot& slot) const {
   const size_t size = ElementBytes(dtype());
   for (uint32_t row = 0; row < rows();) {
     const uint32_t run = AdjacentRows(slot, row);
-    const ByteSpan from(packed + size * slot.dim * row, size * slot.dim * run);
-    if (slot.plane->dim_stride == 1) {
-      CopyPastCache(from, At(slot, row));
-    } else {
-      CopyElements(from.data(), 1, At(slot, row), slot.plane->dim_stride, size_t{slot.dim} * run, size);
-    }
+    CopyElements<CopyPastCache>(packed + size * slot.dim * row, 1, At(slot, row), slot.plane->dim_stride,
+                                size_t{slot.dim} * run, size);
     row += run;
   }
 }

@@ -29,7 +29,15 @@ TEST_F(Objects, TheFirstWriteStandsAndOnlyItsNameSaltAndModelFindIt) {
   for (const ObjectName& other : {ObjectName{"name"}, {"other", "salt"}, {"nam", "esalt"}})
     EXPECT_EQ(client->GetObject(other, Soon()).get().status().code(), Code::kNotFound);
   EXPECT_EQ(Connect(Quality::kHigh)->GetObject({"name", "salt"}, Soon()).get().status().code(), Code::kNotFound);
+}
+
+TEST_F(Objects, ACallersMistakeIsRefusedAndIsNoFailureOfTheCache) {
+  const auto client = Connect();
   EXPECT_TRUE(Fails(client->PutObject({"empty"}, {}, Soon()).get(), Code::kInvalidArgument, "from 1 to"));
+  EXPECT_TRUE(Fails(client->PutObject({"past"}, Patterned(1), Soon(), std::chrono::seconds(-1)).get(),
+                    Code::kInvalidArgument, "negative"));
+  EXPECT_EQ(CounterValue(*client, "kvtrie_client_failures_total", "invalid_argument"), 0);
+  EXPECT_THAT(Log(), testing::Not(testing::HasSubstr("put_object")));
 }
 
 TEST_F(Objects, AWriterThatIsOvertakenSucceedsOnceItHasSeenTheOthersWrite) {
@@ -76,16 +84,14 @@ TEST_F(Objects, ADamagedOneIsNotGivenAndCanBeWrittenAnew) {
 }
 
 TEST_F(Objects, OneEndsWithItsTimeToLiveByTheNodesClock) {
-  TimeSource time;
-  settings.time = &time;
+  settings.time = &node_time;
   StartNode();
   const auto client = Connect();
   Must(client->PutObject({"name"}, Patterned(10), Soon(), std::chrono::hours(24)).get());
-  time.Advance(std::chrono::hours(23));
+  node_time.Advance(std::chrono::hours(23));
   Must(client->GetObject({"name"}, Soon()).get());
-  time.Advance(std::chrono::hours(2));
+  node_time.Advance(std::chrono::hours(2));
   EXPECT_TRUE(Eventually([&] { return client->GetObject({"name"}, Soon()).get().status().code() == Code::kNotFound; }));
-  StopNode();
 }
 
 }  // namespace

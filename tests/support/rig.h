@@ -73,6 +73,7 @@ class Rig : public testing::Test {
 
   ToyModel model;
   TemporaryFolder folder;
+  TimeSource node_time;  // For a test that names it in the settings.
   NodeSettings settings;
   std::unique_ptr<Node> node;
 
