@@ -57,6 +57,15 @@ def test_a_hand_off_waits_for_blocks_that_another_request_computes_in_the_same_s
     assert start(node.address).ask(prompt(257)).computed == 1
 
 
+def test_a_hand_off_has_a_time_to_live_of_its_own(start, node):
+    engine = start(node.address, hand_off_ttl=0.5)
+    engine.ask(prompt(300), params=HAND_OFF)
+    engine.ask(prompt(300, 1))
+    assert engine.counts["saved_tokens"] == 299 + 288
+    time.sleep(3)
+    assert [engine.ask(prompt(300, seed)).computed for seed in (0, 1)] == [300, 12]
+
+
 def test_the_model_is_known_by_its_contents(start, node, models, tmp_path):
     def computed(model="full", **options):
         return start(node.address, model, **options).ask(prompt(100)).computed

@@ -53,13 +53,14 @@ class RowPages:
         )
 
     def save(self, save: Save) -> _native.Call:
+        own_ttl = self._settings.hand_off_ttl if save.hands_off else None
         return self.client.put(
             save.prompt.native(),
             self._pages,
             self._table(save.tables, len(save.prompt.tokens)),
             _native.Provenance(self._settings.quality, save.decoded_tokens),
             self._settings.timeout,
-            ttl=self._settings.ttl or 0.0,
+            ttl=own_ttl or self._settings.ttl or 0.0,
             stream=self.stream(),
             write_id=save.job,
             hand_off=save.hands_off,

@@ -17,6 +17,7 @@ class RequestSettings(Parsed):
 @dataclass(frozen=True, kw_only=True)
 class ConnectorSettings(Settings, RequestSettings):
     mode: Literal["off", "shadow", "read_only", "on"] = "on"
+    hand_off_ttl: float | None = None
     trace: str | None = None
     share_lossy_kv: bool = False
 
