@@ -68,7 +68,6 @@ add_library(kvtrie_services STATIC
   storage/disk/rebuild.cpp
   storage/disk/rocksdb_tier.cpp
   storage/memory/free_list.cpp
-  storage/memory/heap_trimmer.cpp
   storage/memory/memory_tier.cpp
   storage/tiered_store.cpp)
 target_compile_options(kvtrie_services PRIVATE $<$<CONFIG:Release>:-O2>)

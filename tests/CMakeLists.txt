@@ -109,7 +109,7 @@ target_link_libraries(storage_benchmark PRIVATE kvtrie_services GTest::gmock)
 add_executable(eviction_benchmark EXCLUDE_FROM_ALL benchmarks/eviction.cpp support/workloads.cpp)
 target_link_libraries(eviction_benchmark PRIVATE kvtrie_eviction)
 
-add_executable(lookup_benchmark EXCLUDE_FROM_ALL benchmarks/lookup.cpp support/etcd.cpp)
+add_executable(lookup_benchmark EXCLUDE_FROM_ALL benchmarks/lookup.cpp)
 target_compile_definitions(lookup_benchmark PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
 target_link_libraries(lookup_benchmark PRIVATE kvtrie_client GTest::gmock)
 add_dependencies(lookup_benchmark kvtrie)

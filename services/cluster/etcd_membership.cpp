@@ -14,9 +14,6 @@ namespace {
 
 namespace etcd = etcdserverpb;
 
-// Past this, the lease is left to expire.
-constexpr auto kRevokeTimeout = std::chrono::seconds(1);
-
 // Escaped, so that no cluster's keys lie among another's.
 std::string NodesPrefix(std::string_view cluster) {
   std::string prefix = "/kvtrie/";
@@ -31,7 +28,8 @@ class EtcdMembership final : public Membership {
   explicit EtcdMembership(EtcdRegistration registration)
       : prefix_(NodesPrefix(registration.cluster)),
         self_(std::move(registration.self)),
-        lease_seconds_(std::chrono::ceil<std::chrono::seconds>(registration.lease).count()) {
+        lease_seconds_(std::chrono::ceil<std::chrono::seconds>(registration.lease).count()),
+        revoke_timeout_(registration.revoke_timeout) {
     endpoints_.reserve(registration.endpoints.size());
     for (Address& endpoint : registration.endpoints) {
       endpoints_.push_back(std::make_shared<Channel>(std::move(endpoint), loop_));
@@ -43,7 +41,7 @@ class EtcdMembership final : public Membership {
     etcd::LeaseRevokeRequest revoke;
     revoke.set_id(lease_);
     try {
-      static_cast<void>(Call<etcd::LeaseRevokeResponse>(revoke, After(kRevokeTimeout)));
+      static_cast<void>(Call<etcd::LeaseRevokeResponse>(revoke, After(revoke_timeout_)));
     } catch (const std::exception& error) {
       spdlog::warn("the lease in etcd is left to run out: {}", error.what());
     }
@@ -109,6 +107,7 @@ class EtcdMembership final : public Membership {
   const std::string prefix_;
   const Address self_;
   const int64_t lease_seconds_;
+  const Clock::duration revoke_timeout_;
   RpcLoop loop_;
   std::vector<std::shared_ptr<Channel>> endpoints_;
   size_t current_ = 0;

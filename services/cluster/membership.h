@@ -32,6 +32,7 @@ struct EtcdRegistration {
   std::string cluster;
   Address self;
   Clock::duration lease{};  // A node that has not refreshed for this long leaves the list.
+  Clock::duration revoke_timeout = std::chrono::seconds(1);  // Past this, a node that stops leaves its lease to expire.
 };
 
 std::unique_ptr<Membership> MakeEtcdMembership(EtcdRegistration registration);

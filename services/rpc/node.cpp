@@ -14,7 +14,6 @@
 #include "services/rpc/cluster_service.h"
 #include "services/rpc/direct_service.h"
 #include "services/rpc/listener.h"
-#include "services/storage/memory/heap_trimmer.h"
 
 namespace kvtrie {
 namespace {
@@ -143,12 +142,10 @@ void Node::HandOver() {
 
 void Node::KeepUp(const std::stop_token& stop) {
   std::string complaint;
-  HeapTrimmer heap;
   while (!stop.stop_requested()) {
     if (authenticator_->Reload()) store_->SetShares(authenticator_->shares());
     if (keyring_) ShowKeys(complaint);
     ShowReadiness();
-    heap.TrimIfGrown();
     SleepUntil(stop, After(std::chrono::seconds(1)));
   }
 }

@@ -6,8 +6,8 @@
 #include "client/api/client.h"
 #include "tests/benchmarks/measure.h"
 #include "tests/support/checks.h"
-#include "tests/support/etcd.h"
 #include "tests/support/node_process.h"
+#include "tests/support/ports.h"
 #include "tests/support/random.h"
 #include "tests/support/waiting.h"
 
@@ -19,7 +19,7 @@ constexpr size_t kRounds = 1000;
 
 void Run() {
   std::vector<std::string> addresses(3);
-  for (std::string& address : addresses) address = Concat("127.0.0.1:", FreePortOf("127.0.0.1"));
+  for (std::string& address : addresses) address = Concat("127.0.0.1:", ReservePort());
   const std::string peers = Concat(addresses[0], ',', addresses[1], ',', addresses[2]);
   const NodeProcess first({"--listen", addresses[0], "--peers", peers});
   const NodeProcess second({"--listen", addresses[1], "--peers", peers});

@@ -180,9 +180,10 @@ TEST_F(GpuClient, AGetWritesOnlyAfterItsStreamsEarlierWorkAndNeverAfterItsDeadli
   const std::shared_ptr<void> stream = NewStream();
   GpuKv kv(OwnedKv(model.geometry(), 290), stream.get());
   Must(client->OpenGpu(TestGpu()));
+  const Deadline deadline = After(milliseconds(100));
   QueueDelay(stream.get(), milliseconds(1000));
   kv.QueueFill(stream.get(), stale);
-  const Outcome late = Must(client->Get({{{tokens}, kv.view()}}, After(milliseconds(100))).get()[0]);
+  const Outcome late = Must(client->Get({{{tokens}, kv.view()}}, deadline).get()[0]);
   EXPECT_EQ(late.tokens, 0);
   EXPECT_EQ(late.reason.code(), Code::kDeadlineExceeded);
   GpuKv other(OwnedKv(model.geometry(), 290), stream.get());

@@ -64,8 +64,7 @@ TEST_F(HandOffRoom, OneThatFindsNoRoomIsRefusedBeforeItsLayersAndNoneEvictsInVai
 }
 
 TEST_F(HandOffRoom, OneWithAShortLifeNeverTouchesTheDisk) {
-  TimeSource time;
-  settings.time = &time;
+  settings.time = &node_time;
   std::atomic<int> writes = 0;
   settings.wrap_disk = [&writes](std::unique_ptr<Tier> disk) {
     return std::make_unique<HookedDisk>(std::move(disk), [] { return Status(); }, [&writes] { ++writes; });
@@ -75,7 +74,7 @@ TEST_F(HandOffRoom, OneWithAShortLifeNeverTouchesTheDisk) {
   const auto hand_off = Begin(1, 4, std::chrono::seconds(50));
   hand_off->AllReady();
   ASSERT_EQ(Must(hand_off->Wait()).tokens, 4 * kBlockTokens);
-  time.Advance(std::chrono::minutes(1));
+  node_time.Advance(std::chrono::minutes(1));
   EXPECT_TRUE(Eventually([this] { return node->metrics().segments.Value() == 0; }));
   EXPECT_EQ(writes, at_start);
 

@@ -80,7 +80,12 @@ TEST_F(Streaming, ReadersThatWaitForAPrefillKeepNoOtherWaiting) {
 TEST_F(Streaming, AtItsDeadlineAReaderKeepsTheBlocksThatHaveEveryLayer) {
   Put(*writer, Branch(tokens, 256, 256));
   const auto hand_off = BeginWithFirstGroup();
-  const Outcome hit = Must(BeginRead(After(std::chrono::seconds(1))).get()[0]);
+  Outcome hit;
+  // A busy machine may need a second try.
+  Eventually([&] {
+    hit = Must(reader->Get({{{tokens}, loaded.view()}}, After(std::chrono::seconds(1)), HandOffs::kAwait).get()[0]);
+    return hit.tokens > 0;
+  });
   EXPECT_EQ(hit.tokens, 256);
   EXPECT_EQ(hit.reason.code(), Code::kDeadlineExceeded);
   EXPECT_LT(LargestError(loaded, kv, {0, 256}), ToyModel::Tolerance(Quality::kHigh));

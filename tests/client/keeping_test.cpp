@@ -90,13 +90,16 @@ TEST_F(Keeping, PinsCannotTakeOverANode) {
 }
 
 TEST_F(Keeping, APromptExpiresButNotWhatAPersistentOrPinnedOneNeedsOfIt) {
+  settings.time = &node_time;
+  StartNode();
   const std::vector<Token> passing = ToyModel::Text(2, 600);
   const std::vector<Token> persistent = Branch(passing, 256, 300);
   const std::vector<Token> pinned = ToyModel::Text(3, 40);
-  PutFor(1000ms, pinned);
+  PutFor(std::chrono::hours(1), pinned);
   EXPECT_EQ(Must(client->Pin({{pinned}}, Soon()).get()[0]).tokens, 40);
-  PutFor(1000ms, passing);
+  PutFor(std::chrono::hours(1), passing);
   Put(*client, persistent);
+  node_time.Advance(std::chrono::hours(2));
   EXPECT_TRUE(Eventually([&] { return Stored(*client, passing) == 256; }));
   ExpectHit(*client, persistent, 300);
   ExpectHit(*client, pinned, 40);

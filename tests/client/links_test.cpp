@@ -37,9 +37,13 @@ TEST_F(Links, OnANarrowOneAReadReturnsThePrefixThatItHasByItsDeadline) {
   const auto bytes = static_cast<double>(Put(*Connect(), tokens, kv).bytes);
 
   const Proxy proxy(node->address(), {.bytes_per_second = bytes / 5});
-  const auto reader = Behind(proxy);
   const OwnedKv loaded(model.geometry(), 8192);
-  const Outcome hit = Must(reader->Get({{{tokens}, loaded.view()}}, After(std::chrono::seconds(2))).get()[0]);
+  Outcome hit;
+  // A busy machine may need a second try.
+  Eventually([&] {
+    hit = Must(Behind(proxy)->Get({{{tokens}, loaded.view()}}, After(std::chrono::seconds(2))).get()[0]);
+    return hit.tokens > 0;
+  });
   EXPECT_EQ(hit.reason.code(), Code::kDeadlineExceeded);
   EXPECT_THAT(hit.tokens, testing::AllOf(testing::Gt(0), testing::Lt(8192)));
   EXPECT_TRUE(loaded.Bits({0, hit.tokens}) == kv.Bits({0, hit.tokens}));

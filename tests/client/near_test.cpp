@@ -252,16 +252,19 @@ TEST_F(NearDuplicates, ReadsAndPinsOfAResidualKeepItsBaseFromEviction) {
 }
 
 TEST_F(NearDuplicates, ABaseLivesAsLongAsItsResiduals) {
+  settings.time = &node_time;
+  StartNode();
   const std::vector<Token> base = Branch(original, 200, 200);
   const std::vector<Token> sibling = Branch(edited, 200, 200);
   const std::vector<Token> passing = ToyModel::Text(9, 40);
   const OwnedKv sibling_kv = model.Prefill(sibling);
   for (const std::vector<Token>& prompt : {base, passing}) {
     const OwnedKv kv = model.Prefill(prompt);
-    Must(writer->Put({{.prompt = {prompt}, .kv = kv.view(), .ttl = std::chrono::seconds(2)}}, Soon()).get()[0]);
+    Must(writer->Put({{.prompt = {prompt}, .kv = kv.view(), .ttl = std::chrono::hours(1)}}, Soon()).get()[0]);
   }
   Put(*writer, sibling, sibling_kv);
   EXPECT_EQ(CounterValue(*writer, kResidualFrames), 2);
+  node_time.Advance(std::chrono::hours(2));
   EXPECT_TRUE(Eventually([&] { return Stored(*reader, passing) == 0; }));
   ExpectNearHit(*reader, sibling, 200);
 }

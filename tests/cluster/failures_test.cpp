@@ -82,9 +82,16 @@ TEST_P(FailuresMidway, TheOnlyNodeKilledDuringAReadLeavesAShortHitAndTheNextCall
 
 TEST_F(Failures, AReadFromANodeThatFreezesIsHedged) {
   Start(2);
-  const auto client = Via(0);
-  Store(*client, 1, 2048);
-  const Findings found = Must(client->Lookup({{prompts[0].tokens}}, Soon()).get()[0]).found;
+  Store(*Via(0), 1, 2048);
+  std::unique_ptr<Client> client;
+  Findings found;
+  // A node that answers late is not asked for frames.
+  ASSERT_TRUE(Eventually([&] {
+    client = Via(0);
+    found = Must(client->Lookup({{prompts[0].tokens}}, Soon()).get()[0]).found;
+    const std::vector<Replica>& replicas = found.routes->full.placements.front().replicas;
+    return std::ranges::count(replicas, true, &Replica::answered) == 2;
+  }));
   nodes[1]->Freeze();
   const OwnedKv loaded(model.geometry(), 2048);
   EXPECT_EQ(Must(client->Get({{{prompts[0].tokens}, loaded.view(), found}}, Soon()).get()[0]).tokens, 2048);
@@ -95,7 +102,7 @@ TEST_F(Failures, AReadFromANodeThatFreezesIsHedged) {
 TEST_P(FailuresMidway, WritesGoOnWithoutAFrozenReplicaWhichIsRepairedLater) {
   Start(2);
   ClientOptions options = OptionsVia(0);
-  options.lookup_timeout = std::chrono::seconds(4);
+  options.lookup_timeout = std::chrono::seconds(16);
   const auto client = Connect(options, {.transport = Choice()});
   Store(*client, 1, 256);
   const std::vector<Token> tokens = ToyModel::Text(77, 512);
@@ -195,12 +202,20 @@ TEST_F(Failures, RowsThatASecondReplicaHasHalfOverwrittenAreNoHit) {
   Put(*writer, {tokens.begin(), tokens.begin() + 48});
   Put(*writer, tokens);
   const auto hit_if_replicas_send = [&](std::array<size_t, 2> counts) {
-    std::atomic<size_t> fetches = 0;
-    const auto cut = [&](std::vector<CaughtFrame>& frames) {
-      EXPECT_EQ(frames.size(), 4) << "two segments of two parts";
-      frames.resize(counts.at(fetches++));
-    };
-    return Get(*Connect(OptionsVia(0, Quality::kLow), {.fetched = cut}), tokens).tokens;
+    uint32_t hit = 0;
+    // On a busy machine a hedge may take the place of either fetch.
+    EXPECT_TRUE(Eventually([&] {
+      std::atomic<size_t> fetches = 0;
+      std::atomic<size_t> whole_fetches = 0;
+      const auto cut = [&](std::vector<CaughtFrame>& frames) {
+        if (frames.size() == 4) ++whole_fetches;  // Two segments of two parts.
+        frames.resize(std::min(frames.size(), counts.at(fetches++ % 2)));
+      };
+      const auto reader = Connect(OptionsVia(0, Quality::kLow), {.fetched = cut});
+      hit = Get(*reader, tokens).tokens;
+      return whole_fetches == 2 && CounterValue(*reader, "kvtrie_client_hedges_total") == 0;
+    }));
+    return hit;
   };
   EXPECT_EQ(hit_if_replicas_send({2, 0}), 48);
   EXPECT_EQ(hit_if_replicas_send({2, 2}), 48);

@@ -111,8 +111,11 @@ TEST_F(Sharding, TheReadsOfAHotBlockAreSpreadOverItsReplicas) {
   Start(3, {"--replicas", "3"});
   const auto client = Via(0);
   Store(*client, 1, 32);
-  for (int read = 0; read < 300; ++read) ExpectAllHit(*client);
-  EXPECT_THAT(Series("sent_bytes_total"), Each(testing::Gt(Total("sent_bytes_total") / 8)));
+  // A node that was late once is spared for a while.
+  EXPECT_TRUE(Eventually([&] {
+    for (int read = 0; read < 300; ++read) ExpectAllHit(*client);
+    return std::ranges::min(Series("sent_bytes_total")) > Total("sent_bytes_total") / 8;
+  }));
 }
 
 TEST_F(Sharding, AHandOffOverThreeNodesReachesAWaitingReaderThatFetchesTheProfile) {

@@ -1,3 +1,7 @@
+#include <poll.h>
+
+#include <csignal>
+
 #include "common/async/byte_budget.h"
 #include "tests/support/blocking.h"
 #include "tests/support/checks.h"
@@ -20,6 +24,38 @@ TEST(Async, AWaitEndsAtANoticeOrItsDeadlineAndLeavesTheLoopFree) {
   };
   RunOnLoop(wait());
   EXPECT_THAT(notified, testing::ElementsAre(false, true));
+}
+
+std::atomic<int> peer_socket = -1;
+std::atomic<bool> peer_has_spoken = false;
+
+// As if the process were paused past the timer, while a peer speaks.
+void Pause(int /*signal*/) {
+  peer_has_spoken = write(peer_socket, "!", 1) == 1;
+  poll(nullptr, 0, 400);
+}
+
+TEST(Async, AfterAPauseALoopHearsItsPeersBeforeItsTimers) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const Descriptor ours(ends[0]);
+  const Descriptor theirs(ends[1]);
+  peer_socket = theirs.get();
+  std::ignore = std::signal(SIGUSR1, Pause);
+  bool heard = false;
+  std::promise<pthread_t> thread;
+  std::promise<bool> took_it_for_silent;
+  EventLoop loop;
+  loop.Post([&] {
+    Must(loop.Watch(ours.get(), [&] { heard = true; }));
+    loop.At(After(std::chrono::milliseconds(300)), [&] { took_it_for_silent.set_value(peer_has_spoken && !heard); });
+    thread.set_value(pthread_self());
+  });
+  const pthread_t paused = thread.get_future().get();
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));  // Until it sleeps.
+  pthread_kill(paused, SIGUSR1);
+  EXPECT_FALSE(took_it_for_silent.get_future().get());
+  EXPECT_TRUE(Eventually([] { return peer_has_spoken.load(); }));
 }
 
 TEST(Async, OffloadedWorkGivesItsResultOrItsExceptionBackOnTheLoop) {

@@ -5,7 +5,9 @@
 
 #include "common/keys/key_chain.h"
 #include "common/keys/root.h"
+#include "common/keys/sha256.h"
 #include "tests/support/checks.h"
+#include "tests/support/random.h"
 #include "tests/support/toy_model.h"
 
 namespace kvtrie::test {
@@ -37,6 +39,27 @@ TEST(Keys, EqualTheCheckedInVectors) {
     std::vector<std::string> links;
     for (const Link& link : keys.Links({0, keys.size()})) links.push_back(Hex(link));
     EXPECT_EQ(links, vector["links"].get<std::vector<std::string>>());
+  }
+}
+
+TEST(Keys, EachLinkIsOpenSslsDigestWhereverMediaLie) {
+  Random random(1);
+  for (int round = 0; round < 200; ++round) {
+    const std::vector<Token> tokens = random.Many<Token>(random.Between<size_t>(0, 400), 0, UINT32_MAX);
+    std::vector<Media> media;
+    for (auto begin = random.Between<uint32_t>(0, 500); begin < tokens.size();
+         begin = media.back().range.end + random.Between<uint32_t>(0, 100))
+      media.push_back({{begin, begin + random.Between<uint32_t>(1, 40)}, {static_cast<uint8_t>(begin)}});
+    const KeyChain keys = Must(KeyChain::Make({static_cast<uint8_t>(round)}, tokens, media));
+    for (uint32_t begin = 0; begin + kLinkTokens <= tokens.size(); begin += kLinkTokens) {
+      Sha256 hash;
+      hash.Add(keys.At(begin)).Add(Bytes{kLinkTokens}).Add(BytesOf(std::span(tokens).subspan(begin, kLinkTokens)));
+      for (const Media& item : media) {
+        if (item.range.begin < begin + kLinkTokens && begin < item.range.end)
+          hash.Add(BytesOf(std::span(&item.range, 1))).Add(item.digest);
+      }
+      ASSERT_EQ(Hex(keys.At(begin + kLinkTokens)), Hex(hash.Finish()).substr(0, 2 * sizeof(Link)));
+    }
   }
 }
 

@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from engine_support import prompt
+from engine_support import make_clients_patient, prompt
 from oracle import Run
 
 from kvtrie.node_process import NodeProcess, free_addresses
@@ -97,6 +97,7 @@ def test_an_engine_that_starts_before_its_cluster_computes_and_later_hits(start)
 
 
 def test_no_step_waits_for_a_frozen_node(start, node, monkeypatch):
+    make_clients_patient(monkeypatch)
     engine = start(node.address, timeout=60)
     engine.ask(prompt(100))
     monkeypatch.setattr(costs, "_LOOKUP_SECONDS", (0.01, 0.01))
@@ -112,6 +113,7 @@ def test_no_step_waits_for_a_frozen_node(start, node, monkeypatch):
 
 
 def test_saves_to_a_frozen_node_hold_few_blocks_and_the_excess_is_dropped(start, node, monkeypatch):
+    make_clients_patient(monkeypatch)
     blocks, prompts = 400, 60  # The prompts fill 600 blocks.
     engine = start(node.address, blocks=blocks, timeout=60)
     engine.ask(prompt(100))

@@ -2,7 +2,9 @@
 
 import random
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 
+from kvtrie import _native
 from kvtrie.node_process import NodeProcess, free_addresses
 
 # Nothing may report usage, or look for an address of this machine.
@@ -32,6 +34,18 @@ def connector(address, role="kv_both", **settings):
 
 def prompt(length, seed=0):
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
+
+
+def make_clients_patient(monkeypatch):
+    """So that on a busy machine no write leaves a replica out, or gives up on a frozen node while the test needs it."""
+    usual = _native.ClientOptions
+
+    def patient(*arguments, **named):
+        options = usual(*arguments, **named)
+        options.lookup_timeout = timedelta(minutes=1)
+        return options
+
+    monkeypatch.setattr(_native, "ClientOptions", patient)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from connector_cases import HAND_OFF
-from engine_support import prompt
+from engine_support import make_clients_patient, prompt
 from oracle import Run
 
 from kvtrie.vllm import costs, saves
@@ -197,6 +197,7 @@ def test_nothing_is_stored_of_a_request_that_ran_across_an_update_nor_from_its_b
 
 
 def test_a_reset_succeeds_while_saves_hold_blocks_and_loses_no_hit(start, node, monkeypatch):
+    make_clients_patient(monkeypatch)
     engine = start(node.address, caching=True, timeout=60)
     engine.ask(prompt(100, 1))
     node.process.send_signal(signal.SIGSTOP)
@@ -215,6 +216,7 @@ def test_a_reset_succeeds_while_saves_hold_blocks_and_loses_no_hit(start, node, 
 
 
 def test_no_request_is_preempted_for_blocks_that_a_save_is_about_to_free(start, node, monkeypatch):
+    make_clients_patient(monkeypatch)
     monkeypatch.setattr(saves, "_PATIENCE_SECONDS", 60.0)
     monkeypatch.setattr(costs, "_LOOKUP_SECONDS", (0.01, 0.01))
     engine = start(node.address, blocks=52, timeout=60)

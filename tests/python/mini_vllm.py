@@ -222,6 +222,10 @@ class MiniVllm(OracleEngine):
         return bool(self._requests) or self._side.has_work
 
     @property
+    def has_looked_up(self):
+        return all(tracked.lookup.done() for tracked in self._side._requests.values())
+
+    @property
     def blocks_in_use(self):
         return self.block_pool.num_gpu_blocks - 1 - len(self.block_pool.free)
 

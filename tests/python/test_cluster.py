@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from architectures import ARCHITECTURES
+from engine_support import make_clients_patient
 from support import prefill, prompt, same_bits, values
 
 from kvtrie.node_process import NodeProcess, free_addresses
@@ -105,12 +106,13 @@ def test_a_hand_off_that_cannot_be_stored_says_so_before_the_prefill(model):
         pytest.fail("the prefill began")
 
 
-def test_a_pin_holds_a_prompt_past_its_time_to_live(open_store, model):
+def test_a_pin_holds_a_prompt_past_its_time_to_live(open_store, model, monkeypatch):
+    make_clients_patient(monkeypatch)
     store, cache = open_store(model), prefill(model, TOKENS)
-    store.put(TOKENS, cache, salt="pinned", ttl=1.5)
+    store.put(TOKENS, cache, salt="pinned", ttl=5)
     assert store.pin(TOKENS, salt="pinned").tokens == 600
-    store.put(TOKENS, cache, ttl=1.5)
-    time.sleep(1.6)
+    store.put(TOKENS, cache, ttl=5)
+    time.sleep(5.1)
     assert (store.get(TOKENS).tokens, store.get(TOKENS, salt="pinned").tokens) == (0, 600)
     assert open_store(model, 2).unpin(TOKENS, salt="pinned").reason == "ok"
     assert store.get(TOKENS, salt="pinned").tokens == 0

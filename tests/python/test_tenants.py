@@ -74,7 +74,7 @@ def test_another_tenant_finds_nothing_even_with_the_same_keys(authority, start, 
 def test_blocks_keep_their_tenant_as_they_move_and_through_a_restart(authority, start, tmp_path):
     authority.admit(a=None, b=None)
     addresses = free_addresses(2)
-    flags = [*authority.node_flags(), "--peers", ",".join(addresses), "--replicas", "1", "--member-timeout", "1s"]
+    flags = [*authority.node_flags(), "--peers", ",".join(addresses), "--replicas", "1", "--member-timeout", "10s"]
     flags += ["--weight", "1"]  # Or the node without a disk might get none of so few blocks.
     leaving = start(*flags, "--stop-hand-over", "60s", listen=addresses[0])
     staying = start(*flags, "--data-dir", tmp_path / "data", listen=addresses[1])

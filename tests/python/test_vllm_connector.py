@@ -17,6 +17,7 @@ from mini_vllm import MiniVllm, describe, lora_request
 from oracle import Run
 from promise_cases import *  # noqa: F403
 from promise_cases import overwrite, save_adapter
+from support import wait_until
 
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts
@@ -76,7 +77,7 @@ def test_a_change_on_one_rank_keeps_every_rank_from_storing_under_the_old_keys(s
     engine = start(node.address, width=2)
     engine.ask(prompt(10))
     engine.submit(Run(prompt(300), params=HAND_OFF, weights="new"))
-    time.sleep(0.3)  # For its lookup, so that the next step computes it.
+    wait_until(lambda: engine.has_looked_up)  # So that the next step computes it.
     engine.workers[0].apply_model(overwrite)
     engine.workers[1].apply_model(lambda model: None)
     engine.drain()

@@ -368,7 +368,7 @@ TEST_F(Access, AnUnfinishedWriteGivesBackTheRoomThatItBorrowed) {
   const Value within_quota(3, {20 * kMiB});
   own.Send(within_quota.Header(0), {});
   EXPECT_TRUE(Eventually([this] { return node->metrics().abandoned_writes.Value() == 1; }));
-  EXPECT_NEAR(node->metrics().stored_bytes.Value(), 20 * kMiB, kMiB);
+  EXPECT_TRUE(Eventually([this] { return std::abs(node->metrics().stored_bytes.Value() - 20 * kMiB) < kMiB; }));
 }
 
 TEST(Drops, OneTenantsDoNotPushOutAnothers) {

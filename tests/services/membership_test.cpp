@@ -12,6 +12,7 @@
 #include "etcd/kv.pb.h"
 #include "tests/support/checks.h"
 #include "tests/support/etcd.h"
+#include "tests/support/ports.h"
 
 namespace kvtrie::test {
 namespace {
@@ -92,7 +93,7 @@ TEST(DnsMembership, AStuckResolverCostsOnlyTheDeadline) {
 TEST(EtcdMembership, NodesFindEachOtherAndLeaveAtOnceWhenTheyStop) {
   const Etcd etcd;
   const auto first = Register(etcd, "a:1");
-  auto second = Register(etcd, "[::1]:2");
+  auto second = MakeEtcdMembership({etcd.endpoints(), "main", Must(ParseAddress("[::1]:2")), 600s, 30s});
   EXPECT_EQ(Listed(*first), Names{"a:1"});
   EXPECT_EQ(Listed(*second), (Names{"a:1", "[::1]:2"}));
   EXPECT_EQ(Listed(*first), (Names{"a:1", "[::1]:2"}));
@@ -178,7 +179,7 @@ TEST(EtcdMembership, FailsOverFromAMemberThatIsFrozenOrDead) {
 }
 
 TEST(EtcdMembership, ReachesEtcdOverIpv6) {
-  ASSERT_NE(FreePortOf("[::1]"), 0) << "this machine has no IPv6 loopback";
+  ASSERT_NE(ReservePort("[::1]"), 0) << "this machine has no IPv6 loopback";
   const Etcd etcd(1, "[::1]");
   EXPECT_EQ(Listed(*Register(etcd, "a:1")), Names{"a:1"});
 }

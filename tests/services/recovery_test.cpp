@@ -174,11 +174,14 @@ TEST_F(Recovery, DamageThatACompactionMeetsIsMendedWithoutARestart) {
     const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(data, {16 * kMiB, 8 * kMiB}));
     for (EntryId entry = 1; entry <= 120; ++entry) Must(disk->Write({entry, 0}, Bytes(100'000, 1)));
     Must(disk->Flush());
-    for (const std::filesystem::path& file : FilesUnder(data)) {
-      if (file.extension() == extension) Inflict(Harm::kCutShort, file, random);
+    // A compaction that is under way may have read the files already.
+    for (int round = 0; round < 5 && log.str().find("rebuilding") == std::string::npos; ++round) {
+      for (const std::filesystem::path& file : FilesUnder(data)) {
+        if (file.extension() == extension) Inflict(Harm::kCutShort, file, random);
+      }
+      for (EntryId entry = 1; entry <= 120; entry += 2) static_cast<void>(disk->Erase({entry, 0}));
+      Churn(*disk, 200);
     }
-    for (EntryId entry = 1; entry <= 120; entry += 2) static_cast<void>(disk->Erase({entry, 0}));
-    Churn(*disk, 200);
     Must(disk->Write({300, 0}, Bytes(9)));
     Must(disk->Flush());
     const std::map<BlobKey, uint64_t> listed = Must(disk->List());

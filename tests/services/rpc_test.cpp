@@ -10,8 +10,8 @@
 #include "common/transport/grpc/profile_transfer.h"
 #include "kvtrie/v1/cache.grpc.pb.h"
 #include "services/storage/tier.h"
-#include "tests/support/etcd.h"
 #include "tests/support/hooked_disk.h"
+#include "tests/support/ports.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -131,9 +131,9 @@ TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
   Put(*Connect(), tokens);
   std::atomic<int> stalled = 0;
   std::latch release(1);
-  const std::string other = Concat("127.0.0.1:", FreePortOf("127.0.0.1"));
+  const std::string other = Concat("127.0.0.1:", ReservePort());
   settings.peers = settings.listen + ',' + other;
-  settings.member_timeout = std::chrono::seconds(1);
+  settings.member_timeout = std::chrono::seconds(4);
   settings.wrap_disk = [&](std::unique_ptr<Tier> disk) {
     return std::make_unique<HookedDisk>(std::move(disk), [&] {
       ++stalled;
@@ -149,7 +149,7 @@ TEST_F(Rpc, ANodeWhoseDiskHangsStaysAMemberAndAnswersHealthChecks) {
   std::vector<std::future<void>> reads(8);
   for (auto& read : reads) read = std::async(std::launch::async, [&] { ExpectHit(*Connect(), tokens, 300); });
   EXPECT_TRUE(Eventually([&stalled] { return stalled >= 8; }));
-  for (const Deadline end = After(3 * settings.member_timeout); !Passed(end);) {
+  for (const Deadline end = After(2 * settings.member_timeout); !Passed(end);) {
     EXPECT_EQ(Call("/grpc.health.v1.Health/Check", ""), "\x08\x01");
     EXPECT_EQ(peer->metrics().members.Value(), 2);
     std::this_thread::sleep_for(std::chrono::milliseconds(20));

@@ -10,7 +10,6 @@
 
 #include "common/base/limits.h"
 #include "services/storage/disk/rocksdb_tier.h"
-#include "services/storage/memory/heap_trimmer.h"
 #include "services/storage/tiered_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
@@ -85,7 +84,8 @@ TEST_F(Tiers, ErasedBlobsOfManyPiecesLeaveTheirRoom) {
 TEST_F(Tiers, AReaderThatStallsInOldFilesDoesNotPushTheFolderPastItsLimit) {
   constexpr uint64_t kLimit = 16 * kMiB;
   constexpr EntryId kKept = 40;
-  const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(folder.path(), {kLimit, 8 * kMiB}));
+  const std::unique_ptr<Tier> disk =
+      Must(OpenRocksDbTier(folder.path(), {.folder_bytes = kLimit, .memory_bytes = 8 * kMiB, .reader_timeout = 60s}));
   const Bytes bytes = Pattern(kMiB / 4, 1);
   Must(disk->Write({1, 0}, bytes));
   const auto former = std::signal(SIGUSR1, [](int /*signal*/) { poll(nullptr, 0, 100); });
@@ -259,20 +259,6 @@ TEST_F(Tiers, ResidentMemoryStaysNearTheBudgetHoweverOftenItIsReused) {
     std::ranges::fill(blobs.emplace_back(std::make_unique<Blob>(size, memory))->bytes(), 1);
   }
   EXPECT_LE(ResidentBytes(), before + budget.limit() * 3 / 2);
-}
-
-TEST_F(Tiers, WhatABurstLeftFreeInTheHeapGoesBackToTheKernel) {
-  if (kSanitized) GTEST_SKIP();
-  HeapTrimmer heap;
-  heap.TrimIfGrown();
-  const uint64_t before = ResidentBytes();
-  std::vector<Bytes> burst(4096, Bytes(16'384, 1));
-  for (size_t index = 0; index < burst.size(); ++index) {
-    if (index % 256 != 255) burst[index] = Bytes();
-  }
-  EXPECT_GT(ResidentBytes(), before + 48 * kMiB);
-  heap.TrimIfGrown();
-  EXPECT_LT(ResidentBytes(), before + 4 * kMiB);
 }
 
 TEST_F(Tiers, AFullMemoryIsReusedWithoutPageFaults) {

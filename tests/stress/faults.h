@@ -23,7 +23,7 @@ class FaultSchedule {
   void RunOne();
 
   [[nodiscard]] size_t faults() const { return faults_; }
-  [[nodiscard]] bool DealtEveryKind() const { return faults_ >= kinds_.size(); }
+  [[nodiscard]] size_t decks() const { return faults_ / kinds_.size(); }  // That it has dealt whole.
 
  private:
   using Remedy = std::function<void()>;

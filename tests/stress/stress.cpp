@@ -20,7 +20,7 @@ constexpr int64_t kTicksAClient = 480;
 constexpr size_t kTicksARead = 5;
 constexpr auto kHang = std::chrono::seconds(kSanitized ? 300 : 90);
 constexpr int kLongestInLengths = 4;
-constexpr auto kShortestForMemory = std::chrono::minutes(10);
+constexpr auto kShortestLongRun = std::chrono::minutes(10);
 constexpr const char* kProfilePath = "/run/stress.kvprofile";
 
 std::atomic<Sandbox*> running_sandbox = nullptr;
@@ -96,7 +96,10 @@ class Stress {
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
     }
     const auto read_enough = [&] { return static_cast<double>(tally_.checked) >= reads; };
-    for (size_t rounds = 0; !Passed(began_ + length) || !read_enough() || !schedule_.DealtEveryKind();) {
+    for (size_t rounds = 0;
+         !Passed(began_ + length) || !read_enough() || schedule_.decks() == 0 || !Unseen().empty();) {
+      // On a busy machine a short fault may meet no call, so it is dealt again.
+      Demand(Unseen().empty() || schedule_.decks() < 4, "the run never raised " + Unseen());
       Demand(read_enough() || !Passed(began_ + kLongestInLengths * length + kHang), "too few reads give KV");
       schedule_.RunOne();
       Scrape();
@@ -115,16 +118,22 @@ class Stress {
     }
     std::cout << "recent puts hit whole: " << under_faults << " under faults, " << afterwards << " afterwards\n";
     Demand(under_faults >= kFewestHitsUnderFaults, "too few hits");
-    Demand(tally_.residual_frames > 0, "no residual took part");
-    for (const char* name : {"kvtrie_evictions_total", "kvtrie_moved_bytes_total", "kvtrie_integrity_failures_total",
-                             "kvtrie_disk_write_failures_total"}) {
-      Demand(highest_.at(name) > 0, Concat("the run never raised ", name));
-    }
-    Demand(length < kShortestForMemory || kSanitized || (elder.Flat() && clients.Flat()), "memory or descriptors grow");
+    if (length < kShortestLongRun || kSanitized) return;
+    Demand(elder.Flat() && clients.Flat(), "memory or descriptors grow");
+    Demand(tally_.most_overdue.load() < std::chrono::seconds(2), "a call has missed its deadline");
   }
 
  private:
   [[nodiscard]] double Seconds() const { return std::chrono::duration<double>(Clock::now() - began_).count(); }
+
+  // Something that the run must have met, and has not yet.
+  [[nodiscard]] std::string Unseen() const {
+    for (const char* name : {"kvtrie_evictions_total", "kvtrie_moved_bytes_total", "kvtrie_integrity_failures_total",
+                             "kvtrie_disk_write_failures_total"}) {
+      if (highest_.at(name) == 0) return name;
+    }
+    return tally_.residual_frames == 0 ? "the count of residual frames" : "";
+  }
 
   void ShowProgress(const Footprint& elder, const Footprint& clients) const {
     std::cout << std::lround(Seconds()) << " s: " << schedule_.faults() << " faults, " << tally_.puts << " puts, "

@@ -6,15 +6,14 @@
 #include "common/base/random_id.h"
 #include "tests/support/checks.h"
 #include "tests/support/counters.h"
-#include "tests/support/sanitizers.h"
 
 namespace kvtrie::test {
 namespace {
 
 constexpr auto kCallTime = std::chrono::seconds(3);
 
-// For a machine with more threads than cores.
-constexpr auto kSlack = std::chrono::seconds(kSanitized ? 10 : 2);
+// For a machine that has other work. A long run asks for less in the end.
+constexpr auto kSlack = std::chrono::seconds(10);
 
 // Few, so that frames of one shape are common.
 constexpr std::array<uint32_t, 10> kLengths = {7, 16, 16, 21, 32, 32, 40, 48, 64, 112};

@@ -1,19 +1,24 @@
 #include "tests/support/cluster.h"
 
 #include <numeric>
-#include <set>
 
 #include "common/cluster/greeting.h"
-#include "tests/support/etcd.h"
+#include "tests/support/ports.h"
 
 namespace kvtrie::test {
+namespace {
+
+ClientOptions WithUsualTimeout(ClientOptions options) {
+  options.lookup_timeout = ClientOptions().lookup_timeout;
+  return options;
+}
+
+}  // namespace
 
 Cluster::Cluster() : nodes(kMostNodes), greeting_(GreetingFor("")) {
   StopNode();
-  std::set<uint16_t> ports;
-  while (ports.size() < kMostNodes) ports.insert(FreePortOf("127.0.0.1"));
-  for (const uint16_t port : ports) {
-    addresses.push_back(Concat("127.0.0.1:", port));
+  while (addresses.size() < kMostNodes) {
+    addresses.push_back(Concat("127.0.0.1:", ReservePort()));
     channels_.push_back(std::make_shared<Channel>(Must(ParseAddress(addresses.back())), loop_));
   }
 }
@@ -81,7 +86,6 @@ ClientOptions Cluster::OptionsVia(size_t index, Quality quality) {
   ClientOptions options = Options(quality);
   options.address = addresses[index];
   options.model_name = "toy-model";
-  options.lookup_timeout = std::chrono::seconds(2);
   return options;
 }
 
@@ -101,10 +105,10 @@ void Cluster::ExpectAllHit(Client& client) {
   }
 }
 
-Traffic::Traffic(const ClientOptions& options, const std::vector<StoredPrompt>& prompts)
-    : options_(options),
+Traffic::Traffic(ClientOptions options, const std::vector<StoredPrompt>& prompts)
+    : options_(WithUsualTimeout(std::move(options))),
       prompts_(&prompts),
-      client_(Must(Client::Connect(options))),
+      client_(Must(Client::Connect(options_))),
       thread_([this](const std::stop_token& stop) {
         for (uint32_t number = 0; !stop.stop_requested(); ++number) {
           Call(number);

@@ -45,7 +45,7 @@ class Cluster : public Rig {
     return Must(channels_[index]->Ask<Response>(request, Soon()).get());
   }
 
-  // A client that knows one node's address.
+  // A client that knows one node's address. It is so patient that a busy machine costs a write no replica.
   ClientOptions OptionsVia(size_t index, Quality quality = Quality::kExact);
   std::unique_ptr<Client> Via(size_t index) { return Must(Client::Connect(OptionsVia(index))); }
 
@@ -66,6 +66,7 @@ class Cluster : public Rig {
 };
 
 // Reads stored prompts over and over, and writes short new ones, until it is destroyed. Wrong KV fails the test.
+// It has the default lookup timeout.
 class Traffic {
  public:
   struct Tally {
@@ -76,7 +77,7 @@ class Traffic {
     std::atomic<int> overdue = 0;    // Returned well past the deadline.
   };
 
-  Traffic(const ClientOptions& options, const std::vector<StoredPrompt>& prompts);
+  Traffic(ClientOptions options, const std::vector<StoredPrompt>& prompts);
 
   void AwaitCalls(int count) const;
   [[nodiscard]] const Tally& tally() const { return tally_; }

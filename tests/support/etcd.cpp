@@ -1,8 +1,6 @@
 #include "tests/support/etcd.h"
 
 #include <fcntl.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,6 +11,7 @@
 #include <thread>
 
 #include "common/base/deadline.h"
+#include "tests/support/ports.h"
 
 namespace kvtrie::test {
 namespace {
@@ -41,22 +40,6 @@ pid_t SpawnEtcd(std::vector<std::string> words, const std::filesystem::path& log
 
 }  // namespace
 
-uint16_t FreePortOf(const std::string& host) {
-  const std::string name = host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
-  const addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(name.c_str(), "0", &hints, &found) != 0) return 0;
-  const int listener = socket(found->ai_family, SOCK_STREAM, 0);
-  sockaddr_in6 bound{};  // The port lies at the same place in both families.
-  socklen_t size = sizeof(bound);
-  if (bind(listener, found->ai_addr, found->ai_addrlen) == 0) {
-    getsockname(listener, reinterpret_cast<sockaddr*>(&bound), &size);
-  }
-  close(listener);
-  freeaddrinfo(found);
-  return ntohs(bound.sin6_port);
-}
-
 Etcd::Etcd(size_t members, const std::string& host) {
   constexpr int kAttempts = 3;
   for (int attempt = 1;; ++attempt) {
@@ -76,8 +59,8 @@ bool Etcd::Start(size_t members, const std::string& host, const std::filesystem:
   std::vector<std::string> peers(members);
   std::string cluster;
   for (size_t member = 0; member < members; ++member) {
-    endpoints_[member] = {host, FreePortOf(host)};
-    peers[member] = Concat("http://", host, ':', FreePortOf(host));
+    endpoints_[member] = {host, ReservePort(host)};
+    peers[member] = Concat("http://", host, ':', ReservePort(host));
     cluster += Concat(member == 0 ? "" : ",", member, '=', peers[member]);
   }
   for (size_t member = 0; member < members; ++member) {

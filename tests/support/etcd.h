@@ -35,7 +35,4 @@ class Etcd {
   std::vector<pid_t> processes_;  // Zero for one that is gone.
 };
 
-// Zero if this machine does not have the address.
-uint16_t FreePortOf(const std::string& host);
-
 }  // namespace kvtrie::test

@@ -5,6 +5,7 @@
 #include "common/transport/direct_transport.h"
 #include "common/transport/grpc/grpc_transport.h"
 #include "tests/support/blocking.h"
+#include "tests/support/ports.h"
 
 namespace kvtrie::test {
 namespace {
@@ -85,7 +86,7 @@ class MeddlingTransport final : public Transport {
 }  // namespace
 
 Rig::Rig()
-    : settings{.listen = "127.0.0.1:0",
+    : settings{.listen = Concat("127.0.0.1:", ReservePort()),
                .data_dir = folder.path() / "data",
                .memory_bytes = 64 * kMiB,
                .disk_bytes = 256 * kMiB} {

@@ -1,4 +1,6 @@
 // The client, with blocking calls that let go of the GIL.
+#include <nanobind/stl/chrono.h>
+
 #include "client/python/bindings/hosted_client.h"
 #include "common/base/fork.h"
 #include "kernels/codecs/registry.h"
@@ -125,6 +127,7 @@ void BindOptions(nb::module_& module) {
           },
           "tensor_rank"_a, "tensor_width"_a, "layers"_a)
       .def_rw("gpu_memory", &ClientOptions::gpu_memory)
+      .def_rw("lookup_timeout", &ClientOptions::lookup_timeout)
       .def_rw("threads", &ClientOptions::threads)
       .def_rw("backend", &ClientOptions::backend);
 }

@@ -31,8 +31,6 @@ constexpr uint64_t kBlobOverheadBytes = 256;
 // RocksDB resumes by itself once a full file system has room, so it gets this long before it is opened anew.
 constexpr auto kTimeToResume = std::chrono::seconds(10);
 
-constexpr auto kTimeForReaders = std::chrono::seconds(1);
-
 // Reads miss while it is opened anew, so attempts that do not help grow rarer.
 constexpr Clock::duration kShortestReopenPause = std::chrono::seconds(1);
 constexpr Clock::duration kLongestReopenPause = std::chrono::minutes(10);
@@ -55,7 +53,8 @@ class RocksDbTier final : public Tier {
         env_(rocksdb::NewCompositeEnv(MakeDirectReadFileSystem(limits.bad_sector_timeout))),
         options_(OptionsFor(limits, *env_)),
         limit_(limits.folder_bytes),
-        bad_sector_timeout_(limits.bad_sector_timeout) {}
+        bad_sector_timeout_(limits.bad_sector_timeout),
+        reader_timeout_(limits.reader_timeout) {}
 
   Status Start() {
     Result<OpenedDatabase> database = OpenOrRebuild([](EntryId /*entry*/) { return true; });
@@ -251,7 +250,7 @@ class RocksDbTier final : public Tier {
 
   // A file whose blobs were moved stays until its last reader lets go, and moving more would only fill the folder.
   [[nodiscard]] bool AwaitDeletions() const {
-    for (const Deadline deadline = After(kTimeForReaders); HasObsoleteFiles();) {
+    for (const Deadline deadline = After(reader_timeout_); HasObsoleteFiles();) {
       if (Passed(deadline)) return false;
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
       if (!DeleteUnusedFiles(*db_)) return false;
@@ -287,6 +286,7 @@ class RocksDbTier final : public Tier {
   const rocksdb::Options options_;
   const uint64_t limit_;
   const Clock::duration bad_sector_timeout_;
+  const Clock::duration reader_timeout_;
 
   mutable std::shared_mutex mutex_;  // Readers hold it while they use db_, which only the writer replaces.
   std::unique_ptr<rocksdb::DB> db_;  // Null while it is being opened anew.

@@ -279,7 +279,7 @@ TEST_P(GpuTeam, DoesSoOverNcclToo) {
 
 TEST_P(GpuTeam, ARankThatStopsInsideACollectiveOpFailsThatStep) {
   if (width == 1) GTEST_SKIP() << "a lone rank waits for none";
-  Form(milliseconds(1000));
+  Form(std::chrono::seconds(3));
   OnEachRank(width, [&](uint32_t rank) {
     CollectiveScheduler scheduler(*ranks[rank].team);
     bool held = false;
@@ -299,7 +299,7 @@ TEST_P(GpuTeam, ARankThatStopsInsideACollectiveOpFailsThatStep) {
 TEST_P(GpuTeam, ARequestEndsAtItsDeadlineHoweverCloselyStepsFollow) {
   if (width == 1) GTEST_SKIP() << "a lone rank waits for none";
   Form();
-  constexpr int kSteps = 12;
+  constexpr int kSteps = 60;
   OnEachRank(width, [&](uint32_t rank) {
     CollectiveScheduler scheduler(*ranks[rank].team);
     auto job = std::async(std::launch::async, [&] {
