@@ -54,11 +54,18 @@ def status_of(node, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{node.process.pid}/status").read_text())[1])
 
 
+def fill(nodes, mebibytes):
+    client, kv, tokens = connect(nodes[0].address, 4, 64), make_kv(4, 64), list(range(TOKENS))
+    for _ in range(len(nodes) * (mebibytes << 20) * 5 // 8 // np.array(kv).nbytes):  # Each is stored twice.
+        assert client.put(tokens, next(_salts), kv, EXACT, SECONDS).tokens == TOKENS
+
+
 def open_hand_offs():
-    """Each has sent one of its two layers when the nodes are looked at. Together they fill half of each node."""
-    count, mebibytes = size(2000, 20), 1024
+    """Each has sent one of its two layers when the nodes are looked at. The nodes are full, and evict half for them."""
+    count, mebibytes = size(2000, 20), size(1024, 64)
     kv, tokens = make_kv(2, 8), list(range(TOKENS))
     with cluster(4, mebibytes) as nodes:
+        fill(nodes, mebibytes)
         clients = [connect(nodes[index % 4].address, 2, 8) for index in range(count // 10)]
         salts = [next(_salts) for _ in range(count)]
         hand_offs = []

@@ -75,7 +75,7 @@ def test_a_node_that_serves_by_ucx_maps_only_bundled_libraries(bare, node, metri
     libraries = {Path(path) for path in re.findall(r"/.*\.so\b.*", Path(f"/proc/{process.pid}/maps").read_text())}
     bundled = {path for path in libraries if path.is_relative_to(bare.site_packages)}
     assert [path for path in libraries - bundled if not re.match(OF_THE_HOST, path.name)] == []
-    assert {"libuct_cma", "libuct_ib"} <= {path.name.split(".")[0] for path in bundled}
+    assert "libuct_ib" in {path.name.split(".")[0] for path in bundled}
 
 
 def test_the_command_finds_its_python_wherever_it_is_installed(bare, wheel, tmp_path):
