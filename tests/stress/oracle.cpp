@@ -104,8 +104,12 @@ Status Oracle::Check(std::span<const Token> tokens, const Sheet& sheet, Quality 
     MakeRow(tokens, position, prefix, writer >= 0 && writer < kWriters ? static_cast<uint32_t>(writer) : 0, right);
     if (quality == Quality::kExact ? row == right : Within(row, right, tolerance)) continue;
     std::string writers;
-    for (size_t head = 0; head < size_t{Sheet::kLayers} * Sheet::kHeads; ++head)
-      writers += Concat(' ', ValueOf(row[FirstKeyOf(head / Sheet::kHeads, head % Sheet::kHeads)]) / kMarkSpacing);
+    for (size_t head = 0; head < size_t{Sheet::kLayers} * Sheet::kHeads; ++head) {
+      const size_t first = FirstKeyOf(head / Sheet::kHeads, head % Sheet::kHeads);
+      const auto keys = std::span(row).subspan(first + 1, Sheet::kKeyDim - 1);
+      const bool same = std::ranges::equal(keys, std::span(right).subspan(first + 1, keys.size()));
+      writers += Concat(' ', ValueOf(row[first]) / kMarkSpacing, same ? "" : " (other keys)");
+    }
     return Damaged("WRONG KV: token ", position, " of a hit of ", tokens.size(), " at the quality ",
                    QualityName(quality), ", whose heads bear the marks of the writers", writers);
   }
