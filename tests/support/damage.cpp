@@ -93,11 +93,11 @@ size_t FlipFrames(const std::filesystem::path& data_dir, Random& random) {
 size_t SwapFrames(const std::filesystem::path& data_dir, Random& random) {
   size_t count = 0;
   std::map<std::pair<size_t, std::string>, FrameOnDisk> waiting;  // By size, and by all that precedes the links.
-  std::set<Link> first_links;
+  std::set<std::pair<std::string, Link>> seen;
   ForSomeFrames(data_dir, random, [&](FrameOnDisk found, const OpenedFrame& frame) {
-    // Two writes of one prefix give frames that are both its KV, and that no check tells apart.
-    if (!first_links.insert(frame.links.front()).second) return;
     const std::pair shape = {found.bytes.size(), found.bytes.substr(0, PayloadOffset({}))};
+    // Two writes of one prefix give frames that are both its KV, and that no check tells apart.
+    if (!seen.emplace(shape.second, frame.links.front()).second) return;
     if (const auto other = waiting.extract(shape)) {
       Overwrite(found.file, found.offset, other.mapped().bytes);
       Overwrite(other.mapped().file, other.mapped().offset, found.bytes);

@@ -6,7 +6,6 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -14,12 +13,20 @@ from kvtrie.launcher import BUNDLED_PROGRAM
 
 PROGRAM = BUNDLED_PROGRAM if BUNDLED_PROGRAM.exists() else Path(sysconfig.get_path("scripts")) / "kvtrie"
 
+_reserved: list[socket.socket] = []
+
 
 def free_addresses(count: int) -> list[str]:
-    """For the nodes of a cluster, which must know each other's addresses before they start."""
-    with ExitStack() as held:
-        listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+    """For the nodes of a cluster, which must know each other's addresses before they start.
+
+    A server may listen on each, but the kernel gives the port to nobody else for as long as this process lives.
+    """
+    holders = [socket.socket() for _ in range(count)]
+    for holder in holders:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+    _reserved.extend(holders)
+    return [f"127.0.0.1:{holder.getsockname()[1]}" for holder in holders]
 
 
 class NodeProcess:
