@@ -90,6 +90,7 @@ class PromptReader {
       const auto with_team = [&] { return ReadRowsJointly(*context_, rows, *destination_, *gpu_, deadline_); };
       read = co_await Offload(with_team);
     } else {
+      if (gpu_ != nullptr) rows.streams = StreamsToGpu(*context_, rows);
       read = co_await ReadRows(*context_, rows, deadline_);
     }
     Note(read);

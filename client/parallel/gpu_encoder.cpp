@@ -5,9 +5,9 @@
 
 namespace kvtrie {
 
-// Either is about what one lane of the default size takes at once.
+// The first has about as many frames of each span as a lane of the default size takes at once.
 uint64_t GpuEncoder::batch_bytes() const {
-  return usual().codec->id() == CodecId::kPredictive ? 320 * kMiB : 32 * kMiB;
+  return usual().codec->id() == CodecId::kPredictive ? 160 * kMiB : 16 * kMiB;
 }
 
 std::vector<BatchEncoder::Filled> GpuEncoder::TryEncode(std::span<const FrameOrder> orders, Deadline deadline) {

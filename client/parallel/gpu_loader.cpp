@@ -1,5 +1,8 @@
 #include "client/parallel/gpu_loader.h"
 
+#include <deque>
+#include <map>
+
 #include "client/core/scratch_kv.h"
 #include "client/core/task_window.h"
 #include "kernels/codecs/raw/raw.h"
@@ -7,9 +10,16 @@
 namespace kvtrie {
 namespace {
 
-constexpr uint64_t kBatchPayloadBytes = 16 * kMiB;
+// A batch takes the GPU about this long however small it is.
+constexpr auto kBatchLatency = std::chrono::milliseconds(1);
 
-// A batch leaves when it is full or the GPU is idle, so batches are large only when the network is ahead.
+// Each lane's batch, and the next that is being filled, then fit the accelerator's pinned memory.
+uint64_t BatchPayloadBytes(const PipelineContext& context) {
+  return std::min<uint64_t>(8 * kMiB, context.gpu_memory / 256);
+}
+
+// A batch leaves when it is full or the GPU is idle, so batches are large only when the network is ahead. Each span of
+// the codec predictive has its own, and the GPU's lanes take them side by side.
 class GpuLoader final : public Loader {
  public:
   GpuLoader(const PipelineContext& context, const KeyChain& keys, const KvView& destination, GpuWork& work,
@@ -22,27 +32,43 @@ class GpuLoader final : public Loader {
         window_(*context.codec_threads, ThreadPool::Urgency::kUrgent, deadline) {}
 
   Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
-    arrival.frame.Keep();
-    waiting_bytes_ += arrival.frame.payload().size();
-    waiting_.push_back(std::move(arrival));
+    arrival.frame.KeepIn([this](ByteSpan payload) { return work_->accelerator().CopyToPinned(payload); });
+    Batch& batch = waiting_[arrival.codec->id() == CodecId::kPredictive ? arrival.frame.header().part : Part()];
+    batch.bytes += arrival.frame.payload().size();
+    batch.frames.push_back(std::move(arrival));
     while (window_.full() || window_.oldest_is_done()) co_await SettleOldest(settle);
-    if (window_.empty() || waiting_bytes_ >= kBatchPayloadBytes) Send();
+    if (batch.bytes >= BatchPayloadBytes(*context_)) Send(batch);
+    if (window_.empty() && Passed(last_sent_ + kBatchLatency)) SendAll();
   }
 
   Task<> Finish(const Settle& settle) override {
-    if (!waiting_.empty()) Send();
+    SendAll();
     while (!window_.empty()) co_await SettleOldest(settle);
   }
 
  private:
+  struct Batch {
+    std::vector<ArrivedFrame> frames;
+    uint64_t bytes = 0;
+  };
+
   Task<> SettleOldest(const Settle& settle) {
     const std::vector<Settled> settled = co_await window_.Pop();
+    sent_.pop_front();
     std::ranges::for_each(settled, settle);
   }
 
-  void Send() {
-    window_.Push(std::exchange(waiting_bytes_, 0),
-                 [this, batch = std::exchange(waiting_, {})] { return Decode(batch); });
+  void SendAll() {
+    for (auto& [span, batch] : waiting_) {
+      if (!batch.frames.empty()) Send(batch);
+    }
+  }
+
+  // A task owns no frames, since a codec thread may hold it for longer than the read lasts.
+  void Send(Batch& batch) {
+    last_sent_ = Clock::now();
+    std::vector<ArrivedFrame>* const frames = &sent_.emplace_back(std::exchange(batch.frames, {}));
+    window_.Push(std::exchange(batch.bytes, 0), [this, frames] { return Decode(std::exchange(*frames, {})); });
   }
 
   [[nodiscard]] std::vector<Settled> Decode(std::span<const ArrivedFrame> batch) const {
@@ -95,8 +121,9 @@ class GpuLoader final : public Loader {
   const KvView* destination_;
   GpuWork* work_;
   Deadline deadline_;
-  std::vector<ArrivedFrame> waiting_;
-  uint64_t waiting_bytes_ = 0;
+  std::map<Part, Batch> waiting_;
+  std::deque<std::vector<ArrivedFrame>> sent_;  // One for each task of the window.
+  Clock::time_point last_sent_ = Clock::now();
   TaskWindow<std::vector<Settled>> window_;  // Last, since its tasks use the rest.
 };
 
@@ -106,6 +133,14 @@ LoaderMaker GpuLoaders(const PipelineContext& context, const KeyChain& keys, con
   return [&](const FrameDecoder& decoder) {
     return std::make_unique<GpuLoader>(context, keys, destination, work, decoder.deadline());
   };
+}
+
+size_t StreamsToGpu(const PipelineContext& context, const RowRead& read) {
+  if (read.arriving || context.codec->id == CodecId::kPredictive || read.range.begin >= read.range.end) return 1;
+  uint64_t bytes = 0;
+  for (const Part& held : read.cache_group.Clip(context.shard->held()))
+    bytes += context.geometry->BytesOf(held, read.range.size());
+  return std::clamp<size_t>(bytes / BatchPayloadBytes(context), 1, EventLoop::SharedCount());
 }
 
 }  // namespace kvtrie

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <set>
 
 #include "client/lookup/replica_choice.h"
 #include "client/lookup/router.h"
@@ -40,6 +41,7 @@ struct Want {
 // One fetch from one node.
 struct Attempt {
   SharedNode node;
+  size_t stream = 0;          // Of those of its node.
   std::vector<size_t> wants;  // Rising.
   std::vector<bool> arrived;
   bool is_hedge = false;
@@ -58,11 +60,25 @@ struct Attempt {
   }
 };
 
+// Each has a connection and a thread of its own at both ends, as far as there are enough.
+size_t StreamsOfEachNode(const FetchJob& job) {
+  if (job.streams == 1) return 1;
+  std::set<const NodeClient*> nodes;
+  for (const PlacementRange* placement : job.placements) {
+    for (const Replica& replica : placement->replicas) nodes.insert(replica.node.get());
+  }
+  return (job.streams - 1) / std::max<size_t>(nodes.size(), 1) + 1;
+}
+
 // Of attempts that race for a path, the first to hear from its node wins and stops the others.
 class Fetcher {
  public:
   Fetcher(const PipelineContext& context, const FetchJob& job, Deadline deadline)
-      : context_(&context), job_(&job), deadline_(deadline), useful_(job.paths.size()) {
+      : context_(&context),
+        job_(&job),
+        deadline_(deadline),
+        node_streams_(StreamsOfEachNode(job)),
+        useful_(job.paths.size()) {
     wants_.reserve(useful_);
     for (size_t index = 0; index < useful_; ++index) {
       const TokenRange range = job.paths[index].range;
@@ -158,10 +174,13 @@ class Fetcher {
 
   void Enlist(size_t want, const SharedNode& node, bool may_begin, std::vector<Attempt*>& begun)
       KVTRIE_REQUIRES(mutex_) {
-    auto found = std::ranges::find(begun, node, &Attempt::node);
+    const size_t stream = want % node_streams_;
+    auto found =
+        std::ranges::find_if(begun, [&](const Attempt* one) { return one->node == node && one->stream == stream; });
     if (found == begun.end()) {
       if (!may_begin) return;
       attempts_.emplace_back().node = node;
+      attempts_.back().stream = stream;
       attempts_.back().timeout = node->hedge_after();
       under_way_.push_back(&attempts_.back());
       found = begun.insert(found, &attempts_.back());
@@ -364,6 +383,7 @@ class Fetcher {
   const PipelineContext* context_;
   const FetchJob* job_;
   Deadline deadline_;
+  size_t node_streams_;
 
   Signal changed_;
 

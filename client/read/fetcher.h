@@ -49,6 +49,7 @@ struct FetchJob {
   std::vector<BlockPath> paths;                   // In the order of their tokens. There is at least one.
   std::vector<const PlacementRange*> placements;  // One for each path.
   std::vector<Part> shard;                        // As in FetchRequest.
+  size_t streams = 1;                             // How many fetches at once it is worth. Each node has one at least.
   bool arriving = false;
   std::stop_token stop;  // For a caller that no longer wants the outcome.
   std::function<std::unique_ptr<Unpacker>(std::vector<const BlockPath*>, NodeClient&, std::stop_token)> make_unpacker;

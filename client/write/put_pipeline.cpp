@@ -5,12 +5,15 @@
 
 #include "client/core/prompt_keys.h"
 #include "common/buffer/buffer_pool.h"
+#include "kernels/parallel/accelerator.h"
 
 namespace kvtrie {
 namespace {
 
-// However large they are, two batches may be under way: one for each of the GPU's lanes.
-constexpr uint64_t kMostBytesOfBatch = TaskWindow<int>::kMaxBytes / 2;
+// However large they are, one batch may be under way for each of the GPU's lanes.
+constexpr uint64_t kMostBytesOfBatch = TaskWindow<int>::kMaxBytes / kMostLanes;
+
+constexpr uint64_t kLargestGrant = TaskWindow<int>::kMaxBytes / 2;
 
 // After encoding this much itself, a put lets the event loop's other work run.
 constexpr uint64_t kBytesInTurn = uint64_t{256} * 1024;
@@ -67,7 +70,7 @@ Task<Status> PutPipeline::SendReady(const Pieces& pieces) {
   if (supply_.budget != nullptr && raw_bytes > 0) {
     const std::stop_token cancel = supply_.readiness != nullptr ? supply_.readiness->stop_token() : std::stop_token();
     const Result<ByteBudget::Grant> grant =
-        co_await supply_.budget->Take(std::min(raw_bytes, kMostBytesOfBatch), deadline_, cancel);
+        co_await supply_.budget->Take(std::min(raw_bytes, kLargestGrant), deadline_, cancel);
     if (cancel.stop_requested()) co_return Readiness::GivenUp();
     KVTRIE_CO_RETURN_IF_ERROR(grant.status());
     grant_ = *grant;

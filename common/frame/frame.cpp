@@ -91,4 +91,9 @@ Result<VerifiedFrame> VerifiedFrame::VerifyShared(SharedBytes bytes, const KeyCh
 
 void VerifiedFrame::Keep() { payload_.Keep(); }
 
+void VerifiedFrame::KeepIn(const std::function<SharedBytes(ByteSpan)>& copy) {
+  if (SharedBytes copied = copy(payload_.span); copied.owner) payload_ = std::move(copied);
+  Keep();
+}
+
 }  // namespace kvtrie

@@ -1,6 +1,7 @@
 // The envelope around one part of one segment. docs/formats.md has the layout.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "common/base/bytes.h"
@@ -50,6 +51,9 @@ class VerifiedFrame {
 
   // As in SharedBytes.
   void Keep();
+
+  // The same, in the copy of the payload that `copy` makes, unless that is empty.
+  void KeepIn(const std::function<SharedBytes(ByteSpan)>& copy);
 
   [[nodiscard]] const FrameHeader& header() const { return header_; }
   [[nodiscard]] ByteSpan payload() const { return payload_.span; }

@@ -149,7 +149,8 @@ Task<Status> ClientConnection::Fetch(const v1::FetchRequest& request, const Tran
                                      Deadline deadline, const std::stop_token& stop, bool& heard) {
   v1::FetchRequest own = request;
   if (own.window_bytes() == 0) own.set_window_bytes(kDefaultWindowBytes);
-  Handle handle(*this, deadline);
+  Handle handle(*this, deadline);  // Before any wait, so that the next fetch finds this connection busy.
+  co_await loop_->Enter();
   Call& call = handle.call();
   call.credit = own.window_bytes();
   handle.Send(LabelOf(v1::Label::KIND_FETCH), BodyOf(own));

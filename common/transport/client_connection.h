@@ -18,7 +18,7 @@ class ClientConnection : public std::enable_shared_from_this<ClientConnection> {
   // On its loop: hands the node's packets to their calls, until the connection ends.
   Task<> Run();
 
-  // As in Transport. `heard` says whether the sink has been called.
+  // As in Transport, and it goes on on the connection's loop. `heard` says whether the sink has been called.
   Task<Status> Fetch(const v1::FetchRequest& request, const Transport::FrameSink& sink, Deadline deadline,
                      const std::stop_token& stop, bool& heard);
   std::unique_ptr<PutStream> BeginPut(const PutOptions& options);

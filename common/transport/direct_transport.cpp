@@ -20,7 +20,6 @@ class DirectTransport final : public Transport {
     const std::shared_ptr<ClientConnection> connection =
         co_await pool_->Take(v1::TRAFFIC_READ, Halfway(deadline), stop);
     if (connection) {
-      co_await connection->loop().Enter();
       bool heard = false;
       Status status = co_await connection->Fetch(request, sink, deadline, stop, heard);
       // The node may have restarted, or the credentials that got the connection may have been replaced.

@@ -7,10 +7,14 @@
 #include <string_view>
 #include <vector>
 
+#include "common/buffer/shared_bytes.h"
 #include "kernels/codecs/codec.h"
 #include "kernels/parallel/collective.h"
 
 namespace kvtrie {
+
+// How many calls that code may have work on one GPU at once.
+inline constexpr size_t kMostLanes = 4;
 
 enum class Direction : uint8_t { kEncode, kDecode };
 
@@ -88,6 +92,10 @@ class Accelerator {
   // Loads what the codec needs, which a first job would otherwise wait for. With a deadline that has passed, it only
   // looks. It fails with kExhausted for a codec that has no kernels for this model, or whose profile does not fit.
   virtual Result<Prepared> Prepare(const CodecSpec& codec, Direction direction, Deadline deadline) = 0;
+
+  // A payload that is to be decoded reaches the GPU from this copy with no other. It is empty if there is no room, and
+  // must end before its accelerator does. The call never waits.
+  virtual SharedBytes CopyToPinned(ByteSpan payload) = 0;
 
   // The rank must write all heads of each slice.
   virtual void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline deadline) = 0;

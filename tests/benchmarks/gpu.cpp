@@ -20,7 +20,7 @@ namespace kvtrie::test {
 namespace {
 
 constexpr uint64_t kMemory = 3 * kGiB;
-constexpr size_t kLaneBytes = 2 * kGiB / 6;  // As with the default gpu_memory.
+constexpr size_t kLaneBytes = 2 * kGiB / 3 / kMostLanes;  // As with the default gpu_memory.
 
 class Contest {
  public:
@@ -39,14 +39,14 @@ class Contest {
   void Run(const char* model, const char* name) {
     const CodecId id = Must(ParseCodec(name));
     codec_ = ScalarCodec(id, Quality::kHigh, id == CodecId::kPredictive ? profile_ : nullptr);
-    const double encode_to_host = Rate([this](size_t half) { EncodeToHost(half); }, [this] { PlanEncoding(); });
+    const double encode_to_host = Rate([this](size_t lane) { EncodeToHost(lane); }, [this] { PlanEncoding(); });
     const uint64_t payload_bytes = PlanDecoding();
-    const double decode_from_host = Rate([this](size_t half) { gpu_->Decode(Half(decodes_, half), Patiently()); });
+    const double decode_from_host = Rate([this](size_t lane) { gpu_->Decode(ShareOf(decodes_, lane), Patiently()); });
     for (const DecodeJob& job : decodes_) Must(job.status);
-    const double decode = Rate([this](size_t half) { DecodeOnDevice(half); });
+    const double decode = Rate([this](size_t lane) { DecodeOnDevice(lane); });
     for (const DecodeJob& job : decodes_) Must(job.status);
     const double encode =
-        id == CodecId::kPredictive ? encode_to_host : Rate([this](size_t half) { EncodeOnDevice(half); });
+        id == CodecId::kPredictive ? encode_to_host : Rate([this](size_t lane) { EncodeOnDevice(lane); });
     std::printf("| %s | %s | %.1fx | %.3g | %.3g | %.3g | %.3g |\n", model, name,
                 1e9 * source_.gigabytes() / static_cast<double>(payload_bytes), encode, decode, encode_to_host,
                 decode_from_host);
@@ -55,19 +55,20 @@ class Contest {
 
  private:
   template <typename T>
-  static std::span<T> Half(std::vector<T>& jobs, size_t half) {
-    return half == 0 ? std::span(jobs).first(jobs.size() / 2) : std::span(jobs).subspan(jobs.size() / 2);
+  static std::span<T> ShareOf(std::vector<T>& jobs, size_t lane) {
+    const size_t first = jobs.size() * lane / kMostLanes;
+    return std::span(jobs).subspan(first, jobs.size() * (lane + 1) / kMostLanes - first);
   }
 
-  // Two threads take half of the frames each, as a client's two lanes do. The first round only warms up.
+  // Each of a client's lanes has a thread, and an equal share of the frames. The first round only warms up.
   double Rate(const std::function<void(size_t)>& work, const std::function<void()>& prepare = [] {}) const {
     std::vector<double> times;
     for (uint32_t round = 0; round <= rounds_; ++round) {
       prepare();
       const double seconds = Seconds([&] {
-        std::future<void> other = std::async(std::launch::async, work, 1);
-        work(0);
-        other.get();
+        std::array<std::future<void>, kMostLanes> lanes;
+        for (size_t lane = 0; lane < kMostLanes; ++lane) lanes.at(lane) = std::async(std::launch::async, work, lane);
+        for (std::future<void>& lane : lanes) lane.get();
       });
       if (round > 0) times.push_back(seconds);
     }
@@ -84,14 +85,14 @@ class Contest {
     }
   }
 
-  void EncodeToHost(size_t half) { gpu_->Encode(codec_->spec(), Half(encodes_, half), Patiently()); }
+  void EncodeToHost(size_t lane) { gpu_->Encode(codec_->spec(), ShareOf(encodes_, lane), Patiently()); }
 
-  void EncodeOnDevice(size_t half) {
+  void EncodeOnDevice(size_t lane) {
     const cuda::DeviceScope scope(TestGpu());
     std::vector<KvSlice> all;
-    std::ranges::transform(Half(encodes_, half), std::back_inserter(all), &EncodeJob::slice);
+    std::ranges::transform(ShareOf(encodes_, lane), std::back_inserter(all), &EncodeJob::slice);
     for (std::span<const KvSlice> left = all; !left.empty();) {
-      cuda::Queue queue = lanes_.at(half)->NewQueue();
+      cuda::Queue queue = lanes_.at(lane)->NewQueue();
       const auto launch = [&](cuda::Queue& target, size_t count) {
         LaunchPlainEncode(target, codec_->spec(), left.first(count));
       };
@@ -122,10 +123,10 @@ class Contest {
     return bytes;
   }
 
-  void DecodeOnDevice(size_t half) {
+  void DecodeOnDevice(size_t lane) {
     const cuda::DeviceScope scope(TestGpu());
-    cuda::Queue queue = lanes_.at(half)->NewQueue();
-    DecodeAll(queue, Half(decodings_, half), rank_, shelf_, Patiently());
+    cuda::Queue queue = lanes_.at(lane)->NewQueue();
+    DecodeAll(queue, ShareOf(decodings_, lane), rank_, shelf_, Patiently());
   }
 
   uint32_t rounds_;
@@ -137,7 +138,7 @@ class Contest {
   std::unique_ptr<Accelerator> gpu_;
   cuda::Budget budget_{kMemory};
   cuda::DeviceProfiles shelf_{rank_, budget_};
-  std::array<std::unique_ptr<cuda::Lane>, 2> lanes_;
+  std::array<std::unique_ptr<cuda::Lane>, kMostLanes> lanes_;
   std::shared_ptr<const Codec> codec_;
   std::vector<EncodeJob> encodes_;
   std::vector<DecodeJob> decodes_;

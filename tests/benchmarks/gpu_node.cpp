@@ -17,11 +17,11 @@
 namespace kvtrie::test {
 namespace {
 
-// Each round stores the same KV as a new prompt. The first only warms up.
+// Each round stores the same KV under other tokens, so that its products have new shapes. The first only warms up.
 void TimePutsAndGets(Client& client, const char* name, const Geometry& geometry, uint32_t count, uint32_t rounds) {
   const GpuPages pages(geometry, count);
   const GpuPages target(geometry, count);
-  const std::vector<Token> tokens = RepetitiveTokens(count);
+  std::vector<Token> tokens = RepetitiveTokens(count);
   std::vector<double> puts;
   std::vector<double> gets;
   Outcome outcome;
@@ -31,6 +31,7 @@ void TimePutsAndGets(Client& client, const char* name, const Geometry& geometry,
     return seconds;
   };
   for (uint32_t round = 0; round <= rounds; ++round) {
+    std::ranges::transform(tokens, tokens.begin(), [](Token token) { return token == 0 ? 1 : token - 1; });
     const Prompt prompt = {tokens, Concat(name, tokens.size(), ' ', round)};
     const double put = time([&] { return client.Put({{prompt, pages.view()}}, Soon()); });
     const double get = time([&] { return client.Get({{prompt, target.view()}}, Soon()); });

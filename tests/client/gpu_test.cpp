@@ -1,4 +1,5 @@
 // A client whose KV lies on the GPU, against a real node.
+#include "common/async/event_loop.h"
 #include "tests/support/edited.h"
 #include "tests/support/gpu_rig.h"
 #include "tests/support/page_tables.h"
@@ -231,6 +232,24 @@ TEST_F(GpuClient, AFlippedByteOrSwappedFramesAreNotLoaded) {
     EXPECT_EQ(hit.tokens, index == 0 ? 256 : 0);
     EXPECT_EQ(hit.reason.code(), Code::kDamaged);
   }
+}
+
+TEST_F(GpuClient, ALargeGetComesInSeveralStreamsAndEndsAtTheFirstBlockThatOneLoses) {
+  tokens = ToyModel::Text(1, 4 * kBlockTokens);
+  Put(*Connect(), tokens);
+  ClientOptions options = GpuOptions();
+  options.gpu_memory = 128 * model.geometry().BytesOf(model.geometry().whole(), 4 * kBlockTokens);  // Two batches.
+  std::atomic<size_t> fetches = 0;
+  const Meddling counting = {.before_transfer = [&] { ++fetches; }, .transport = TransportChoice::kAuto};
+  EXPECT_EQ(GetOntoGpu(*Connect(options, counting), tokens).tokens, tokens.size());
+  EXPECT_EQ(fetches, std::min<size_t>(2, EventLoop::SharedCount()));
+
+  const auto spoil_third_block = [](std::vector<CaughtFrame>& frames) {
+    for (CaughtFrame& frame : frames) frame.bytes.back() ^= frame.matched_end == 3 * kBlockTokens ? 1 : 0;
+  };
+  const Outcome hit = GetOntoGpu(*Connect(options, {.fetched = spoil_third_block}), tokens);
+  EXPECT_EQ(hit.tokens, 2 * kBlockTokens);
+  EXPECT_EQ(hit.reason.code(), Code::kDamaged);
 }
 
 TEST_F(GpuClient, WhatTheDiskCannotGiveIsNotLoaded) {

@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime/decoding.h"
 
+#include "common/base/copy.h"
 #include "kernels/backends/scalar/scalar_backend.h"
 #include "kernels/codecs/predictive/predictive.h"
 #include "kernels/cuda/launch/plain.h"
@@ -9,34 +10,23 @@
 namespace kvtrie::cuda {
 namespace {
 
-constexpr size_t kStagedPieceBytes = 2 * kMiB;
-
-// The payloads that are still on the host cross in pieces, each while the next is being staged.
+// Brings the payloads that are still on the host to the GPU. Each crosses while the next is being copied to pinned
+// memory, if it must be.
 std::vector<FrameJob> Stage(Queue& queue, std::span<Decoding* const> batch) {
-  const auto staged_bytes = [](const Decoding* one) {
-    return one->frame.payload.empty() ? RoundUp(one->job->payload.size(), sizeof(uint64_t)) : 0;
-  };
-  size_t total = 0;
-  for (const Decoding* one : batch) total += staged_bytes(one);
-  auto* const pinned = queue.TakePinned<uint8_t>(total);
-  auto* const device = queue.Take<uint8_t>(total);
   std::vector<FrameJob> frames;
   frames.reserve(batch.size());
-  size_t offset = 0;
-  size_t sent = 0;
-  const auto send = [&] {
-    queue.Copy(device + sent, pinned + sent, offset - sent, cudaMemcpyHostToDevice);
-    sent = offset;
-  };
   for (const Decoding* one : batch) {
-    frames.push_back(one->frame);
-    if (staged_bytes(one) == 0) continue;
-    if (queue.live()) std::ranges::copy(one->job->payload, pinned + offset);
-    frames.back().payload = {device + offset, one->job->payload.size()};
-    offset += staged_bytes(one);
-    if (offset - sent >= kStagedPieceBytes) send();
+    FrameJob& frame = frames.emplace_back(one->frame);
+    if (!frame.payload.empty()) continue;
+    ByteSpan payload = one->job->payload;
+    if (!one->is_pinned) {
+      auto* const pinned = queue.TakePinned<uint8_t>(payload.size());
+      if (queue.live()) CopyPastCache(payload, pinned);
+      payload = {pinned, payload.size()};
+    }
+    frame.payload = {queue.Take<uint8_t>(payload.size()), payload.size()};
+    queue.Copy(frame.payload.data(), payload.data(), payload.size(), cudaMemcpyHostToDevice);
   }
-  send();
   return frames;
 }
 

@@ -8,7 +8,8 @@ namespace kvtrie::cuda {
 
 struct Decoding {
   DecodeJob* job = nullptr;
-  FrameJob frame;  // Without a payload on the GPU, the job's is copied there.
+  FrameJob frame;          // Without a payload on the GPU, the job's is copied there.
+  bool is_pinned = false;  // The job's payload lies in pinned memory.
 };
 
 // Reads what a launcher must know of a payload on the host. It sets the job's status.

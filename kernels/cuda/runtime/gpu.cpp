@@ -10,13 +10,18 @@
 #include "kernels/cuda/runtime/decoding.h"
 #include "kernels/cuda/runtime/encoding.h"
 #include "kernels/cuda/runtime/gpu_team.h"
+#include "kernels/cuda/runtime/pinned_pool.h"
 
 namespace kvtrie::cuda {
 namespace {
 
-// Two lanes take a third of the memory, and a team's one more sixth. The rest is for profiles.
-constexpr size_t kLanes = 2;
-constexpr size_t kLaneShare = 6;
+// The lanes take a third of the memory, and a team's lane a sixth. The rest is for profiles.
+constexpr size_t kLanesShare = 3;
+constexpr size_t kTeamShare = 6;
+constexpr size_t kPinnedPoolShare = 24;
+
+// There are two lanes, and more only if each then has this much.
+constexpr size_t kAmpleLane = 128 * kMiB;
 constexpr size_t kLargestLane = 2 * kGiB;  // Kernels index their scratch in 32 bits.
 constexpr size_t kLeastMemory = kMiB;
 
@@ -59,6 +64,7 @@ class Gpu final : public Accelerator {
   ~Gpu() override {
     const DeviceScope scope(options_.ordinal);
     idle_.clear();
+    pinned_.reset();
     profiles_.Clear();
   }
 
@@ -66,13 +72,17 @@ class Gpu final : public Accelerator {
   Status MakeLanes() {
     const DeviceScope scope(options_.ordinal);
     KVTRIE_RETURN_IF_ERROR(scope.status());
+    const size_t bytes = options_.memory / kLanesShare;
+    const size_t lanes = std::clamp<size_t>(bytes / kAmpleLane, 2, kMostLanes);
     const MutexLock lock(mutex_);
-    while (idle_.size() < kLanes) {
-      Result<std::unique_ptr<Lane>> lane = NewLane();
+    while (idle_.size() < lanes) {
+      Result<std::unique_ptr<Lane>> lane = NewLane(bytes / lanes);
       KVTRIE_RETURN_IF_ERROR(lane.status());
       idle_.push_back(*std::move(lane));
     }
-    return {};
+    Result<std::unique_ptr<PinnedPool>> pool = PinnedPool::Make(options_.memory / kPinnedPoolShare);
+    if (pool.ok()) pinned_ = *std::move(pool);
+    return pool.status();
   }
 
   [[nodiscard]] Status Check(const KvView& view) const override {
@@ -117,6 +127,8 @@ class Gpu final : public Accelerator {
     return prepared;
   }
 
+  SharedBytes CopyToPinned(ByteSpan payload) override { return pinned_->Copy(payload); }
+
   void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline deadline) override {
     Runs<EncodeJob> runs;
     for (EncodeJob& job : jobs) runs[BatchKey(codec, job.slice.part)].push_back(&job);
@@ -133,6 +145,7 @@ class Gpu final : public Accelerator {
   void Decode(std::span<DecodeJob> jobs, Deadline deadline) override {
     std::vector<Decoding> decodings(jobs.size());
     std::ranges::transform(jobs, decodings.begin(), ParseJob);
+    for (Decoding& one : decodings) one.is_pinned = pinned_->Holds(one.job->payload);
     const Status status = InLane(deadline, [&](Queue& queue) {
       DecodeAll(queue, decodings, options_, profiles_, deadline);
       return Status();
@@ -146,15 +159,13 @@ class Gpu final : public Accelerator {
                                      Clock::duration timeout) override {
     const DeviceScope scope(options_.ordinal);
     KVTRIE_RETURN_IF_ERROR(scope.status());
-    Result<std::unique_ptr<Lane>> lane = NewLane();
+    Result<std::unique_ptr<Lane>> lane = NewLane(options_.memory / kTeamShare);
     KVTRIE_RETURN_IF_ERROR(lane.status());
     return FormTeam({std::move(collective), *std::move(lane), &options_, &profiles_, timeout}, deadline);
   }
 
  private:
-  Result<std::unique_ptr<Lane>> NewLane() {
-    return Lane::Make(budget_, std::min<size_t>(options_.memory / kLaneShare, kLargestLane));
-  }
+  Result<std::unique_ptr<Lane>> NewLane(size_t bytes) { return Lane::Make(budget_, std::min(bytes, kLargestLane)); }
 
   // Waits for a lane. `work` must leave its queue finished.
   template <typename Work>
@@ -203,6 +214,7 @@ class Gpu final : public Accelerator {
   const AcceleratorOptions options_;
   Budget budget_;
   DeviceProfiles profiles_;
+  std::unique_ptr<PinnedPool> pinned_;
   Mutex mutex_;
   std::condition_variable_any freed_;
   std::vector<std::unique_ptr<Lane>> idle_ KVTRIE_GUARDED_BY(mutex_);

@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime/gpu_team.h"
 
+#include "common/base/copy.h"
 #include "kernels/cuda/runtime/batches.h"
 #include "kernels/cuda/runtime/context.h"
 #include "kernels/cuda/runtime/decoding.h"
@@ -277,7 +278,7 @@ class GpuTeam final : public Team {
       const Source& source = sources[index];
       decodings[index].frame.payload = {all + source.rank * bytes + source.offset, source.bytes};
       if (source.rank == rank() && source.bytes > 0)
-        std::ranges::copy(decodings[index].job->payload, pinned + source.offset);
+        CopyPastCache(decodings[index].job->payload, pinned + source.offset);
     }
     KVTRIE_RETURN_IF_ERROR(GatherBytes(queue, all, pinned, bytes));
     // No kernel may write from bytes that a collective left half gathered.

@@ -2,6 +2,7 @@
 #include <future>
 
 #include "tests/kernels/cuda/gpu_rig.h"
+#include "tests/support/random.h"
 #include "tests/support/toy_model.h"
 
 namespace kvtrie::test {
@@ -60,6 +61,40 @@ TEST_F(GpuRuntime, OldProfilesMakeRoomAndTheCapHolds) {
   const auto codec = ScalarCodec(CodecId::kPredictive, Quality::kHigh, Must(ToyModel(wide).MakeProfile()));
   EXPECT_TRUE(Fails(OpenWhole(wide, 3 * kMiB)->Prepare(codec->spec(), Direction::kDecode, Patiently()),
                     Code::kExhausted, "gpu_memory"));
+}
+
+TEST_F(GpuRuntime, PinnedCopiesKeepTheirBytesUntilDroppedAndThenMakeRoom) {
+  const auto gpu = OpenWhole(geometry, 24 * kMiB);
+  EXPECT_FALSE(gpu->CopyToPinned(Bytes(kMiB)).owner);
+  Random random(1);
+  std::vector<std::pair<Bytes, SharedBytes>> held;
+  for (int round = 0; round < 4; ++round) {
+    for (size_t bytes = 0;;) {
+      Bytes payload(random.Between<size_t>(1, 9000), random.Between<uint8_t>(0, 255));
+      SharedBytes copy = gpu->CopyToPinned(payload);
+      if (!copy.owner) {
+        EXPECT_THAT(bytes, testing::AllOf(testing::Gt(kMiB / 4), testing::Le(kMiB)));
+        break;
+      }
+      bytes += held.emplace_back(std::move(payload), std::move(copy)).first.size();
+    }
+    for (const auto& [payload, copy] : held) ASSERT_TRUE(std::ranges::equal(payload, copy.span));
+    std::erase_if(held, [&](const auto& /*one*/) { return random.Between(0, 19) > 0; });
+  }
+}
+
+TEST_F(GpuRuntime, OneBatchTakesPayloadsFromPinnedAndFromOrdinaryMemory) {
+  const auto gpu = OpenWhole(geometry);
+  const auto codec = ScalarCodec(CodecId::kExact);
+  const Part rest = geometry.Layers(2, 4);
+  const SharedBytes pinned = gpu->CopyToPinned(Must(EncodeOnGpu(*gpu, *codec, source.Slice(kRange, part, tokens))));
+  const Bytes ordinary = Must(EncodeOnGpu(*gpu, *codec, source.Slice(kRange, rest, tokens)));
+  GpuKv target(OwnedKv(geometry, kRange.end));
+  std::array jobs = {DecodeJob{codec->spec(), target.Slice(kRange, part, tokens), kRange.end, pinned.span},
+                     DecodeJob{codec->spec(), target.Slice(kRange, rest, tokens), kRange.end, ordinary}};
+  gpu->Decode(jobs, Patiently());
+  for (const DecodeJob& job : jobs) Must(job.status);
+  EXPECT_TRUE(target.Read().SameMemory(source.Read()));
 }
 
 TEST_F(GpuRuntime, AFenceEndsAtItsDeadlineOrWithTheStreamsWork) {
