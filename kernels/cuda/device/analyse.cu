@@ -2,8 +2,8 @@
 // codecs/predictive/encoder.cpp and importance.cpp.
 #include "kernels/backends/backend.h"
 #include "kernels/codecs/predictive/costs.h"
+#include "kernels/cuda/device/column_walk.cuh"
 #include "kernels/cuda/device/predictive_encode.h"
-#include "kernels/cuda/device/span.cuh"
 
 namespace kvtrie::cuda {
 namespace {
@@ -103,16 +103,17 @@ __global__ void ChooseLevels(EncodeArgs args) {
 
 __global__ void Quantise(EncodeArgs args) {
   using predictive::kMaxQuarters;
-  __shared__ ColumnWalk::Plans plans;
+  __shared__ ColumnWalk::Shared shared;
   if (!IsAttempted(args)) return;
   const uint32_t column = ThreadInGrid();
   const AnalysisTables& analysis = args.encoder.groups[args.group];
   const float scale = column < args.span.groups[args.group].widest ? analysis.analysis_scale[column] : 0;
-  const uint32_t in_row = analysis.first_coefficient + column;
-  ColumnWalk walk(args, args.group, CodedRows(args.batch.frames[blockIdx.y]), plans);
+  const float to_ticks = scale * predictive::kTicksPerStep / args.span.step;
+  const float* const coefficients = TransformedRow(args, args.group, 0) + analysis.first_coefficient + column;
+  ColumnWalk walk(args, args.group, CodedRows(args.batch.frames[blockIdx.y]), shared);
   walk.Run(
       [&](uint32_t row) {
-        return TransformedRow(args, args.group, row)[in_row] * (scale / QuarterSize(args.span, walk.plan(row)));
+        return coefficients[uint32_t{row * args.encoder.stride}] * (to_ticks * walk.per_quarter(row));
       },
       [&](uint32_t row, float coefficient, int32_t guess) {
         const float steps = (Clamp<float>(coefficient, -kMaxQuarters, kMaxQuarters) - static_cast<float>(guess)) /

@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <array>
+
 #include "kernels/cuda/device/warp.cuh"
 
 namespace kvtrie::cuda {
@@ -16,6 +18,12 @@ __device__ inline RowPlace PlaceOf(const Frame& frame, const Slot& slot, uint32_
 __device__ inline uint8_t* ElementAt(const Slot& slot, RowPlace place, uint32_t dim) {
   return slot.data + place.page * slot.page_stride + place.offset * slot.token_stride + dim * slot.dim_stride;
 }
+
+// Eight of a slot that has octets.
+template <uint32_t Bytes>
+struct alignas(Bytes == 1 ? 8 : 16) AdjacentElements {
+  std::array<uint32_t, size_t{2} * Bytes> words;
+};
 
 __device__ inline uint32_t LoadElementBits(const uint8_t* element, uint32_t bytes) {
   if (bytes == 2) return *reinterpret_cast<const uint16_t*>(element);

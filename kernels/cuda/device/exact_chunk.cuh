@@ -113,11 +113,6 @@ template <uint32_t Bytes>
 using Octet = std::array<uint64_t, Bytes>;
 
 template <uint32_t Bytes>
-struct alignas(Bytes == 1 ? 8 : 16) AdjacentElements {
-  std::array<uint32_t, size_t{2} * Bytes> words;
-};
-
-template <uint32_t Bytes>
 __device__ Octet<Bytes> LoadOctet(const Frame& frame, const Slot& slot, const OctetWalk& walk) {
   Octet<Bytes> octet{};
   if (slot.has_octets && walk.count() > 0) {

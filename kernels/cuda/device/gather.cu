@@ -1,8 +1,66 @@
 // What the predictive encoder reads from the pages.
+#include "kernels/cuda/device/octets.cuh"
 #include "kernels/cuda/device/predictive_encode.h"
-#include "kernels/cuda/device/span.cuh"
 
 namespace kvtrie::cuda {
+namespace {
+
+__device__ float ResidualOf(float value, int32_t predicted, float mean, float predictor_scale, float input_scale) {
+  return (value - (mean + static_cast<float>(predicted) * predictor_scale)) * input_scale;
+}
+
+template <DType Type>
+__device__ void GatherOctet(const EncodeArgs& args, const Frame& frame, const OctetTile& tile) {
+  constexpr uint32_t kRowsAhead = 2;
+  const AnalysisTables& analysis = args.encoder.groups[args.group];
+  const uint32_t stride = args.span.groups[args.group].own_stride;
+  const Eight<float> mean = LoadEight(analysis.mean + tile.first);
+  const Eight<float> predictor_scale = LoadEight(analysis.predictor_scale + tile.first);
+  const Eight<float> input_scale = LoadEight(analysis.input_scale + tile.first);
+  for (uint32_t first = 0; first < tile.rows; first += kRowsAhead) {
+    const auto row_of = [&](uint32_t ahead) { return tile.first_row + Min(first + ahead, tile.rows - 1); };
+    std::array<Eight<float>, kRowsAhead> values;
+    std::array<Eight<int32_t>, kRowsAhead> predicted{};
+#pragma unroll
+    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
+      const uint32_t row = row_of(ahead);
+      if (args.predicted != nullptr) predicted[ahead] = LoadEight(args.predicted + RowIndex(row) * stride + tile.first);
+      const uint8_t* const own =
+          ElementAt(tile.slot, PlaceOf(frame, tile.slot, SkippedRows(frame) + row), tile.column.dim);
+      values[ahead] = TurnOctet(tile.column, args.turns + RowIndex(row) * args.span.pairs, -1,
+                                [&](int32_t apart) { return LoadValues<Type>(own + apart * tile.slot.dim_stride); });
+    }
+#pragma unroll
+    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
+#pragma unroll
+      for (uint32_t index = 0; index < 8; ++index) {
+        float& value = values[ahead].at[index];
+        value = ResidualOf(value, predicted[ahead].at[index], mean.at[index], predictor_scale.at[index],
+                           input_scale.at[index]);
+      }
+      StoreValues<DType::kBFloat16>(values[ahead], args.residuals + RowIndex(row_of(ahead)) * stride + tile.first);
+    }
+  }
+}
+
+__device__ void GatherColumn(const EncodeArgs& args, const Frame& frame, const OctetTile& tile, uint32_t index) {
+  const GroupTables& group = args.span.groups[args.group];
+  const AnalysisTables& analysis = args.encoder.groups[args.group];
+  const Column column = group.own[index];
+  const Slot slot = frame.slots[column.slot];
+  for (uint32_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+    const uint8_t* const element = ElementAt(slot, PlaceOf(frame, slot, SkippedRows(frame) + row), column.dim);
+    const Turn turn = column.apart == 0 ? Turn() : args.turns[RowIndex(row) * args.span.pairs + column.pair];
+    const float value = TurnValue(column, turn, -1, LoadValue(args.batch, element),
+                                  LoadValue(args.batch, element + column.apart * slot.dim_stride));
+    const size_t at = RowIndex(row) * group.own_stride + index;
+    args.residuals[at] =
+        BFloatBits(ResidualOf(value, args.predicted == nullptr ? 0 : args.predicted[at], analysis.mean[index],
+                              analysis.predictor_scale[index], analysis.input_scale[index]));
+  }
+}
+
+}  // namespace
 
 __global__ void FillFeatures(EncodeArgs args) {
   const uint32_t row = WarpInGrid();
@@ -14,42 +72,18 @@ __global__ void FillFeatures(EncodeArgs args) {
 
 // bfloat16 has the range of the residuals, so a rank need not know the scale of a whole row.
 __global__ void GatherResiduals(EncodeArgs args) {
-  constexpr uint32_t kRowsAhead = 4;
   const GroupTables& group = args.span.groups[args.group];
-  const AnalysisTables& analysis = args.encoder.groups[args.group];
-  const uint32_t index = ThreadInGrid();
-  const uint32_t stride = group.own_stride;
-  if (index >= stride) return;
   const Frame frame = args.batch.frames[blockIdx.y];
-  const uint32_t end = (blockIdx.z + 1) * kTileRows;
-  const uint32_t coded_end = index < group.own_width ? Min(end, CodedRows(frame)) : 0;
-  for (uint32_t row = Max(blockIdx.z * kTileRows, coded_end); row < end; ++row)
-    args.residuals[RowIndex(row) * stride + index] = 0;
-  if (coded_end == 0) return;
-
-  const Column column = group.own[index];
-  const Slot slot = frame.slots[column.slot];
-  const float mean = analysis.mean[index];
-  const float predictor_scale = analysis.predictor_scale[index];
-  const float input_scale = analysis.input_scale[index];
-  for (uint32_t first = blockIdx.z * kTileRows; first < coded_end; first += kRowsAhead) {
-    std::array<float, kRowsAhead> residuals{};
-#pragma unroll
-    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
-      const uint32_t row = Min(first + ahead, coded_end - 1);
-      const uint8_t* const element = ElementAt(slot, PlaceOf(frame, slot, SkippedRows(frame) + row), column.dim);
-      const Turn turn = column.apart == 0 ? Turn() : args.turns[RowIndex(row) * args.span.pairs + column.pair];
-      const float value = TurnValue(column, turn, -1, LoadValue(args.batch, element),
-                                    LoadValue(args.batch, element + column.apart * slot.dim_stride));
-      const int32_t sum = args.predicted == nullptr ? 0 : args.predicted[RowIndex(row) * stride + index];
-      residuals[ahead] = (value - (mean + static_cast<float>(sum) * predictor_scale)) * input_scale;
-    }
-#pragma unroll
-    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
-      if (first + ahead < coded_end)
-        args.residuals[RowIndex(first + ahead) * stride + index] = BFloatBits(residuals[ahead]);
-    }
+  const OctetTile tile(group, frame, CodedRows(frame));
+  if (tile.first >= group.own_stride) return;
+  for (uint32_t row = tile.is_whole() ? tile.rows : 0; row < kTileRows; ++row)
+    StoreValues<DType::kBFloat16>({}, args.residuals + RowIndex(tile.first_row + row) * group.own_stride + tile.first);
+  if (tile.is_whole()) {
+    WithDType(args.batch.dtype, [&](auto dtype) { GatherOctet<dtype.value>(args, frame, tile); });
+    return;
   }
+  for (uint32_t column = tile.first; column < tile.end && tile.rows > 0; ++column)
+    GatherColumn(args, frame, tile, column);
 }
 
 __global__ void SumResiduals(EncodeArgs args) {

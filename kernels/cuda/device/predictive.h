@@ -23,6 +23,7 @@ struct GroupTables {
   uint32_t first_column = 0;  // In a row of the span.
   uint32_t width = 0;
   const Column* own = nullptr;
+  const uint8_t* regular = nullptr;  // For each eight own columns, whether they lie in one slot and turn alike.
   uint32_t own_width = 0;
   uint32_t own_stride = 0;  // Padded, for products.
 
@@ -90,8 +91,12 @@ inline constexpr uint32_t kPredictiveOpeningBytes = 4;
 inline constexpr uint32_t kExactRowHeadBytes = 3;
 inline constexpr uint32_t kStreamHeadBytes = 8 + 4 * rans::kLanes;
 
-// The rows that one block of a kernel with a thread for each column takes.
-inline constexpr uint32_t kTileRows = 32;
+// The rows that one block of a kernel with a thread for each eight columns takes.
+inline constexpr uint32_t kTileRows = 8;
+
+// A stream keeps its warp for long. Spread over all multiprocessors, such warps would hold up other streams' products,
+// each block of which needs a whole one.
+inline constexpr uint32_t kBlockStreams = 16;
 
 struct SpanBatch {
   Batch batch;

@@ -41,11 +41,11 @@ struct DecodeArgs : SpanBatch {
 
 __global__ void OpenFrames(DecodeArgs args);     // One warp.
 __global__ void PlaceRows(DecodeArgs args);      // One block, with a thread for each row.
-__global__ void DecodeStreams(DecodeArgs args);  // A block of one warp for each stream.
+__global__ void DecodeStreams(DecodeArgs args);  // A warp for each stream.
 __global__ void FillLeads(DecodeArgs args);      // A warp for each row.
 
-// For `group`, a thread for each column. In the second, z counts tiles of rows.
-__global__ void Dequantise(DecodeArgs args);
-__global__ void ScatterValues(DecodeArgs args);
+// For `group`.
+__global__ void Dequantise(DecodeArgs args);     // A thread for each column.
+__global__ void ScatterValues(DecodeArgs args);  // A thread for each eight columns; z counts tiles of rows.
 
 }  // namespace kvtrie::cuda

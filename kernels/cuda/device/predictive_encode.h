@@ -113,10 +113,11 @@ constexpr size_t StreamRoom(size_t rows, size_t streams, size_t widest) {
 inline constexpr uint32_t kStandInsAtOnce = 8;
 
 // On all frames.
-__global__ void FillFeatures(EncodeArgs args);     // A warp for each row.
-__global__ void GatherResiduals(EncodeArgs args);  // For `group`, a thread for each column; z counts tiles of rows.
-__global__ void SumResiduals(EncodeArgs args);     // For `group`, a warp for each row.
-__global__ void GatherVerbatim(EncodeArgs args);   // A thread for each column; z counts the groups.
+__global__ void FillFeatures(EncodeArgs args);  // A warp for each row.
+__global__ void GatherResiduals(
+    EncodeArgs args);                           // For `group`, a thread for each eight columns; z counts tiles of rows.
+__global__ void SumResiduals(EncodeArgs args);  // For `group`, a warp for each row.
+__global__ void GatherVerbatim(EncodeArgs args);  // A thread for each column; z counts the groups.
 
 // On the rank's own frames.
 __global__ void ChooseStandIns(EncodeArgs args);  // A block for each kStandInsAtOnce rows.
@@ -129,7 +130,7 @@ __global__ void AssessRows(EncodeArgs args);       // A warp for each row; z cou
 __global__ void FindSharedError(EncodeArgs args);  // A block for each group.
 __global__ void SumFindings(EncodeArgs args);      // One warp.
 
-__global__ void EncodeStreams(EncodeArgs args);  // A block of one warp for each stream.
+__global__ void EncodeStreams(EncodeArgs args);  // A warp for each stream.
 __global__ void WritePayloads(EncodeArgs args);  // A block for each stream, and one more.
 
 }  // namespace kvtrie::cuda

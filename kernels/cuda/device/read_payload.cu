@@ -6,54 +6,109 @@ namespace kvtrie::cuda {
 namespace {
 
 // A warp decodes a stream 32 symbols at a time. Its size must be known to match its counts.
-struct StreamReader {
-  __device__ StreamReader(const SpanTables& span, const uint8_t* stream)
-      : slot_words(span.slot_words),
-        entries(span.entries),
-        words(stream + kStreamHeadBytes),
-        word_count(LoadField(stream, 4)),
-        escape_count(LoadField(stream + 4, 4)),
-        state(LoadField(stream + 8 + size_t{4} * Lane(), 4)) {}
+class StreamReader {
+ public:
+  __device__ StreamReader(const SlotWord* slot_words, const uint32_t* entries, const uint8_t* stream)
+      : slot_words_(slot_words),
+        entries_(entries),
+        words_(stream + kStreamHeadBytes),
+        word_count_(LoadField(stream, 4)),
+        escape_count_(LoadField(stream + 4, 4)),
+        state_(LoadField(stream + 8 + size_t{4} * Lane(), 4)) {
+    Seek(0);
+  }
 
-  [[nodiscard]] __device__ bool can_start() const { return Vote(state < rans::kLowestState || state >> 31 != 0) == 0; }
+  [[nodiscard]] __device__ bool can_start() const {
+    return Vote(state_ < rans::kLowestState || state_ >> 31 != 0) == 0;
+  }
 
   [[nodiscard]] __device__ bool finished() const {
-    return Vote(state != rans::kLowestState) == 0 && words_taken == word_count && escapes_taken == escape_count;
+    return Vote(state_ != rans::kLowestState) == 0 && first_held_ + held_taken_ == word_count_ &&
+           escapes_taken_ == escape_count_;
+  }
+
+  __device__ void Pause(OpenedFrame& opened) const {
+    opened.states[Lane()] = state_;
+    if (Lane() > 0) return;
+    opened.words_taken = first_held_ + held_taken_;
+    opened.escapes_taken = escapes_taken_;
+  }
+
+  __device__ void Resume(const OpenedFrame& opened) {
+    state_ = opened.states[Lane()];
+    escapes_taken_ = opened.escapes_taken;
+    Seek(opened.words_taken);
   }
 
   __device__ int16_t Next(uint32_t table) {
-    // Loaded before it is known who needs them, so that this wait overlaps that for the table.
-    const uint32_t ahead = words_taken + Lane() < word_count ? Word(words_taken + Lane()) : 0;
-    const uint32_t slot = state % rans::kSlots;
-    const SlotWord word = slot_words[(table * rans::kSlots + slot) / 32];
-    const uint32_t entry = entries[word.first_entry + CountBits(word.starts << (31 - slot % 32)) - 1];
-    state = state / rans::kSlots * ((entry >> 12) % rans::kSlots + 1) + slot - entry % rans::kSlots;
-
-    const uint32_t hungry = Vote(state < rans::kLowestState);
-    const uint32_t refill = __shfl_sync(kAllLanes, ahead, static_cast<int>(VotesBefore(hungry)));
-    if (state < rans::kLowestState) state = state << rans::kWordBits | refill;
-    words_taken += CountBits(hungry);
+    const uint32_t slot = state_ % rans::kSlots;
+    const SlotWord word = slot_words_[table * (rans::kSlots / 32) + slot / 32];
+    const uint32_t entry = entries_[word.first_entry + CountBits(word.starts << (31 - slot % 32)) - 1];
+    state_ = state_ / rans::kSlots * ((entry >> 12) % rans::kSlots + 1) + slot - entry % rans::kSlots;
 
     const auto letter = static_cast<int>(entry >> 24);
+    const uint32_t hungry = Vote(state_ < rans::kLowestState);
     const uint32_t escaped = Vote(letter == rans::kEscapeLetter);
-    const uint32_t escape = escapes_taken + VotesBefore(escaped);
-    escapes_taken += CountBits(escaped);
-    if (letter != rans::kEscapeLetter) return static_cast<int16_t>(letter - rans::kZeroLetter);
-    return static_cast<int16_t>(escape < escape_count ? Word(word_count + escape) : 0);
+    const uint32_t place = held_taken_ + VotesBefore(hungry);
+    const uint32_t both = __shfl_sync(kAllLanes, held_, static_cast<int>(place % kWarpThreads));
+    if (state_ < rans::kLowestState)
+      state_ = state_ << rans::kWordBits | (place < kWarpThreads ? both & 0xFFFF : both >> 16);
+    held_taken_ += CountBits(hungry);
+    if (held_taken_ >= kWarpThreads) Advance();
+
+    auto symbol = static_cast<uint32_t>(letter - rans::kZeroLetter);
+    if (escaped != 0) {
+      const uint32_t escape = escapes_taken_ + VotesBefore(escaped);
+      escapes_taken_ += CountBits(escaped);
+      if (letter == rans::kEscapeLetter) symbol = escape < escape_count_ ? Load(word_count_ + escape).value() : 0;
+    }
+    return static_cast<int16_t>(symbol);
   }
 
-  [[nodiscard]] __device__ uint32_t Word(uint32_t index) const {
-    return words[size_t{2} * index] | uint32_t{words[size_t{2} * index + 1]} << 8;
+ private:
+  // Its bytes stay apart until they are needed, since joining them would wait for memory.
+  struct Word {
+    uint32_t low = 0;
+    uint32_t high = 0;
+
+    [[nodiscard]] __device__ uint32_t value() const { return low | high << 8; }
+  };
+
+  [[nodiscard]] __device__ Word Load(uint32_t index) const {
+    return {words_[size_t{2} * index], words_[size_t{2} * index + 1]};
   }
 
-  const SlotWord* slot_words;
-  const uint32_t* entries;
-  const uint8_t* words;  // The escapes follow them.
-  uint32_t word_count;
-  uint32_t escape_count;
-  uint32_t state;
-  uint32_t words_taken = 0;
-  uint32_t escapes_taken = 0;
+  [[nodiscard]] __device__ Word LoadOwn(uint32_t turn) const {
+    const uint32_t index = first_held_ + turn * kWarpThreads + Lane();
+    return index < word_count_ ? Load(index) : Word();
+  }
+
+  __device__ void Seek(uint32_t word) {
+    first_held_ = word;
+    held_ = LoadOwn(0).value() | LoadOwn(1).value() << 16;
+    coming_ = LoadOwn(2);
+  }
+
+  __device__ void Advance() {
+    first_held_ += kWarpThreads;
+    held_taken_ -= kWarpThreads;
+    held_ = held_ >> 16 | coming_.value() << 16;
+    coming_ = LoadOwn(2);
+  }
+
+  const SlotWord* slot_words_;
+  const uint32_t* entries_;
+  const uint8_t* words_;  // The escapes follow them.
+  uint32_t word_count_;
+  uint32_t escape_count_;
+  uint32_t state_;
+  uint32_t escapes_taken_ = 0;
+
+  // The warp holds 64 words, two in each lane, and has asked for the next 32.
+  uint32_t first_held_ = 0;
+  uint32_t held_taken_ = 0;
+  uint32_t held_ = 0;
+  Word coming_;
 };
 
 // All lanes of a warp read the same fields. Each step returns whether the payload is sound so far.
@@ -111,7 +166,7 @@ class PayloadOpener {
 
   __device__ bool ReadHeaders(OpenedFrame& opened) {
     using predictive::TokenHeader;
-    StreamReader reader(args_.span, frame_.payload + opened.stream_at[0]);
+    StreamReader reader(args_.span.slot_words, args_.span.entries, frame_.payload + opened.stream_at[0]);
     if (!reader.can_start()) return false;
     const uint32_t count = args_.span.group_count * rows_;
     for (uint32_t index = Lane(); index - Lane() < count; index += kWarpThreads) {
@@ -121,11 +176,7 @@ class PayloadOpener {
       if (index < count)
         args_.plans[PlanIndex(args_.span, index / rows_, index % rows_)].header = TokenHeader::Of(symbol);
     }
-    opened.states[Lane()] = reader.state;
-    if (Lane() == 0) {
-      opened.words_taken = reader.words_taken;
-      opened.escapes_taken = reader.escapes_taken;
-    }
+    reader.Pause(opened);
     return true;
   }
 
@@ -196,26 +247,42 @@ __global__ void PlaceRows(DecodeArgs args) {
 }
 
 __global__ void DecodeStreams(DecodeArgs args) {
-  const Frame frame = args.batch.frames[blockIdx.y];
+  constexpr uint32_t kSlotWords = (predictive::kLastSymbolTable + 1) * rans::kSlots / 32;
+  __shared__ std::array<uint4, kSlotWords * sizeof(SlotWord) / sizeof(uint4)> slot_words;
   const OpenedFrame& opened = args.opened[blockIdx.y];
   const uint32_t streams = opened.streams;
-  if (blockIdx.x >= streams) return;
-  StreamReader reader(args.span, frame.payload + opened.stream_at[blockIdx.x]);
+  if (blockIdx.x * kBlockStreams >= streams) return;
+  for (uint32_t index = threadIdx.x; index < slot_words.size(); index += kBlockStreams * kWarpThreads)
+    slot_words[index] = reinterpret_cast<const uint4*>(args.span.slot_words)[index];
+  __syncthreads();
+  const uint32_t stream = StreamInGrid();
+  if (stream >= streams) return;
+
+  const Frame frame = args.batch.frames[blockIdx.y];
+  StreamReader reader(reinterpret_cast<const SlotWord*>(slot_words.data()), args.span.entries,
+                      frame.payload + opened.stream_at[stream]);
   const bool can_start = reader.can_start();
-  if (blockIdx.x == 0) {
-    reader.state = opened.states[Lane()];
-    reader.words_taken = opened.words_taken;
-    reader.escapes_taken = opened.escapes_taken;
-  }
+  if (stream == 0) reader.Resume(opened);
   const uint32_t rows = CodedRows(frame);
-  for (uint32_t index = blockIdx.x; can_start && index < args.span.group_count * rows; index += streams) {
-    const RowPlan plan = args.plans[PlanIndex(args.span, index / rows, index % rows)];
-    const uint8_t* const spread = args.span.groups[index / rows].spread;
-    uint8_t next_spread = spread[Lane()];
-    for (uint32_t column = Lane(); column < plan.columns; column += kWarpThreads) {
-      const uint32_t table = SymbolTable(plan, next_spread);
-      if (column + kWarpThreads < plan.columns) next_spread = spread[column + kWarpThreads];
-      args.symbols[plan.symbols + column] = reader.Next(table);
+  const uint32_t count = can_start ? args.span.group_count * rows : 0;
+  for (uint32_t first = stream; first < count; first += kWarpThreads * streams) {
+    // Each lane fetches one of the stream's next rows.
+    const uint32_t index = Min(first + Lane() * streams, count - 1);
+    const RowPlan own = args.plans[PlanIndex(args.span, index / rows, index % rows)];
+    const auto own_spread = reinterpret_cast<uintptr_t>(args.span.groups[index / rows].spread);
+    for (uint32_t lane = 0; lane < kWarpThreads && first + lane * streams < count; ++lane) {
+      const auto shared = [lane](auto value) { return __shfl_sync(kAllLanes, value, static_cast<int>(lane)); };
+      const uint32_t columns = shared(uint32_t{own.columns});
+      const int32_t offset = shared(own.header.table_offset());
+      const auto* const spread =
+          reinterpret_cast<const uint8_t*>(shared(own_spread));  // NOLINT(performance-no-int-to-ptr)
+      int16_t* const symbols = args.symbols + shared(own.symbols);
+      uint8_t next_spread = spread[Lane()];
+      for (uint32_t column = Lane(); column < columns; column += kWarpThreads) {
+        const uint32_t table = SymbolTable(offset, next_spread);
+        if (column + kWarpThreads < columns) next_spread = spread[column + kWarpThreads];
+        symbols[column] = reader.Next(table);
+      }
     }
   }
   const bool sound = reader.finished() && can_start;

@@ -104,30 +104,31 @@ __device__ bool IsAccepted(const EncodeArgs& args) { return args.boosts[blockIdx
 }  // namespace
 
 __global__ void EncodeStreams(EncodeArgs args) {
-  if (!IsAccepted(args) || blockIdx.x >= args.findings[blockIdx.y].streams) return;
+  const uint32_t stream = StreamInGrid();
+  if (!IsAccepted(args) || stream >= args.findings[blockIdx.y].streams) return;
   const uint32_t streams = args.findings[blockIdx.y].streams;
   const uint32_t rows = CodedRows(args.batch.frames[blockIdx.y]);
   const uint32_t count = args.span.group_count * rows;
   const size_t room = StreamRoom(count, streams, args.sum_stride);
-  uint16_t* const words_end = args.words + blockIdx.y * args.word_stride + (2 * blockIdx.x + 1) * room;
+  uint16_t* const words_end = args.words + blockIdx.y * args.word_stride + (2 * stream + 1) * room;
   StreamWriter writer = {args.span.by_letter, words_end, words_end + room};
   const auto plan_of = [&](uint32_t index) { return args.plans[PlanIndex(args.span, index / rows, index % rows)]; };
 
-  for (uint32_t left = (count + streams - 1 - blockIdx.x) / streams; left-- > 0;) {
-    const uint32_t index = blockIdx.x + left * streams;
+  for (uint32_t left = (count + streams - 1 - stream) / streams; left-- > 0;) {
+    const uint32_t index = stream + left * streams;
     const RowPlan plan = plan_of(index);
     const uint8_t* const spread = args.span.groups[index / rows].spread;
     writer.PutRow(plan.columns, [&](uint32_t column) {
-      return writer.Look(SymbolTable(plan, spread[column]), args.symbols[plan.symbols + column]);
+      return writer.Look(SymbolTable(plan.header.table_offset(), spread[column]), args.symbols[plan.symbols + column]);
     });
   }
-  if (blockIdx.x == 0) {
+  if (stream == 0) {
     writer.PutRow((count + kWarpThreads - 1) / kWarpThreads * kWarpThreads, [&](uint32_t index) {
       return writer.Look(predictive::kHeaderTable, index < count ? plan_of(index).header.symbol() : int16_t{0});
     });
   }
 
-  WrittenStream& written = args.streams[blockIdx.y * predictive::kMaxStreams + blockIdx.x];
+  WrittenStream& written = args.streams[blockIdx.y * predictive::kMaxStreams + stream];
   written.states[Lane()] = writer.state;
   if (Lane() > 0) return;
   written.words = writer.words;

@@ -102,7 +102,7 @@ const Report* LaunchSpanDecode(Queue& queue, const SpanWeights& weights, std::sp
 
   queue.Launch(OpenFrames, {1, frames}, kWarpThreads, args);
   queue.Launch(PlaceRows, {1, frames}, kBlockTokens, args);
-  queue.Launch(DecodeStreams, {predictive::kMaxStreams, frames}, kWarpThreads, args);
+  queue.Launch(DecodeStreams, WarpForEachStream(frames), kBlockStreams * kWarpThreads, args);
   queue.Launch(FillLeads, WarpForEachRow(frames), kBlockThreads, args);
   LaunchTurns(queue, args, frames);
   for (; args.group < weights.groups.size(); ++args.group) {
@@ -116,7 +116,7 @@ const Report* LaunchSpanDecode(Queue& queue, const SpanWeights& weights, std::sp
                       group.synthesis.First(stride, args.lead + band.columns),
                       values + size_t{band.first_position} * stride, stride});
     }
-    queue.Launch(ScatterValues, ThreadForEachColumn(stride, frames, kBlockTokens / kTileRows), kBlockThreads, args);
+    queue.Launch(ScatterValues, ThreadForEachOctet(stride, frames), kBlockThreads, args);
   }
   return args.batch.reports;
 }

@@ -120,7 +120,7 @@ void SpanEncoder::LaunchResiduals(const DeviceMatrix& matrix, float* out, size_t
   const uint32_t width = weights_->groups[all_.group].tables.own_stride;
   const size_t rows = size_t{frames_} * kBlockTokens;
   if (width == 0) queue_->Clear(out, rows * stride * sizeof(float));
-  queue_->Launch(GatherResiduals, ThreadForEachColumn(width, frames_, kBlockTokens / kTileRows), kBlockThreads, all_);
+  queue_->Launch(GatherResiduals, ThreadForEachOctet(width, frames_), kBlockThreads, all_);
   queue_->Multiply({all_.residuals, rows, width, matrix, out, stride});
 }
 
@@ -188,7 +188,7 @@ void SpanEncoder::Emit(std::span<const Boost> accepted) {
   if (has_others())
     queue.ReduceScatter(all_.verbatim, own_.verbatim, size_t{share_} * all_.verbatim_stride,
                         Collective::Summand::kByte);
-  queue.Launch(EncodeStreams, {predictive::kMaxStreams, share_}, kWarpThreads, own_);
+  queue.Launch(EncodeStreams, WarpForEachStream(share_), kBlockStreams * kWarpThreads, own_);
   queue.Launch(WritePayloads, {predictive::kMaxStreams + 1, share_}, kBlockThreads, own_);
 }
 

@@ -14,6 +14,12 @@ inline dim3 ThreadForEachColumn(uint32_t columns, uint32_t frames, uint32_t dept
   return {CeilDivide(columns, kBlockThreads), frames, depth};
 }
 
+inline dim3 ThreadForEachOctet(uint32_t columns, uint32_t frames) {
+  return ThreadForEachColumn(CeilDivide(columns, 8), frames, kBlockTokens / kTileRows);
+}
+
+inline dim3 WarpForEachStream(uint32_t frames) { return {predictive::kMaxStreams / kBlockStreams, frames}; }
+
 // The ids of the frames' wanted rows, as [frame][row].
 inline std::vector<uint32_t> IdsOfRows(std::span<const FrameJob> jobs, size_t frames) {
   std::vector<uint32_t> ids(frames * kBlockTokens);

@@ -145,6 +145,23 @@ class ColumnLister {
   uint32_t first_pair_ = 0;
 };
 
+// As in GroupTables. The other of a pair is then in the same octet, or at the same place of another.
+std::vector<uint8_t> FindRegularOctets(std::span<const Column> columns) {
+  std::vector<uint8_t> regular(CeilDivide(columns.size(), 8));
+  for (size_t octet = 0; octet < columns.size() / 8; ++octet) {
+    const Column& first = columns[8 * octet];
+    const bool neighbours = first.apart == 1;
+    bool holds = first.dim % 8 == 0 && (neighbours || first.apart % 8 == 0);
+    for (uint32_t index = 1; index < 8; ++index) {
+      const Column& column = columns[8 * octet + index];
+      holds = holds && column.slot == first.slot && column.apart == (neighbours && index % 2 == 1 ? -1 : first.apart) &&
+              (first.apart == 0 || column.pair == first.pair + (neighbours ? index / 2 : index));
+    }
+    regular[octet] = holds ? 1 : 0;
+  }
+  return regular;
+}
+
 void KeepSlotTables(const rans::Tables& tables, Resident& resident, SpanTables& kept) {
   std::vector<SlotWord> words(size_t{predictive::kTables} * rans::kSlots / 32);
   std::vector<uint32_t> entries;
@@ -257,6 +274,7 @@ void KeepSpan(const SpanModel& model, const QualityTuning& tuning, Direction dir
     GroupWeights& group = span.groups.emplace_back(KeepCoefficientTables(group_model, tuning.groups[index], resident));
     group.tables.first_column = tables.empty() ? 0 : tables.back().first_column + tables.back().width;
     group.tables.own = resident.Keep(columns);
+    group.tables.regular = resident.Keep(FindRegularOctets(columns));
     group.tables.own_width = static_cast<uint32_t>(own.size());
     group.tables.own_stride = Padded(own.size());
     group.tables.first_chained = span.tables.chained_stride;

@@ -110,6 +110,20 @@ TEST(GpuPredictive, IsTheScalarCodecsTwinInEveryDtype) {
   }
 }
 
+// Its octets turn by halves, by neighbours, in part and not at all, and the last layer's lie across heads.
+TEST(GpuPredictive, MovesEightColumnsAtOnceUnderEveryKindOfRope) {
+  for (size_t index = 0; index < kAllDTypes.size(); ++index) {
+    Geometry geometry = AwkwardGeometry(kAllDTypes.at(index));
+    geometry.layers[0].rope.frequencies.resize(index % 2 == 0 ? 16 : 12);
+    geometry.layers[1].key_dim = 48;
+    geometry.layers[1].value_dim = 16;
+    geometry.layers[2] = {3, 8, 8};
+    geometry.layers[3] = {3, 12, 0};
+    SCOPED_TRACE(DTypeName(geometry.dtype));
+    Prompted(ToyModel(geometry), 43).ExpectTwins({0, 43}, 38, kAllLayouts.at(index % kAllLayouts.size()));
+  }
+}
+
 TEST(GpuPredictive, AnySegmentWorksAndTheFirstTokenIsExact) {
   Prompted prompt(ToyModel(DType::kFloat32), 256);
   for (const auto& [range, stop] : {std::pair<TokenRange, uint32_t>{{0, 1}, 1},
