@@ -45,6 +45,7 @@ add_library(kvtrie_services STATIC
   rpc/data_plane.cpp
   rpc/direct_service.cpp
   rpc/direct_session.cpp
+  rpc/frame_reader.cpp
   rpc/grpc_transfers.cpp
   rpc/listener.cpp
   rpc/node.cpp
@@ -61,19 +62,28 @@ add_library(kvtrie_services STATIC
   shard/visits.cpp
   storage/memory/blob_memory.cpp
   storage/disk/bad_sectors.cpp
-  storage/disk/blob_file.cpp
+  storage/disk/blob_header.cpp
+  storage/disk/blob_index.cpp
   storage/disk/data_folder.cpp
-  storage/disk/database.cpp
-  storage/disk/direct_read.cpp
-  storage/disk/rebuild.cpp
-  storage/disk/rocksdb_tier.cpp
+  storage/disk/disk_key.cpp
+  storage/disk/disk_tier.cpp
+  storage/disk/drive.cpp
+  storage/disk/drive_set.cpp
+  storage/disk/drive_upkeep.cpp
+  storage/disk/format_1.cpp
+  storage/disk/migration.cpp
+  storage/disk/recovery.cpp
+  storage/disk/region_file.cpp
+  storage/disk/region_table.cpp
   storage/memory/free_list.cpp
   storage/memory/memory_tier.cpp
-  storage/tiered_store.cpp)
+  storage/tiered_store.cpp
+  storage/write_queues.cpp)
 target_compile_options(kvtrie_services PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_services
-  PUBLIC kvtrie_eviction kvtrie_common kvtrie_node_proto absl::btree absl::flat_hash_map absl::strings spdlog::spdlog
-  PRIVATE kvtrie_etcd_proto gRPC::grpc++_reflection RocksDB::rocksdb-shared prometheus-cpp::pull
+  PUBLIC kvtrie_eviction kvtrie_common kvtrie_node_proto absl::btree absl::flat_hash_map absl::str_format absl::strings
+         spdlog::spdlog
+  PRIVATE kvtrie_etcd_proto gRPC::grpc++_reflection OpenSSL::Crypto RocksDB::rocksdb-shared prometheus-cpp::pull
           tomlplusplus::tomlplusplus)
 
 add_executable(kvtrie

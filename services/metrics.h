@@ -24,7 +24,8 @@ struct NodeMetrics {
 
   prometheus::Registry& registry;
   TenantMetrics tenants{registry};
-  prometheus::Gauge& ready = AddGauge(registry, "kvtrie_ready", "0 while the node recovers, drains or stops.");
+  prometheus::Gauge& ready =
+      AddGauge(registry, "kvtrie_ready", "0 while the node recovers, drains, stops or is out of descriptors.");
   prometheus::Histogram& lookup_seconds = AddDurations("lookup");
   prometheus::Histogram& fetch_seconds = AddDurations("fetch");
   prometheus::Histogram& put_seconds = AddDurations("put");
@@ -55,7 +56,26 @@ struct NodeMetrics {
   prometheus::Counter& disk_reads = AddCounter(registry, "kvtrie_disk_reads_total", "Blobs served from disk.");
   prometheus::Gauge& memory_capacity_bytes =
       AddGauge(registry, "kvtrie_memory_capacity_bytes", "Memory for frames, profiles and the index.");
-  prometheus::Gauge& disk_bytes = AddGauge(registry, "kvtrie_disk_bytes", "What the data folder takes.");
+  prometheus::Gauge& disk_bytes = AddGauge(registry, "kvtrie_disk_bytes", "What the data folders take.");
+  prometheus::Gauge& disk_garbage_bytes =
+      AddGauge(registry, "kvtrie_disk_garbage_bytes", "How much of that is yet to be reclaimed.");
+  prometheus::Gauge& disk_regions = AddGauge(registry, "kvtrie_disk_regions", "Files that hold blobs.");
+  prometheus::Counter& disk_written_bytes =
+      AddCounter(registry, "kvtrie_disk_written_bytes_total", "Bytes of new blobs written to disk.");
+  prometheus::Counter& disk_moved_bytes =
+      AddCounter(registry, "kvtrie_disk_moved_bytes_total", "Bytes written again, to reclaim the garbage beside them.");
+  prometheus::Counter& disk_wiped_bytes =
+      AddCounter(registry, "kvtrie_disk_wiped_bytes_total", "Bytes of garbage that were wiped where they lay.");
+  prometheus::Gauge& write_queue_bytes =
+      AddGauge(registry, "kvtrie_write_queue_bytes", "Memory of the blobs that are not on disk yet.");
+  prometheus::Counter& shed_writes =
+      AddCounter(registry, "kvtrie_shed_writes_total", "Puts that were cut short, since the disk was behind.");
+  prometheus::Gauge& failed_drives =
+      AddGauge(registry, "kvtrie_failed_drives", "Data folders that take no writes, or are being mended.");
+  prometheus::Gauge& recovering_regions =
+      AddGauge(registry, "kvtrie_recovering_regions", "Regions that are yet to be read again for the index.");
+  prometheus::Counter& recovered_regions =
+      AddCounter(registry, "kvtrie_recovered_regions_total", "Regions that were read again for the index.");
   prometheus::Counter& evictions = AddCounter(registry, "kvtrie_evictions_total", "Entries dropped to make room.");
   prometheus::Histogram& evicted_age =
       AddHistogram(registry, "kvtrie_evicted_age_seconds", "How long an evicted entry had been stored.",
@@ -86,6 +106,8 @@ struct NodeMetrics {
   prometheus::Counter& refused_transfers =
       AddCounter(registry, "kvtrie_refused_transfers_total",
                  "Fetches and puts turned away, since those under way had all their memory.");
+  prometheus::Counter& refused_connections =
+      AddCounter(registry, "kvtrie_refused_connections_total", "Connections turned away, for want of descriptors.");
   prometheus::Gauge& transfer_bytes =
       AddGauge(registry, "kvtrie_transfer_bytes", "Memory that transfers and connections take.");
   prometheus::Gauge& promised_bytes =

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/base/limits.h"
 #include "common/base/time_source.h"
@@ -23,12 +24,14 @@ inline constexpr uint32_t kDefaultReplicas = 2;
 
 // Everything that an operator decides about a node.
 struct NodeSettings {
-  std::string listen = "127.0.0.1:7420";  // Port 0 takes any free one.
-  std::string metrics_listen;             // Empty for no metrics endpoint.
-  std::string health_listen;              // Empty for no port of its own.
-  std::filesystem::path data_dir;         // Empty for a node that keeps everything in memory.
+  std::string listen = "127.0.0.1:7420";         // Port 0 takes any free one.
+  std::string metrics_listen;                    // Empty for no metrics endpoint.
+  std::string health_listen;                     // Empty for no port of its own.
+  std::vector<std::filesystem::path> data_dirs;  // One for each drive. None for a node that keeps all in memory.
   uint64_t memory_bytes = kGiB;
-  uint64_t disk_bytes = 10 * kGiB;
+  uint64_t disk_bytes = 10 * kGiB;  // Of all drives together.
+  std::filesystem::path disk_key;   // Empty for no encryption.
+  bool allow_missing_drives = false;
   std::chrono::milliseconds ttl{};  // For writers that name none. Zero for none.
   PolicyChoice policy = PolicyChoice::kReuse;
 
@@ -63,6 +66,9 @@ struct NodeSettings {
 
   // How long a read must keep failing before its place on the disk counts as damaged.
   std::chrono::milliseconds bad_sector_timeout = std::chrono::seconds(20);
+
+  // How often the bytes of what was evicted or has expired are wiped from the disk.
+  std::chrono::milliseconds wipe_interval = std::chrono::minutes(1);
 
   // For a program that embeds a node, and wants to stand between it and its disk.
   std::function<std::unique_ptr<Tier>(std::unique_ptr<Tier>)> wrap_disk;

@@ -1,5 +1,6 @@
 # tests/kernels is added by kernels/, which builds alone.
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(RocksDB CONFIG REQUIRED)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 17)
 
 add_subdirectory(fuzz)
@@ -32,6 +33,7 @@ kvtrie_add_test(service_test
     golden/golden_test.cpp
     golden/write_golden.cpp
     services/capacity_test.cpp
+    services/erasure_test.cpp
     services/limits_test.cpp
     services/rpc_test.cpp
     services/storage_test.cpp
@@ -49,14 +51,19 @@ add_dependencies(service_test kvtrie)
 # The parts of a node, with no client.
 kvtrie_add_test(node_test
   SOURCES
+    services/disk_test.cpp
+    services/drives_test.cpp
     services/eviction_test.cpp
     services/index_test.cpp
+    services/migration_test.cpp
     services/passing_errors_test.cpp
     services/recovery_test.cpp
     services/tiers_test.cpp
     support/damage.cpp
     support/workloads.cpp
-  LIBRARIES kvtrie_services)
+  LIBRARIES kvtrie_services RocksDB::rocksdb-shared)
+target_compile_definitions(node_test PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
+add_dependencies(node_test kvtrie)
 
 # A program of its own, since nss_wrapper replaces its getaddrinfo.
 find_library(NSS_WRAPPER_LIBRARY nss_wrapper REQUIRED)

@@ -10,12 +10,12 @@
 namespace kvtrie {
 namespace {
 
-Task<Outcome> StoreObject(const PipelineContext& context, ObjectKey key, ByteSpan bytes, std::chrono::milliseconds ttl,
-                          Deadline deadline, ByteBudget& budget) {
+Task<Outcome> StoreObject(const PipelineContext& context, ObjectKey key, SaltTag salt_tag, ByteSpan bytes,
+                          std::chrono::milliseconds ttl, Deadline deadline, ByteBudget& budget) {
   const LookupOptions options = {.purpose = v1::LookupRequest::PURPOSE_WRITE, .ttl = ttl};
   std::vector<SegmentWrite> objects;
   objects.push_back(PackObject(key, bytes));
-  co_return co_await WriteObjects(context, std::move(objects), options, deadline, &budget);
+  co_return co_await WriteObjects(context, std::move(objects), salt_tag, options, deadline, &budget);
 }
 
 Task<Outcome> LoadObject(const PipelineContext& context, ObjectKey key, Deadline deadline, ByteBudget& budget) {
@@ -66,8 +66,9 @@ ObjectKey Session::KeyOf(const ObjectName& name) const {
 
 std::future<Status> Session::PutObject(const ObjectName& name, ByteSpan bytes, std::chrono::milliseconds ttl,
                                        Deadline deadline) {
-  return StartObjectCall<Status>(Operation::kPutObject, writes_, CheckObject(bytes, ttl),
-                                 StoreObject(context_, KeyOf(name), bytes, ttl, deadline, writes_.budget()));
+  return StartObjectCall<Status>(
+      Operation::kPutObject, writes_, CheckObject(bytes, ttl),
+      StoreObject(context_, KeyOf(name), TagOfSalt(name.salt), bytes, ttl, deadline, writes_.budget()));
 }
 
 std::future<Result<Bytes>> Session::GetObject(const ObjectName& name, Deadline deadline) {

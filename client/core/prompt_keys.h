@@ -8,12 +8,14 @@
 
 #include "common/base/geometry.h"
 #include "common/keys/key_chain.h"
+#include "common/keys/salt_tag.h"
 
 namespace kvtrie {
 
 struct PromptKeys {
   KeyChain full;                     // States are named from these too.
   std::optional<KeyChain> windowed;  // Only for a model whose windowed layers can be stored as rows.
+  SaltTag salt_tag = kUnknownSalt;
 };
 
 // The rows of a run of layers, under keys of their own.

@@ -11,6 +11,7 @@
 #include "common/base/kv_view.h"
 #include "common/base/quality.h"
 #include "common/keys/key_chain.h"
+#include "common/keys/salt_tag.h"
 #include "kernels/format/turbo_widths.h"
 
 namespace kvtrie {
@@ -25,6 +26,9 @@ struct Prompt {
   std::string salt;  // Prompts share KV only under the same salt.
   std::vector<Media> media;
   std::string adapter;  // Unless it is empty, it takes the place of the model's.
+
+  // What `kvtrie drop --salt` finds it by, if that is not the salt above. With kUnknownSalt, any such drop takes it.
+  std::optional<SaltTag> salt_tag;
 };
 
 // Where KV came from. Keep it with the KV of a hit, and with all that is computed on top of that.

@@ -50,12 +50,13 @@ SegmentWrite PackBareObject(const ObjectKey& key, Bytes object) {
   return segment_write;
 }
 
-Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects,
+Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects, SaltTag salt_tag,
                            const LookupOptions& lookup_options, Deadline deadline, ByteBudget* budget) {
   Outcome outcome;
   for (int attempt = 1; attempt <= kObjectAttempts; ++attempt) {
     const Status unreachable = co_await KeepMissing(context, objects, lookup_options, deadline);
-    const Outcome sent = co_await SendWithoutKv(context, objects, lookup_options.ttl, deadline, budget);
+    const Outcome sent =
+        co_await SendWithoutKv(context, objects, TermsOf(context, lookup_options.ttl, salt_tag), deadline, budget);
     outcome.bytes += sent.bytes;
     const bool changed = sent.reason.code() == Code::kNotFound;
     outcome.reason = sent.reason.ok() || (changed && !unreachable.ok()) ? unreachable : sent.reason;

@@ -15,7 +15,7 @@ SegmentWrite PackObject(const ObjectKey& key, ByteSpan object);
 SegmentWrite PackBareObject(const ObjectKey& key, Bytes object);
 
 // Sends each packed object to the owners that lack it. The outcome has only its bytes and reason.
-Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects,
+Task<Outcome> WriteObjects(const PipelineContext& context, std::vector<SegmentWrite> objects, SaltTag salt_tag,
                            const LookupOptions& lookup_options, Deadline deadline, ByteBudget* budget = nullptr);
 
 }  // namespace kvtrie

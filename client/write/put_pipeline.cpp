@@ -150,17 +150,18 @@ PutPipeline::Frames PutPipeline::Encode(const Pieces& batch) const {
 }
 
 Task<Outcome> SendWithoutKv(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
-                            std::chrono::milliseconds ttl, Deadline deadline, ByteBudget* budget) {
-  ReplicaStreams streams(context, segment_writes, TermsOf(context, ttl), deadline);
+                            v1::WriteTerms terms, Deadline deadline, ByteBudget* budget) {
+  ReplicaStreams streams(context, segment_writes, std::move(terms), deadline);
   PutPipeline pipeline(context, segment_writes, streams, {.budget = budget}, deadline);
   Status reason = co_await pipeline.Run();
   co_return Outcome{.bytes = streams.bytes(), .reason = std::move(reason)};
 }
 
-v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl) {
+v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl, SaltTag salt_tag) {
   v1::WriteTerms terms;
   *terms.mutable_model() = context.label;
   terms.set_ttl_milliseconds(static_cast<uint64_t>(ttl.count()));
+  terms.set_salt_tag(salt_tag);
   return terms;
 }
 

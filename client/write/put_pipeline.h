@@ -53,8 +53,8 @@ class PutPipeline {
 
 // For segment writes that hold no KV. The outcome has only its bytes and reason.
 Task<Outcome> SendWithoutKv(const PipelineContext& context, std::span<const SegmentWrite> segment_writes,
-                            std::chrono::milliseconds ttl, Deadline deadline, ByteBudget* budget = nullptr);
+                            v1::WriteTerms terms, Deadline deadline, ByteBudget* budget = nullptr);
 
-v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl);
+v1::WriteTerms TermsOf(const PipelineContext& context, std::chrono::milliseconds ttl, SaltTag salt_tag);
 
 }  // namespace kvtrie

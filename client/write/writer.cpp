@@ -46,6 +46,8 @@ class Writer {
   }
 
  private:
+  [[nodiscard]] v1::WriteTerms Terms() const { return TermsOf(*context_, lookup_options_.ttl, write_->keys->salt_tag); }
+
   Task<> LookUp() {
     found_ = co_await ClaimWithExtensions(*context_, *write_->keys, lookup_options_, deadline_);
     outcome_.tokens = std::max(found_.longest(), found_.routes->error.ok() ? 0 : outcome_.tokens);
@@ -60,7 +62,7 @@ class Writer {
   Task<> SplitCrowdedBlocks() {
     const std::vector<SegmentWrite> split_markers = PlanSplitMarkers(*write_->keys, *found_.routes);
     if (split_markers.empty()) co_return;
-    const Outcome sent = co_await SendWithoutKv(*context_, split_markers, lookup_options_.ttl, deadline_);
+    const Outcome sent = co_await SendWithoutKv(*context_, split_markers, Terms(), deadline_);
     outcome_.bytes += sent.bytes;
     co_await LookUp();
   }
@@ -80,7 +82,7 @@ class Writer {
 
   Task<Status> Send(const WritePlan& plan) {
     Readiness* const readiness = write_->supply.readiness;
-    v1::WriteTerms terms = TermsOf(*context_, lookup_options_.ttl);
+    v1::WriteTerms terms = Terms();
     terms.set_hand_off(readiness != nullptr);
     if (!context_->shard->whole()) {
       terms.set_write_id(write_->request->write_id);

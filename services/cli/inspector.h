@@ -46,12 +46,12 @@ class Inspector {
 
   Result<v1::ReportResponse> AskContact();
 
-  // Adds our greeting to the request.
+  // Adds our greeting to the request. It waits for the contact's timeout, or for `wait` if that is longer.
   template <typename Response, typename Request>
-  std::future<Result<Response>> Ask(const std::string& address, Request request) {
+  std::future<Result<Response>> Ask(const std::string& address, Request request, std::chrono::milliseconds wait = {}) {
     *request.mutable_greeting() = Greeting();
     const Result<std::shared_ptr<Channel>> channel = ChannelTo(address);
-    if (channel.ok()) return (*channel)->Ask<Response>(request, After(contact_.timeout));
+    if (channel.ok()) return (*channel)->Ask<Response>(request, After(std::max(contact_.timeout, wait)));
     std::promise<Result<Response>> refusal;
     refusal.set_value(channel.status());
     return refusal.get_future();

@@ -55,6 +55,12 @@ Command DefineDrop(CLI::App& command) {
   command.add_option("--tenant", options->tenant, "All that a tenant has, or with --model only that")
       ->check(NotEmpty("it is empty"))
       ->type_name("TENANT");
+  command
+      .add_option("--salt", options->salt, "One user's KV, by the cache_salt of its requests; the other two narrow it")
+      ->check(NotEmpty("it is empty"))
+      ->type_name("SALT");
+  AddDuration(command, "--wait", options->wait, "How long each node may take to remove and wipe it")
+      ->default_str("10m");
   return Running(command, DropNamespace, options);
 }
 

@@ -19,6 +19,8 @@ struct DropOptions {
   ClusterContact contact;
   std::string model;
   std::string tenant;
+  std::string salt;
+  std::chrono::milliseconds wait = std::chrono::minutes(10);
 };
 
 Status DropNamespace(const DropOptions& options);

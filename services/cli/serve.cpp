@@ -21,7 +21,7 @@ namespace {
 // Runs a node until SIGTERM or SIGINT.
 Status Serve(const NodeSettings& settings, const LogSettings& log) {
   StartLogging(log, settings.name.empty() ? settings.listen : settings.name);
-  umask(S_IRWXG | S_IRWXO);  // KV reveals its text, and RocksDB would let everyone read its files.
+  umask(S_IRWXG | S_IRWXO);  // RocksDB would let everyone read its files.
 #ifdef __GLIBC__
   // Frames are freed by other threads than made them. With an arena for each thread, every arena would grow to the
   // limit.
@@ -46,7 +46,7 @@ Status Serve(const NodeSettings& settings, const LogSettings& log) {
   {
     const Result<std::unique_ptr<Node>> node = Node::Start(settings);
     KVTRIE_RETURN_IF_ERROR(node.status());
-    if (settings.data_dir.empty()) spdlog::info("there is no --data-dir, so nothing outlasts this process");
+    if (settings.data_dirs.empty()) spdlog::info("there is no --data-dir, so nothing outlasts this process");
     spdlog::info("listening on {}", (*node)->address().ToString());
     int received = 0;
     sigwait(&stop_signals, &received);
@@ -61,10 +61,22 @@ void AddNodeOptions(CLI::App& serve, NodeSettings& settings) {
   serve.add_option("--listen", settings.listen, "Where to serve; port 0 takes a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  AddPath(serve, "--data-dir", settings.data_dir, "The disk tier's folder; without one, nothing outlasts the node")
+  const auto set_folders = [&settings](const std::vector<std::string>& names) {
+    settings.data_dirs.assign(names.begin(), names.end());
+  };
+  serve
+      .add_option_function<std::vector<std::string>>(
+          "--data-dir", set_folders,
+          "A folder for the disk tier, once for each drive; without one, nothing outlasts the node")
+      ->allow_extra_args(false)
+      ->check(NotEmpty("the name is empty"))
       ->type_name("DIR");
   AddSize(serve, "--memory", settings.memory_bytes, "The limit on memory, index included")->default_str("1GiB");
-  AddSize(serve, "--disk", settings.disk_bytes, "The limit on the data folder, garbage included")->default_str("10GiB");
+  AddSize(serve, "--disk", settings.disk_bytes, "The limit on all data folders together, garbage included")
+      ->default_str("10GiB");
+  AddPath(serve, "--disk-key", settings.disk_key, "Encrypts the data folders; it holds 64 hexadecimal digits");
+  serve.add_flag("--allow-missing-drives", settings.allow_missing_drives,
+                 "Give up the drives that no --data-dir holds any more");
   AddDuration(serve, "--ttl", settings.ttl, "How long a block lives after its last write, unless its writer says");
   AddPolicy(serve, settings.policy);
 }
@@ -154,8 +166,10 @@ Command DefineServe(CLI::App& command) {
   AddProcessOptions(command, *settings, *log);
   return [&command, settings, log] {
     Status status = CompleteOptions(command, "KVTRIE_SERVE_");
-    if (status.ok() && command.count("--disk") > 0 && settings->data_dir.empty())
-      status = Invalid("--disk requires --data-dir");
+    for (const char* flag : {"--disk", "--disk-key"}) {
+      if (status.ok() && command.count(flag) > 0 && settings->data_dirs.empty())
+        status = Invalid(flag, " requires --data-dir");
+    }
     if (status.ok()) status = Serve(*settings, *log);
     if (!status.ok()) std::cerr << "kvtrie serve: " << status.message() << '\n';
     return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;

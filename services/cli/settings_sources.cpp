@@ -1,5 +1,6 @@
 #include "services/cli/settings_sources.h"
 
+#include <absl/strings/str_join.h>
 #include <unistd.h>
 
 #include <set>
@@ -17,10 +18,12 @@ CLI::Option* OptionNamed(CLI::App& command, std::string name) {
   return name == "help" ? nullptr : command.get_option_no_throw("--" + name);
 }
 
-Status SetUnlessGiven(CLI::Option& option, const std::string& text) {
+bool Repeats(const CLI::Option& option) { return option.get_expected_max() > 1; }
+
+Status SetUnlessGiven(CLI::Option& option, const std::vector<std::string>& texts) {
   if (option.count() > 0) return {};
   try {
-    option.add_result(text)->run_callback();
+    option.add_result(texts)->run_callback();
     return {};
   } catch (const CLI::Error& error) {
     return Invalid(Printable(error.what()));
@@ -35,7 +38,7 @@ Status ReadEnvironment(CLI::App& command, const std::string& prefix) {
     const std::string variable(text.substr(0, equals));
     CLI::Option* option = OptionNamed(command, variable.substr(prefix.size()));
     if (option == nullptr) return Invalid("the variable ", Printable(variable), " names no setting: see --help");
-    const Status set = SetUnlessGiven(*option, std::string(text.substr(equals + 1)));
+    const Status set = SetUnlessGiven(*option, {std::string(text.substr(equals + 1))});
     if (!set.ok()) return Invalid("the variable ", variable, ": ", set.message());
   }
   return {};
@@ -49,15 +52,16 @@ std::optional<std::string> TextOfScalar(const toml::node& value) {
   return std::nullopt;
 }
 
-// As it would stand on the command line.
-std::optional<std::string> TextOfSetting(const toml::node& value) {
-  if (!value.is_array()) return TextOfScalar(value);
-  std::string list;
+// As it would stand on the command line, each time that the flag is given.
+std::optional<std::vector<std::string>> TextsOfSetting(const toml::node& value, bool repeats) {
+  if (const std::optional<std::string> text = TextOfScalar(value)) return std::vector{*text};
+  if (!value.is_array()) return std::nullopt;
+  std::vector<std::string> items;
   for (const toml::node& item : *value.as_array()) {
     if (!item.is_string()) return std::nullopt;
-    list += (list.empty() ? "" : ",") + item.as_string()->get();
+    items.push_back(item.as_string()->get());
   }
-  return list;
+  return repeats && !items.empty() ? items : std::vector{absl::StrJoin(items, ",")};
 }
 
 Status ReadConfigFile(CLI::App& command, const CLI::Option& config) {
@@ -70,11 +74,13 @@ Status ReadConfigFile(CLI::App& command, const CLI::Option& config) {
     CLI::Option* option = OptionNamed(command, name);
     if (option == nullptr) return InvalidAt(value, "there is no setting '", name, "': see --help");
     if (!seen.insert(option).second) return InvalidAt(value, "'", name, "' is set twice");
-    std::optional<std::string> text = TextOfSetting(value);
-    if (!text) return InvalidAt(value, "'", name, "' takes a string, a number, true or false, or a list of strings");
+    std::optional<std::vector<std::string>> texts = TextsOfSetting(value, Repeats(*option));
+    if (!texts) return InvalidAt(value, "'", name, "' takes a string, a number, true or false, or a list of strings");
     const std::string kind = option->get_type_name();
-    if (!text->empty() && (kind.starts_with("FILE") || kind.starts_with("DIR"))) text = path.parent_path() / *text;
-    if (const Status set = SetUnlessGiven(*option, *text); !set.ok()) return InvalidAt(value, set.message());
+    for (std::string& text : *texts) {
+      if (!text.empty() && (kind.starts_with("FILE") || kind.starts_with("DIR"))) text = path.parent_path() / text;
+    }
+    if (const Status set = SetUnlessGiven(*option, *texts); !set.ok()) return InvalidAt(value, set.message());
   }
   return {};
 }

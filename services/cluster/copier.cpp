@@ -214,6 +214,7 @@ Result<bool> Copier::SendSegment(BlockingPut& stream, const StoredEntry& segment
   v1::PutRequest header;
   v1::WriteTerms& terms = *header.mutable_terms();
   *terms.mutable_model() = record.label->model;
+  terms.set_salt_tag(record.salt_tag);
   terms.mutable_move()->set_drops(drops);
   if (record.expires != kNever) {
     // A pinned segment may be past its time, and must last until its pins have followed it.

@@ -1,7 +1,9 @@
 #include "services/rpc/acceptor.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 
 #include <future>
 
@@ -47,7 +49,8 @@ void RunOn(EventLoop& loop, const Work& work) {
 
 }  // namespace
 
-Result<std::unique_ptr<Acceptor>> Acceptor::Bind(Address& address, EventLoop& loop) {
+Result<std::unique_ptr<Acceptor>> Acceptor::Bind(Address& address, EventLoop& loop, uint64_t reserved,
+                                                 prometheus::Counter& refusals) {
   const Status refusal =
       Invalid("cannot listen on ", address.ToString(), ": it is in use, or is not an address of this machine");
   Result<std::vector<Ip>> ips = Ip::Resolve(address.host);
@@ -55,7 +58,7 @@ Result<std::unique_ptr<Acceptor>> Acceptor::Bind(Address& address, EventLoop& lo
   // A wildcard stands for both families where the machine has IPv6.
   const bool wildcard = ips->front().is_wildcard();
   if (wildcard) *ips = {*Ip::Parse("::"), *Ip::Parse("0.0.0.0")};
-  std::unique_ptr<Acceptor> acceptor(new Acceptor(loop));
+  std::unique_ptr<Acceptor> acceptor(new Acceptor(loop, reserved, refusals));
   for (auto ip = ips->begin(); ip != ips->end() && (!wildcard || acceptor->listeners_.empty()); ++ip) {
     if (std::find(ips->begin(), ip, *ip) != ip) continue;
     Result<Descriptor> listener = ListenOn(*ip, address.port);
@@ -88,20 +91,41 @@ Status Acceptor::Start(Route route) {
   return status;
 }
 
+// A new descriptor is the lowest that is free, so its number says how many are in use.
+bool Acceptor::IsReserved(int descriptor) const {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return descriptor < 0 ||
+         std::cmp_greater_equal(descriptor, limit.rlim_cur - std::min<uint64_t>(reserved_, limit.rlim_cur / 2));
+}
+
+bool Acceptor::HasRoom() const {
+  return !IsReserved(Descriptor(fcntl(listeners_.front().get(), F_DUPFD_CLOEXEC, 0)).get());
+}
+
+void Acceptor::Complain(const std::string& line) {
+  if (!Passed(quiet_until_)) return;
+  spdlog::warn("{}", line);
+  quiet_until_ = After(std::chrono::seconds(10));
+}
+
 void Acceptor::AcceptAll() {
   for (const Descriptor& listener : listeners_) {
     for (int number = 0; (number = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
       Descriptor socket(number);
+      if (IsReserved(number)) {
+        refusals_->Increment();
+        Complain(
+            "turning callers away, since the descriptors that are left are for the disk and the peers: raise ulimit "
+            "-Hn");
+        continue;
+      }
       if (!loop_->Watch(number, [this, number] { Peek(number); }).ok()) continue;
       unrouted_[number] = {std::move(socket), loop_->At(After(kFirstByteTimeout), [this, number] { Take(number); })};
     }
     if (errno == EAGAIN) continue;
     // As for want of descriptors. No new event would tell of the callers that are waiting.
-    const Status error = SystemError("accept a connection");
-    if (Passed(quiet_until_)) {
-      spdlog::warn("{}", error.message());
-      quiet_until_ = After(std::chrono::seconds(10));
-    }
+    Complain(SystemError("accept a connection").message());
     loop_->Cancel(retry_);
     retry_ = loop_->At(After(std::chrono::milliseconds(50)), [this] { AcceptAll(); });
   }

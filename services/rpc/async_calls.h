@@ -2,6 +2,7 @@
 #pragma once
 
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/support/async_stream.h>
 
 #include "common/rpc/completion.h"
 #include "services/rpc/grpc_caller.h"

@@ -59,7 +59,7 @@ grpc::Status ClusterService::Drop(grpc::ServerContext* context, const v1::DropRe
     KVTRIE_RETURN_IF_ERROR(Tombstones::Check(tombstone));
     if (!caller.HasAny(kMayOperate)) KVTRIE_RETURN_IF_ERROR(Confine(caller, tombstone));
     response->set_entries(store_->Drop(tombstone));
-    return store_->Sync(caller.deadline);
+    return store_->Wipe(caller.deadline);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/cluster/greeting.h"
 #include "common/rpc/wire.h"
+#include "services/rpc/frame_reader.h"
 
 namespace kvtrie {
 namespace {
@@ -12,6 +13,12 @@ namespace {
 constexpr Clock::duration kFirstHeartbeat = std::chrono::milliseconds(20);
 constexpr Clock::duration kSparsestHeartbeat = std::chrono::milliseconds(500);
 
+std::vector<Part> ShareOf(const v1::FetchRequest& request) {
+  std::vector<Part> share;
+  for (const v1::Part& part : request.share()) share.push_back(FromWire(part));
+  return share;
+}
+
 // One fetch.
 class FrameSender {
  public:
@@ -19,10 +26,10 @@ class FrameSender {
               const v1::FetchRequest& request, const DataPlane::FrameWriter& write)
       : store_(&store),
         metrics_(&metrics),
-        disk_threads_(&disk_threads),
         caller_(&caller),
         request_(&request),
-        write_(&write) {}
+        write_(&write),
+        reader_(store, disk_threads, caller, ShareOf(request)) {}
   FrameSender(const FrameSender&) = delete;
   FrameSender& operator=(const FrameSender&) = delete;
 
@@ -31,16 +38,8 @@ class FrameSender {
   }
 
   Task<Status> Run(std::vector<BlockPath> paths) {
-    const std::vector<Delivery> stored =
-        store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr);
-    for (auto segment = stored.begin(); going_ && segment != stored.end(); ++segment) {
-      const Result<std::vector<Delivery>> frames = store_->FramesOf(*segment);
-      if (frames.ok()) {
-        co_await Send(*frames);
-      } else {
-        status_ = frames.status();
-      }
-    }
+    reader_.AddSegments(store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr));
+    co_await Send();
     if (watch_.watched.empty()) co_return status_;
     co_await FollowHandOffs();
     const Status hand_offs = store_->EndWatch(watch_);
@@ -57,7 +56,8 @@ class FrameSender {
       const std::optional<std::vector<Delivery>> arrived = store_->Poll(watch_, overdue);
       if (!arrived) break;
       if (!arrived->empty()) {
-        co_await Send(*arrived);
+        reader_.AddFrames(*arrived);
+        co_await Send();
         last_frame = Clock::now();
         beat = last_frame + kFirstHeartbeat;
       } else if (overdue) {
@@ -74,27 +74,32 @@ class FrameSender {
     }
   }
 
-  Task<> Send(const std::vector<Delivery>& frames) {
-    for (const Delivery& frame : frames) {
-      if (!going_) break;
-      if (frame.segment == lost_ || !IsWanted(frame.blob.part)) continue;
-      Result<SharedBlob> bytes = store_->Find(frame.segment, frame.blob);
-      if (!*bytes) {
-        const auto read = [&] { return store_->Read(*caller_, frame.segment, frame.blob, Verify::kByReader); };
-        bytes = co_await Offload(read, disk_threads_);
-      }
-      if (!bytes.ok()) {
-        lost_ = frame.segment;
-        status_ = bytes.status();
+  Task<> Send() {
+    std::exception_ptr thrown;
+    try {
+      co_await SendWhatIsRead();
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+    }
+    co_await reader_.Finish();
+    if (thrown) std::rethrow_exception(thrown);
+  }
+
+  Task<> SendWhatIsRead() {
+    while (going_) {
+      const std::optional<FrameReader::Frame> frame = co_await reader_.Next();
+      if (!frame) break;
+      if (!frame->bytes.ok()) {
+        status_ = frame->bytes.status();
         going_ = !Passed(caller_->deadline);
         continue;
       }
       v1::FetchedFrame header;
-      header.set_path(frame.path);
-      header.set_segment_id(frame.segment);
-      header.set_matched_end(frame.matched_end);
-      header.set_size(frame.blob.size);
-      co_await Write(header, *bytes);
+      header.set_path(frame->delivery.path);
+      header.set_segment_id(frame->delivery.segment);
+      header.set_matched_end(frame->delivery.matched_end);
+      header.set_size(frame->delivery.blob.size);
+      co_await Write(header, *frame->bytes);
     }
   }
 
@@ -110,19 +115,13 @@ class FrameSender {
     }
   }
 
-  [[nodiscard]] bool IsWanted(const Part& part) const {
-    const auto overlaps = [&part](const v1::Part& share) { return part.Overlap(FromWire(share)).area() > 0; };
-    return request_->share().empty() || std::ranges::any_of(request_->share(), overlaps);
-  }
-
   CacheStore* store_;
   NodeMetrics* metrics_;
-  ThreadPool* disk_threads_;
   const Caller* caller_;
   const v1::FetchRequest* request_;
   const DataPlane::FrameWriter* write_;
   Watch watch_;
-  EntryId lost_ = kNoEntry;
+  FrameReader reader_;
   bool going_ = true;
   Status status_;
 };

@@ -14,12 +14,16 @@
 #include "services/rpc/cluster_service.h"
 #include "services/rpc/direct_service.h"
 #include "services/rpc/listener.h"
+#include "services/storage/disk/disk_tier.h"
 
 namespace kvtrie {
 namespace {
 
 // For the calls under way. An idle client takes all of it too, since it is slow to acknowledge the goodbye.
 constexpr auto kShutdownGrace = std::chrono::seconds(1);
+
+// For reads from disk, connections to peers, the side ports, and files of settings.
+constexpr uint64_t kOtherDescriptors = 256;
 
 }  // namespace
 
@@ -28,9 +32,9 @@ Node::Node(NodeSettings settings)
 
 Node::~Node() {
   keeper_ = {};
+  stopping_ = true;
   acceptor_.reset();
   if (server_) {
-    stopping_ = true;
     ShowReadiness();
     const Deadline grace = After(kShutdownGrace);
     direct_service_->Close();
@@ -94,7 +98,7 @@ Status Node::Serve() {
   data_ = std::make_unique<DataPlane>(*store_, *membership_view_, metrics_);
   cache_service_ = std::make_unique<CacheService>(*authenticator_, *store_, *data_, *rebalancer_);
   cluster_service_ = std::make_unique<ClusterService>(*authenticator_, *store_, *membership_view_, metrics_,
-                                                      !settings_.data_dir.empty());
+                                                      !settings_.data_dirs.empty());
   workers_ = std::make_unique<Workers>();
   Result<std::unique_ptr<DirectService>> direct =
       DirectService::Make(settings_, *authenticator_, *data_, *workers_, metrics_);
@@ -103,7 +107,9 @@ Status Node::Serve() {
 
   const std::array<grpc::Service*, 3> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get()};
   if (keyring_) tls_ = ServeTlsWith(*keyring_);
-  Result<std::unique_ptr<Acceptor>> acceptor = Acceptor::Bind(address_, workers_->Next());
+  Result<std::unique_ptr<Acceptor>> acceptor =
+      Acceptor::Bind(address_, workers_->Next(), DescriptorsOfDisk(settings_.data_dirs.size()) + kOtherDescriptors,
+                     metrics_.refused_connections);
   KVTRIE_RETURN_IF_ERROR(acceptor.status());
   acceptor_ = *std::move(acceptor);
   authenticator_->SetPort(address_.port);
@@ -161,7 +167,7 @@ void Node::ShowKeys(std::string& last_complaint) {
 
 void Node::ShowReadiness() {
   const MutexLock lock(readiness_mutex_);
-  const bool ready = !stopping_ && !membership_view_->draining();
+  const bool ready = !stopping_ && !membership_view_->draining() && acceptor_->HasRoom();
   if (ready == (metrics_.ready.Value() != 0)) return;
   SetReady(*server_, ready);
   if (health_server_) SetReady(*health_server_, ready);

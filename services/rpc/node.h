@@ -58,7 +58,7 @@ class Node {
   Status Serve();
   void HandOver();
 
-  // Follows what changes under the node: the tenants, the certificate, and whether it is draining.
+  // Follows what changes under the node: the tenants, the certificate, its descriptors, and whether it is draining.
   void KeepUp(const std::stop_token& stop);
   void ShowKeys(std::string& last_complaint);
   void ShowReadiness();

@@ -69,7 +69,8 @@ Status SegmentUpload::Agree(const v1::WriteTerms& terms) {
                  .ttl = store_->TtlFor(terms.ttl_milliseconds(), !terms.has_move()),
                  .write_id = terms.write_id(),
                  .hand_off = terms.hand_off(),
-                 .mover_drops = terms.has_move() ? std::optional(terms.move().drops()) : std::nullopt});
+                 .mover_drops = terms.has_move() ? std::optional(terms.move().drops()) : std::nullopt,
+                 .salt_tag = terms.salt_tag()});
   if (slot_) return {};
   Result<Admission::Slot> slot =
       admission_->Enter(caller_, terms.hand_off() ? Admission::Kind::kHandOff : Admission::Kind::kWrite);

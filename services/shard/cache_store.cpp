@@ -7,9 +7,15 @@
 
 #include "common/base/sleep.h"
 #include "services/shard/stall_meter.h"
-#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/disk/disk_tier.h"
 
 namespace kvtrie {
+namespace {
+
+// The longest that a put waits for the disk to take earlier ones.
+constexpr auto kShedAfter = std::chrono::seconds(2);
+
+}  // namespace
 
 Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& settings, NodeMetrics& metrics,
                                                      const Shares& shares) {
@@ -18,18 +24,24 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
   // An eighth is left for messages in transit, leases, unfinished writes and what the allocator keeps.
   const Learning learning = {settings.policy, LearningBytes(settings.policy, settings.memory_bytes)};
   const uint64_t memory_bytes = settings.memory_bytes - settings.memory_bytes / 8 - learning.bytes;
-  if (settings.data_dir.empty()) {
+  if (settings.data_dirs.empty()) {
     return std::make_unique<CacheStore>(memory_bytes, nullptr, metrics, settings.ttl, learning, shares, *settings.time);
   }
 
-  if (settings.disk_bytes < kMinDiskBytes) return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB");
-  const RocksDbLimits limits = {settings.disk_bytes, std::min(settings.memory_bytes / 8, 256 * kMiB),
-                                settings.bad_sector_timeout};
+  if (settings.disk_bytes / settings.data_dirs.size() < kMinDiskBytes)
+    return Invalid("--disk must be at least ", kMinDiskBytes / kMiB, "MiB for each --data-dir");
+  const DiskOptions options = {.folders = settings.data_dirs,
+                               .bytes = settings.disk_bytes,
+                               .memory_bytes = std::min(settings.memory_bytes / 8, 256 * kMiB),
+                               .key_file = settings.disk_key,
+                               .allow_missing_drives = settings.allow_missing_drives,
+                               .bad_sector_timeout = settings.bad_sector_timeout,
+                               .wipe_interval = settings.wipe_interval};
   const auto open = [&]() -> Result<std::unique_ptr<CacheStore>> {
-    Result<std::unique_ptr<Tier>> disk = OpenRocksDbTier(settings.data_dir, limits);
+    Result<std::unique_ptr<Tier>> disk = OpenDiskTier(options, metrics);
     KVTRIE_RETURN_IF_ERROR(disk.status());
     if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
-    auto store = std::make_unique<CacheStore>(memory_bytes - limits.memory_bytes, *std::move(disk), metrics,
+    auto store = std::make_unique<CacheStore>(memory_bytes - options.memory_bytes, *std::move(disk), metrics,
                                               settings.ttl, learning, shares, *settings.time);
     KVTRIE_RETURN_IF_ERROR(store->Recover());
     return store;
@@ -64,7 +76,9 @@ void CacheStore::SetShares(const Shares& shares) {
 
 Status CacheStore::Recover() {
   const MutexLock lock(mutex_);
-  return capacity_manager_.Recover(tombstones_);
+  KVTRIE_RETURN_IF_ERROR(capacity_manager_.Recover(tombstones_));
+  drops_ = tombstones_.fingerprint();
+  return {};
 }
 
 void CacheStore::Tidy(const std::stop_token& stop) {
@@ -73,11 +87,23 @@ void CacheStore::Tidy(const std::stop_token& stop) {
     SleepUntil(stop, After(kInterval));
     const MutexLock lock(mutex_);
     metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
-    capacity_manager_.Expire();
+    while (!capacity_manager_.Expire() && !stop.stop_requested()) mutex_.GiveWay();
+    if (tiers_->persistent() != nullptr) FollowDrives(*tiers_->persistent());
     pending_writes_.Expire();
     capacity_manager_.tiers().AdmitOverdue();
     capacity_manager_.ShowTenants();
   }
+}
+
+// What lay on a lost drive goes first, so that nothing is evicted in its place.
+void CacheStore::FollowDrives(const Tier& disk) {
+  const uint64_t capacity = disk.capacity();
+  if (capacity < capacity_manager_.capacity()) {
+    const auto is_lost = [&disk](EntryId id, const Ownership& /*whose*/) { return disk.HasLost(id); };
+    spdlog::error("a drive keeps failing, so the node goes on without it and its {} entries",
+                  Sweep(is_lost, v1::FATE_DAMAGED));
+  }
+  capacity_manager_.SetCapacity(capacity);
 }
 
 std::optional<std::chrono::milliseconds> CacheStore::TtlFor(uint64_t milliseconds, bool or_default) const {
@@ -110,6 +136,15 @@ Task<Result<std::shared_ptr<Blob>>> CacheStore::Reserve(const Caller& caller, Pe
                                                         const StoredBlob& blob) {
   // A hand-off holds the others up while it waits, and any write holds up a stop.
   const Deadline deadline = std::min(caller.deadline, After(std::chrono::seconds(20)));
+  // A hand-off is awaited, and a mover gives its own copy up.
+  const bool may_shed = !pending_write.terms->hand_off && !pending_write.terms->mover_drops;
+  for (const Deadline shed_at = After(kShedAfter); !MayQueue(pending_write, blob);) {
+    if (Passed(deadline) || (may_shed && (Passed(shed_at) || tiers_->stalled_for() > kShedAfter))) {
+      metrics_->shed_writes.Increment();
+      co_return Error(Code::kExhausted, "the node's disk is behind with earlier writes");
+    }
+    co_await Sleep(std::chrono::milliseconds(1));
+  }
   KVTRIE_CO_RETURN_IF_ERROR(Announce(pending_write, blob));
   for (std::optional<MemoryBudget::Priority> priority;;) {
     Result<std::shared_ptr<Blob>> bytes = TryAllocate(pending_write, blob);
@@ -117,6 +152,12 @@ Task<Result<std::shared_ptr<Blob>>> CacheStore::Reserve(const Caller& caller, Pe
     if (pending_write.terms->hand_off && !priority) priority.emplace(budget());
     co_await Sleep(std::chrono::milliseconds(1));
   }
+}
+
+bool CacheStore::MayQueue(const PendingWrite& pending_write, const StoredBlob& blob) {
+  if (tiers_->persistent() == nullptr) return true;
+  const MutexLock lock(mutex_);
+  return capacity_manager_.MayQueue(blob.size, pending_write.terms->hand_off);
 }
 
 Status CacheStore::Announce(PendingWrite& pending_write, const StoredBlob& blob) {

@@ -1,6 +1,7 @@
 // A node's contents, behind one lock.
 #pragma once
 
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -33,7 +34,7 @@ struct StoredEntry {
   Record record;
 };
 
-// Any thread may call. Only Read, Reserve and Sync wait, and none of them holds the lock meanwhile.
+// Any thread may call. Only Read, Reserve, Drop, Sync and Wipe wait, and none of them holds the lock meanwhile.
 class CacheStore {
  public:
   // Opens the data folder, if the settings name one, and takes up what it holds.
@@ -70,6 +71,12 @@ class CacheStore {
 
   // Null unless it is in memory.
   SharedBlob Find(EntryId id, const StoredBlob& blob) { return tiers_->Find({id, blob.index}); }
+  bool InMemory(EntryId id, const StoredBlob& blob) { return tiers_->InMemory({id, blob.index}); }
+
+  // Has the disk begin on an entry that is about to be read.
+  void ReadAhead(EntryId id) const {
+    if (tiers_->persistent() != nullptr) tiers_->persistent()->ReadAhead(id);
+  }
 
   // An entry that turns out to be damaged or lost is dropped. After any other failure it stays.
   Result<SharedBlob> Read(const Caller& caller, EntryId id, const StoredBlob& blob, Verify verify = Verify::kHere);
@@ -102,20 +109,27 @@ class CacheStore {
   // Removes segments that their owners have, unless they are leased or have gained children. False if any stays.
   bool RemoveMoved(std::span<const EntryId> parents_first);
 
-  // Operating. A tombstone without a time gets one. Both return how many entries went.
+  // Operating. A tombstone without a time gets one. Both return how many entries went. They work in steps, between
+  // which other calls run, and the first also waits for the drops that others have begun.
   uint64_t Drop(v1::Tombstone& tombstone);
   uint64_t Drop(const v1::Tombstones& tombstones);
   v1::Tombstones tombstones();
-  [[nodiscard]] uint64_t drops() const { return tombstones_.fingerprint(); }
+  [[nodiscard]] uint64_t drops() const { return drops_; }  // The fingerprint of those that are carried out whole.
   Status Sync(Deadline deadline) { return tiers_->Sync(deadline); }
+  Status Wipe(Deadline deadline);  // Syncs, and waits until no file holds the bytes of what has gone.
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
 
  private:
   Status Recover();
+  bool MayQueue(const PendingWrite& pending_write, const StoredBlob& blob);
   Status Announce(PendingWrite& pending_write, const StoredBlob& blob);
   Result<std::shared_ptr<Blob>> TryAllocate(const PendingWrite& pending_write, const StoredBlob& blob);
   void Tidy(const std::stop_token& stop);
+  void FollowDrives(const Tier& disk) KVTRIE_REQUIRES(mutex_);
+
+  // Removes entries, and lets go of the lock between its steps. Returns how many went.
+  uint64_t Sweep(const Catalog::Filter& doomed, v1::Fate fate) KVTRIE_REQUIRES(mutex_);
 
   NodeMetrics* metrics_;
   const std::chrono::milliseconds default_ttl_;
@@ -124,7 +138,10 @@ class CacheStore {
   Mutex mutex_;  // It is taken before any lock of the tiers.
   CapacityManager capacity_manager_ KVTRIE_GUARDED_BY(mutex_);
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
-  Tombstones tombstones_;  // Only its fingerprint may be read without the lock.
+  Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
+  int dropping_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  std::condition_variable_any dropped_;
+  std::atomic<uint64_t> drops_ = 0;
   TieredStore* const tiers_;
   const uint64_t capacity_;
   std::jthread tidier_;

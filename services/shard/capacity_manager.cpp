@@ -6,6 +6,11 @@
 #include <cmath>
 
 namespace kvtrie {
+namespace {
+
+constexpr int kExpiredAtOnce = 4;
+
+}  // namespace
 
 // Leases and pins together leave a quarter of the capacity to new writes.
 CapacityManager::CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning,
@@ -55,16 +60,17 @@ Status CapacityManager::Recover(Tombstones& tombstones) {
     if (read.ok()) tombstones.Restore(own);
   }
   // A rebuilt tier may list erased entries again. So drops are checked anew, and no id is used twice.
-  next_id_ = std::max(static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count()),
-                      tombstones.first_free_entry());
-  std::map<std::pair<std::string, std::string>, EntryId> dropped_below;
+  next_id_ =
+      std::max(kIdsOfEntry * static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count()),
+               tombstones.first_free_entry());
+  std::map<decltype(Ownership().key()), EntryId> dropped_below;
   const auto was_dropped = [&](EntryId id, const Record& record) {
-    const auto [below, is_new] = dropped_below.try_emplace({record.tenant, record.label ? record.label->id : ""});
-    if (is_new) below->second = tombstones.DroppedBelow(record.tenant, record.label.get());
+    const auto [below, is_new] = dropped_below.try_emplace(record.ownership().key());
+    if (is_new) below->second = tombstones.DroppedBelow(record.ownership());
     return id < below->second;
   };
   std::map<std::string, size_t> causes;
-  std::vector<BlobKey> unwanted;  // Erased last, since a change may have the tier close to mend itself.
+  std::vector<EntryId> unwanted;
   // In order of id, so that a segment comes after its parent and its profile.
   for (auto first = blobs->begin(); first != blobs->end();) {
     const EntryId id = first->first.entry;
@@ -73,13 +79,14 @@ Status CapacityManager::Recover(Tombstones& tombstones) {
     if (const Status status = RecoverEntry(id, {first, last}, was_dropped); !status.ok()) {
       if (status.code() == Code::kUnavailable) return status;
       ++causes[status.message()];
-      std::for_each(first, last, [&unwanted](const auto& blob) { unwanted.push_back(blob.first); });
+      unwanted.push_back(id);
     }
     first = last;
   }
-  for (const BlobKey key : unwanted) tiers_.Erase(key);
+  tiers_.persistent()->NoteStarted();
+  for (const EntryId id : unwanted) tiers_.Erase(id);
   for (const auto& [cause, count] : causes) spdlog::warn("dropping {} entries: {}", count, cause);
-  Expire();
+  while (!Expire()) continue;
   KVTRIE_RETURN_IF_ERROR(MakeRoom("", 0, kNoEntry));  // The limits may have shrunk.
   spdlog::info("the data folder holds {} entries", catalog_.size());
   return {};
@@ -94,7 +101,7 @@ Status CapacityManager::RecoverEntry(EntryId id, const std::map<BlobKey, uint64_
   KVTRIE_RETURN_IF_ERROR(tiers_.persistent()->Read(record_key, bytes));
   const Result<Record> record = Record::Parse(bytes);
   KVTRIE_RETURN_IF_ERROR(record.status());
-  if (was_dropped(id, *record)) return Error(Code::kNotFound, "its model or its tenant was dropped");
+  if (was_dropped(id, *record)) return Error(Code::kNotFound, "its model, its tenant or its salt was dropped");
   const auto is_there = [&](const StoredBlob& blob) {
     const auto found = blobs.find({id, blob.index});
     return found != blobs.end() && found->second == blob.size;
@@ -114,11 +121,15 @@ Status CapacityManager::RecoverEntry(EntryId id, const std::map<BlobKey, uint64_
 }
 
 uint64_t CapacityManager::CostOfBlob(uint64_t size) const {
-  return size + (lasts() ? tiers_.persistent()->overhead_bytes() : Blob::kOverheadBytes);
+  return lasts() ? tiers_.persistent()->CostOf(size, /*is_record=*/false) : size + Blob::kOverheadBytes;
+}
+
+uint64_t CapacityManager::CostOfRecord(size_t size) const {
+  return lasts() ? tiers_.persistent()->CostOf(size, /*is_record=*/true) : 0;
 }
 
 uint64_t CapacityManager::CostOf(const Record& record, size_t record_size) const {
-  return record.bytes() + record.blobs.size() * CostOfBlob(0) + (lasts() ? CostOfBlob(record_size) : 0);
+  return record.bytes() + record.blobs.size() * CostOfBlob(0) + CostOfRecord(record_size);
 }
 
 Status CapacityManager::CouldHold(uint64_t bytes) const { return bytes > capacity_ ? NoCapacity() : Status(); }
@@ -190,11 +201,11 @@ void CapacityManager::EvictPastReaders(const std::string& tenant, uint64_t size,
 Result<bool> CapacityManager::Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows,
                                   EntryId spared) {
   const std::string bytes = lasts() ? record.Serialise() : "";
-  const uint64_t room = lasts() ? CostOfBlob(bytes.size()) : Catalog::BytesFor(record.blobs.size());
+  const uint64_t room = lasts() ? CostOfRecord(bytes.size()) : Catalog::BytesFor(record.blobs.size());
   KVTRIE_RETURN_IF_ERROR(TakeCapacity(record.tenant, room, spared));
   Result<bool> listed = List(id, record, overlap, follows, bytes.size());
   const bool recorded = listed.ok() && *listed && lasts();
-  if (recorded) tiers_.PutRecord({id, BlobKey::kRecord}, AsBytes(bytes));
+  if (recorded) tiers_.PutRecord(id, AsBytes(bytes));
   GiveCapacity(record.tenant, recorded ? 0 : room);
   return listed;
 }
@@ -212,9 +223,7 @@ size_t CapacityManager::Remove(EntryId id, v1::Fate fate) {
   std::vector<EntryId> doomed = trie != nullptr ? trie->Subtree(id) : std::vector{id};
   std::ranges::reverse(doomed);
   for (const EntryId gone : doomed) {
-    // The record first, so that a crash in between leaves blobs that nothing names.
-    tiers_.Erase({gone, BlobKey::kRecord});
-    for (const StoredBlob& blob : catalog_.BlobsOf(gone)) tiers_.Erase({gone, blob.index});
+    tiers_.Erase(gone);
     if (trie != nullptr && fate != v1::FATE_UNKNOWN) ghosts_.Add(tenant, trie->EntranceOf(gone), fate);
     pins_.Forget(tenant, gone);
     Charge(tenant, catalog_.CostOf(gone), 0);
@@ -269,13 +278,46 @@ void CapacityManager::KeepUntil(std::span<const EntryId> entries, WallTime expir
   }
 }
 
-void CapacityManager::Expire() {
+bool CapacityManager::Expire() {
   const uint64_t leased = leases_.held_bytes();
   leases_.Expire();
   if (leases_.held_bytes() != leased) Account();
-  while (const EntryId id = catalog_.NextExpired(now())) {
+  for (int count = 0; count < kExpiredAtOnce; ++count) {
+    const EntryId id = catalog_.NextExpired(now());
+    if (id == kNoEntry) return true;
     if (!pins_.Holds(id)) Count(metrics_->expirations, Remove(id, v1::FATE_EXPIRED));
   }
+  return false;
+}
+
+void CapacityManager::ExpireAlong(const std::string& tenant, std::span<const BlockPath> paths) {
+  if (Expire()) return;
+  const WallTime time = now();
+  std::vector<PrefixTrie::Step> steps;
+  const auto is_due = [&](const PrefixTrie::Step& step) {
+    return catalog_.ExpiryOf(step.segment) <= time && !pins_.Holds(step.segment);
+  };
+  for (const BlockPath& path : paths) {
+    // Without one segment, the walk may find others.
+    while (true) {
+      steps.clear();
+      catalog_.TrieOf(tenant).Walk(path, steps);
+      const auto due = std::ranges::find_if(steps, is_due);
+      if (due == steps.end()) break;
+      Count(metrics_->expirations, Remove(due->segment, v1::FATE_EXPIRED));
+    }
+  }
+}
+
+void CapacityManager::SetCapacity(uint64_t capacity) {
+  capacity_ = capacity;
+  metrics_->capacity_bytes.Set(static_cast<double>(capacity));
+}
+
+EntryId CapacityManager::NewId() {
+  const EntryId id = lasts() ? tiers_.persistent()->Place(next_id_) : next_id_;
+  next_id_ = id + 1;
+  return id;
 }
 
 std::vector<CostedEntry> CapacityManager::Costed(std::span<const EntryId> entries) {
@@ -291,7 +333,7 @@ void CapacityManager::Rewrite(EntryId id) {
   const std::string bytes = record.Serialise();
   const uint64_t cost = CostOf(record, bytes.size());
   Charge(record.tenant, std::exchange(catalog_.CostOf(id), cost), cost);
-  tiers_.PutRecord({id, BlobKey::kRecord}, AsBytes(bytes));
+  tiers_.PutRecord(id, AsBytes(bytes));
 }
 
 Status CapacityManager::NoCapacity() const {

@@ -23,9 +23,6 @@ struct Learning {
 // Its owner serialises the calls, except those to tiers().
 class CapacityManager {
  public:
-  // What is kept about the node itself lies under this entry.
-  static constexpr BlobKey kNodeRecord = {kNoEntry, BlobKey::kRecord};
-
   CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning, NodeMetrics& metrics,
                   const TimeSource& time = TimeSource::Real());
 
@@ -52,7 +49,7 @@ class CapacityManager {
     return capacity_ - std::min(capacity_, leases_.held_bytes() + pins_.held_bytes());
   }
 
-  EntryId NewId() { return next_id_++; }
+  EntryId NewId();
   [[nodiscard]] EntryId next_id() const { return next_id_; }
 
   [[nodiscard]] uint64_t CostOfBlob(uint64_t size) const;
@@ -62,6 +59,8 @@ class CapacityManager {
   [[nodiscard]] Status CouldAllocate(uint64_t size) const {
     return tiers_.CouldAllocate(size, lasts() ? index_bytes_ : 0);
   }
+
+  [[nodiscard]] bool MayQueue(uint64_t size, bool hand_off) { return tiers_.MayQueue(size, hand_off, index_bytes_); }
 
   // Evicts until `bytes` fit, and takes them. It evicts of the tenant's own entries until the turn comes to `spared`,
   // and of the others' while they are over their shares.
@@ -89,8 +88,14 @@ class CapacityManager {
   void Unpin(const std::string& tenant, uint64_t pin);
   [[nodiscard]] bool IsLeased(EntryId id) const { return leases_.Holds(id); }
 
-  // Ends the leases and removes the entries whose time has come.
-  void Expire();
+  // Ends the leases and removes a few of the entries whose time has come. False if more are left.
+  bool Expire();
+
+  // What a request does first, so that it finds nothing that has expired however much has.
+  void ExpireAlong(const std::string& tenant, std::span<const BlockPath> paths);
+
+  // The persistent tier's, which falls when a drive is lost and rises if that comes back.
+  void SetCapacity(uint64_t capacity);
 
  private:
   Status MakeRoom(const std::string& writer, uint64_t bytes, EntryId spared);
@@ -101,6 +106,7 @@ class CapacityManager {
   Status RecoverEntry(EntryId id, const std::map<BlobKey, uint64_t>& blobs,
                       const std::function<bool(EntryId, const Record&)>& was_dropped);
   Result<bool> List(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, size_t record_size);
+  [[nodiscard]] uint64_t CostOfRecord(size_t size) const;
   [[nodiscard]] uint64_t CostOf(const Record& record, size_t record_size) const;
   std::vector<CostedEntry> Costed(std::span<const EntryId> entries);
   void Rewrite(EntryId id);
@@ -116,7 +122,7 @@ class CapacityManager {
   NodeMetrics* metrics_;
   const TimeSource* time_;
   TieredStore tiers_;
-  const uint64_t capacity_;  // Of the persistent tier, or of memory where there is none.
+  uint64_t capacity_;  // Of the persistent tier, or of memory where there is none.
   Quotas quotas_;
   std::function<bool(const std::string&)> abandon_a_write_;
   Catalog catalog_;

@@ -50,6 +50,7 @@ Record Catalog::RecordOf(EntryId id) const {
   if (listing.profile != listing.tenant->profiles.end()) key.profile = listing.profile->first;
   record.subject = key;
   record.label = listing.model->label;
+  record.salt_tag = listing.salt_tag;
   return record;
 }
 
@@ -97,6 +98,7 @@ void Catalog::AddSegment(Listing& listing, const Record& record) {
   use.tokens += record.segment()->range().size();
   use.bytes += record.bytes();
   listing.model = &use;
+  listing.salt_tag = record.salt_tag;
   if (const Digest* profile = record.needed_profile()) listing.profile = Retain(*listing.tenant, *profile);
   ++segments_;
 }
@@ -153,31 +155,27 @@ std::vector<ModelUse> Catalog::Models() const {
   return models;
 }
 
-std::vector<EntryId> Catalog::Select(
-    const std::function<bool(const std::string& tenant, const ModelLabel* label)>& wanted) const {
-  std::map<std::pair<const Tenant*, const ModelUse*>, bool> verdicts;
+std::vector<EntryId> Catalog::Select(Cursor& cursor, size_t count, const Filter& wanted) const {
+  if (cursor.buckets != entries_.bucket_count()) cursor = {.buckets = entries_.bucket_count()};
   std::vector<EntryId> ids;
-  for (const auto& [id, listing] : entries_) {
-    const auto [verdict, is_new] = verdicts.try_emplace({listing.tenant, listing.model});
-    if (is_new)
-      verdict->second = wanted(listing.tenant->name, listing.model != nullptr ? listing.model->label.get() : nullptr);
-    if (verdict->second) ids.push_back(id);
+  for (size_t steps = 0; steps < 8 * count && cursor.bucket < cursor.buckets; ++cursor.bucket, ++steps) {
+    for (auto entry = entries_.begin(cursor.bucket); entry != entries_.end(cursor.bucket); ++entry, steps += 7) {
+      const auto& [id, listing] = *entry;
+      if (wanted(id, {&listing.tenant->name, listing.model != nullptr ? listing.model->label.get() : nullptr,
+                      listing.salt_tag}))
+        ids.push_back(id);
+    }
   }
+  cursor.done = cursor.bucket == cursor.buckets;
   return ids;
 }
 
 std::vector<Catalog::PlacementRange> Catalog::Scan(Cursor& cursor, size_t count) const {
-  if (cursor.buckets != entries_.bucket_count()) cursor = {.buckets = entries_.bucket_count()};
+  const auto is_top = [this](EntryId id, const Ownership& entry) {
+    return entry.label != nullptr && TrieWith(id)->BeginsPlacementRange(id);
+  };
   std::vector<PlacementRange> placements;
-  for (size_t seen = 0; seen < count && cursor.bucket < cursor.buckets; ++cursor.bucket) {
-    for (auto entry = entries_.begin(cursor.bucket); entry != entries_.end(cursor.bucket); ++entry, ++seen) {
-      const auto& [id, listing] = *entry;
-      const PrefixTrie& trie = listing.tenant->trie;
-      if (listing.model != nullptr && trie.BeginsPlacementRange(id))
-        placements.push_back({id, trie.PlacementKeyOf(id)});
-    }
-  }
-  cursor.done = cursor.bucket == cursor.buckets;
+  for (const EntryId id : Select(cursor, count, is_top)) placements.push_back({id, TrieWith(id)->PlacementKeyOf(id)});
   return placements;
 }
 

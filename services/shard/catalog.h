@@ -92,9 +92,9 @@ class Catalog {
 
   [[nodiscard]] std::vector<ModelUse> Models() const;
 
-  // The entries for which `wanted` holds. A profile has no label.
-  [[nodiscard]] std::vector<EntryId> Select(
-      const std::function<bool(const std::string& tenant, const ModelLabel* label)>& wanted) const;
+  // Among about `count` more entries, those for which `wanted` holds.
+  using Filter = std::function<bool(EntryId, const Ownership&)>;
+  [[nodiscard]] std::vector<EntryId> Select(Cursor& cursor, size_t count, const Filter& wanted) const;
 
   // The placement ranges among about `count` more entries.
   [[nodiscard]] std::vector<PlacementRange> Scan(Cursor& cursor, size_t count) const;
@@ -125,6 +125,7 @@ class Catalog {
     Profiles::iterator profile;  // The one that it needs or that it is, or else the end.
     std::vector<uint32_t> blob_sizes;
     WallTime expires = kNever;
+    SaltTag salt_tag = kUnknownSalt;
     uint64_t cost = 0;
     Clock::time_point listed_at = Clock::now();
   };

@@ -34,7 +34,11 @@ PendingWrites::PendingWrites(CapacityManager& capacity_manager, NodeMetrics& met
 Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
                                                std::shared_ptr<const WriteTerms> terms, EntryId follows,
                                                uint64_t expected_bytes) {
-  Record record = {.tenant = caller.tenant, .subject = subject, .label = terms->label, .hand_off = terms->hand_off};
+  Record record = {.tenant = caller.tenant,
+                   .subject = subject,
+                   .label = terms->label,
+                   .salt_tag = terms->salt_tag,
+                   .hand_off = terms->hand_off};
   const SegmentKey* key = std::get_if<SegmentKey>(&subject);
   const WriteName write_name = {caller.tenant, terms->write_id};
   if (const auto write = writes_.find(write_name); write != writes_.end()) {
@@ -319,8 +323,7 @@ void PendingWrites::Unlist(const PendingWrite& pending_write) {
 
 void PendingWrites::DiscardUnlessWatched(PendingWrite& pending_write) {
   if (!pending_write.watchers.empty() || pending_write.reserved == 0) return;
-  for (const StoredBlob& blob : pending_write.record.blobs)
-    capacity_manager_->tiers().Erase({pending_write.id, blob.index});
+  capacity_manager_->tiers().Erase(pending_write.id);
   capacity_manager_->GiveCapacity(pending_write.record.tenant, std::exchange(pending_write.reserved, 0));
 }
 

@@ -21,6 +21,7 @@ struct WriteTerms {
   uint64_t write_id = 0;
   bool hand_off = false;
   std::optional<uint64_t> mover_drops;
+  SaltTag salt_tag = kUnknownSalt;
 };
 
 // A frame that a fetch can send.

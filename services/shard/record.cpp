@@ -27,6 +27,7 @@ std::string Record::Serialise() const {
     ToWire(*key, *message.mutable_segment());
     for (const StoredBlob& blob : blobs) ToWire(blob.part, *message.add_parts());
     *message.mutable_model() = label->model;
+    message.set_salt_tag(salt_tag);
     if (expires != kNever)
       message.set_expires_unix_milliseconds(static_cast<uint64_t>(expires.time_since_epoch().count()));
     message.mutable_pins()->Assign(pins.begin(), pins.end());
@@ -60,6 +61,7 @@ Result<Record> Record::Parse(ByteSpan bytes) {
       return Damaged("a record's parts do not tile its segment");
     record.subject = *key;
     record.label = ModelLabel::Of(message.model());
+    record.salt_tag = message.salt_tag();
   } else {
     const Result<Digest> hash = DigestFromWire(message.profile());
     KVTRIE_RETURN_IF_ERROR(hash.status());

@@ -8,6 +8,7 @@
 
 #include "common/base/deadline.h"
 #include "common/base/result.h"
+#include "common/keys/salt_tag.h"
 #include "common/keys/segment_key.h"
 #include "kvtrie/v1/cache.pb.h"
 
@@ -34,6 +35,15 @@ struct ModelLabel {
   static std::shared_ptr<const ModelLabel> Of(const v1::Model& model);
 };
 
+// What a drop picks entries by. It points into their records.
+struct Ownership {
+  const std::string* tenant = nullptr;
+  const ModelLabel* label = nullptr;  // Null for a profile.
+  SaltTag salt_tag = kUnknownSalt;
+
+  [[nodiscard]] auto key() const { return std::tuple(*tenant, label != nullptr ? label->id : "", salt_tag); }
+};
+
 struct Record {
   std::string tenant;
   std::variant<SegmentKey, Digest> subject;  // A segment, or a profile by its hash.
@@ -41,6 +51,7 @@ struct Record {
 
   // The rest are for a segment.
   std::shared_ptr<const ModelLabel> label;
+  SaltTag salt_tag = kUnknownSalt;
   WallTime expires = kNever;
   std::vector<uint64_t> pins;
   bool hand_off = false;  // Only while it arrives: it is not serialised.
@@ -53,6 +64,7 @@ struct Record {
     return key != nullptr && key->profile ? &*key->profile : nullptr;
   }
 
+  [[nodiscard]] Ownership ownership() const { return {&tenant, label.get(), salt_tag}; }
   [[nodiscard]] uint64_t bytes() const;
 
   [[nodiscard]] std::string Serialise() const;

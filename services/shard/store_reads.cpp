@@ -44,7 +44,7 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
   Visits visits(caller.tenant, terms.purpose, terms.origins);
 
   const MutexLock lock(mutex_);
-  capacity_manager_.Expire();
+  capacity_manager_.ExpireAlong(caller.tenant, paths);
   const PrefixTrie& trie = capacity_manager_.catalog().TrieOf(caller.tenant);
   trie.Prefetch(paths);
   for (const BlockPath& path : paths) {
@@ -95,7 +95,7 @@ std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const 
   Route route;
 
   const MutexLock lock(mutex_);
-  capacity_manager_.Expire();
+  capacity_manager_.ExpireAlong(caller.tenant, paths);
   Catalog& catalog = capacity_manager_.catalog();
   const PrefixTrie& trie = catalog.TrieOf(caller.tenant);
   trie.Prefetch(paths);
@@ -149,7 +149,7 @@ Result<SharedBlob> CacheStore::Read(const Caller& caller, EntryId id, const Stor
     const MutexLock lock(mutex_);
     if (!capacity_manager_.catalog().Has(id)) return EvictedMeanwhile();
   }
-  // What is not found is what the disk did not take, or a rebuild left out. Both were counted then.
+  // What is not found is what the disk did not take, or has lost with a file or a drive. Each was logged then.
   code == Code::kDamaged ? DropDamaged(caller, id, bytes.status().message()) : Evict(caller, id);
   return bytes;
 }

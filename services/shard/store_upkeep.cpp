@@ -59,26 +59,56 @@ uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
   }
   v1::Tombstones one;
   *one.add_tombstones() = tombstone;
-  return Drop(one);
+  Drop(one);
+  const MutexLock lock(mutex_);
+  dropped_.wait(mutex_, [this]() KVTRIE_REQUIRES(mutex_) { return dropping_ == 0; });
+  return tombstones_.RemovedBy(tombstone);
 }
 
 uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
   const MutexLock lock(mutex_);
-  const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, capacity_manager_.next_id());
+  const EntryId first_later = capacity_manager_.next_id();
+  const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, first_later);
   if (news.empty()) return 0;
-  const auto covered = [&news](const std::string& tenant, const ModelLabel* label) {
-    return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, tenant, label); });
+  tiers_->PutRecord(kNodeRecord.entry, AsBytes(tombstones_.Serialise()));  // With it, a start finishes the drop.
+  const auto covered = [&news](const Ownership& entry) {
+    return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, entry); });
   };
-  pending_writes_.AbandonIf([&covered](const Record& record) { return covered(record.tenant, record.label.get()); },
-                            Error(Code::kExhausted, "the model or the tenant was dropped during the write"));
-  uint64_t removed = 0;
-  for (const EntryId id : capacity_manager_.catalog().Select(covered)) {
-    if (capacity_manager_.catalog().Has(id)) removed += capacity_manager_.Remove(id, v1::FATE_DROPPED);
-  }
-  // After the entries, so that a crash in between has the drop carried out again.
-  capacity_manager_.tiers().PutRecord(CapacityManager::kNodeRecord, AsBytes(tombstones_.Serialise()), /*last=*/true);
+  pending_writes_.AbandonIf([&covered](const Record& record) { return covered(record.ownership()); },
+                            Error(Code::kExhausted, "the model, the tenant or the salt was dropped during the write"));
+  ++dropping_;
+  // Matching a name is slow, and the salts are many.
+  std::map<decltype(Ownership().key()), bool> verdicts;
+  const auto doomed = [&](EntryId id, const Ownership& entry) {
+    const auto may_cover = [&entry](const v1::Tombstone& one) { return Tombstones::MayHaveSalt(one, entry); };
+    if (id >= first_later || std::ranges::none_of(news, may_cover)) return false;
+    const auto [verdict, is_new] = verdicts.try_emplace(entry.key());
+    if (is_new) verdict->second = covered(entry);
+    return verdict->second;
+  };
+  const uint64_t removed = Sweep(doomed, v1::FATE_DROPPED);
+  tombstones_.NoteRemoved(news, removed);
+  if (--dropping_ == 0) drops_ = tombstones_.fingerprint();
+  dropped_.notify_all();
   if (removed > 0) spdlog::info("a drop removed {} entries", removed);
   return removed;
+}
+
+uint64_t CacheStore::Sweep(const Catalog::Filter& doomed, v1::Fate fate) {
+  constexpr size_t kSweptAtOnce = 4;
+  Catalog& catalog = capacity_manager_.catalog();
+  uint64_t removed = 0;
+  for (Catalog::Cursor cursor; !cursor.done; mutex_.GiveWay()) {
+    for (const EntryId id : catalog.Select(cursor, kSweptAtOnce, doomed)) {
+      if (catalog.Has(id)) removed += capacity_manager_.Remove(id, fate);
+    }
+  }
+  return removed;
+}
+
+Status CacheStore::Wipe(Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(Sync(deadline));
+  return tiers_->persistent() != nullptr ? tiers_->persistent()->Wipe(deadline) : Status();
 }
 
 v1::Tombstones CacheStore::tombstones() {

@@ -11,14 +11,19 @@ namespace kvtrie {
 Status Tombstones::Check(const v1::Tombstone& tombstone) {
   constexpr size_t kLongestNames = 1024;
   const size_t size = tombstone.tenant().size() + tombstone.model().size();
-  if (size == 0) return Invalid("a drop names a model, a tenant or both");
+  if (size == 0 && tombstone.salt_tag() == kUnknownSalt) return Invalid("a drop names a model, a tenant or a salt");
   if (size > kLongestNames) return Invalid("a drop's names are past the limit of ", kLongestNames, " bytes");
   return {};
 }
 
-bool Tombstones::Covers(const v1::Tombstone& tombstone, const std::string& tenant, const ModelLabel* label) {
-  return (tombstone.tenant().empty() || tombstone.tenant() == tenant) &&
-         (tombstone.model().empty() || (label != nullptr && IsNamed(label->model, tombstone.model())));
+bool Tombstones::MayHaveSalt(const v1::Tombstone& tombstone, const Ownership& entry) {
+  return tombstone.salt_tag() == kUnknownSalt ||
+         (entry.label != nullptr && (entry.salt_tag == tombstone.salt_tag() || entry.salt_tag == kUnknownSalt));
+}
+
+bool Tombstones::Covers(const v1::Tombstone& tombstone, const Ownership& entry) {
+  return MayHaveSalt(tombstone, entry) && (tombstone.tenant().empty() || tombstone.tenant() == *entry.tenant) &&
+         (tombstone.model().empty() || (entry.label != nullptr && IsNamed(entry.label->model, tombstone.model())));
 }
 
 std::vector<v1::Tombstone> Tombstones::Merge(const v1::Tombstones& others, EntryId next_entry) {
@@ -32,12 +37,13 @@ std::vector<v1::Tombstone> Tombstones::Merge(const v1::Tombstones& others, Entry
 
 bool Tombstones::Add(const v1::Tombstone& tombstone, EntryId next_entry) {
   if (!Check(tombstone).ok()) return false;
-  const std::pair name = {tombstone.tenant(), tombstone.model()};
+  const Name name = NameOf(tombstone);
   const uint64_t time = std::max<uint64_t>(tombstone.unix_microseconds(), 1);
   Drop& drop = drops_[name];
   if (drop.tombstone.unix_microseconds() >= time) return false;
-  drop.tombstone.set_tenant(name.first);
-  drop.tombstone.set_model(name.second);
+  drop.tombstone.set_tenant(tombstone.tenant());
+  drop.tombstone.set_model(tombstone.model());
+  drop.tombstone.set_salt_tag(tombstone.salt_tag());
   drop.tombstone.set_unix_microseconds(time);
   drop.first_later_entry = next_entry;
   if (drops_.size() > kMost) ForgetOne();
@@ -47,19 +53,30 @@ bool Tombstones::Add(const v1::Tombstone& tombstone, EntryId next_entry) {
 // The oldest of the tenant that has the most. What remains does not depend on the order of merging, so nodes agree.
 void Tombstones::ForgetOne() {
   std::map<std::string_view, size_t> counts;
-  for (const auto& [name, drop] : drops_) ++counts[name.first];
+  for (const auto& [name, drop] : drops_) ++counts[drop.tombstone.tenant()];
   const std::string tenant(std::ranges::max_element(counts, {}, [](const auto& one) { return one.second; })->first);
   drops_.erase(std::ranges::min_element(drops_, {}, [&tenant](const auto& one) {
-    return std::pair(one.first.first != tenant, one.second.tombstone.unix_microseconds());
+    return std::pair(one.second.tombstone.tenant() != tenant, one.second.tombstone.unix_microseconds());
   }));
 }
 
-EntryId Tombstones::DroppedBelow(const std::string& tenant, const ModelLabel* label) const {
+EntryId Tombstones::DroppedBelow(const Ownership& entry) const {
   EntryId below = kNoEntry;
   for (const auto& [name, drop] : drops_) {
-    if (Covers(drop.tombstone, tenant, label)) below = std::max(below, drop.first_later_entry);
+    if (Covers(drop.tombstone, entry)) below = std::max(below, drop.first_later_entry);
   }
   return below;
+}
+
+void Tombstones::NoteRemoved(std::span<const v1::Tombstone> together, uint64_t entries) {
+  for (const v1::Tombstone& one : together) {
+    if (const auto drop = drops_.find(NameOf(one)); drop != drops_.end()) drop->second.removed = entries;
+  }
+}
+
+uint64_t Tombstones::RemovedBy(const v1::Tombstone& tombstone) const {
+  const auto drop = drops_.find(NameOf(tombstone));
+  return drop == drops_.end() ? 0 : drop->second.removed;
 }
 
 EntryId Tombstones::first_free_entry() const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <string>
 #include <vector>
@@ -12,7 +11,7 @@
 namespace kvtrie {
 
 // The drops that a node has carried out. Nodes that have merged each other's have the same. Its owner serialises the
-// calls, but for `fingerprint`: probes must not wait for a long drop.
+// calls.
 class Tombstones {
  public:
   // Past this many, the oldest are forgotten.
@@ -20,14 +19,19 @@ class Tombstones {
 
   static Status Check(const v1::Tombstone& tombstone);
 
-  // A profile has no label, and goes only with its whole tenant.
-  static bool Covers(const v1::Tombstone& tombstone, const std::string& tenant, const ModelLabel* label);
+  // A profile goes only with its whole tenant.
+  static bool Covers(const v1::Tombstone& tombstone, const Ownership& entry);
+  static bool MayHaveSalt(const v1::Tombstone& tombstone, const Ownership& entry);  // The quick part of that.
 
   // Returns those that are news. They are to be carried out on the entries below `next_entry`.
   std::vector<v1::Tombstone> Merge(const v1::Tombstones& others, EntryId next_entry = kNoEntry);
 
-  // The entries below this id, of that tenant and model, have been dropped.
-  [[nodiscard]] EntryId DroppedBelow(const std::string& tenant, const ModelLabel* label) const;
+  // The entries below this id, of that tenant, model and salt, have been dropped.
+  [[nodiscard]] EntryId DroppedBelow(const Ownership& entry) const;
+
+  // How many entries went with a drop, and with any that was carried out together with it. A restart forgets it.
+  void NoteRemoved(std::span<const v1::Tombstone> together, uint64_t entries);
+  [[nodiscard]] uint64_t RemovedBy(const v1::Tombstone& tombstone) const;
 
   // No entry below this id may be made any more, or a restart would take it for dropped.
   [[nodiscard]] EntryId first_free_entry() const;
@@ -46,14 +50,18 @@ class Tombstones {
   struct Drop {
     v1::Tombstone tombstone;
     EntryId first_later_entry = kNoEntry;
+    uint64_t removed = 0;
   };
+
+  using Name = std::tuple<std::string, std::string, SaltTag>;
+  static Name NameOf(const v1::Tombstone& one) { return {one.tenant(), one.model(), one.salt_tag()}; }
 
   // Whether it is news.
   bool Add(const v1::Tombstone& tombstone, EntryId next_entry);
   void ForgetOne();
 
-  std::map<std::pair<std::string, std::string>, Drop> drops_;  // By tenant and model.
-  std::atomic<uint64_t> fingerprint_ = 0;
+  std::map<Name, Drop> drops_;
+  uint64_t fingerprint_ = 0;
 };
 
 }  // namespace kvtrie

@@ -22,6 +22,9 @@ struct BlobKey {
   auto operator<=>(const BlobKey&) const = default;
 };
 
+// What a node keeps about itself.
+inline constexpr BlobKey kNodeRecord = {kNoEntry, BlobKey::kRecord};
+
 // Bytes that count against a budget for as long as anything refers to them, a slow reader included.
 class Blob {
  public:

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "common/base/deadline.h"
 #include "common/base/result.h"
 #include "services/storage/blob.h"
 
@@ -10,7 +11,8 @@ namespace kvtrie {
 // Who checks that the bytes read are those written. A frame carries a checksum that its reader must check anyway.
 enum class Verify : uint8_t { kHere, kByReader };
 
-// Holds blobs in a persistent medium behind the memory. One thread changes it, while any may read.
+// Holds blobs in a persistent medium behind the memory. Any thread may call, but one at a time changes the entries of
+// each queue.
 class Tier {
  public:
   Tier() = default;
@@ -18,12 +20,21 @@ class Tier {
   Tier& operator=(const Tier&) = delete;
   virtual ~Tier() = default;
 
-  // The most that its user may keep in it, counting overhead_bytes for each blob.
+  // The most that its user may keep in it, by CostOf. It falls when a drive is lost.
   [[nodiscard]] virtual uint64_t capacity() const = 0;
-  [[nodiscard]] virtual uint64_t overhead_bytes() const = 0;
+  [[nodiscard]] virtual uint64_t CostOf(uint64_t size, bool /*is_record*/) const { return size; }
 
-  // What it takes of its medium now, garbage included.
-  [[nodiscard]] virtual uint64_t MeasureBytes() const = 0;
+  // The id for a new entry, which is `least` or more. It decides where the entry lies.
+  virtual EntryId Place(EntryId least) { return least; }
+
+  // Whether the entry lay on a drive that has failed.
+  [[nodiscard]] virtual bool HasLost(EntryId /*entry*/) const { return false; }
+
+  [[nodiscard]] virtual size_t queues() const { return 1; }
+  [[nodiscard]] virtual size_t QueueOf(EntryId /*entry*/) const { return 0; }
+
+  // Its user has read what it needs to start. Until then no read fails because the tier is mending itself.
+  virtual void NoteStarted() {}
 
   // The size of every blob that it holds.
   [[nodiscard]] virtual Result<std::map<BlobKey, uint64_t>> List() const = 0;
@@ -32,16 +43,21 @@ class Tier {
   virtual Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const = 0;
   Status Read(BlobKey key, std::span<uint8_t> out) const { return Read(key, out, Verify::kHere); }
 
-  // Only a record may be written again without an Erase. A crash may undo the latest changes, but never one without all
-  // that follow it. It may leave the last blob listed and unreadable, unless that is a record.
+  // A hint that its blobs are about to be read. It does not wait for them.
+  virtual void ReadAhead(EntryId /*entry*/) const {}
+
+  // Only a record may be written again without an Erase. A crash may undo any change since the last Flush.
   virtual Status Write(BlobKey key, ByteSpan bytes) = 0;
 
-  // Even after a failure, it takes effect before any later write does. Erase all of an entry's blobs or none. After
-  // damage, the next start may list them again.
-  virtual Status Erase(BlobKey key) = 0;
+  // All of its blobs. Even after a failure it takes effect, once the tier works again. After damage, the next start may
+  // list those that have not been wiped.
+  virtual Status Erase(EntryId entry) = 0;
 
   // Makes the changes so far outlast a crash.
   virtual Status Flush() = 0;
+
+  // Waits until no file holds the bytes of anything that was erased or replaced before the call.
+  virtual Status Wipe(Deadline /*deadline*/) { return {}; }
 };
 
 }  // namespace kvtrie

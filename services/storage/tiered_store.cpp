@@ -1,19 +1,11 @@
 #include "services/storage/tiered_store.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <optional>
 #include <utility>
 
 namespace kvtrie {
 namespace {
-
-// The most that a crash loses, beyond what is still queued.
-constexpr auto kFlushInterval = std::chrono::seconds(1);
-
-// An idle folder may still shrink.
-constexpr auto kMeasureInterval = std::chrono::seconds(10);
 
 // How soon a waiting allocation looks again for a blob that has been written meanwhile.
 constexpr auto kEvictionPoll = std::chrono::milliseconds(1);
@@ -24,24 +16,37 @@ TieredStore::TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent
     : metrics_(&metrics), budget_(memory_bytes, metrics.memory_bytes), persistent_(std::move(persistent)) {
   metrics.memory_capacity_bytes.Set(static_cast<double>(memory_bytes));
   if (!persistent_) return;
-  metrics.disk_bytes.Set(static_cast<double>(persistent_->MeasureBytes()));
-  writer_ = std::thread([this] { WriteBehind(); });
+  const auto find = [this](BlobKey key) {
+    const MutexLock lock(mutex_);
+    return memory_.Find(key);
+  };
+  const auto release = [this](BlobKey key) {
+    const MutexLock lock(mutex_);
+    memory_.Release(key);
+    ShowUnwritten();
+  };
+  queues_ = std::make_unique<WriteQueues>(*persistent_, WriteQueues::Source{find, release}, budget_, metrics);
 }
 
 TieredStore::~TieredStore() {
-  {
-    const MutexLock lock(mutex_);
-    AdmitAll();
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  if (writer_.joinable()) writer_.join();
+  const MutexLock lock(mutex_);
+  AdmitAll();
 }
 
 Status TieredStore::CouldAllocate(uint64_t size, uint64_t index_bytes) const {
   const uint64_t room = budget_.limit() - std::min(index_bytes, budget_.limit());
   if (size + Blob::kOverheadBytes <= room) return {};
   return Error(Code::kExhausted, "a frame of ", size, " bytes is past the ", room, " that --memory leaves for frames");
+}
+
+bool TieredStore::MayQueue(uint64_t size, bool hand_off, uint64_t index_bytes) {
+  if (!persistent_) return true;
+  const uint64_t room = budget_.limit() - std::min(index_bytes, budget_.limit());
+  const uint64_t most = room / 4 * (hand_off ? 3 : 2);
+  const MutexLock lock(mutex_);
+  if (memory_.held_bytes() == 0 || memory_.held_bytes() + size <= most) return true;
+  while (!deferred_.empty() && deferred_bytes_ + size > most) Admit(deferred_.begin());
+  return false;
 }
 
 Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline deadline, bool urgent) {
@@ -61,32 +66,32 @@ Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline dead
 
 void TieredStore::Put(BlobKey key, SharedBlob blob) {
   const MutexLock lock(mutex_);
-  const uint64_t size = blob->bytes().size();
+  const uint64_t size = blob->bytes().size() + Blob::kOverheadBytes;
   memory_.Hold(key, std::move(blob));
+  if (!queues_) return;
+  ShowUnwritten();
   const auto held = deferred_.find(key.entry);
   if (held == deferred_.end()) {
-    Queue({key, false});
+    queues_->Write(key);
     return;
   }
-  held->second.blobs[key.index] = size;
+  held->second.blobs.push_back(key.index);
+  held->second.bytes += size;
   deferred_bytes_ += size;
   // The rest of memory is for what is being read.
   while (deferred_bytes_ > budget_.limit() / 4) Admit(deferred_.begin());
 }
 
-void TieredStore::Erase(BlobKey key) {
+void TieredStore::Erase(EntryId entry) {
   const MutexLock lock(mutex_);
-  memory_.Erase(key);
-  records_.erase(key);
-  const auto held = deferred_.find(key.entry);
-  if (held == deferred_.end()) {
-    Queue({key, true});
-  } else if (key.index == BlobKey::kRecord) {
-    held->second.record.reset();
-  } else if (const auto blob = held->second.blobs.extract(key.index)) {
-    deferred_bytes_ -= blob.mapped();
-    Count(metrics_->unwritten_bytes, blob.mapped());
-    if (held->second.blobs.empty()) deferred_.erase(held);
+  memory_.Erase(entry);
+  if (!queues_) return;
+  ShowUnwritten();
+  if (const auto held = deferred_.extract(entry)) {
+    deferred_bytes_ -= held.mapped().bytes;
+    Count(metrics_->unwritten_bytes, held.mapped().bytes - held.mapped().blobs.size() * Blob::kOverheadBytes);
+  } else {
+    queues_->Erase(entry);
   }
 }
 
@@ -116,11 +121,9 @@ void TieredStore::AdmitOverdue() {
 
 void TieredStore::Admit(DeferredEntries::iterator entry) {
   auto& [id, held] = *entry;
-  for (const auto& [index, size] : held.blobs) {
-    Queue({{id, index}, false});
-    deferred_bytes_ -= size;
-  }
-  if (held.record) QueueRecord({id, BlobKey::kRecord}, std::move(held.record), /*last=*/false);
+  for (const uint32_t index : held.blobs) queues_->Write({id, index});
+  if (held.record) queues_->WriteRecord(id, std::move(held.record));
+  deferred_bytes_ -= held.bytes;
   deferred_.erase(entry);
 }
 
@@ -128,40 +131,25 @@ void TieredStore::AdmitAll() {
   while (!deferred_.empty()) Admit(deferred_.begin());
 }
 
-void TieredStore::PutRecord(BlobKey key, ByteSpan bytes, bool last) {
+void TieredStore::PutRecord(EntryId entry, ByteSpan bytes) {
   if (!persistent_) return;
   budget_.Overdraw(bytes.size() + Blob::kOverheadBytes);
   auto blob = std::make_shared<Blob>(bytes.size(), blob_memory_);
   std::ranges::copy(bytes, blob->bytes().begin());
   const MutexLock lock(mutex_);
-  if (const auto held = deferred_.find(key.entry); held != deferred_.end()) {
+  if (const auto held = deferred_.find(entry); held != deferred_.end()) {
     held->second.record = std::move(blob);
   } else {
-    QueueRecord(key, std::move(blob), last);
+    queues_->WriteRecord(entry, std::move(blob));
   }
-}
-
-void TieredStore::QueueRecord(BlobKey key, SharedBlob blob, bool last) {
-  QueuedRecord& record = records_[key];
-  if (!record.blob || last) {
-    Queue({key, false});
-    record.change = queued_;
-  }
-  record.blob = std::move(blob);
 }
 
 Status TieredStore::Sync(Deadline deadline) {
-  const MutexLock lock(mutex_);
+  if (!queues_) return {};
+  MutexLock lock(mutex_);
   AdmitAll();
-  const uint64_t last = queued_;
-  if (last == 0) return {};
-  const uint64_t first = std::min(flushed_ + 1, last);
-  wanted_ = last;
-  changed_.notify_one();
-  if (!synced_.wait_until(mutex_, deadline, [&]() KVTRIE_REQUIRES(mutex_) { return flushed_ >= last; })) {
-    return Error(Code::kDeadlineExceeded, "the disk tier is still writing");
-  }
-  return doubted_ >= first ? refusal_ : Status();
+  lock.unlock();
+  return queues_->Sync(deadline);
 }
 
 SharedBlob TieredStore::Find(BlobKey key) {
@@ -169,6 +157,11 @@ SharedBlob TieredStore::Find(BlobKey key) {
   SharedBlob blob = memory_.Find(key);
   if (blob) metrics_->memory_reads.Increment();
   return blob;
+}
+
+bool TieredStore::InMemory(BlobKey key) {
+  const MutexLock lock(mutex_);
+  return memory_.Find(key) != nullptr;
 }
 
 Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadline, Verify verify) {
@@ -186,79 +179,6 @@ Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadlin
   return SharedBlob(*blob);
 }
 
-void TieredStore::Queue(Change change) {
-  if (!persistent_) return;
-  // So writers wait for a slow disk, even if their blobs are erased before their turn.
-  budget_.Overdraw(sizeof(Change));
-  changes_.push_back(change);
-  ++queued_;
-  changed_.notify_one();
-}
-
-void TieredStore::WriteBehind() {
-  const MutexLock lock(mutex_);
-  while (!stopping_ || !changes_.empty()) {
-    changed_.wait_for(mutex_, kMeasureInterval,
-                      [this]() KVTRIE_REQUIRES(mutex_) { return stopping_ || !changes_.empty(); });
-    // A tier mends itself as it flushes.
-    if (!changes_.empty() || (failing_ && !stopping_)) {
-      if (Status status = WriteUntilFlushed(); !status.ok()) {
-        doubted_ = applied_;
-        refusal_ = std::move(status);
-      } else if (std::exchange(failing_, false)) {
-        spdlog::info("the disk tier takes writes again");
-      }
-      flushed_ = applied_;
-      synced_.notify_all();
-    }
-    const MutexUnlock unlock(mutex_);
-    metrics_->disk_bytes.Set(static_cast<double>(persistent_->MeasureBytes()));
-  }
-}
-
-Status TieredStore::WriteUntilFlushed() {
-  Status outcome;
-  for (const Deadline flush_at = After(kFlushInterval); !Passed(flush_at);) {
-    changed_.wait_until(mutex_, flush_at,
-                        [this]() KVTRIE_REQUIRES(mutex_) { return stopping_ || SyncIsDue() || !changes_.empty(); });
-    if (changes_.empty() || SyncIsDue()) break;
-    if (Status status = ApplyNext(); !status.ok()) outcome = std::move(status);
-  }
-  const MutexUnlock unlock(mutex_);
-  const Status flushed = persistent_->Flush();
-  Report(flushed);
-  return outcome.ok() ? flushed : outcome;
-}
-
-Status TieredStore::ApplyNext() {
-  const Change change = changes_.front();
-  changes_.pop_front();
-  budget_.Give(sizeof(Change));
-  ++applied_;
-  SharedBlob blob;
-  if (const auto record = records_.find(change.key); record != records_.end() && record->second.change == applied_) {
-    blob = std::move(records_.extract(record).mapped().blob);
-  } else if (!change.erase) {
-    blob = memory_.Find(change.key);
-    if (!blob) return {};  // Erased before its turn came.
-  }
-  Status status;
-  {
-    const MutexUnlock unlock(mutex_);
-    status = change.erase ? persistent_->Erase(change.key) : persistent_->Write(change.key, blob->bytes());
-    Report(status);
-  }
-  // Even after a failure: a full disk must cost hits, not block every write.
-  if (!change.erase) memory_.Release(change.key);
-  return status;
-}
-
-void TieredStore::Report(const Status& status) {
-  if (status.ok()) return;
-  metrics_->disk_write_failures.Increment();
-  if (!std::exchange(failing_, true)) {
-    spdlog::error("the disk tier refuses writes, so new entries last only while in memory: {}", status.message());
-  }
-}
+void TieredStore::ShowUnwritten() { metrics_->write_queue_bytes.Set(static_cast<double>(memory_.held_bytes())); }
 
 }  // namespace kvtrie

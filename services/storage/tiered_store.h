@@ -1,21 +1,18 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
 #include <map>
 #include <memory>
 #include <set>
-#include <thread>
 
 #include "common/base/mutex.h"
 #include "services/metrics.h"
 #include "services/storage/memory/memory_tier.h"
-#include "services/storage/tier.h"
+#include "services/storage/write_queues.h"
 
 namespace kvtrie {
 
-// Blobs in memory, with a persistent tier behind that gets them in the background, in order. It never
-// drops a blob by itself: its user keeps within the limits. Any thread may call.
+// Blobs in memory, with a persistent tier behind that gets them in the background. It never drops
+// a blob by itself: its user keeps within the limits. Any thread may call.
 class TieredStore {
  public:
   static constexpr auto kUsualDeferral = std::chrono::seconds(10);
@@ -29,17 +26,24 @@ class TieredStore {
   ~TieredStore();
 
   [[nodiscard]] MemoryBudget& budget() { return budget_; }
-  [[nodiscard]] const Tier* persistent() const { return persistent_.get(); }
+  [[nodiscard]] Tier* persistent() const { return persistent_.get(); }
 
   // Fails for a blob that is larger than all of memory.
   [[nodiscard]] Status CouldAllocate(uint64_t size, uint64_t index_bytes = 0) const;
+
+  // Whether one more blob may wait for the persistent tier. Of the memory that the index leaves, unwritten blobs take
+  // up to half, and with those of hand-offs three quarters. The rest is for reads.
+  bool MayQueue(uint64_t size, bool hand_off, uint64_t index_bytes);
+
+  // As in WriteQueues.
+  [[nodiscard]] Clock::duration stalled_for() { return queues_ ? queues_->stalled_for() : Clock::duration(); }
 
   // Room for a new blob. While memory is full of blobs that are unwritten or being read, it waits. While an
   // urgent caller waits, what comes free goes to no other kind.
   Result<std::shared_ptr<Blob>> Allocate(uint64_t size, Deadline deadline, bool urgent = false);
 
   void Put(BlobKey key, SharedBlob blob);
-  void Erase(BlobKey key);
+  void Erase(EntryId entry);
 
   // Keeps an entry's blobs and its record from the persistent tier for a while. That never sees them if they are erased
   // first. Call it before the first Put. The entry is admitted earlier once memory is short, by a Sync, and at the end.
@@ -55,9 +59,8 @@ class TieredStore {
   void AdmitOverdue();
 
   // Queues bytes for the persistent tier alone, if there is one. It never waits, and may overdraw the budget. They
-  // replace the key's earlier value, and take its place in the queue if that is still there, unless they must come
-  // `last`.
-  void PutRecord(BlobKey key, ByteSpan bytes, bool last = false);
+  // replace the entry's earlier record.
+  void PutRecord(EntryId entry, ByteSpan bytes);
 
   // Waits until what was queued before the call would outlast a crash. It fails if the persistent tier refused a
   // change.
@@ -65,24 +68,16 @@ class TieredStore {
 
   // Null unless it is in memory. It never waits.
   SharedBlob Find(BlobKey key);
+  bool InMemory(BlobKey key);  // It counts as no read.
 
   // kExhausted means that memory was short, and says nothing about the blob.
   Result<SharedBlob> Get(BlobKey key, uint64_t size, Deadline deadline, Verify verify = Verify::kHere);
 
  private:
-  struct Change {
-    BlobKey key;
-    bool erase = false;
-  };
-
-  struct QueuedRecord {
-    uint64_t change = 0;  // Its number.
-    SharedBlob blob;
-  };
-
   struct Deferred {
     Deadline due;
-    std::map<uint32_t, uint64_t> blobs;  // Their sizes, by index.
+    std::vector<uint32_t> blobs;
+    uint64_t bytes = 0;
     SharedBlob record;
   };
 
@@ -90,13 +85,7 @@ class TieredStore {
 
   void Admit(DeferredEntries::iterator entry) KVTRIE_REQUIRES(mutex_);
   void AdmitAll() KVTRIE_REQUIRES(mutex_);
-  void QueueRecord(BlobKey key, SharedBlob blob, bool last) KVTRIE_REQUIRES(mutex_);
-  void Queue(Change change) KVTRIE_REQUIRES(mutex_);
-  void WriteBehind();
-  Status WriteUntilFlushed() KVTRIE_REQUIRES(mutex_);
-  Status ApplyNext() KVTRIE_REQUIRES(mutex_);
-  [[nodiscard]] bool SyncIsDue() const KVTRIE_REQUIRES(mutex_) { return wanted_ > flushed_ && wanted_ <= applied_; }
-  void Report(const Status& status);
+  void ShowUnwritten() KVTRIE_REQUIRES(mutex_);
 
   NodeMetrics* metrics_;
   MemoryBudget budget_;
@@ -105,26 +94,11 @@ class TieredStore {
 
   Mutex mutex_;
   MemoryTier memory_ KVTRIE_GUARDED_BY(mutex_);
-  std::deque<Change> changes_ KVTRIE_GUARDED_BY(mutex_);
-  std::condition_variable_any changed_;
-  std::map<BlobKey, QueuedRecord> records_ KVTRIE_GUARDED_BY(mutex_);
   DeferredEntries deferred_ KVTRIE_GUARDED_BY(mutex_);
   std::set<std::pair<Deadline, EntryId>> deferrals_
       KVTRIE_GUARDED_BY(mutex_);  // Some have been admitted, erased or prolonged since.
   uint64_t deferred_bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;
-  bool stopping_ KVTRIE_GUARDED_BY(mutex_) = false;
-
-  // Changes are numbered from 1. These are the last of each kind.
-  uint64_t queued_ = 0;
-  uint64_t applied_ = 0;
-  uint64_t flushed_ = 0;
-  uint64_t wanted_ = 0;   // By a Sync.
-  uint64_t doubted_ = 0;  // Flushed with, or after, one that met refusal_.
-  Status refusal_;
-  std::condition_variable_any synced_;
-
-  bool failing_ = false;  // The writer's own.
-  std::thread writer_;
+  std::unique_ptr<WriteQueues> queues_;  // With a persistent tier. Their lock is taken after this one.
 };
 
 }  // namespace kvtrie

@@ -18,7 +18,7 @@
 #include "common/rpc/channel.h"
 #include "common/rpc/wire.h"
 #include "services/rpc/node.h"
-#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/disk/disk_tier.h"
 #include "services/storage/tiered_store.h"
 #include "tests/benchmarks/measure.h"
 #include "tests/support/checks.h"
@@ -50,7 +50,8 @@ void DropPageCache(const fs::path& folder) {
 class DiskReads {
  public:
   explicit DiskReads(uint64_t size) : size_(size) {
-    std::unique_ptr<Tier> tier = Must(OpenRocksDbTier(folder_.path() / "tier", {16 * kDiskSetBytes, 256 * kMiB}));
+    std::unique_ptr<Tier> tier =
+        Must(OpenDiskTier({{folder_.path() / "tier"}, 16 * kDiskSetBytes, 256 * kMiB}, metrics_));
     std::ofstream plain(folder_.path() / "plain", std::ios::binary);
     Bytes value(size);
     std::ranges::generate(value, std::mt19937(1));
@@ -217,12 +218,10 @@ void ReportPuts() {
 class ForgetfulTier final : public Tier {
  public:
   [[nodiscard]] uint64_t capacity() const override { return 1024 * kGiB; }
-  [[nodiscard]] uint64_t overhead_bytes() const override { return 0; }
-  [[nodiscard]] uint64_t MeasureBytes() const override { return 0; }
   [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return std::map<BlobKey, uint64_t>(); }
   Status Read(BlobKey /*key*/, std::span<uint8_t> /*out*/, Verify /*verify*/) const override { return Damaged("gone"); }
   Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
-  Status Erase(BlobKey /*key*/) override { return {}; }
+  Status Erase(EntryId /*entry*/) override { return {}; }
   Status Flush() override { return {}; }
 };
 

@@ -84,7 +84,7 @@ class Copies : public Rig {
 
   // Of each byte of a put and its get.
   double Over(TransportChoice transport, CodecId codec = kUncountedId) {
-    settings.data_dir.clear();
+    settings.data_dirs.clear();
     StartNode();
     ClientOptions options = Options();
     options.model.geometry.layers.assign(8, {.heads = 8, .key_dim = 128, .value_dim = 128});

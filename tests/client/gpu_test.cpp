@@ -255,8 +255,8 @@ TEST_F(GpuClient, ALargeGetComesInSeveralStreamsAndEndsAtTheFirstBlockThatOneLos
 TEST_F(GpuClient, WhatTheDiskCannotGiveIsNotLoaded) {
   Put(*Connect(), tokens);
   StopNode();
-  for (const auto& file : std::filesystem::recursive_directory_iterator(settings.data_dir)) {
-    if (file.path().extension() != ".blob") continue;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(settings.data_dirs[0])) {
+    if (file.path().extension() != ".region") continue;
     std::fstream(file.path(), std::ios::in | std::ios::out).seekp(static_cast<std::streamoff>(file.file_size() / 2))
         << "spoilt";
   }

@@ -14,7 +14,7 @@ class HandOffRoom : public Rig {
   }
 
   void StartSmallNode() {
-    settings.data_dir.clear();
+    settings.data_dirs.clear();
     settings.memory_bytes = 16 * kMiB;
     StartNode();
   }

@@ -76,7 +76,7 @@ TEST_F(Lossy, DecodedTokensThatTheNodeHasLostAreStoredAgainWithNoMoreError) {
   const auto client = Connect(Quality::kLow);
   Put(*client, Branch(tokens, 300, 300));
   const Loaded hit = Get(*client, tokens);
-  settings.data_dir.clear();
+  settings.data_dirs.clear();
   StartNode();
 
   Put(*client, tokens, CarriedOn(model, tokens, hit), hit.provenance);

@@ -160,7 +160,7 @@ TEST_F(States, AStateOrRowsThatAreLostAfterTheLookupShortenTheHit) {
 }
 
 TEST_F(States, AStateThatDoesNotFitTheNodeIsNotCountedAsStored) {
-  settings.data_dir.clear();
+  settings.data_dirs.clear();
   settings.memory_bytes = 8 * kMiB;
   StartNode();
   const auto client = Connect(Recurrent(), {});

@@ -209,7 +209,7 @@ TEST_P(EachTransport, AStalledReadGetsTheOriginalBytesOrAMiss) {
   settings.memory_bytes = 16 * kMiB;
   settings.disk_bytes = 48 * kMiB;
   for (const bool from_disk : {false, true}) {
-    if (from_disk) settings.data_dir = folder.path();
+    if (from_disk) settings.data_dirs = {folder.path()};
     node.reset();
     Start();
     const Value value(1, std::vector<size_t>(24, kMiB / 2));

@@ -170,7 +170,7 @@ def test_stopping_a_node_and_corrupting_a_frame_each_fire_their_alert(network, t
             ("KVTrieNodeDown", instance): f"The node {instance} does not answer."
         }
 
-        blobs = max(node.mounts["/var/lib/kvtrie"][0].rglob("*.blob"), key=lambda path: path.stat().st_size)
+        blobs = max(node.mounts["/var/lib/kvtrie"][0].rglob("*.region"), key=lambda path: path.stat().st_size)
         contents = bytearray(blobs.read_bytes())
         contents[len(contents) // 3 + 1000] ^= 1
         blobs.write_bytes(contents)

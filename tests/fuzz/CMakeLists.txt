@@ -2,6 +2,7 @@ set(targets codec_targets.cpp file_targets.cpp frame_target.cpp message_target.c
 set(libraries kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
 
 # The entry points are compiled here too, so that they are linted.
+add_compile_definitions(KVTRIE_TESTS_DIR="${KVTRIE_ROOT}/tests")
 kvtrie_add_test(fuzz_test SOURCES ${targets} fuzz_test.cpp fuzzer.cpp LIBRARIES ${libraries})
 
 if(KVTRIE_SANITIZE MATCHES fuzzer-no-link)

@@ -6,9 +6,8 @@
 #include "kernels/backends/choice.h"
 #include "kernels/codecs/registry.h"
 #include "services/replay/simulation.h"
-#include "services/storage/disk/blob_file.h"
-#include "services/storage/disk/rocksdb_tier.h"
-#include "services/storage/disk/rows.h"
+#include "services/storage/disk/disk_tier.h"
+#include "services/storage/disk/format_1.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"
@@ -134,10 +133,8 @@ class RecordsTier final : public Tier {
   explicit RecordsTier(std::vector<Bytes> records) : records_(std::move(records)) {}
 
   [[nodiscard]] uint64_t capacity() const override { return kMiB; }
-  [[nodiscard]] uint64_t overhead_bytes() const override { return 0; }
-  [[nodiscard]] uint64_t MeasureBytes() const override { return 0; }
   Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
-  Status Erase(BlobKey /*key*/) override { return {}; }
+  Status Erase(EntryId /*entry*/) override { return {}; }
   Status Flush() override { return {}; }
 
   [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override {
@@ -160,13 +157,13 @@ class RecordsTier final : public Tier {
   std::vector<Bytes> records_;
 };
 
-// A blob file, or the records in one, past their checksums.
+// A blob file of format 1, or a node's records past their checksums.
 class FolderTarget final : public FuzzTarget {
  public:
   FolderTarget() {
     const TemporaryFolder folder;
     {
-      const auto store = Must(CacheStore::Open({.data_dir = folder.path(), .memory_bytes = 16 * kMiB}, metrics_));
+      const auto store = Must(CacheStore::Open({.data_dirs = {folder.path()}, .memory_bytes = 16 * kMiB}, metrics_));
       v1::Tombstone drop;
       drop.set_tenant("gone");
       store->Drop(drop);
@@ -174,17 +171,20 @@ class FolderTarget final : public FuzzTarget {
       for (uint32_t block = 0; block < 3; ++block) writer.Write(1, block);
     }
     Bytes records;
-    for (const auto& [number, path] : Must(BlobFilesIn(folder.path() / "kvtrie-rocksdb-1"))) {
-      const std::string file = (std::ostringstream() << std::ifstream(path).rdbuf()).str();
-      AddSeed({0}, AsBytes(file));
-      ReadRows(AsBytes(file), records);
+    const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{folder.path()}, 64 * kMiB, kMiB}, metrics_));
+    for (const auto& [key, size] : Must(disk->List())) {
+      Bytes record(size);
+      Must(disk->Read(key, record));
+      if (key.index == BlobKey::kRecord) AppendSized(records, record);
     }
+    std::ifstream old(KVTRIE_TESTS_DIR "/golden/format-1/data/kvtrie-rocksdb-1/000011.blob");
+    AddSeed({0}, AsBytes((std::ostringstream() << old.rdbuf()).str()));
     AddSeed({1}, records);
   }
 
   bool Run(ByteSpan input) override {
     FieldReader reader(input);
-    if (Bytes unused; reader.Read<uint8_t>() == 0) return ReadRows(reader.rest(), unused);
+    if (reader.Read<uint8_t>() == 0) return ReadRows(reader.rest());
     std::vector<Bytes> records;
     while (!AtEnd(reader)) records.push_back(TakeSized(reader));
     const size_t count = records.size();
@@ -204,16 +204,13 @@ class FolderTarget final : public FuzzTarget {
   }
 
  private:
-  static bool ReadRows(ByteSpan bytes, Bytes& records) {
+  static bool ReadRows(ByteSpan bytes) {
     std::istringstream file{std::string(AsText(bytes))};
-    const auto visit = [&](std::string_view key, std::string_view value, uint64_t offset) {
-      Require(AsText(bytes).substr(offset, value.size()) == value, "a row lies where it is said to");
-      const std::optional<RowKey> row = RowKey::Parse(key);
-      if (row && row->kind == RowKey::Kind::kContents && row->blob.index == BlobKey::kRecord)
-        AppendSized(records, AsBytes(value));
-      return Status();
-    };
-    return Must(ReadSoundRows(file, bytes.size(), visit)) == 0;
+    uint64_t end = 0;
+    return format_1::VisitRows(file, bytes.size(), [&](const format_1::Row& row) {
+      Require(row.offset_in_file > std::exchange(end, row.offset_in_file + row.size) && end <= bytes.size(),
+              "rows lie in the file, one after another");
+    });
   }
 
   prometheus::Registry registry_;

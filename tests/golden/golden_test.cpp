@@ -12,12 +12,14 @@
 namespace kvtrie::test {
 namespace {
 
-class Golden : public Rig, public testing::WithParamInterface<int> {
+class Golden : public Rig, public testing::WithParamInterface<const char*> {
  protected:
   Golden() {
     StopNode();
-    std::filesystem::remove_all(settings.data_dir);
-    std::filesystem::copy(files / "data", settings.data_dir, std::filesystem::copy_options::recursive);
+    std::filesystem::remove_all(settings.data_dirs[0]);
+    const std::filesystem::path data = GoldenFolder(1).parent_path() / GetParam();
+    std::filesystem::copy(data, settings.data_dirs[0], std::filesystem::copy_options::recursive);
+    if (data.filename() == "encrypted") settings.disk_key = data.parent_path() / "disk.key";
   }
 
   [[nodiscard]] Bytes File(const std::string& name) const {
@@ -55,11 +57,12 @@ class Golden : public Rig, public testing::WithParamInterface<int> {
     for (size_t frame = 0; frame < golden.frames; ++frame) EXPECT_TRUE(fetched.contains(File(golden.FrameName(frame))));
   }
 
-  const std::filesystem::path files = GoldenFolder(GetParam());
+  const std::filesystem::path files = GoldenFolder(1);  // Format 2 changed only the data folder.
   const std::vector<GoldenPrompt> prompts = nlohmann::json::parse(File("prompts.json"));
 };
 
-INSTANTIATE_TEST_SUITE_P(Format, Golden, testing::Range(1, kDataFolderVersion + 1), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Format, Golden, testing::Values("format-1/data", "format-2/data", "format-2/encrypted"));
+static_assert(kDataFolderVersion == 2, "a new format needs golden files");
 
 TEST_P(Golden, ItsDataFolderGivesEveryPromptOnEveryBackEnd) {
   StartNode();
@@ -71,8 +74,9 @@ TEST_P(Golden, ItsDataFolderGivesEveryPromptOnEveryBackEnd) {
   }
 }
 
-TEST_P(Golden, ItsBlobFilesAloneAreEnough) {
-  ASSERT_TRUE(std::filesystem::remove(settings.data_dir / Concat("kvtrie-rocksdb-", GetParam()) / "CURRENT"));
+TEST_P(Golden, ItNeedsNoneOfRocksDbsTables) {
+  const std::vector<std::filesystem::path> all = FilesUnder(settings.data_dirs[0]);
+  ASSERT_TRUE(std::filesystem::remove(*std::ranges::find(all, "CURRENT", &std::filesystem::path::filename)));
   StartNode();
   for (const GoldenPrompt& golden : prompts) ExpectWhole(golden, "");
 }

@@ -71,7 +71,7 @@ class GoldenWriter : public Rig {
     Save("token_ids.archive", Must(WriteArchive("toy", ids, {})));
   }
 
-  const std::filesystem::path out = GoldenFolder(kDataFolderVersion);
+  const std::filesystem::path out = GoldenFolder(kFrameVersion);
   std::vector<GoldenPrompt> prompts;
 };
 
@@ -104,7 +104,28 @@ TEST_F(GoldenWriter, DISABLED_WritesTheFilesOfThisFormat) {
   drop.set_tenant("gone");
   node->store().Drop(drop);
   StopNode();
-  std::filesystem::copy(settings.data_dir, out / "data", std::filesystem::copy_options::recursive);
+  std::filesystem::copy(settings.data_dirs[0], out / "data", std::filesystem::copy_options::recursive);
+}
+
+// For a format that changes only the data folder. Beside the first format's entries it has a new one, and a gap.
+TEST_F(GoldenWriter, DISABLED_WritesTheDataFoldersOfThisFormat) {
+  const std::filesystem::path own = GoldenFolder(kDataFolderVersion);
+  ASSERT_TRUE(std::filesystem::create_directory(own)) << "golden files are never written twice";
+  std::ofstream(own / "disk.key") << std::string(64, '7') << '\n';
+  for (const std::string name : {"data", "encrypted"}) {
+    StopNode();
+    settings.data_dirs = {own / name};
+    if (name == "encrypted") settings.disk_key = own / "disk.key";
+    std::filesystem::copy(GoldenFolder(1) / "data", own / name, std::filesystem::copy_options::recursive);
+    StartNode();
+    const std::vector<Token> tokens = ToyModel::Text(9, 20);
+    Put(*Connect(), tokens);
+    Must(Must(Connect()->Pin({{tokens}}, Soon()).get()[0]).reason);
+    Must(node->store().Sync(Soon()));
+    Must(Must(Connect()->Unpin({{tokens}}, Soon()).get()[0]).reason);
+    Must(node->store().Wipe(Soon()));
+  }
+  StopNode();
 }
 
 }  // namespace

@@ -79,9 +79,9 @@ def test_it_knows_what_a_reader_found_damaged(tmp_path):
     with NodeProcess("--data-dir", tmp_path) as node:
         model = MadeUpModel(node.address)
         model.put(0, 512)
-    [blobs] = tmp_path.glob("*/*.blob")
     row = model.kv(0, 512)[0, 0, 300].tobytes()
-    blobs.write_bytes(blobs.read_bytes().replace(row, bytes(len(row))))
+    [region] = (file for file in tmp_path.glob("*/*.region") if row in file.read_bytes())
+    region.write_bytes(region.read_bytes().replace(row, bytes(len(row))))
     with NodeProcess("--data-dir", tmp_path, listen=node.address):
         wait_until(lambda: model.get(0, 512) == 256)
         wait_until(lambda: verdict(model.explain(tokens(0, 512))) == (256, "damaged"))

@@ -232,12 +232,8 @@ def test_a_crash_keeps_what_had_reached_the_disk(tmp_path, model):
     cache = prefill(model, tokens)
     with NodeProcess("--data-dir", tmp_path) as node:
         store = connect(node.address, model)
-        # The node flushes by itself; the manifest names a file once that is complete.
-        database = tmp_path / "kvtrie-rocksdb-1"
-        manifest = max(database.glob("MANIFEST-*"))
-        size = manifest.stat().st_size
-        store.put(tokens, cache)
-        wait_until(lambda: any(database.glob("*.blob")) and manifest.stat().st_size > size)
+        sent = store.put(tokens, cache).bytes
+        wait_until(lambda: counter(node, "kvtrie_disk_written_bytes_total") > sent)  # The record comes last.
         node.process.kill()
     with NodeProcess("--data-dir", tmp_path, listen=node.address):
         assert same_bits(values(store.get(tokens).cache), values(cache))

@@ -90,7 +90,7 @@ def test_nothing_in_a_data_folder_is_open_to_other_users(tmp_path):
     with NodeProcess("--data-dir", tmp_path / "new" / "data") as node:
         MadeUpModel(node.address).put(0)
     paths = list(tmp_path.rglob("*"))
-    assert any(path.suffix == ".blob" for path in paths)
+    assert any(path.suffix == ".region" for path in paths)
     assert [path for path in paths if path.stat().st_mode & 0o077] == []
 
 

@@ -163,11 +163,11 @@ def test_a_damaged_frame_is_a_miss_until_the_next_put(model, codec, tmp_path):
     tokens = text()
     with NodeProcess("--data-dir", tmp_path) as node:
         put(connect(node.address, model, codec=codec), model, tokens)
-    [blobs] = tmp_path.glob("*/*.blob")
-    stored = bytearray(blobs.read_bytes())
-    second = stored.index(b"KVTF" + struct.pack("<HHII", 1, 16 if codec == "tokens" else 17, 256, 512))
-    stored[second + envelope(256, 512)] ^= 1
-    blobs.write_bytes(stored)
+    second = b"KVTF" + struct.pack("<HHII", 1, 16 if codec == "tokens" else 17, 256, 512)
+    [region] = (file for file in tmp_path.glob("*/*.region") if second in file.read_bytes())
+    stored = bytearray(region.read_bytes())
+    stored[stored.index(second) + envelope(256, 512)] ^= 1
+    region.write_bytes(stored)
 
     with NodeProcess("--data-dir", tmp_path) as node:
         store = connect(node.address, model, codec=codec)

@@ -12,7 +12,7 @@ class Capacity : public Rig {
   void Limit(uint64_t memory, uint64_t disk) {
     settings.memory_bytes = memory;
     settings.disk_bytes = disk;
-    if (disk == 0) settings.data_dir.clear();
+    if (disk == 0) settings.data_dirs.clear();
     StartNode();
   }
 
@@ -56,7 +56,7 @@ TEST_F(Capacity, PutsSucceedAndBlocksInUseHitThroughTwentyTimesBothTiers) {
   {
     const std::jthread watcher([&](const std::stop_token& stop) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-        peak = std::max(peak, BytesUnder(settings.data_dir));
+        peak = std::max(peak, BytesUnder(settings.data_dirs[0]));
       }
     });
     Churn();
@@ -126,7 +126,7 @@ TEST_F(Capacity, ARestartWithASmallerDiskKeepsTheNewest) {
   EXPECT_EQ(Stored(*client, ToyModel::Text(0, 1000)), 0);
   EXPECT_EQ(Stored(*client, ToyModel::Text(19, 1000)), 1000);
   StopNode();
-  EXPECT_LE(BytesUnder(settings.data_dir), settings.disk_bytes);
+  EXPECT_LE(BytesUnder(settings.data_dirs[0]), settings.disk_bytes);
 }
 
 }  // namespace

@@ -341,8 +341,10 @@ TEST_F(Catalogs, CountEachModelUntilItsLastSegmentGoes) {
   Add(1, Segment("a", SegmentOf(keys, {0, 256})));
   Add(2, Segment("a", SegmentOf(keys, {256, 300})));
   Add(3, Segment("a", SegmentOf(Counting(1, 20), {0, 20}), "other"));
-  EXPECT_THAT(catalog.Select([](const auto&, const ModelLabel* label) { return label->model.name() == "other"; }),
-              ElementsAre(3));
+  Catalog::Cursor cursor;
+  EXPECT_THAT(
+      catalog.Select(cursor, 100, [](EntryId, const Ownership& entry) { return entry.label->model.name() == "other"; }),
+      ElementsAre(3));
   catalog.Remove(3);
   ASSERT_EQ(catalog.Models().size(), 1);
   const ModelUse use = catalog.Models()[0];

@@ -2,10 +2,12 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
 
+#include "services/storage/disk/disk_tier.h"
 #include "tests/support/stored_prompts.h"
 #include "tests/support/waiting.h"
 
@@ -17,18 +19,26 @@ std::atomic<ino_t> failing_file = 0;
 std::atomic<int> failures_left = 0;
 std::atomic<pid_t> spared_thread = 0;
 
-}  // namespace
-
-// It takes the place of the C library's for RocksDB.
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-extern "C" [[gnu::visibility("default")]] ssize_t pread(int file, void* out, size_t size, off_t offset) {
+bool FailsAsPlanned(int file) {
   struct stat status{};
   const bool chosen = failing_file == kEveryFile || (fstat(file, &status) == 0 && status.st_ino == failing_file);
-  if (!chosen || gettid() == spared_thread || failures_left.fetch_sub(1) <= 0)
-    return syscall(SYS_pread64, file, out, size, offset);
+  if (!chosen || gettid() == spared_thread || failures_left.fetch_sub(1) <= 0) return false;
   errno = EIO;
-  return -1;
+  return true;
 }
+
+}  // namespace
+
+// They take the place of the C library's, for RocksDB and for the regions.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" [[gnu::visibility("default")]] ssize_t pread(int file, void* out, size_t size, off_t offset) {
+  return FailsAsPlanned(file) ? -1 : syscall(SYS_pread64, file, out, size, offset);
+}
+
+extern "C" [[gnu::visibility("default")]] ssize_t preadv(int file, const iovec* pieces, int count, off_t offset) {
+  return FailsAsPlanned(file) ? -1 : syscall(SYS_preadv, file, pieces, count, offset, 0);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace kvtrie::test {
 namespace {
@@ -43,6 +53,12 @@ class PassingErrors : public StoredPrompts {
     StoredPrompts::TearDown();
   }
 
+  static ino_t InodeOf(const std::filesystem::path& file) {
+    struct stat status{};
+    EXPECT_EQ(stat(file.c_str(), &status), 0);
+    return status.st_ino;
+  }
+
   static void FailReads(ino_t file, int count) {
     failures_left = count;
     failing_file = file;
@@ -50,8 +66,8 @@ class PassingErrors : public StoredPrompts {
 
   // The errors may have hit a flush or a compaction too. RocksDB then stops, until a write has the node open it anew.
   void ExpectNothingLost() {
-    uint64_t prompt = 10 * kPrompts;
-    EXPECT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));  // A rebuild would begin with a flush.
+    uint64_t prompt = 1000 * kPrompts;
+    EXPECT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));
     EXPECT_EQ(Readable(), kPrompts);
     EXPECT_EQ(metrics.integrity_failures.Value(), 0);
     EXPECT_THAT(log.str(), testing::Not(testing::ContainsRegex("rebuilding|dropping")));
@@ -83,13 +99,15 @@ TEST_F(PassingErrors, ReadsThatFailForAWhileAreMisses) {
 }
 
 TEST_F(PassingErrors, AfterOneHasStoppedRocksDbTheDiskTakesWritesAgain) {
+  Open();
   spared_thread = gettid();
   FailReads(kEveryFile, INT_MAX);
-  Open();
   uint64_t prompt = kPrompts;
-  ASSERT_TRUE(Eventually([&] { return !TryWrite(++prompt, 1).ok(); }));
+  ASSERT_TRUE(Eventually([&] { return !TryWrite(std::exchange(prompt, prompt + 200), 200).ok(); }));
+  EXPECT_TRUE(Eventually([&] { return metrics.failed_drives.Value() == 1; }));
   failing_file = 0;
   ASSERT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));
+  EXPECT_EQ(metrics.failed_drives.Value(), 0);
   ExpectNothingLost();
   Open();
   EXPECT_EQ(Readable(prompt, 1), 1);
@@ -97,28 +115,20 @@ TEST_F(PassingErrors, AfterOneHasStoppedRocksDbTheDiskTakesWritesAgain) {
 
 TEST_F(PassingErrors, ReadsWithoutDescriptorsAreMisses) {
   Open();
-  Write(2 * kPrompts, 100);
-  // A write that takes all the memory leaves those in a file that has not been opened for reading.
-  const Caller hasty = {"default", Clock::now()};
-  const SharedPendingWrite large = Must(store->BeginWrite(hasty, Digest(), std::make_shared<const WriteTerms>()));
-  for (auto size = static_cast<uint32_t>(settings.memory_bytes);
-       !SyncWait(store->Reserve(hasty, *large, {0, size})).ok();)
-    size -= 4096;
-  store->Abandon(hasty, {&large, 1});
   {
     const NoDescriptors none;
-    EXPECT_LT(Readable(2 * kPrompts, 100), 100);
+    EXPECT_EQ(Readable(), 0);
+    EXPECT_FALSE(TryWrite(kPrompts, 1).ok());
   }
-  EXPECT_EQ(Readable(2 * kPrompts, 100), 100);
   ExpectNothingLost();
 }
 
 TEST_F(PassingErrors, AStartWaitsForThemWhicheverReadFails) {
   settings.bad_sector_timeout = std::chrono::milliseconds(500);
-  for (const auto& file : std::filesystem::directory_iterator(database)) {
-    struct stat status{};
-    if (stat(file.path().c_str(), &status) != 0 || !file.path().string().ends_with(".blob")) continue;
-    FailReads(status.st_ino, 2);
+  for (const std::filesystem::path& file : RegionsUnder(data)) {
+    store.reset();
+    std::filesystem::remove_all(drive / "index");
+    FailReads(InodeOf(file), 2);
     Open();
     EXPECT_THAT(log.str(), testing::HasSubstr("trying again"));
     EXPECT_EQ(Readable(), kPrompts);
@@ -146,17 +156,37 @@ TEST_F(PassingErrors, AStartThatRunsOutOfDescriptorsFailsAndChangesNothing) {
   ExpectNothingLost();
 }
 
+TEST_F(PassingErrors, ARecoveryThatIsInterruptedGoesOnWhereItStopped) {
+  const std::vector<std::filesystem::path> regions = RegionsUnder(data);
+  std::filesystem::remove_all(drive / "index");
+  FailReads(InodeOf(regions[regions.size() / 2]), 1);
+  EXPECT_TRUE(Fails(OpenDiskTier({{data}, settings.disk_bytes, kMiB}, metrics), Code::kUnavailable, "Input/output"));
+  EXPECT_EQ(metrics.recovered_regions.Value(), regions.size() / 2);
+  Open();
+  EXPECT_EQ(metrics.recovered_regions.Value(), regions.size());
+  EXPECT_EQ(Readable(), kPrompts);
+}
+
 TEST_F(PassingErrors, AReadThatKeepsFailingIsDamageAndDoesNotStopAStart) {
   settings.bad_sector_timeout = std::chrono::milliseconds(100);
-  struct stat status{};
   const std::filesystem::path kept = folder.path() / "kept";  // So that no new file gets its inode.
-  std::filesystem::create_hard_link(Must(BlobFilesIn(database)).begin()->second, kept);
-  ASSERT_EQ(stat(kept.c_str(), &status), 0);
-  FailReads(status.st_ino, INT_MAX);
+  std::filesystem::create_hard_link(RegionsUnder(data).front(), kept);
+  std::filesystem::remove_all(drive / "index");
+  FailReads(InodeOf(kept), INT_MAX);
+  Open();
+  EXPECT_THAT(log.str(), testing::HasSubstr("dropping the last"));
+  EXPECT_THAT(Readable(), testing::AllOf(testing::Ge(kPrompts - kPromptsAFile), testing::Lt(kPrompts)));
+}
+
+TEST_F(PassingErrors, ATableThatKeepsFailingCostsNothing) {
+  settings.bad_sector_timeout = std::chrono::milliseconds(100);
+  const std::vector<std::filesystem::path> files = FilesUnder(drive);
+  const std::filesystem::path kept = folder.path() / "kept";
+  std::filesystem::create_hard_link(*std::ranges::find(files, ".sst", &std::filesystem::path::extension), kept);
+  FailReads(InodeOf(kept), INT_MAX);
   Open();
   EXPECT_THAT(log.str(), testing::ContainsRegex("rebuilding.*bad sector"));
-  failing_file = 0;
-  EXPECT_GE(Readable(), kPrompts - kPromptsAFile);
+  EXPECT_EQ(Readable(), kPrompts);
 }
 
 }  // namespace

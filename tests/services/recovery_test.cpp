@@ -1,25 +1,15 @@
 // Damage to the data folder, RocksDB's own files included.
 #include <fstream>
 
-#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/disk/disk_tier.h"
 #include "tests/support/damage.h"
 #include "tests/support/stored_prompts.h"
+#include "tests/support/waiting.h"
 
 namespace kvtrie::test {
 namespace {
 
-class Recovery : public StoredPrompts {
- protected:
-  // Frames of a MiB, until the folder has been compacted several times.
-  static void Churn(Tier& disk, EntryId first) {
-    const Bytes bytes(kMiB, 7);
-    for (EntryId entry = first; entry < first + 24; ++entry) {
-      static_cast<void>(disk.Write({entry, 0}, bytes));
-      static_cast<void>(disk.Flush());
-      static_cast<void>(disk.Erase({entry, 0}));
-    }
-  }
-};
+using Recovery = StoredPrompts;
 
 class RecoveryFrom : public Recovery, public testing::WithParamInterface<Harm> {};
 INSTANTIATE_TEST_SUITE_P(Each, RecoveryFrom, testing::ValuesIn(kHarms));
@@ -33,9 +23,7 @@ TEST_P(RecoveryFrom, HarmToAnyOneFileCostsAtMostItsOwnEntriesAndIsLogged) {
     Inflict(GetParam(), file, random);
     Open();
     const uint64_t kept = Readable();
-    EXPECT_GE(kept, file.extension() == ".blob" ? kPrompts - kPromptsAFile : kPrompts);
-    // Any rebuild that the reads have called for ends here.
-    static_cast<void>(store->Sync(After(std::chrono::minutes(1))));
+    EXPECT_GE(kept, file.extension() == ".region" ? kPrompts - kPromptsAFile : kPrompts);
     Write(kPrompts, 3);
     store.reset();
     if (kept < kPrompts) {
@@ -56,23 +44,44 @@ TEST_P(RecoveryFrom, HarmToEveryFileAtOnceStillLetsTheNodeStartAndStore) {
   EXPECT_EQ(Readable(kPrompts, 3), 3);
 }
 
-TEST_F(Recovery, ABlobFileThatIsCutShortKeepsItsHead) {
-  const std::filesystem::path file = Must(BlobFilesIn(database)).begin()->second;
+TEST_F(Recovery, ARegionThatIsCutShortKeepsItsHead) {
+  const std::filesystem::path file = RegionsUnder(data).front();
   std::filesystem::resize_file(file, std::filesystem::file_size(file) - 1000);
   Open();
-  EXPECT_THAT(Readable(), testing::AllOf(testing::Gt(kPrompts - 8), testing::Lt(kPrompts)));
-  EXPECT_THAT(log.str(), testing::HasSubstr("damaged bytes of"));
+  EXPECT_THAT(Readable(), testing::AllOf(testing::Gt(kPrompts - 4), testing::Lt(kPrompts)));
+  EXPECT_THAT(log.str(), testing::HasSubstr("damaged or unfinished"));
+  EXPECT_EQ(metrics.recovered_regions.Value(), 1);
 }
 
-TEST_F(Recovery, AFlippedBitInABlobHeadersHeaderCostsNothing) {
-  std::fstream(Must(BlobFilesIn(database)).begin()->second, std::ios::in | std::ios::out).seekp(30 + 9).put(1);
+TEST_F(Recovery, AFlippedBitInAHeaderCostsOnlyItsEntry) {
+  std::fstream(RegionsUnder(data).front(), std::ios::in | std::ios::out).seekp(9).put(1);
   Open();
-  EXPECT_THAT(log.str(), testing::HasSubstr("rebuilding"));
+  EXPECT_EQ(Readable(), kPrompts - 1);
+  Must(store->Wipe(After(std::chrono::minutes(1))));
+  store.reset();
+  std::filesystem::remove_all(drive / "index");
+  Open();
+  EXPECT_EQ(Readable(), kPrompts - 1);
+}
+
+TEST_F(Recovery, AnIndexIsMadeAnewWithoutWritingToARegion) {
+  const auto regions = [this] {
+    std::map<std::filesystem::path, std::filesystem::file_time_type> written;
+    for (const std::filesystem::path& file : RegionsUnder(data)) written[file] = std::filesystem::last_write_time(file);
+    return written;
+  };
+  const auto before = regions();
+  std::filesystem::remove_all(drive / "index");
+  Open();
   EXPECT_EQ(Readable(), kPrompts);
+  EXPECT_EQ(metrics.recovered_regions.Value(), before.size());
+  EXPECT_EQ(metrics.recovering_regions.Value(), 0);
+  EXPECT_TRUE(regions() == before);
 }
 
 TEST_F(Recovery, FoldersInPlaceOfFilesAndTheReverseDoNotStopAStart) {
-  for (const std::filesystem::path& file : {data / "KVTRIE", database / "LOCK", database / "CURRENT"}) {
+  for (const std::filesystem::path& file :
+       {data / "KVTRIE", drive / "index/LOCK", drive / "index/CURRENT", drive / "999.region"}) {
     Restore();
     std::filesystem::remove(file);
     std::filesystem::create_directory(file);
@@ -80,31 +89,33 @@ TEST_F(Recovery, FoldersInPlaceOfFilesAndTheReverseDoNotStopAStart) {
     Write(kPrompts, 1);
     EXPECT_EQ(Readable(), kPrompts) << file;
   }
-  store.reset();
-  std::filesystem::remove_all(database);
-  std::ofstream(database).flush();
-  Open();
-  Write(0, 3);
-  EXPECT_EQ(Readable(), 3);
+  for (const std::filesystem::path& replaced : {drive / "index", drive}) {
+    store.reset();
+    std::filesystem::remove_all(replaced);
+    std::ofstream(replaced).flush();
+    Open();
+    Write(0, 3);
+    EXPECT_EQ(Readable(), replaced == drive ? 3 : kPrompts);
+  }
 }
 
 TEST_F(Recovery, AnOperatorsCopiesAndLinksAreLeftAlone) {
-  const std::filesystem::path copy = data / "kvtrie-rocksdb-1.damaged-1.bak";
-  std::filesystem::copy(database, copy);
-  std::filesystem::remove(database / "CURRENT");
-  const uint64_t copied = BytesUnder(copy);
+  const std::filesystem::path copy = drive.string() + ".bak";
+  std::filesystem::copy(drive, copy, std::filesystem::copy_options::recursive);
+  std::filesystem::remove(drive / "index/CURRENT");
+  const auto copied = SnapshotOf(copy);
   Open();
   EXPECT_EQ(Readable(), kPrompts);
   store.reset();
-  std::filesystem::remove_all(database);
-  std::filesystem::create_directory_symlink(copy, database);
-  EXPECT_TRUE(Fails(OpenRocksDbTier(data, {64 * kMiB, kMiB}), Code::kInvalidArgument, "is a link"));
-  EXPECT_EQ(BytesUnder(copy), copied);
+  std::filesystem::remove_all(drive);
+  std::filesystem::create_directory_symlink(copy, drive);
+  EXPECT_TRUE(Fails(CacheStore::Open(settings, metrics), Code::kInvalidArgument, "is a link"));
+  EXPECT_TRUE(SnapshotOf(copy) == copied);
 }
 
 TEST_F(Recovery, AFolderThatIsDeletedUnderTheNodeIsMadeAnew) {
   Open();
-  // In one step, since a compaction may be adding and deleting files.
+  // In one step, since the node may be adding and deleting files.
   const std::filesystem::path doomed = data.parent_path() / "doomed";
   std::filesystem::rename(data, doomed);
   std::filesystem::remove_all(doomed);
@@ -115,16 +126,6 @@ TEST_F(Recovery, AFolderThatIsDeletedUnderTheNodeIsMadeAnew) {
   EXPECT_EQ(Readable(kPrompts + 1, 3), 3);
 }
 
-TEST_F(Recovery, ARebuildThatWasInterruptedIsFinished) {
-  std::filesystem::rename(database, data / "kvtrie-rocksdb-1.damaged-1");
-  std::filesystem::create_directory(database);
-  const std::filesystem::path first = Must(BlobFilesIn(data / "kvtrie-rocksdb-1.damaged-1")).begin()->second;
-  std::filesystem::rename(first, database / first.filename());
-  Open();
-  EXPECT_EQ(Readable(), kPrompts);
-  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(data), {}), 2);
-}
-
 TEST_F(Recovery, WhatWasDroppedDoesNotComeBackWithARebuild) {
   Open();
   v1::Tombstone drop;
@@ -132,14 +133,14 @@ TEST_F(Recovery, WhatWasDroppedDoesNotComeBackWithARebuild) {
   store->Drop(drop);
   Write(kPrompts, 3);
   store.reset();
-  // As if no compaction had deleted them yet.
-  for (const auto& [number, file] : Must(BlobFilesIn(original / database.filename())))
-    std::filesystem::copy(file, database, std::filesystem::copy_options::skip_existing);
-  std::filesystem::remove(database / "CURRENT");
+  // As if they had not been reclaimed yet.
+  for (const std::filesystem::path& file : RegionsUnder(original))
+    std::filesystem::copy(file, drive, std::filesystem::copy_options::skip_existing);
+  std::filesystem::remove(drive / "index/CURRENT");
   Open();
   EXPECT_EQ(Readable(), 0);
   EXPECT_EQ(Readable(kPrompts, 3), 3);
-  EXPECT_THAT(log.str(), testing::HasSubstr("dropping 160 entries: its model or its tenant was dropped"));
+  EXPECT_THAT(log.str(), testing::HasSubstr("dropping 160 entries: its model, its tenant or its salt was dropped"));
 }
 
 TEST_F(Recovery, WritesAfterADropUnderAFastClockOutlastARestart) {
@@ -147,10 +148,10 @@ TEST_F(Recovery, WritesAfterADropUnderAFastClockOutlastARestart) {
   drop.add_tombstones()->set_tenant(PatientCaller().tenant);
   const std::chrono::microseconds ahead = WallNow().time_since_epoch() + std::chrono::hours(1);
   Tombstones dropped;
-  dropped.Merge(drop, static_cast<EntryId>(ahead.count()));
+  dropped.Merge(drop, kIdsOfEntry * static_cast<EntryId>(ahead.count()));
   {
-    const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(data, {64 * kMiB, 2 * kMiB}));
-    Must(disk->Write(CapacityManager::kNodeRecord, AsBytes(dropped.Serialise())));
+    const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{data}, 64 * kMiB, 2 * kMiB}, metrics));
+    Must(disk->Write(kNodeRecord, AsBytes(dropped.Serialise())));
     Must(disk->Flush());
   }
   Open();
@@ -166,51 +167,42 @@ TEST_F(Recovery, AFolderThatOthersCouldReadIsMadePrivate) {
   EXPECT_EQ(std::filesystem::status(data).permissions(), std::filesystem::perms::owner_all);
 }
 
-TEST_F(Recovery, DamageThatACompactionMeetsIsMendedWithoutARestart) {
+TEST_F(Recovery, AnIndexThatIsDamagedUnderTheNodeIsMadeAnewAndBringsNothingBack) {
+  Open();
+  const BlockPath evicted = MadeUpPath(0, 0);
+  store->Evict(PatientCaller(), store->Resolve(PatientCaller(), {&evicted, 1}, nullptr)[0].segment);
   Random random(3);
-  for (const char* extension : {".blob", ".sst"}) {
-    std::filesystem::remove_all(data);
-    log.str("");
-    const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(data, {16 * kMiB, 8 * kMiB}));
-    for (EntryId entry = 1; entry <= 120; ++entry) Must(disk->Write({entry, 0}, Bytes(100'000, 1)));
-    Must(disk->Flush());
-    // A compaction that is under way may have read the files already.
-    for (int round = 0; round < 5 && log.str().find("rebuilding") == std::string::npos; ++round) {
-      for (const std::filesystem::path& file : FilesUnder(data)) {
-        if (file.extension() == extension) Inflict(Harm::kCutShort, file, random);
-      }
-      for (EntryId entry = 1; entry <= 120; entry += 2) static_cast<void>(disk->Erase({entry, 0}));
-      Churn(*disk, 200);
+  uint64_t prompt = kPrompts;
+  ASSERT_TRUE(Eventually([&] {
+    for (const std::filesystem::path& file : FilesUnder(drive)) {
+      if (file.extension() == ".sst") Inflict(Harm::kScramble, file, random);
     }
-    Must(disk->Write({300, 0}, Bytes(9)));
-    Must(disk->Flush());
-    const std::map<BlobKey, uint64_t> listed = Must(disk->List());
-    EXPECT_THAT(log.str(), testing::HasSubstr("rebuilding"));
-    EXPECT_GE(listed.size(), extension == std::string(".sst") ? 61 : 10) << extension;
-    for (const auto& [key, size] : listed) {
-      Bytes bytes(size);
-      EXPECT_TRUE(key.entry % 2 == 0 && disk->Read(key, bytes).ok()) << key.entry;
-    }
-  }
+    std::ignore = TryWrite(std::exchange(prompt, prompt + 500), 500);
+    return metrics.recovered_regions.Value() > 0;
+  }));
+  EXPECT_TRUE(Eventually([&] { return TryWrite(++prompt, 1).ok(); }));
+  EXPECT_EQ(Readable(), kPrompts - 1);
+  Open();
+  EXPECT_EQ(Readable(), kPrompts - 1);
 }
 
 TEST_F(Recovery, AFolderOfANewerFormatIsLeftAloneEvenWithoutItsMarker) {
-  std::filesystem::rename(database, data / "kvtrie-rocksdb-2");
+  std::filesystem::rename(drive, data / "kvtrie-drive-3");
   for (const bool marker : {true, false}) {
     if (!marker) std::filesystem::remove(data / "KVTRIE");
     const std::vector<std::filesystem::path> before = FilesUnder(data);
-    EXPECT_TRUE(Fails(OpenRocksDbTier(data, {64 * kMiB, kMiB}), Code::kInvalidArgument, "format 2, which is newer"));
+    EXPECT_TRUE(Fails(CacheStore::Open(settings, metrics), Code::kInvalidArgument, "format 3, which is newer"));
     EXPECT_EQ(FilesUnder(data), before);
   }
 }
 
 TEST_F(Recovery, SomeoneElsesDatabaseOrNotesAreLeftAlone) {
-  std::filesystem::rename(database, data / "rocksdb");
+  std::filesystem::rename(drive, data / "rocksdb");
   std::ofstream(data / "KVTRIE") << "Notes on kvtrie\n";
   for (const char* removed : {"nothing", "KVTRIE"}) {
     std::filesystem::remove(data / removed);
     const uint64_t before = BytesUnder(data);
-    EXPECT_TRUE(Fails(OpenRocksDbTier(data, {64 * kMiB, kMiB}), Code::kInvalidArgument, "not a kvtrie data folder"));
+    EXPECT_TRUE(Fails(CacheStore::Open(settings, metrics), Code::kInvalidArgument, "not a kvtrie data folder"));
     EXPECT_EQ(BytesUnder(data), before);
   }
 }

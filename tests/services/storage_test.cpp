@@ -1,7 +1,7 @@
 // The data folder, and what a node makes of it when it starts.
 #include <fstream>
 
-#include "services/storage/disk/rocksdb_tier.h"
+#include "services/storage/disk/disk_tier.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -33,18 +33,26 @@ TEST_F(Storage, AnEntryThatACrashLeftUnfinishedIsDroppedWhole) {
   const auto client = Connect();
   Put(*client, tokens);
   StopNode();
-  const RocksDbLimits limits = {settings.disk_bytes, kMiB};
+  prometheus::Registry registry;
+  NodeMetrics metrics(registry);
+  const auto open = [&] { return Must(OpenDiskTier({settings.data_dirs, settings.disk_bytes, kMiB}, metrics)); };
   {
-    const std::unique_ptr<Tier> tier = Must(OpenRocksDbTier(settings.data_dir, limits));
-    const EntryId first = Must(tier->List()).begin()->first.entry;
-    Must(tier->Erase({first + 1, 0}));
-    Must(tier->Erase({first + 2, BlobKey::kRecord}));
+    // The second entry loses its frame, and the third its record.
+    const std::unique_ptr<Tier> tier = open();
+    const std::map<BlobKey, uint64_t> listed = Must(tier->List());
+    for (const int kept : {3, 4}) {
+      const auto [key, size] = *std::next(listed.begin(), kept);
+      Bytes bytes(size);
+      Must(tier->Read(key, bytes));
+      Must(tier->Erase(key.entry));
+      Must(tier->Write(key, bytes));
+    }
     Must(tier->Flush());
   }
   StartNode();
   EXPECT_EQ(Stored(*client, tokens), 256);
   StopNode();
-  EXPECT_EQ(Must(Must(OpenRocksDbTier(settings.data_dir, limits))->List()).size(), 2);
+  EXPECT_EQ(Must(open()->List()).size(), 2);
 }
 
 TEST_F(Storage, AByteFlippedOnDiskIsAMissThatTheNextPutHeals) {
@@ -54,8 +62,8 @@ TEST_F(Storage, AByteFlippedOnDiskIsAMissThatTheNextPutHeals) {
   StopNode();
   int flipped = 0;
   const Bytes needle = model.Prefill(tokens).Bits({300, 301});
-  for (const fs::directory_entry& entry : fs::directory_iterator(settings.data_dir / "kvtrie-rocksdb-1")) {
-    std::fstream file(entry.path(), std::ios::in | std::ios::out | std::ios::binary);
+  for (const fs::path& region : RegionsUnder(settings.data_dirs[0])) {
+    std::fstream file(region, std::ios::in | std::ios::out | std::ios::binary);
     const size_t place = (std::ostringstream() << file.rdbuf()).str().find(AsText(needle).substr(0, 64));
     if (place != std::string::npos &&
         file.seekp(static_cast<std::streamoff>(place)).put(static_cast<char>(needle[0] ^ 1)))
@@ -79,27 +87,27 @@ TEST_F(Storage, AFolderOfANewerFormatIsRefusedAndLeftAlone) {
   const std::vector<Token> tokens = ToyModel::Text(1, 20);
   Put(*Connect(), tokens);
   StopNode();
-  std::ofstream(settings.data_dir / "KVTRIE") << "format 2\n";
-  EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "format 2, which is newer than format 1"));
-  std::ofstream(settings.data_dir / "KVTRIE") << "format 1\r\n";
+  std::ofstream(settings.data_dirs[0] / "KVTRIE") << "format 3\n";
+  EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "format 3, which is newer than format 2"));
+  std::ofstream(settings.data_dirs[0] / "KVTRIE") << "format 2\r\n";
   StartNode();
   ExpectHit(*Connect(), tokens, 20);
 }
 
 TEST_F(Storage, SomeoneElsesFolderIsRefusedAndLeftAlone) {
   StopNode();
-  settings.data_dir = folder.path();
+  settings.data_dirs = {folder.path()};
   EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "not a kvtrie data folder"));
   EXPECT_FALSE(fs::exists(folder.path() / "KVTRIE"));
-  settings.data_dir = folder.path() / "toy.kvprofile";
+  settings.data_dirs = {folder.path() / "toy.kvprofile"};
   EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "cannot use the data folder"));
-  settings.data_dir = folder.path() / "volume";
-  fs::create_directories(settings.data_dir / "lost+found");
+  settings.data_dirs = {folder.path() / "volume"};
+  fs::create_directories(settings.data_dirs[0] / "lost+found");
   EXPECT_TRUE(Node::Start(settings).ok());
 }
 
 TEST_F(Storage, APortInUseIsRefused) {
-  settings.data_dir.clear();
+  settings.data_dirs.clear();
   EXPECT_TRUE(Fails(Node::Start(settings), Code::kInvalidArgument, "cannot listen on 127.0.0.1"));
 }
 

@@ -1,18 +1,16 @@
-// Blobs in memory and on disk, and the budgets that hold them.
+// Blobs in memory and on their way to the disk, and the budgets that hold them.
 #include <malloc.h>
-#include <poll.h>
 #include <sys/resource.h>
 
-#include <csignal>
 #include <deque>
-#include <fstream>
 #include <future>
+#include <latch>
 
 #include "common/base/limits.h"
-#include "services/storage/disk/rocksdb_tier.h"
 #include "services/storage/tiered_store.h"
 #include "tests/support/checks.h"
-#include "tests/support/folder.h"
+#include "tests/support/disk_rig.h"
+#include "tests/support/hooked_disk.h"
 #include "tests/support/made_up_blocks.h"
 #include "tests/support/random.h"
 #include "tests/support/sanitizers.h"
@@ -22,113 +20,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Tiers : public testing::Test {
- protected:
-  std::unique_ptr<Tier> OpenDisk() { return Must(OpenRocksDbTier(folder.path(), {256 * kMiB, 8 * kMiB})); }
-
-  // No two places in it are alike, nor two seeds.
-  static Bytes Pattern(uint64_t size, uint64_t seed) {
-    Bytes bytes(size + sizeof(uint64_t));
-    for (uint64_t offset = 0; offset < size; offset += 64) {
-      const uint64_t word = seed << 40 | offset;
-      std::memcpy(&bytes[offset], &word, sizeof(word));
-    }
-    bytes.resize(size);
-    return bytes;
-  }
-
-  static bool Holds(const Tier& disk, BlobKey key, const Bytes& wanted, Verify verify = Verify::kHere) {
-    Bytes read(wanted.size());
-    return disk.Read(key, read, verify).ok() && read == wanted;
-  }
-
-  std::filesystem::path OnlyBlobFile() {
-    for (const auto& entry : std::filesystem::directory_iterator(folder.path() / "kvtrie-rocksdb-1")) {
-      if (entry.path().extension() == ".blob") return entry.path();
-    }
-    throw std::runtime_error("there is no blob file");
-  }
-
-  TemporaryFolder folder;
-  prometheus::Registry registry;
-  NodeMetrics metrics{registry};
-};
-
-TEST_F(Tiers, BlobsOfEverySizeComeBackFromWriteBuffersAndFromFiles) {
-  const std::vector<uint64_t> sizes = {0, 1, 63, 64, 5000, kMiB - 1, kMiB, kMiB + 1, 3 * kMiB + 77};
-  const std::unique_ptr<Tier> disk = OpenDisk();
-  for (uint32_t index = 0; index < sizes.size(); ++index) {
-    Must(disk->Write({1, index}, Pattern(sizes[index], index)));
-    EXPECT_TRUE(Holds(*disk, {1, index}, Pattern(sizes[index], index))) << sizes[index];
-  }
-  Must(disk->Flush());
-  for (uint32_t index = 0; index < sizes.size(); ++index) {
-    EXPECT_TRUE(Holds(*disk, {1, index}, Pattern(sizes[index], index))) << sizes[index];
-    EXPECT_TRUE(Holds(*disk, {1, index}, Pattern(sizes[index], index), Verify::kByReader)) << sizes[index];
-    EXPECT_EQ(Must(disk->List()).at({1, index}), sizes[index]);
-  }
-}
-
-TEST_F(Tiers, ErasedBlobsOfManyPiecesLeaveTheirRoom) {
-  const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(folder.path(), {16 * kMiB, 8 * kMiB}));
-  const Bytes bytes = Pattern(3 * kMiB, 1);
-  for (EntryId entry = 1; entry <= 12; ++entry) {
-    Must(disk->Write({entry, 0}, bytes));
-    Must(disk->Flush());
-    Must(disk->Erase({entry, 0}));
-  }
-  EXPECT_TRUE(Must(disk->List()).empty());
-  EXPECT_LE(disk->MeasureBytes(), 16 * kMiB);
-}
-
-TEST_F(Tiers, AReaderThatStallsInOldFilesDoesNotPushTheFolderPastItsLimit) {
-  constexpr uint64_t kLimit = 16 * kMiB;
-  constexpr EntryId kKept = 40;
-  const std::unique_ptr<Tier> disk =
-      Must(OpenRocksDbTier(folder.path(), {.folder_bytes = kLimit, .memory_bytes = 8 * kMiB, .reader_timeout = 60s}));
-  const Bytes bytes = Pattern(kMiB / 4, 1);
-  Must(disk->Write({1, 0}, bytes));
-  const auto former = std::signal(SIGUSR1, [](int /*signal*/) { poll(nullptr, 0, 100); });
-  uint64_t peak = 0;
-  {
-    std::atomic<int> reads_since_stall = 0;
-    std::jthread reader([&](const std::stop_token& stop) {
-      for (Bytes read(bytes.size()); !stop.stop_requested(); ++reads_since_stall) Must(disk->Read({1, 0}, read));
-    });
-    const std::jthread watcher([&](const std::stop_token& stop) {
-      for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
-        peak = std::max(peak, BytesUnder(folder.path()));
-        if (reads_since_stall < 3) continue;
-        pthread_kill(reader.native_handle(), SIGUSR1);
-        reads_since_stall = 0;
-      }
-    });
-    // Blobs go in no order, so that each file has both garbage and something to move.
-    std::vector<EntryId> kept(kKept);
-    std::mt19937 random(1);
-    for (EntryId entry = 2; entry < 3 * kKept; ++entry) {
-      const EntryId replaced = std::exchange(kept[entry < kKept + 2 ? entry - 2 : random() % kKept], entry);
-      if (replaced != 0) Must(disk->Erase({replaced, 0}));
-      Must(disk->Write({entry, 0}, bytes));
-    }
-  }
-  std::ignore = std::signal(SIGUSR1, former);
-  EXPECT_LE(peak, kLimit);
-}
-
-TEST_F(Tiers, DamageOnDiskIsFoundUnlessItIsLeftToTheReader) {
-  const std::unique_ptr<Tier> disk = OpenDisk();
-  Bytes bytes = Pattern(100'000, 1);
-  Must(disk->Write({1, 0}, bytes));
-  Must(disk->Flush());
-  std::fstream(OnlyBlobFile(), std::ios::in | std::ios::out).seekp(50'000).write("damage", 6);
-  EXPECT_TRUE(Fails(disk->Read({1, 0}, bytes), Code::kDamaged, "checksum"));
-  // RocksDB's own path would refuse it.
-  EXPECT_TRUE(disk->Read({1, 0}, bytes, Verify::kByReader).ok());
-  EXPECT_THAT(std::string(AsText(bytes)), testing::HasSubstr("damage"));
-  std::filesystem::resize_file(OnlyBlobFile(), 60'000);
-  EXPECT_TRUE(Fails(disk->Read({1, 0}, bytes, Verify::kByReader), Code::kDamaged, "cut short"));
-}
+using Tiers = DiskRig;
 
 TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
   {
@@ -136,12 +28,11 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
     const auto put = [&store](EntryId entry, uint64_t size) {
       store.Defer(entry);
       store.Put({entry, 0}, Must(store.Allocate(size, After(60s))));
-      store.PutRecord({entry, BlobKey::kRecord}, Pattern(10, entry));
+      store.PutRecord(entry, Pattern(10, entry));
     };
     put(1, 1000);
     EXPECT_TRUE(store.Get({1, 0}, 1000, After(60s)).ok());
-    store.Erase({1, BlobKey::kRecord});
-    store.Erase({1, 0});
+    store.Erase(1);
     put(2, 1000);
     Must(store.Sync(After(60s)));
     EXPECT_EQ(Must(store.persistent()->List()).size(), 2);
@@ -158,30 +49,63 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
 TEST_F(Tiers, SyncMakesTheLastValueOfEachRecordOutlastACrash) {
   TieredStore store(kMiB, OpenDisk(), metrics);
   for (uint64_t round = 0; round <= 100; ++round) {
-    store.PutRecord({1, BlobKey::kRecord}, Pattern(300 - round, round));
-    store.PutRecord({2, BlobKey::kRecord}, Pattern(10, round));
-    store.Erase({2, BlobKey::kRecord});
-    store.Erase({3, BlobKey::kRecord});
-    store.PutRecord({3, BlobKey::kRecord}, Pattern(10, round));
+    store.PutRecord(1, Pattern(300 - round, round));
+    store.PutRecord(2, Pattern(10, round));
+    store.Erase(2);
+    store.Erase(3);
+    store.PutRecord(3, Pattern(10, round));
   }
   Must(store.Sync(After(60s)));
   EXPECT_EQ(metrics.memory_bytes.Value(), 0);
 
   // What a crash would leave: the files of a store that is still open.
   const TemporaryFolder copy;
-  std::filesystem::copy(folder.path(), copy.path(), std::filesystem::copy_options::recursive);
-  const std::unique_ptr<Tier> disk = Must(OpenRocksDbTier(copy.path(), {256 * kMiB, 8 * kMiB}));
+  std::filesystem::copy(options.folders[0], copy.path(), std::filesystem::copy_options::recursive);
+  const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{copy.path()}, 256 * kMiB, 8 * kMiB}, metrics));
   EXPECT_EQ(Must(disk->List()).size(), 2);
   EXPECT_TRUE(Holds(*disk, {1, BlobKey::kRecord}, Pattern(200, 100)));
   EXPECT_TRUE(Holds(*disk, {3, BlobKey::kRecord}, Pattern(10, 100)));
 }
 
 TEST_F(Tiers, SyncReportsARefusedWriteOnce) {
-  TieredStore store(kMiB, Must(OpenRocksDbTier(folder.path(), {8 * kMiB, kMiB})), metrics);
-  store.PutRecord({1, BlobKey::kRecord}, Bytes(9 * kMiB));
+  options.bytes = 8 * kMiB;
+  TieredStore store(kMiB, OpenDisk(), metrics);
+  store.PutRecord(1, Bytes(9 * kMiB));
   EXPECT_TRUE(Fails(store.Sync(After(60s)), Code::kExhausted, "at its limit"));
-  store.PutRecord({1, BlobKey::kRecord}, Bytes(9));
+  store.PutRecord(1, Bytes(9));
   EXPECT_TRUE(store.Sync(After(60s)).ok());
+}
+
+TEST_F(Tiers, WhileTheDiskHangsPutsAreShedAndReadsAndHandOffsKeepTheirMemory) {
+  std::latch release(1);
+  std::atomic<bool> hangs = false;
+  const auto hang = [&] {
+    if (hangs) release.wait();
+  };
+  NodeSettings settings = {.data_dirs = options.folders, .memory_bytes = 16 * kMiB};
+  settings.wrap_disk = [&](std::unique_ptr<Tier> disk) {
+    return std::make_unique<HookedDisk>(std::move(disk), [] { return Status(); }, hang);
+  };
+  const std::unique_ptr<CacheStore> store = Must(CacheStore::Open(settings, metrics));
+  constexpr uint32_t kFrame = kMiB / 2;
+  MadeUpWriter writer(*store, 1, kFrame);
+  for (uint64_t prompt = 0; prompt < 40; ++prompt) writer.Write(prompt, 0);
+  Must(store->Sync(After(60s)));
+
+  hangs = true;
+  uint64_t prompt = 40;
+  while (prompt < 100 && writer.TryWrite(prompt, 0).ok()) ++prompt;
+  EXPECT_TRUE(Fails(writer.TryWrite(prompt, 0), Code::kExhausted, "disk is behind"));
+  EXPECT_EQ(metrics.shed_writes.Value(), 2);
+  EXPECT_THAT(metrics.write_queue_bytes.Value() / metrics.memory_capacity_bytes.Value(),
+              testing::DoubleNear(0.45, 0.05));
+  MadeUpWriter hand_off(*store, 1, kFrame, {.write_id = 1, .hand_off = true});
+  for (uint32_t block = 0; block < 4; ++block) EXPECT_TRUE(hand_off.TryWrite(200, block).ok());
+  for (uint64_t old = 0; old < 40; ++old) EXPECT_TRUE(ReadsWhole(*store, old)) << old;
+  EXPECT_GT(metrics.disk_reads.Value(), 30);
+  release.count_down();
+  Must(store->Sync(After(60s)));
+  EXPECT_TRUE(writer.TryWrite(prompt, 0).ok());
 }
 
 TEST_F(Tiers, WhileAHandOffWaitsNoOtherWriteTakesMemory) {
@@ -305,7 +229,7 @@ class TinyBlocks : public Tiers {
 TEST_F(TinyBlocks, MillionsLevelOffInsideMemory) { ExpectMemoryToLevelOff({.memory_bytes = 16 * kMiB}, 2'000'000); }
 
 TEST_F(TinyBlocks, SoDoesTheIndexOfADiskThatHasRoomForAll) {
-  ExpectMemoryToLevelOff({.data_dir = folder.path(), .memory_bytes = 32 * kMiB}, 80'000);
+  ExpectMemoryToLevelOff({.data_dirs = {folder.path()}, .memory_bytes = 32 * kMiB}, 80'000);
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ FaultSchedule::Remedy FaultSchedule::JoinOrLeave() {
 
 void FaultSchedule::DamageAFile(size_t host) {
   Random random(random_.Between(0U, UINT32_MAX));
-  // Blob files are the many, so each kind of file gets the same chance.
+  // Regions are the many, so each kind of file gets the same chance.
   std::map<std::string, std::vector<std::filesystem::path>> kinds;
   for (const std::filesystem::path& file : FilesUnder(Sandbox::DataDirOf(host))) {
     // A flipped bit may make the marker that of a newer format, which a node must refuse.

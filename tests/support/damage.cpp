@@ -6,7 +6,7 @@
 #include <set>
 
 #include "common/frame/frame.h"
-#include "services/storage/disk/blob_file.h"
+#include "services/storage/disk/region_file.h"
 #include "tests/support/folder.h"
 
 namespace kvtrie::test {
@@ -15,10 +15,6 @@ namespace {
 // In place, so that a node which has the file open sees it.
 void Overwrite(const std::filesystem::path& file, uint64_t offset, std::string_view bytes) {
   std::fstream(file, std::ios::in | std::ios::out).seekp(static_cast<std::streamoff>(offset)) << bytes;
-}
-
-std::string ContentsOf(const std::filesystem::path& file) {
-  return (std::ostringstream() << std::ifstream(file).rdbuf()).str();
 }
 
 struct FrameOnDisk {
@@ -30,15 +26,17 @@ struct FrameOnDisk {
 void ForSomeFrames(const std::filesystem::path& data_dir, Random& random,
                    const std::function<void(FrameOnDisk, const OpenedFrame&)>& visit) {
   for (const std::filesystem::path& path : FilesUnder(data_dir)) {
-    if (path.extension() != ".blob") continue;
+    if (path.extension() != ".region") continue;
+    const RegionFolder folder = {path.parent_path()};
+    const Result<RegionFile> file = RegionFile::Open(folder, std::stoull(path.stem()), RegionFile::Access::kRead);
     const std::string contents = ContentsOf(path);
-    std::istringstream file(contents);
-    const auto pick = [&](std::string_view /*key*/, std::string_view value, uint64_t offset) {
+    const auto pick = [&](const BlobHeader& header, uint64_t offset) {
+      const std::string value = contents.substr(offset + BlobHeader::kBytes, header.size);
       const Result<OpenedFrame> frame = OpenFrame(AsBytes(value));
-      if (frame.ok() && random.Between(0, 2) == 0) visit({path, offset, std::string(value)}, *frame);
+      if (frame.ok() && random.Between(0, 2) == 0) visit({path, offset + BlobHeader::kBytes, value}, *frame);
       return Status();
     };
-    static_cast<void>(ReadSoundRows(file, contents.size(), pick));
+    if (file.ok()) static_cast<void>(file->Walk(contents.size(), pick));
   }
 }
 

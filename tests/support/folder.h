@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
+#include <map>
 #include <random>
 #include <vector>
 
@@ -51,6 +53,39 @@ inline uint64_t BytesUnder(const std::filesystem::path& folder) {
     total += gone ? 0 : size;
   }
   return total;
+}
+
+inline std::string ContentsOf(const std::filesystem::path& file) {
+  return (std::ostringstream() << std::ifstream(file).rdbuf()).str();
+}
+
+inline bool AnyFileHolds(const std::filesystem::path& folder, std::string_view bytes) {
+  return std::ranges::any_of(FilesUnder(folder),
+                             [bytes](const auto& file) { return ContentsOf(file).find(bytes) != std::string::npos; });
+}
+
+// The names and contents of all that is under a folder.
+inline std::map<std::filesystem::path, std::string> SnapshotOf(const std::filesystem::path& folder) {
+  std::map<std::filesystem::path, std::string> snapshot;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder))
+    snapshot[entry] = entry.is_regular_file() ? ContentsOf(entry) : "";
+  return snapshot;
+}
+
+// The regions of a data folder, oldest first.
+inline std::vector<std::filesystem::path> RegionsUnder(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> files = FilesUnder(folder);
+  std::erase_if(files, [](const auto& file) { return file.extension() != ".region"; });
+  std::ranges::sort(files, {}, [](const auto& file) { return std::stoull(file.stem()); });
+  return files;
+}
+
+// The folder with a data folder's regions and index.
+inline std::filesystem::path DriveIn(const std::filesystem::path& folder) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().filename().string().starts_with("kvtrie-drive-")) return entry;
+  }
+  throw std::runtime_error("the folder has no drive");
 }
 
 }  // namespace kvtrie::test

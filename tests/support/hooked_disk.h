@@ -15,14 +15,15 @@ class HookedDisk final : public Tier {
       : real_(std::move(real)), before_read_(std::move(before_read)), before_write_(std::move(before_write)) {}
 
   [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
-  [[nodiscard]] uint64_t overhead_bytes() const override { return real_->overhead_bytes(); }
-  [[nodiscard]] uint64_t MeasureBytes() const override { return real_->MeasureBytes(); }
+  [[nodiscard]] uint64_t CostOf(uint64_t size, bool is_record) const override { return real_->CostOf(size, is_record); }
   [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return real_->List(); }
   Status Write(BlobKey key, ByteSpan bytes) override {
     before_write_();
     return real_->Write(key, bytes);
   }
-  Status Erase(BlobKey key) override { return real_->Erase(key); }
+  Status Erase(EntryId entry) override { return real_->Erase(entry); }
+  EntryId Place(EntryId least) override { return real_->Place(least); }
+  void NoteStarted() override { real_->NoteStarted(); }
   Status Flush() override { return real_->Flush(); }
 
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {

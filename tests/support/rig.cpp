@@ -87,7 +87,7 @@ class MeddlingTransport final : public Transport {
 
 Rig::Rig()
     : settings{.listen = Concat("127.0.0.1:", ReservePort()),
-               .data_dir = folder.path() / "data",
+               .data_dirs = {folder.path() / "data"},
                .memory_bytes = 64 * kMiB,
                .disk_bytes = 256 * kMiB} {
   UseModel(std::move(model));

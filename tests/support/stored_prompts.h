@@ -3,25 +3,27 @@
 #include <spdlog/sinks/ostream_sink.h>
 #include <spdlog/spdlog.h>
 
-#include "services/storage/disk/blob_file.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"
 
 namespace kvtrie::test {
 
-// A closed data folder with prompts in several blob files, a copy of it, and the node's log.
+// A closed data folder with prompts in several regions, a copy of it, and the node's log.
 class StoredPrompts : public testing::Test {
  protected:
-  static constexpr uint64_t kFiles = 4;
-  static constexpr uint64_t kPromptsAFile = 40;
-  static constexpr uint64_t kPrompts = kFiles * kPromptsAFile;
+  static constexpr uint64_t kStarts = 4;         // Each begins new regions.
+  static constexpr uint64_t kPromptsAFile = 40;  // At most.
+  static constexpr uint64_t kPrompts = kStarts * kPromptsAFile;
 
   StoredPrompts() {
     spdlog::set_default_logger(
         std::make_shared<spdlog::logger>("", std::make_shared<spdlog::sinks::ostream_sink_mt>(log)));
-    Open();
-    for (uint64_t file = 0; file < kFiles; ++file) Write(file * kPromptsAFile, kPromptsAFile);
+    for (uint64_t start = 0; start < kStarts; ++start) {
+      Open();
+      Write(start * kPromptsAFile, kPromptsAFile);
+    }
     store.reset();
+    drive = DriveIn(data);
     std::filesystem::copy(data, original, std::filesystem::copy_options::recursive);
   }
 
@@ -50,28 +52,18 @@ class StoredPrompts : public testing::Test {
 
   void Write(uint64_t first, uint64_t count) { Must(TryWrite(first, count)); }
 
-  // How many of these prompts are read whole. Wrong bytes fail the test.
-  uint64_t Readable(uint64_t first = 0, uint64_t count = kPrompts) {
+  // How many of these prompts are read whole.
+  [[nodiscard]] uint64_t Readable(uint64_t first = 0, uint64_t count = kPrompts) const {
     uint64_t whole = 0;
-    for (uint64_t prompt = first; prompt < first + count; ++prompt) {
-      const BlockPath path = MadeUpPath(prompt, 0);
-      for (const Delivery& segment : store->Resolve(PatientCaller(), {&path, 1}, nullptr)) {
-        const auto is_right = [&](const Delivery& frame) {
-          const Result<SharedBlob> bytes = store->Read(PatientCaller(), frame.segment, frame.blob);
-          EXPECT_TRUE(!bytes.ok() || std::ranges::equal((*bytes)->bytes(), path.placement_key));
-          return bytes.ok();
-        };
-        whole += std::ranges::count_if(Must(store->FramesOf(segment)), is_right) == 2 ? 1U : 0U;
-      }
-    }
+    for (uint64_t prompt = first; prompt < first + count; ++prompt) whole += ReadsWhole(*store, prompt) ? 1U : 0U;
     return whole;
   }
 
   const TemporaryFolder folder;
   const std::filesystem::path data = folder.path() / "data";
-  const std::filesystem::path database = data / "kvtrie-rocksdb-1";
+  std::filesystem::path drive;
   const std::filesystem::path original = folder.path() / "original";
-  NodeSettings settings = {.data_dir = data, .memory_bytes = 16 * kMiB, .disk_bytes = 64 * kMiB};
+  NodeSettings settings = {.data_dirs = {data}, .memory_bytes = 16 * kMiB, .disk_bytes = 64 * kMiB};
   std::ostringstream log;
   prometheus::Registry registry;
   NodeMetrics metrics{registry};

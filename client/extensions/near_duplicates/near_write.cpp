@@ -159,7 +159,7 @@ uint64_t NearWrite::AfterSuccess() {
     if (packed.emplace(segment.parent, segment.own_links().back()).second)
       std::ranges::move(PackSimilarityRecord(*keys, segment), std::back_inserter(notes));
   }
-  return SyncWait(WriteObjects(*context_, std::move(notes), *lookup_options_, deadline_)).bytes;
+  return SyncWait(WriteObjects(*context_, std::move(notes), write_->keys->salt_tag, *lookup_options_, deadline_)).bytes;
 }
 
 }  // namespace kvtrie::near

@@ -134,11 +134,15 @@ void BindPagedClient(nb::module_& module) {
   nb::class_<Prompt>(module, "Prompt")
       .def(
           "__init__",
-          [](Prompt* self, const Words& tokens, std::string salt, const NamedMedia& media, std::string adapter) {
+          [](Prompt* self, const Words& tokens, std::string salt, const NamedMedia& media, std::string adapter,
+             std::optional<SaltTag> salt_tag) {
             new (self) Prompt(PromptOf(tokens, std::move(salt), media, std::move(adapter)));
+            self->salt_tag = salt_tag;
           },
-          "tokens"_a, "salt"_a = "", "media"_a = NamedMedia(), "adapter"_a = "",
+          "tokens"_a, "salt"_a = "", "media"_a = NamedMedia(), "adapter"_a = "", "salt_tag"_a = nb::none(),
           "Media are (begin, end, digest of 32 bytes), in order.");
+  module.attr("UNKNOWN_SALT") = kUnknownSalt;
+  module.def("tag_of_salt", [](const nb::bytes& salt) { return TagOfSalt({salt.c_str(), salt.size()}); }, "salt"_a);
 
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<const HostedClient&, LayerTensors, const std::vector<uint32_t>&, uint32_t>(), "client"_a,

@@ -1,11 +1,12 @@
 #include "services/storage/disk/bad_sectors.h"
-#include "common/base/mutex.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <map>
+
+#include "common/base/mutex.h"
 
 namespace kvtrie {
 namespace {
@@ -59,8 +60,9 @@ bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::dura
   return true;
 }
 
+bool AnyReadHasFailed() { return failed_reads.any; }
+
 void NoteSoundRead(const std::filesystem::path& file, uint64_t offset) {
-  if (!failed_reads.any) return;
   const MutexLock lock(failed_reads.mutex);
   failed_reads.suspects.erase({file, offset});
   failed_reads.any = !failed_reads.suspects.empty();

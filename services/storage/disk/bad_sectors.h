@@ -12,6 +12,8 @@ namespace kvtrie {
 // may call.
 bool IsBadSector(const std::filesystem::path& file, uint64_t offset, Clock::duration timeout);
 
+// While it is false, no sound read need be noted.
+bool AnyReadHasFailed();
 void NoteSoundRead(const std::filesystem::path& file, uint64_t offset);
 
 }  // namespace kvtrie

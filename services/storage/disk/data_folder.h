@@ -1,39 +1,52 @@
 #pragma once
 
-#include <dirent.h>
-
 #include <filesystem>
-#include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "common/base/result.h"
+#include "common/base/descriptor.h"
+#include "services/entry_id.h"
 
 namespace kvtrie {
 
-inline constexpr int kDataFolderVersion = 1;
+inline constexpr int kDataFolderVersion = 2;
+inline constexpr uint32_t kMaxDrives = kIdsOfEntry;
 
-// A folder that is ours, of a format that we read, and locked against other nodes for as long as this lives.
+// The name of the folder that holds a drive's files. It says whose they are, where no damage to a file can reach it.
+struct DriveName {
+  uint64_t node = 0;
+  uint32_t slot = 0;
+  uint64_t slots = 0;      // A bit for each drive that the node had.
+  uint64_t key_check = 0;  // Zero without a key.
+
+  [[nodiscard]] std::string text() const;
+  static std::optional<DriveName> Parse(const std::string& text);
+};
+
+// A folder that is ours or empty, of a format that we read, and locked against other nodes for as long as this lives.
 class DataFolder {
  public:
-  // Makes the folder if it is missing or empty. It leaves alone any folder that it refuses.
-  static Result<DataFolder> Open(const std::filesystem::path& path);
+  // It changes nothing, and takes a folder that does not exist for an empty one.
+  static Result<DataFolder> Inspect(const std::filesystem::path& path);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] std::filesystem::path database() const;
+  [[nodiscard]] const std::optional<DriveName>& name() const { return name_; }
 
-  // Damaged databases whose rows have yet to be saved, the latest first.
-  [[nodiscard]] Result<std::vector<std::filesystem::path>> SetAside() const;
+  // The databases of format 1 that are left in it, with the oldest rows first.
+  [[nodiscard]] const std::vector<std::filesystem::path>& old_databases() const { return old_databases_; }
 
-  // Makes the database the latest of those.
-  [[nodiscard]] Status SetDatabaseAside() const;
+  // Makes it private, of this format, and the drive of that name. Returns that drive's folder.
+  Result<std::filesystem::path> Claim(const DriveName& name);
 
  private:
-  struct Close {
-    void operator()(DIR* folder) const { closedir(folder); }
-  };
+  Status Lock();
+  Status ReadNames();
 
   std::filesystem::path path_;
-  std::unique_ptr<DIR, Close> locked_;
+  Descriptor locked_;
+  std::optional<DriveName> name_;
+  std::vector<std::filesystem::path> old_databases_;
 };
 
 }  // namespace kvtrie

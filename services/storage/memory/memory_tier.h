@@ -14,7 +14,10 @@ class MemoryTier {
   // Does nothing if the key is here already.
   void Hold(BlobKey key, SharedBlob blob);
   void Release(BlobKey key);
-  void Erase(BlobKey key);
+  void Erase(EntryId entry);
+
+  // The memory of those that are held.
+  [[nodiscard]] uint64_t held_bytes() const { return held_bytes_; }
 
   // Null for a blob that is not here.
   SharedBlob Find(BlobKey key);
@@ -30,6 +33,7 @@ class MemoryTier {
 
   std::map<BlobKey, Slot> slots_;
   std::list<BlobKey> released_;  // The next to go first.
+  uint64_t held_bytes_ = 0;
 };
 
 }  // namespace kvtrie

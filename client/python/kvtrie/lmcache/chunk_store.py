@@ -47,7 +47,7 @@ class _Part:
 
     def prompt(self) -> _native.Prompt:
         # The key is the salt, not a digest of media: under one root, only the newest 64 short prompts could be found.
-        return _native.Prompt(np.zeros(self.planes.tokens, np.uint32), self.salt)
+        return _native.Prompt(np.zeros(self.planes.tokens, np.uint32), self.salt, salt_tag=_native.UNKNOWN_SALT)
 
     def pages(self) -> _native.Pages:
         if self.data is None or self.data.device.type != "cpu":

@@ -67,7 +67,7 @@ class PageStore:
     def _prompt(self, chain: Sequence[str]) -> _native.Prompt:
         size = self._page_tokens
         media = [(at * size, (at + 1) * size, hashlib.sha256(key.encode()).digest()) for at, key in enumerate(chain)]
-        return _native.Prompt(np.zeros(len(chain) * size, np.uint32), self._salt, media)
+        return _native.Prompt(np.zeros(len(chain) * size, np.uint32), self._salt, media, salt_tag=_native.UNKNOWN_SALT)
 
     def _table(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> NDArray[np.uint32]:
         size, given = self._page_tokens, slots.numpy(force=True)

@@ -33,6 +33,7 @@ class Prompt:
     media: list[tuple[int, int, bytes]]
     adapter: Adapter | None = None
     weights: Weights = Weights()
+    salt_tag: int = _native.UNKNOWN_SALT
 
     def first(self, count: int) -> Self:
         return replace(self, tokens=self.tokens[:count])
@@ -40,7 +41,7 @@ class Prompt:
     def native(self) -> _native.Prompt:
         adapter = f"{self.adapter.files} {self.adapter.settings}" if self.adapter else ""
         changes = f"{self.weights.version}/{adapter}" if self.weights.version else adapter
-        return _native.Prompt(self.tokens, self.salt, self.media, changes)  # type: ignore[arg-type]
+        return _native.Prompt(self.tokens, self.salt, self.media, changes, self.salt_tag)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

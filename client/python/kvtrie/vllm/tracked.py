@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvtrie import _native
 from kvtrie.vllm.lineage import Lineage
 from kvtrie.vllm.messages import Adapter, Prompt, Weights
 from kvtrie.vllm.request_params import RequestParams
@@ -57,7 +58,8 @@ class Tracked:
             if (place := feature.mm_position).length > 0
         ]
         salt = _digest(self.salt).hex() if self.salt else ""
-        return Prompt(self._tokens[:length], salt, sorted(media), self.adapter, self.weights)
+        tag = _native.tag_of_salt(self.salt.encode(errors="surrogatepass"))
+        return Prompt(self._tokens[:length], salt, sorted(media), self.adapter, self.weights, tag)
 
 
 def _digest(text: str) -> bytes:

@@ -1,0 +1,121 @@
+#include "services/rpc/frame_reader.h"
+
+#include <ranges>
+
+namespace kvtrie {
+namespace {
+
+// Small enough to be still in the CPU's cache when it is sent.
+constexpr uint64_t kBatchBytes = kMiB;
+constexpr size_t kMostFramesInBatch = 64;
+
+// It lies in the kernel's page cache, and takes none of --memory.
+constexpr uint64_t kReadAheadBytes = 16 * kMiB;
+constexpr size_t kMostFramesAhead = 1024;
+
+}  // namespace
+
+void FrameReader::AddSegments(std::vector<Delivery> segments) {
+  segments_ = std::move(segments);
+  listed_ = 0;
+}
+
+void FrameReader::AddFrames(std::span<const Delivery> frames) {
+  for (const Delivery& frame : frames) {
+    const auto overlaps = [&frame](const Part& part) { return part.Overlap(frame.blob.part).area() > 0; };
+    if (share_.empty() || std::ranges::any_of(share_, overlaps))
+      upcoming_bytes_ += upcoming_.emplace_back(frame).blob.size;
+  }
+}
+
+bool FrameReader::ListNextSegment() {
+  if (listed_ == segments_.size()) return false;
+  const Delivery& segment = segments_[listed_++];
+  const Result<std::vector<Delivery>> frames = store_->FramesOf(segment);
+  if (frames.ok()) AddFrames(*frames);
+  if (!frames.ok() && !unlisted_) unlisted_ = {segment, frames.status()};
+  return true;
+}
+
+Delivery FrameReader::PopUpcoming() {
+  const Delivery frame = upcoming_.front();
+  upcoming_.pop_front();
+  upcoming_bytes_ -= frame.blob.size;
+  announced_ = std::max<ptrdiff_t>(announced_ - 1, 0);
+  return frame;
+}
+
+Task<std::optional<FrameReader::Frame>> FrameReader::Next() {
+  while (true) {
+    if (ready_.empty() && batch_) co_await Finish();
+    while (upcoming_.empty() && ListNextSegment()) continue;
+    if (!batch_ && !upcoming_.empty()) {
+      const Delivery& first = upcoming_.front();
+      if (first.segment == lost_) {
+        PopUpcoming();
+        continue;
+      }
+      // A frame that is in memory waits there for its turn.
+      SharedBlob bytes = ready_.empty() ? store_->Find(first.segment, first.blob) : nullptr;
+      if (bytes) co_return Frame{PopUpcoming(), std::move(bytes)};
+      if (ready_.empty() || !store_->InMemory(first.segment, first.blob)) StartBatch();
+    }
+    if (!ready_.empty()) {
+      Frame frame = std::move(ready_.front());
+      ready_.pop_front();
+      co_return frame;
+    }
+    if (!batch_ && upcoming_.empty()) co_return std::exchange(unlisted_, std::nullopt);
+  }
+}
+
+void FrameReader::StartBatch() {
+  const auto batch = std::make_shared<Batch>();
+  while (upcoming_bytes_ < kReadAheadBytes && upcoming_.size() < kMostFramesAhead && ListNextSegment()) continue;
+  for (auto frame = upcoming_.begin() + announced_; frame != upcoming_.end(); ++frame) {
+    const bool is_new = frame == upcoming_.begin() || std::prev(frame)->segment != frame->segment;
+    if (is_new && !store_->InMemory(frame->segment, frame->blob)) batch->coming.push_back(frame->segment);
+  }
+  announced_ = std::ssize(upcoming_);
+  uint64_t bytes = 0;
+  do {
+    bytes += batch->wanted.emplace_back(PopUpcoming()).blob.size;
+  } while (!upcoming_.empty() && batch->wanted.size() < kMostFramesInBatch &&
+           bytes + upcoming_.front().blob.size <= kBatchBytes);
+  batch->read.reserve(batch->wanted.size());
+  const auto read = [this, batch] {
+    Read(*batch);
+    batch->done = true;
+    batch->ended.Notify();
+  };
+  disk_threads_->Enqueue(read, ThreadPool::Urgency::kUsual);
+  batch_ = batch;
+}
+
+// Only the first frame may wait for memory. Readers that each held some and waited for more could all be stuck.
+void FrameReader::Read(Batch& batch) const try {
+  Caller caller = *caller_;
+  for (const EntryId entry : batch.coming) store_->ReadAhead(entry);
+  for (const Delivery& frame : batch.wanted) {
+    Result<SharedBlob> bytes = store_->Read(caller, frame.segment, frame.blob, Verify::kByReader);
+    if (bytes.status().code() == Code::kExhausted && !batch.read.empty()) return;
+    if (!batch.read.emplace_back(Frame{frame, std::move(bytes)}).bytes.ok()) return;
+    caller.deadline = {};
+  }
+} catch (const std::bad_alloc&) {
+  if (batch.read.empty()) batch.read.push_back({batch.wanted.front(), Status(Code::kExhausted, "out of memory")});
+}
+
+Task<> FrameReader::Finish() {
+  if (!batch_) co_return;
+  while (!batch_->done) co_await batch_->ended.Wait();
+  const std::shared_ptr<Batch> batch = std::exchange(batch_, nullptr);
+  for (const Delivery& frame : std::span(batch->wanted).subspan(batch->read.size()) | std::views::reverse) {
+    upcoming_bytes_ += upcoming_.emplace_front(frame).blob.size;
+    ++announced_;
+  }
+  if (!batch->read.back().bytes.ok()) lost_ = batch->read.back().delivery.segment;
+  for (Frame& frame : std::exchange(batch->read, {})) ready_.push_back(std::move(frame));
+}
+
+}  // namespace kvtrie

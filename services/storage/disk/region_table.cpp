@@ -1,0 +1,71 @@
+#include "services/storage/disk/region_table.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace kvtrie {
+namespace {
+
+std::optional<uint64_t> FirstOutside(const auto& ranking, const std::set<uint64_t>& excepted) {
+  const auto found = std::ranges::find_if(ranking, [&](const auto& one) { return !excepted.contains(one.second); });
+  return found == ranking.end() ? std::nullopt : std::optional(found->second);
+}
+
+}  // namespace
+
+const RegionTable::Region* RegionTable::Find(uint64_t number) const {
+  const auto found = regions_.find(number);
+  return found == regions_.end() ? nullptr : &found->second;
+}
+
+void RegionTable::Set(uint64_t number, const Region& region) {
+  Remove(number);
+  regions_[number] = region;
+  bytes_ += region.size;
+  live_ += region.live;
+  if (region.live + region.wiped < region.size) unwiped_.insert(number);
+  if (region.open) return;
+  by_live_.emplace(region.live, number);
+  if (region.live < region.size) by_garbage_.emplace(region.size - region.live, number);
+}
+
+void RegionTable::Remove(uint64_t number) {
+  const auto removed = regions_.extract(number);
+  if (!removed) return;
+  const Region& region = removed.mapped();
+  bytes_ -= region.size;
+  live_ -= region.live;
+  unwiped_.erase(number);
+  by_live_.erase({region.live, number});
+  by_garbage_.erase({region.size - region.live, number});
+}
+
+void RegionTable::Close(uint64_t number) {
+  Region region = regions_.at(number);
+  region.open = false;
+  Set(number, region);
+}
+
+void RegionTable::Append(const BlobLocation& blob) {
+  Region& region = regions_.at(blob.region);
+  for (uint64_t* const count : {&region.size, &region.live, &bytes_, &live_}) *count += blob.extent().bytes;
+}
+
+void RegionTable::Retire(const BlobLocation& blob, IndexBatch& batch) {
+  const Region* const found = Find(blob.region);
+  if (found == nullptr) return;
+  Region region = *found;
+  region.live -= std::min(region.live, blob.extent().bytes);
+  Set(blob.region, region);
+  batch.AddGarbage(blob.region, blob.extent());
+}
+
+std::optional<uint64_t> RegionTable::MostGarbage(const std::set<uint64_t>& excepted) const {
+  return FirstOutside(std::views::reverse(by_garbage_), excepted);
+}
+
+std::optional<uint64_t> RegionTable::LeastLive(const std::set<uint64_t>& excepted) const {
+  return FirstOutside(by_live_, excepted);
+}
+
+}  // namespace kvtrie

@@ -1,0 +1,84 @@
+// Drops by salt, and what they and expiry leave on the disk.
+#include "common/keys/salt_tag.h"
+#include "services/shard/cache_store.h"
+#include "tests/support/rig.h"
+
+namespace kvtrie::test {
+namespace {
+
+class Erasure : public Rig {
+ protected:
+  void PutAs(Client& client, Prompt prompt, std::chrono::milliseconds ttl = {}) {
+    const OwnedKv kv = model.Prefill(prompt.tokens);
+    Must(Must(client.Put({{.prompt = std::move(prompt), .kv = kv.view(), .ttl = ttl}}, Soon()).get()[0]).reason);
+  }
+
+  static uint32_t StoredAs(Client& client, Prompt prompt) {
+    return Must(client.Lookup({std::move(prompt)}, Soon()).get()[0]).tokens;
+  }
+
+  [[nodiscard]] bool LiesOnDisk(const std::vector<Token>& tokens) const {
+    return AnyFileHolds(settings.data_dirs[0], AsText(model.Prefill(tokens).Bits({20, 21})).substr(0, 64));
+  }
+
+  uint64_t DropSalt(std::string_view salt) {
+    v1::Tombstone drop;
+    drop.set_salt_tag(TagOfSalt(salt));
+    const uint64_t removed = node->store().Drop(drop);
+    Must(node->store().Wipe(Soon()));
+    return removed;
+  }
+};
+
+TEST_F(Erasure, ADropTakesOneUsersKvAndThatOfUnknownUsersOffTheDisk) {
+  const auto client = ConnectRaw();
+  const std::vector<Prompt> gone = {{ToyModel::Text(1, 600), "ann"},
+                                    {ToyModel::Text(2, 40), std::string("an adapter's\0ann", 16)},
+                                    {.tokens = ToyModel::Text(3, 40), .salt = "a digest", .salt_tag = TagOfSalt("ann")},
+                                    {.tokens = ToyModel::Text(4, 40), .salt = "a key", .salt_tag = kUnknownSalt}};
+  const std::vector<Prompt> kept = {{ToyModel::Text(5, 600), "bob"}, {ToyModel::Text(6, 40)}};
+  for (const auto* prompts : {&gone, &kept}) {
+    for (const Prompt& prompt : *prompts) PutAs(*client, prompt);
+  }
+  Must(Must(client->Pin({gone[0]}, Soon()).get()[0]).reason);
+  StartNode();
+  ASSERT_TRUE(LiesOnDisk(gone[0].tokens));
+  EXPECT_EQ(DropSalt("ann"), 6);
+  for (const Prompt& prompt : gone) EXPECT_FALSE(LiesOnDisk(prompt.tokens) || StoredAs(*client, prompt) > 0);
+  PutAs(*client, gone[1]);
+  StartNode();
+  EXPECT_EQ(StoredAs(*client, gone[1]), 40);
+  for (const Prompt& prompt : kept)
+    EXPECT_TRUE(LiesOnDisk(prompt.tokens) && StoredAs(*client, prompt) == prompt.tokens.size());
+}
+
+TEST_F(Erasure, ItTakesTheUsersRecordsOfNearDuplicatesAndObjectsButNoProfile) {
+  ClientOptions options = Options(Quality::kHigh);
+  options.near_duplicates = true;
+  const auto client = Must(Client::Connect(options));
+  const auto store_all = [&](const std::string& salt) {
+    PutAs(*client, {ToyModel::Text(1, 600), salt});
+    Must(client->PutObject({.name = "note", .salt = salt}, AsBytes("of that user"), Soon()).get());
+  };
+  store_all("bob");
+  const double entries = node->metrics().entries.Value();
+  store_all("ann");
+  EXPECT_GT(DropSalt("ann"), 4);
+  EXPECT_EQ(node->metrics().entries.Value(), entries);
+  EXPECT_EQ(DropSalt("nobody"), 0);
+}
+
+TEST_F(Erasure, WhatHasExpiredLeavesTheDiskByItself) {
+  settings.time = &node_time;
+  settings.wipe_interval = std::chrono::milliseconds(200);
+  StartNode();
+  const std::vector<Token> tokens = ToyModel::Text(1, 40);
+  PutAs(*ConnectRaw(), {tokens}, std::chrono::hours(1));
+  Must(node->store().Sync(Soon()));
+  ASSERT_TRUE(LiesOnDisk(tokens));
+  node_time.Advance(std::chrono::hours(2));
+  EXPECT_TRUE(Eventually([&] { return !LiesOnDisk(tokens); }));
+}
+
+}  // namespace
+}  // namespace kvtrie::test
