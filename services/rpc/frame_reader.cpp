@@ -71,10 +71,11 @@ Task<std::optional<FrameReader::Frame>> FrameReader::Next() {
 
 void FrameReader::StartBatch() {
   const auto batch = std::make_shared<Batch>();
+  std::vector<EntryId> coming;
   while (upcoming_bytes_ < kReadAheadBytes && upcoming_.size() < kMostFramesAhead && ListNextSegment()) continue;
   for (auto frame = upcoming_.begin() + announced_; frame != upcoming_.end(); ++frame) {
     const bool is_new = frame == upcoming_.begin() || std::prev(frame)->segment != frame->segment;
-    if (is_new && !store_->InMemory(frame->segment, frame->blob)) batch->coming.push_back(frame->segment);
+    if (is_new && !store_->InMemory(frame->segment, frame->blob)) coming.push_back(frame->segment);
   }
   announced_ = std::ssize(upcoming_);
   uint64_t bytes = 0;
@@ -88,14 +89,18 @@ void FrameReader::StartBatch() {
     batch->done = true;
     batch->ended.Notify();
   };
-  disk_threads_->Enqueue(read, ThreadPool::Urgency::kUsual);
+  disk_threads_->Enqueue(read, ThreadPool::Urgency::kUrgent);
   batch_ = batch;
+  if (coming.empty()) return;
+  const auto read_ahead = [store = store_, entries = std::move(coming)] {
+    for (const EntryId entry : entries) store->ReadAhead(entry);
+  };
+  disk_threads_->Enqueue(read_ahead, ThreadPool::Urgency::kUsual);
 }
 
 // Only the first frame may wait for memory. Readers that each held some and waited for more could all be stuck.
 void FrameReader::Read(Batch& batch) const try {
   Caller caller = *caller_;
-  for (const EntryId entry : batch.coming) store_->ReadAhead(entry);
   for (const Delivery& frame : batch.wanted) {
     Result<SharedBlob> bytes = store_->Read(caller, frame.segment, frame.blob, Verify::kByReader);
     if (bytes.status().code() == Code::kExhausted && !batch.read.empty()) return;

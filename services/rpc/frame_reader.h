@@ -16,7 +16,7 @@ class FrameReader {
     Result<SharedBlob> bytes;  // After a failure, the rest of its segment is left out.
   };
 
-  // All must outlive it. With no `share`, every part is wanted.
+  // All must outlive it, and the store the threads. With no `share`, every part is wanted.
   FrameReader(CacheStore& store, ThreadPool& disk_threads, const Caller& caller, std::vector<Part> share)
       : store_(&store), disk_threads_(&disk_threads), caller_(&caller), share_(std::move(share)) {}
 
@@ -33,7 +33,6 @@ class FrameReader {
  private:
   struct Batch {
     std::vector<Delivery> wanted;
-    std::vector<EntryId> coming;
     std::vector<Frame> read;  // Of the first that are wanted.
     std::atomic<bool> done = false;
     Signal ended;

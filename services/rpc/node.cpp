@@ -47,6 +47,7 @@ Node::~Node() {
   calls_.reset();
   workers_.reset();
   direct_service_.reset();
+  data_.reset();
   rebalancer_.reset();
   membership_view_.reset();
   store_.reset();

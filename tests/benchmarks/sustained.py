@@ -91,7 +91,10 @@ class Load:
         client = connect(self._address)
         while self._going:
             if self._in_use:
-                self.hits.append(client.lookup(PROMPT, str(random.choice(self._in_use)), 60).tokens / TOKENS)
+                salt = str(random.choice(self._in_use))
+                self.hits.append(client.lookup(PROMPT, salt, 60).tokens / TOKENS)
+                if self.hits[-1] < 1:  # As an engine would, after its prefill.
+                    client.put(PROMPT, salt, list(map(tuple, KV)), EXACT, 60)
             time.sleep(0.002)
 
     def _read_pinned(self):

@@ -22,6 +22,7 @@ IN_PYTHON = {
     "near_duplicates.py": ("{profile} {text} --model {model} --documents 1", "more to be found"),
     "peers.py": ("/usr/bin {mooncake} --rounds 1 --kib 4096", "get of 4096 KiB"),
     "speed.py": ("{profile} {text} --model {model} --rounds 1", "working memory"),
+    "sustained.py": ("", "working set:"),
     "tenancy.py": ("", "Beside a flood"),
     "token_codec.py": ("{text} --model {model} --documents 2 --long-blocks 2", "archive unpack"),
 }

@@ -16,7 +16,7 @@ constexpr uint64_t kLargestRegion = kGiB;
 // Of the limit, for blobs that are being moved and for the index's compactions.
 constexpr uint64_t kSpareShare = 25;
 
-// Changes wait so long for a drive to be mended. After that they fail, since their queue would hold up other drives'.
+// Calls wait so long for a drive to be mended. After that they fail, since they would hold up those of other drives.
 constexpr auto kMendingPatience = std::chrono::seconds(2);
 
 Status Closed() { return Error(Code::kExhausted, "the data folder is being mended"); }
@@ -94,7 +94,8 @@ Result<BlobLocation> Drive::Locate(BlobKey key) {
 
 // A blob may be moved or wiped while it is being read. It is damaged only if it still lies where it was looked for.
 Status Drive::Read(BlobKey key, std::span<uint8_t> out, Verify verify) {
-  const std::shared_lock open = UseIndex();
+  std::shared_lock open = UseIndex();
+  if (!open && AwaitMending().ok()) open = UseIndex();
   if (!open) return Closed();
   Status status;
   for (BlobLocation tried;;) {

@@ -94,8 +94,8 @@ Result<BlobHeader> RegionFile::ReadBlob(uint64_t offset, std::span<uint8_t> out)
 }
 
 void RegionFile::ReadAhead(Extent extent) const {
-  // The kernel takes no more from one hint than the device's own read-ahead, which may be this little.
-  constexpr uint64_t kHintBytes = uint64_t{128} * 1024;
+  // The kernel cuts a hint down to the device's largest request or its read-ahead. Most take this much.
+  constexpr uint64_t kHintBytes = kMiB / 2;
   uint8_t last = 0;
   const iovec probe = {&last, 1};
   const bool is_cached = preadv2(file_.get(), &probe, 1, static_cast<off_t>(extent.end() - 1), RWF_NOWAIT) == 1;
