@@ -75,6 +75,45 @@ tests:
       - {expr: *firing, eval_time: 5m, exp_samples: [{labels: '{alertname="KVTrieDiskWriteFailures", instance="a"}', value: 1}]}
       - {expr: *firing, eval_time: 25m}
 
+  - name: A drive stays failed and writes stay shed, or both pass
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'kvtrie_failed_drives{job="kvtrie-nodes", instance="a"}', values: 0 1x20}
+      - {series: 'kvtrie_failed_drives{job="kvtrie-nodes", instance="mended"}', values: 0 1x5 0x14}
+      - {series: 'kvtrie_shed_writes_total{job="kvtrie-nodes", instance="b"}', values: 0+5x20}
+      - {series: 'kvtrie_shed_writes_total{job="kvtrie-nodes", instance="burst"}', values: 0 500x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m}
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="KVTrieDriveFailed", instance="a"}', value: 1}
+          - {labels: '{alertname="KVTrieWritesShed", instance="b"}', value: 1}
+
+  - name: Reclaiming moves much or little, and an idle node nothing
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'kvtrie_disk_written_bytes_total{job="kvtrie-nodes", instance="a"}', values: 0+100x40}
+      - {series: 'kvtrie_disk_moved_bytes_total{job="kvtrie-nodes", instance="a"}', values: 0+300x40}
+      - {series: 'kvtrie_disk_written_bytes_total{job="kvtrie-nodes", instance="usual"}', values: 0+100x40}
+      - {series: 'kvtrie_disk_moved_bytes_total{job="kvtrie-nodes", instance="usual"}', values: 0+50x40}
+      - {series: 'kvtrie_disk_written_bytes_total{job="kvtrie-nodes", instance="idle"}', values: 0x40}
+      - {series: 'kvtrie_disk_moved_bytes_total{job="kvtrie-nodes", instance="idle"}', values: 0x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 30m}
+      - {expr: *firing, eval_time: 31m, exp_samples: [{labels: '{alertname="KVTrieReclaimingCostly", instance="a"}', value: 1}]}
+
+  - name: A node runs out of descriptors once
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'kvtrie_refused_connections_total{job="kvtrie-nodes", instance="a"}', values: 0x4 9x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: [{labels: '{alertname="KVTrieOutOfDescriptors", instance="a"}', value: 1}]}
+      - {expr: *firing, eval_time: 25m}
+
   - name: Refusals go on, or are one burst
     interval: 1m
     input_series:

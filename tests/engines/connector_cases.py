@@ -3,13 +3,14 @@
 import json
 import signal
 import socket
+import subprocess
 import time
 
 import pytest
 from engine_support import make_clients_patient, prompt
 from oracle import Run
 
-from kvtrie.node_process import NodeProcess, free_addresses
+from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 from kvtrie.vllm import costs
 
 HAND_OFF = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}
@@ -166,6 +167,14 @@ def test_a_salt_keeps_prompts_apart(start, node):
     engine = start(node.address)
     salts = ["a", None, "b", "\ud800", "a", "\ud800"]
     assert [engine.ask(prompt(100), salt=salt).computed for salt in salts] == [100, 100, 100, 100, 4, 4]
+
+
+def test_a_drop_finds_a_users_kv_by_the_cache_salt(start, node):
+    engine = start(node.address)
+    for salt in ("a", "b", None):
+        engine.ask(prompt(100), salt=salt)
+    subprocess.run([PROGRAM, "drop", node.address, "--salt", "a"], check=True)
+    assert [engine.ask(prompt(100), salt=salt).computed for salt in ("a", "b", None)] == [100, 4, 4]
 
 
 def test_text_before_an_image_hits_and_the_rest_only_with_the_same_image(start, node):

@@ -36,14 +36,14 @@ class MadeUpModel:
         outcome = self.client.put(tokens, salt, kv, _native.Provenance("exact", 0), _SECONDS, ttl=ttl)
         assert (outcome.tokens, outcome.reason) == (length, "ok")
 
-    def get(self, number, length=256):
+    def get(self, number, length=256, *, salt=""):
         """The tokens that hit, which must be right."""
         tokens = self.tokens(number, length)
-        found = self.client.lookup(tokens, "", _SECONDS)
+        found = self.client.lookup(tokens, salt, _SECONDS)
         if found.tokens == 0:
             return 0
         loaded = np.zeros((2, self._heads, found.tokens, _DIM), np.float32)
-        hit = self.client.get(tokens[: found.tokens], "", [tuple(loaded)], found, _SECONDS).tokens
+        hit = self.client.get(tokens[: found.tokens], salt, [tuple(loaded)], found, _SECONDS).tokens
         assert np.array_equal(loaded[:, :, :hit], self.kv(number, hit))
         return hit
 

@@ -109,6 +109,23 @@ def test_drop_empties_a_model_and_then_a_tenant_on_every_node(start):
     wait_until(lambda: status(nodes[2])["models"] == [])
 
 
+def test_drop_erases_a_salt_that_has_moved_and_fails_while_a_node_cannot_confirm(start, tmp_path):
+    stays, leaves = settle(start(["--replicas", "1", "--data-dir", tmp_path], ["--replicas", "1"]))
+    model = MadeUpModel(stays.address)
+    for number, salt in enumerate(["ann", "bob"]):
+        model.put(number, 32 * 256, salt=salt)
+    kvtrie("drain", leaves.address)
+
+    assert "No segment had that salt" in kvtrie("drop", stays.address, "--salt", "Ann")
+    assert "Dropped" in kvtrie("drop", stays.address, "--salt", "ann")
+    assert (model.get(0, 32 * 256, salt="ann"), model.get(1, 32 * 256, salt="bob")) == (0, 32 * 256)
+    stored = b"".join(region.read_bytes() for region in tmp_path.rglob("*.region"))
+    assert [model.kv(number, 256)[0, 0, 0].tobytes() in stored for number in (0, 1)] == [False, True]
+
+    leaves.process.kill()
+    assert "the erasure is not complete" in kvtrie("drop", stays.address, "--salt", "bob", fails=True)
+
+
 def test_drain_hands_over_the_only_copies(start):
     slow = ["--replicas", "1", "--move-rate", "2MiB"]
     stays, leaves = settle(start(slow, slow))

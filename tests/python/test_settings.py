@@ -2,14 +2,18 @@
 
 import json
 import os
+import resource
 import signal
+import socket
 import subprocess
 import time
+import urllib.request
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 from made_up import MadeUpModel
-from support import wait_until
+from support import series, wait_until
 
 from kvtrie import _native
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
@@ -36,6 +40,42 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     monkeypatch.setenv("KVTRIE_SERVE_NAME", "environment")
     assert name() == "environment"
     assert name("--name", "flag") == "flag"
+
+
+def test_a_file_lists_drives_and_a_key_and_the_node_needs_them_all_again(tmp_path):
+    config = tmp_path / "node.toml"
+    config.write_text('data-dir = ["a,b", "c"]\ndisk-key = "key"')
+    (tmp_path / "key").write_text("aB" * 32 + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    with NodeProcess("--config", config) as node:
+        MadeUpModel(node.address).put(0, 2048)
+
+    key, first, second = (("--disk-key", tmp_path / "key"), *(("--data-dir", tmp_path / one) for one in ("a,b", "c")))
+    with pytest.raises(OSError, match="name its key with --disk-key"):
+        NodeProcess(*first, *second)
+    with pytest.raises(OSError, match="1 of the node's 2 drives is missing"):
+        NodeProcess(*key, *first)
+    with NodeProcess(*key, *second, *first) as node:
+        assert MadeUpModel(node.address).get(0, 2048) == 2048
+
+
+def test_a_node_without_descriptors_is_not_ready_until_callers_leave(tmp_path):
+    [metrics] = free_addresses(1)
+
+    def value(name):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics") as reply:
+            return series(reply.read().decode(), name)
+
+    with NodeProcess("--data-dir", tmp_path, "--metrics-listen", metrics) as node:
+        resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE, (200, 200))
+        host, port = node.address.split(":")
+        with ExitStack() as callers:
+            for _ in range(200):
+                callers.enter_context(socket.create_connection((host, int(port))))
+            wait_until(lambda: value("kvtrie_ready") == 0 and value("kvtrie_refused_connections_total") > 0)
+        wait_until(lambda: value("kvtrie_ready") == 1)
+        model = MadeUpModel(node.address)
+        model.put(0)
+        assert model.get(0) == 256
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,35 @@ groups:
         annotations:
           summary: "The disk of the node {{ $labels.instance }} refuses writes."
 
+      - alert: KVTrieDriveFailed
+        expr: kvtrie_failed_drives{job="kvtrie-nodes"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A drive of the node {{ $labels.instance }} has taken no writes for ten minutes."
+
+      - alert: KVTrieWritesShed
+        expr: rate(kvtrie_shed_writes_total{job="kvtrie-nodes"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.instance }} keeps cutting puts short, since its disk is behind."
+
+      - alert: KVTrieReclaimingCostly
+        expr: >-
+          rate(kvtrie_disk_moved_bytes_total{job="kvtrie-nodes"}[15m])
+          > 2 * rate(kvtrie_disk_written_bytes_total{job="kvtrie-nodes"}[15m])
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "To make room, the node {{ $labels.instance }} moves over twice what it stores."
+
+      - alert: KVTrieOutOfDescriptors
+        expr: increase(kvtrie_refused_connections_total{job="kvtrie-nodes"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.instance }} has turned connections away for want of file descriptors."
+
       - alert: KVTrieNodeOverloaded
         expr: rate(kvtrie_refused_transfers_total{job="kvtrie-nodes"}[5m]) > 0
         for: 10m
