@@ -51,7 +51,7 @@ struct ClientOptions {
   std::chrono::milliseconds lease{5000};
 
   // The most that the client allocates on a GPU, for scratch and profiles; a team's NCCL buffers come on top. It also
-  // pins up to an eighth as much of the host's.
+  // pins up to a sixth as much of the host's.
   uint64_t gpu_memory = 2 * kGiB;
 
   // The longest that a rank waits for the others in a step. After that the team has broken up.
