@@ -55,6 +55,7 @@ kvtrie_add_test(node_test
     services/drives_test.cpp
     services/eviction_test.cpp
     services/index_test.cpp
+    services/sharded_map_test.cpp
     services/migration_test.cpp
     services/passing_errors_test.cpp
     services/recovery_test.cpp
@@ -113,6 +114,9 @@ endif()
 add_executable(storage_benchmark EXCLUDE_FROM_ALL benchmarks/storage.cpp)
 target_link_libraries(storage_benchmark PRIVATE kvtrie_services GTest::gmock)
 
+add_executable(scale_benchmark EXCLUDE_FROM_ALL benchmarks/scale.cpp)
+target_link_libraries(scale_benchmark PRIVATE kvtrie_services GTest::gmock)
+
 add_executable(eviction_benchmark EXCLUDE_FROM_ALL benchmarks/eviction.cpp support/workloads.cpp)
 target_link_libraries(eviction_benchmark PRIVATE kvtrie_eviction)
 
@@ -121,7 +125,7 @@ target_compile_definitions(lookup_benchmark PRIVATE KVTRIE_PROGRAM="$<TARGET_FIL
 target_link_libraries(lookup_benchmark PRIVATE kvtrie_client GTest::gmock)
 add_dependencies(lookup_benchmark kvtrie)
 
-add_custom_target(benchmarks DEPENDS eviction_benchmark lookup_benchmark storage_benchmark)
+add_custom_target(benchmarks DEPENDS eviction_benchmark lookup_benchmark scale_benchmark storage_benchmark)
 
 if(KVTRIE_EMULATE_CUDA)
   add_executable(emulated_node_benchmark EXCLUDE_FROM_ALL benchmarks/gpu_node.cpp)

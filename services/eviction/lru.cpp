@@ -9,8 +9,9 @@ namespace kvtrie {
 // A writer looks its prefix up first, so just ahead of the parent is as recent as a child may be.
 void LruPolicy::Add(const Newcomer& newcomer) {
   const EntryId entry = newcomer.entry;
-  const auto parent_place = places_.find(newcomer.parent);
-  places_.emplace(entry, order_.insert(parent_place == places_.end() ? order_.end() : parent_place->second, entry));
+  const auto* parent_place = places_.Find(newcomer.parent);
+  const auto place = order_.insert(parent_place == nullptr ? order_.end() : *parent_place, entry);
+  places_[entry] = place;
 }
 
 void LruPolicy::Observe(const Visit& visit) {
@@ -21,19 +22,18 @@ void LruPolicy::Observe(const Visit& visit) {
 
 // In stages, so that the waits for main memory overlap.
 void LruPolicy::Touch(std::span<const EntryId> path) {
-  for (const EntryId entry : path) places_.prefetch(entry);
+  for (const EntryId entry : path) places_.Prefetch(entry);
   std::vector<std::list<EntryId>::iterator> places;
   places.reserve(path.size());
   for (const EntryId entry : std::views::reverse(path)) {
-    if (const auto place = places_.find(entry); place != places_.end()) {
-      __builtin_prefetch(&*places.emplace_back(place->second));
-    }
+    if (const auto* place = places_.Find(entry)) __builtin_prefetch(&*places.emplace_back(*place));
   }
   for (const auto place : places) order_.splice(order_.end(), order_, place);
 }
 
 void LruPolicy::Remove(EntryId entry) {
-  if (const auto place = places_.extract(entry)) order_.erase(place.mapped());
+  if (const auto* place = places_.Find(entry)) order_.erase(*place);
+  places_.Erase(entry);
 }
 
 }  // namespace kvtrie

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "services/eviction/policy.h"
+#include "services/sharded_map.h"
 
 namespace kvtrie {
 
@@ -23,7 +24,7 @@ class LruPolicy final : public EvictionPolicy {
 
  private:
   std::list<EntryId> order_;  // The next victim first.
-  absl::flat_hash_map<EntryId, std::list<EntryId>::iterator> places_;
+  ShardedMap<absl::flat_hash_map<EntryId, std::list<EntryId>::iterator>> places_;
 };
 
 }  // namespace kvtrie

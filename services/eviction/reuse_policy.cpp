@@ -48,7 +48,7 @@ void ReusePolicy::Add(const Newcomer& newcomer) {
 void ReusePolicy::Observe(const Visit& visit) {
   std::vector<Entry*> stored(visit.stops.size());
   std::vector<Usage*> known(visit.stops.size());
-  for (const Visit::Stop& stop : visit.stops) entries_.prefetch(stop.entry);
+  for (const Visit::Stop& stop : visit.stops) entries_.Prefetch(stop.entry);
   for (size_t index = 0; index < known.size(); ++index) {
     stored[index] = Find(visit.stops[index].entry);
     if (stored[index] != nullptr) {
@@ -131,7 +131,7 @@ void ReusePolicy::Learn(const Turn& turn, size_t stop, SegmentName name, Usage& 
 }
 
 void ReusePolicy::KeepFor(std::span<const EntryId> path, Tick shelter) {
-  for (const EntryId id : path) entries_.prefetch(id);
+  for (const EntryId id : path) entries_.Prefetch(id);
   for (const EntryId id : path) {
     Entry* entry = Find(id);
     if (entry == nullptr) continue;
@@ -153,7 +153,7 @@ void ReusePolicy::Remove(EntryId id) {
   bytes_ -= entry->usage.bytes;
   tokens_ -= entry->usage.tokens;
   if (entry->name != 0 && entry->usage.prompt_tokens > 0) Recall(entry->name).usage = entry->usage;
-  entries_.erase(id);
+  entries_.Erase(id);
 }
 
 EntryId ReusePolicy::Victim(EntryId spared) {
@@ -188,11 +188,6 @@ bool ReusePolicy::Doubts(SegmentName name) const {
 
 // Nodes that share a prompt must evict it together, and they agree on its age and on a plain difference in worth.
 float ReusePolicy::Margin() const { return static_cast<float>(shadow_.standing().trust * share_); }
-
-ReusePolicy::Entry* ReusePolicy::Find(EntryId id) {
-  const auto found = entries_.find(id);
-  return found == entries_.end() ? nullptr : &found->second;
-}
 
 History::Memory& ReusePolicy::Recall(SegmentName name) {
   History::Memory& place = history_.PlaceFor(name);

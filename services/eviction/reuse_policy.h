@@ -10,6 +10,7 @@
 #include "services/eviction/policy.h"
 #include "services/eviction/reuse_model.h"
 #include "services/eviction/turn.h"
+#include "services/sharded_map.h"
 
 namespace kvtrie {
 
@@ -44,7 +45,7 @@ class ReusePolicy final : public EvictionPolicy {
     float worth = -1;        // Negative unless it is in by_worth_.
   };
 
-  [[nodiscard]] Entry* Find(EntryId id);
+  [[nodiscard]] Entry* Find(EntryId id) { return entries_.Find(id); }
   History::Memory& Recall(SegmentName name);
 
   void Score(const Visit& visit, std::span<Usage* const> known);
@@ -69,7 +70,7 @@ class ReusePolicy final : public EvictionPolicy {
   ReuseModel model_;
   History history_;
   LruShadow shadow_;
-  absl::node_hash_map<EntryId, Entry> entries_;
+  ShardedMap<absl::node_hash_map<EntryId, Entry>> entries_;
 
   absl::btree_set<std::pair<uint64_t, EntryId>> by_order_;
   absl::btree_set<std::pair<float, EntryId>> by_worth_;

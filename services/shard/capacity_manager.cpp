@@ -50,7 +50,7 @@ void CapacityManager::ShowTenants() {
 
 Status CapacityManager::Recover(Tombstones& tombstones) {
   if (!lasts()) return {};
-  Result<std::map<BlobKey, uint64_t>> blobs = tiers_.persistent()->List();
+  Result<std::map<BlobKey, uint64_t>> blobs = tiers_.persistent()->List(kNoEntry);
   KVTRIE_RETURN_IF_ERROR(blobs.status());
   if (const auto listed = blobs->extract(kNodeRecord)) {
     // Without it, the node carries out again every drop that it hears of.
@@ -72,16 +72,19 @@ Status CapacityManager::Recover(Tombstones& tombstones) {
   std::map<std::string, size_t> causes;
   std::vector<EntryId> unwanted;
   // In order of id, so that a segment comes after its parent and its profile.
-  for (auto first = blobs->begin(); first != blobs->end();) {
-    const EntryId id = first->first.entry;
-    const auto last = blobs->upper_bound({id, BlobKey::kRecord});
+  for (EntryId id = kNoEntry; id != UINT64_MAX;) {
+    if (blobs->empty()) blobs = tiers_.persistent()->List(id + 1);
+    KVTRIE_RETURN_IF_ERROR(blobs.status());
+    if (blobs->empty()) break;
+    id = blobs->begin()->first.entry;
+    std::map<BlobKey, uint64_t> own;
+    while (!blobs->empty() && blobs->begin()->first.entry == id) own.insert(own.end(), blobs->extract(blobs->begin()));
     next_id_ = std::max(next_id_, id + 1);
-    if (const Status status = RecoverEntry(id, {first, last}, was_dropped); !status.ok()) {
+    if (const Status status = RecoverEntry(id, own, was_dropped); !status.ok()) {
       if (status.code() == Code::kUnavailable) return status;
       ++causes[status.message()];
       unwanted.push_back(id);
     }
-    first = last;
   }
   tiers_.persistent()->NoteStarted();
   for (const EntryId id : unwanted) tiers_.Erase(id);

@@ -105,7 +105,8 @@ void Catalog::AddSegment(Listing& listing, const Record& record) {
 
 void Catalog::Remove(EntryId id) {
   SetExpiry(id, kNever);
-  const Listing listing = std::move(entries_.extract(id).mapped());
+  const Listing listing = std::move(entries_.at(id));
+  entries_.Erase(id);
   listing.tenant->policy->Remove(id);
   Refund(*listing.tenant, BytesFor(listing.blob_sizes.size()));
   if (listing.model != nullptr) {
@@ -156,17 +157,18 @@ std::vector<ModelUse> Catalog::Models() const {
 }
 
 std::vector<EntryId> Catalog::Select(Cursor& cursor, size_t count, const Filter& wanted) const {
-  if (cursor.buckets != entries_.bucket_count()) cursor = {.buckets = entries_.bucket_count()};
-  std::vector<EntryId> ids;
-  for (size_t steps = 0; steps < 8 * count && cursor.bucket < cursor.buckets; ++cursor.bucket, ++steps) {
-    for (auto entry = entries_.begin(cursor.bucket); entry != entries_.end(cursor.bucket); ++entry, steps += 7) {
-      const auto& [id, listing] = *entry;
-      if (wanted(id, {&listing.tenant->name, listing.model != nullptr ? listing.model->label.get() : nullptr,
-                      listing.salt_tag}))
-        ids.push_back(id);
-    }
+  if (cursor.left.empty() && cursor.next_shard < entries_.shards().size()) {
+    for (const auto& [id, listing] : entries_.shards()[cursor.next_shard++]) cursor.left.push_back(id);
   }
-  cursor.done = cursor.bucket == cursor.buckets;
+  std::vector<EntryId> ids;
+  for (; count > 0 && !cursor.left.empty(); --count, cursor.left.pop_back()) {
+    const Listing* listing = entries_.Find(cursor.left.back());
+    if (listing == nullptr) continue;
+    const ModelLabel* label = listing->model != nullptr ? listing->model->label.get() : nullptr;
+    if (wanted(cursor.left.back(), {&listing->tenant->name, label, listing->salt_tag}))
+      ids.push_back(cursor.left.back());
+  }
+  cursor.done = cursor.left.empty() && cursor.next_shard == entries_.shards().size();
   return ids;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/container/btree_set.h>
+#include <absl/container/node_hash_map.h>
 
 #include <functional>
 #include <map>
@@ -14,6 +15,7 @@
 #include "services/eviction/policy.h"
 #include "services/shard/prefix_trie.h"
 #include "services/shard/record.h"
+#include "services/sharded_map.h"
 
 namespace kvtrie {
 
@@ -36,8 +38,8 @@ class Catalog {
  public:
   // Where a scan has got to. One that goes on while entries are added may see some twice.
   struct Cursor {
-    size_t bucket = 0;
-    size_t buckets = 0;
+    size_t next_shard = 0;
+    std::vector<EntryId> left;  // Of the shard before that.
     bool done = false;
   };
 
@@ -62,7 +64,7 @@ class Catalog {
   [[nodiscard]] const PrefixTrie& TrieOf(const std::string& tenant) { return TenantNamed(tenant).trie; }
   [[nodiscard]] EvictionPolicy& PolicyOf(const std::string& tenant) { return *TenantNamed(tenant).policy; }
 
-  [[nodiscard]] bool Has(EntryId id) const { return entries_.contains(id); }
+  [[nodiscard]] bool Has(EntryId id) const { return entries_.Find(id) != nullptr; }
   [[nodiscard]] bool Has(const std::string& tenant, EntryId id) const;
   [[nodiscard]] EntryId FindProfile(const std::string& tenant, const Digest& hash) const;
 
@@ -92,11 +94,11 @@ class Catalog {
 
   [[nodiscard]] std::vector<ModelUse> Models() const;
 
-  // Among about `count` more entries, those for which `wanted` holds.
+  // Among up to `count` more entries, those for which `wanted` holds.
   using Filter = std::function<bool(EntryId, const Ownership&)>;
   [[nodiscard]] std::vector<EntryId> Select(Cursor& cursor, size_t count, const Filter& wanted) const;
 
-  // The placement ranges among about `count` more entries.
+  // The placement ranges among up to `count` more entries.
   [[nodiscard]] std::vector<PlacementRange> Scan(Cursor& cursor, size_t count) const;
 
  private:
@@ -140,7 +142,7 @@ class Catalog {
 
   PolicyMaker make_policy_;
   std::unordered_map<std::string, Tenant> tenants_;
-  std::unordered_map<EntryId, Listing> entries_;
+  ShardedMap<absl::node_hash_map<EntryId, Listing>> entries_;
   absl::btree_set<std::pair<WallTime, EntryId>> expiries_;
   size_t segments_ = 0;
   uint64_t bytes_ = 0;

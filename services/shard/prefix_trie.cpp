@@ -28,9 +28,9 @@ bool PrefixTrie::Segment::Holds(const Link& link, uint32_t end) const {
 }
 
 PrefixTrie::Segment* PrefixTrie::Enter(const Link& link, uint32_t end, const BlockPath& path) const {
-  const auto found = by_entrance_.find(InPlacementRange(link, path.placement_key));
-  if (found == by_entrance_.end()) return nullptr;
-  Segment* segment = found->second;
+  Segment* const* found = by_entrance_.Find(InPlacementRange(link, path.placement_key));
+  if (found == nullptr) return nullptr;
+  Segment* segment = *found;
   const bool in_placement =
       segment->placement_key == path.placement_key && segment->placement_begin == path.range.begin;
   return in_placement && segment->Holds(link, end) ? segment : nullptr;
@@ -38,18 +38,18 @@ PrefixTrie::Segment* PrefixTrie::Enter(const Link& link, uint32_t end, const Blo
 
 void PrefixTrie::Prefetch(std::span<const BlockPath> paths) const {
   for (const BlockPath& path : paths) {
-    path.range.size() == 0 ? forks_.prefetch(path.anchor)
-                           : by_entrance_.prefetch(InPlacementRange(path.slots[0], path.placement_key));
+    path.range.size() == 0 ? forks_.Prefetch(path.anchor)
+                           : by_entrance_.Prefetch(InPlacementRange(path.slots[0], path.placement_key));
   }
   std::vector<const Segment*> tops;
   tops.reserve(paths.size());
   for (const BlockPath& path : paths) {
     if (path.range.size() == 0) continue;
-    const auto found = by_entrance_.find(InPlacementRange(path.slots[0], path.placement_key));
-    if (found == by_entrance_.end()) continue;
-    tops.push_back(found->second);
-    __builtin_prefetch(&found->second->id);
-    __builtin_prefetch(static_cast<const void*>(&found->second->parent));
+    Segment* const* found = by_entrance_.Find(InPlacementRange(path.slots[0], path.placement_key));
+    if (found == nullptr) continue;
+    const Segment* top = tops.emplace_back(*found);
+    __builtin_prefetch(&top->id);
+    __builtin_prefetch(static_cast<const void*>(&top->parent));
   }
   for (const Segment* top : tops) {
     __builtin_prefetch(&top->links.front());
@@ -94,13 +94,13 @@ BlockMatch PrefixTrie::MatchAt(const BlockPath& path, uint32_t end) const {
     const Reach reach = Follow(path);
     if (reach.end == end && reach.segment->range.end > end) ++match.branches;
   }
-  const auto fork = forks_.find(path.FullLinkAt(end));
-  if (fork == forks_.end()) return match;
+  const Fork* fork = forks_.Find(path.FullLinkAt(end));
+  if (fork == nullptr) return match;
   if (end > path.range.begin) {
-    match.branches += fork->second.branches;
+    match.branches += fork->branches;
     match.split = SplitMarkerAt(path, end) != kNoEntry;
   }
-  const Segment* segment = fork->second.newest_short;
+  const Segment* segment = fork->newest_short;
   for (size_t seen = 0; segment != nullptr && seen < kMaxShortLinks; ++seen, segment = segment->shorts.next) {
     const bool follows = segment->range.end / kLinkTokens == end / kLinkTokens;
     if (follows && segment->placement_key == path.placement_key &&
@@ -117,8 +117,8 @@ EntryId PrefixTrie::SplitMarkerAt(const BlockPath& path, uint32_t end) const {
 }
 
 uint32_t PrefixTrie::BranchesAfter(const Link& link) const {
-  const auto fork = forks_.find(link);
-  return fork == forks_.end() ? 0 : fork->second.branches;
+  const Fork* fork = forks_.Find(link);
+  return fork == nullptr ? 0 : fork->branches;
 }
 
 PrefixTrie::Segment* PrefixTrie::ParentInPlacementRange(const SegmentKey& key) const {
@@ -128,8 +128,8 @@ PrefixTrie::Segment* PrefixTrie::ParentInPlacementRange(const SegmentKey& key) c
 
 EntryId PrefixTrie::ParentOf(const SegmentKey& key) const {
   if (const Segment* parent = ParentInPlacementRange(key)) return parent->id;
-  const auto before = by_block_end_.find(HeadOf(key.parent));
-  return before == by_block_end_.end() ? kNoEntry : before->second->id;
+  Segment* const* before = by_block_end_.Find(HeadOf(key.parent));
+  return before == nullptr ? kNoEntry : (*before)->id;
 }
 
 Result<bool> PrefixTrie::Insert(EntryId id, const SegmentKey& key, Overlap overlap) {
@@ -143,8 +143,8 @@ Result<bool> PrefixTrie::Insert(EntryId id, const SegmentKey& key, Overlap overl
   }
   const std::span<const Link> links = key.own_links();
   const uint32_t shared = overlaps ? held.end / kLinkTokens - key.begin / kLinkTokens : 0;
-  const auto [entrance, is_new] = by_entrance_.try_emplace(InPlacementRange(links[shared], key.path.placement_key));
-  if (!is_new) return false;
+  Segment*& entrance = by_entrance_[InPlacementRange(links[shared], key.path.placement_key)];
+  if (entrance != nullptr) return false;
 
   Segment& segment = segments_[id] = {.id = id,
                                       .range = key.range(),
@@ -154,9 +154,11 @@ Result<bool> PrefixTrie::Insert(EntryId id, const SegmentKey& key, Overlap overl
                                       .shared = shared,
                                       .placement_begin = key.path.range.begin,
                                       .parent = parent};
-  entrance->second = &segment;
+  entrance = &segment;
   if (parent != nullptr) Prepend(parent->first_child, segment, &Segment::siblings);
-  if (segment.range.end % kBlockTokens == 0) by_block_end_.emplace(HeadOf(links.back()), &segment);
+  if (segment.range.end % kBlockTokens == 0) {
+    if (Segment*& end = by_block_end_[HeadOf(links.back())]; end == nullptr) end = &segment;
+  }
   ++forks_[segment.LinkBefore(shared)].branches;
   if (segment.listed_as_short()) {
     Prepend(forks_[segment.LinkBefore(links.size() - 1)].newest_short, segment, &Segment::shorts);
@@ -177,11 +179,9 @@ std::vector<EntryId> PrefixTrie::Subtree(EntryId id) const {
 void PrefixTrie::Remove(EntryId id) {
   Segment& segment = segments_.at(id);
   if (segment.parent != nullptr) Detach(segment.parent->first_child, segment, &Segment::siblings);
-  by_entrance_.erase(InPlacementRange(segment.entrance(), segment.placement_key));
-  if (const auto end = by_block_end_.find(HeadOf(segment.links.back()));
-      end != by_block_end_.end() && end->second == &segment) {
-    by_block_end_.erase(end);
-  }
+  by_entrance_.Erase(InPlacementRange(segment.entrance(), segment.placement_key));
+  if (Segment* const* end = by_block_end_.Find(HeadOf(segment.links.back())); end != nullptr && *end == &segment)
+    by_block_end_.Erase(HeadOf(segment.links.back()));
   if (segment.listed_as_short()) {
     const Link& fork = segment.LinkBefore(segment.links.size() - 1);
     Detach(forks_.at(fork).newest_short, segment, &Segment::shorts);
@@ -189,7 +189,7 @@ void PrefixTrie::Remove(EntryId id) {
   }
   --forks_.at(segment.LinkBefore(segment.shared)).branches;
   ForgetIfBare(segment.LinkBefore(segment.shared));
-  segments_.erase(id);
+  segments_.Erase(id);
 }
 
 SegmentKey PrefixTrie::KeyOf(EntryId id) const {
@@ -209,8 +209,7 @@ SegmentKey PrefixTrie::KeyOf(EntryId id) const {
 }
 
 void PrefixTrie::ForgetIfBare(const Link& fork) {
-  const auto found = forks_.find(fork);
-  if (found->second.branches == 0 && found->second.newest_short == nullptr) forks_.erase(found);
+  if (const Fork& found = forks_.at(fork); found.branches == 0 && found.newest_short == nullptr) forks_.Erase(fork);
 }
 
 void PrefixTrie::Prepend(Segment*& first, Segment& segment, Neighbours Segment::* list) {

@@ -2,14 +2,15 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
 
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "common/base/result.h"
 #include "common/keys/segment_key.h"
 #include "services/entry_id.h"
+#include "services/sharded_map.h"
 
 namespace kvtrie {
 
@@ -117,12 +118,12 @@ class PrefixTrie {
   static void Prepend(Segment*& first, Segment& segment, Neighbours Segment::* list);
   static void Detach(Segment*& first, Segment& segment, Neighbours Segment::* list);
 
-  std::unordered_map<EntryId, Segment> segments_;
+  ShardedMap<absl::node_hash_map<EntryId, Segment>> segments_;
 
   // These two go by 64 bits of a link. Links that share them cost a miss at worst, since a walk compares the whole.
-  absl::flat_hash_map<uint64_t, Segment*> by_entrance_;  // Mixed with the placement key.
-  absl::flat_hash_map<uint64_t, Segment*> by_block_end_;
-  absl::flat_hash_map<Link, Fork, LinkHash> forks_;
+  ShardedMap<absl::flat_hash_map<uint64_t, Segment*>> by_entrance_;  // Mixed with the placement key.
+  ShardedMap<absl::flat_hash_map<uint64_t, Segment*>> by_block_end_;
+  ShardedMap<absl::flat_hash_map<Link, Fork, LinkHash>> forks_;
 };
 
 }  // namespace kvtrie

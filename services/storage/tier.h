@@ -36,8 +36,8 @@ class Tier {
   // Its user has read what it needs to start. Until then no read fails because the tier is mending itself.
   virtual void NoteStarted() {}
 
-  // The size of every blob that it holds.
-  [[nodiscard]] virtual Result<std::map<BlobKey, uint64_t>> List() const = 0;
+  // The sizes of all blobs of the next few entries, from `first` on. Empty once there are none.
+  [[nodiscard]] virtual Result<std::map<BlobKey, uint64_t>> List(EntryId first) const = 0;
 
   // Fills `out`, which must have the blob's size. Only kDamaged and kNotFound say anything about the blob.
   virtual Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const = 0;

@@ -218,7 +218,9 @@ void ReportPuts() {
 class ForgetfulTier final : public Tier {
  public:
   [[nodiscard]] uint64_t capacity() const override { return 1024 * kGiB; }
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return std::map<BlobKey, uint64_t>(); }
+  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId /*first*/) const override {
+    return std::map<BlobKey, uint64_t>();
+  }
   Status Read(BlobKey /*key*/, std::span<uint8_t> /*out*/, Verify /*verify*/) const override { return Damaged("gone"); }
   Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
   Status Erase(EntryId /*entry*/) override { return {}; }

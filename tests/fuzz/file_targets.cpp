@@ -9,6 +9,7 @@
 #include "services/storage/disk/disk_tier.h"
 #include "services/storage/disk/format_1.h"
 #include "tests/fuzz/target.h"
+#include "tests/support/all_blobs.h"
 #include "tests/support/folder.h"
 #include "tests/support/made_up_blocks.h"
 #include "tests/support/safetensors.h"
@@ -137,9 +138,9 @@ class RecordsTier final : public Tier {
   Status Erase(EntryId /*entry*/) override { return {}; }
   Status Flush() override { return {}; }
 
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override {
+  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override {
     std::map<BlobKey, uint64_t> sizes;
-    for (EntryId id = 0; id < records_.size(); ++id) {
+    for (EntryId id = first; id < records_.size(); ++id) {
       if (const Result<Record> record = Record::Parse(records_[id]); id > 0 && record.ok()) {
         for (const StoredBlob& blob : record->blobs) sizes[{id, blob.index}] = blob.size;
       }
@@ -172,7 +173,7 @@ class FolderTarget final : public FuzzTarget {
     }
     Bytes records;
     const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{folder.path()}, 64 * kMiB, kMiB}, metrics_));
-    for (const auto& [key, size] : Must(disk->List())) {
+    for (const auto& [key, size] : AllBlobsOf(*disk)) {
       Bytes record(size);
       Must(disk->Read(key, record));
       if (key.index == BlobKey::kRecord) AppendSized(records, record);

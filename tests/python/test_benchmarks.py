@@ -31,6 +31,7 @@ IN_CPP = [
     ("gpu.cpp", "../kernels/tests/cuda/emulated_benchmark 16 1 1 1", "| Llama-3.1-8B | raw"),
     ("gpu_node.cpp", "emulated_node_benchmark 16 1 1", "exact, gRPC | 16"),
     ("lookup.cpp", "lookup_benchmark", "without:"),
+    ("scale.cpp", "scale_benchmark 320", "| 32000 | at rest again"),
     ("storage.cpp", "storage_benchmark disk", "| cold | shuffled"),
     ("storage.cpp", "storage_benchmark memory", "256 to 4096 KiB | full"),
     ("storage.cpp", "storage_benchmark index", "| 1 |"),

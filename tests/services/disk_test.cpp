@@ -1,6 +1,7 @@
 // One drive: its regions, the reclaiming and wiping of garbage, and encryption.
 #include <future>
 
+#include "tests/support/all_blobs.h"
 #include "tests/support/disk_rig.h"
 #include "tests/support/random.h"
 #include "tests/support/waiting.h"
@@ -28,7 +29,7 @@ TEST_P(PlainOrEncrypted, BlobsOfEverySizeComeBackWithOrWithoutTheIndex) {
       Must(disk->Write({entry, index}, Pattern(sizes[entry - 1], entry)));
   }
   for (int round = 0; round < 3; ++round) {
-    const std::map<BlobKey, uint64_t> listed = Must(disk->List());
+    const std::map<BlobKey, uint64_t> listed = AllBlobsOf(*disk);
     ASSERT_EQ(listed.size(), 2 * sizes.size());
     for (const auto& [key, size] : listed) {
       for (const Verify verify : {Verify::kHere, Verify::kByReader})
@@ -90,8 +91,8 @@ TEST_P(PlainOrEncrypted, ReadersFindEveryBlobWhileTwoWritersChurnItAtItsCapacity
   disk.reset();
   disk = OpenDisk();
   EXPECT_EQ(metrics.recovered_regions.Value(), 0);
-  EXPECT_EQ(Must(disk->List()).size(), kKept + 2 * places);
-  for (const auto& [key, size] : Must(disk->List())) ASSERT_TRUE(Holds(*disk, key, Pattern(kSize, key.entry)));
+  EXPECT_EQ(AllBlobsOf(*disk).size(), kKept + 2 * places);
+  for (const auto& [key, size] : AllBlobsOf(*disk)) ASSERT_TRUE(Holds(*disk, key, Pattern(kSize, key.entry)));
 }
 
 TEST_F(Disk, BlobsThatGoInTheirOrderAreNeverMoved) {

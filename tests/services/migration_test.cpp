@@ -7,6 +7,7 @@
 
 #include "services/storage/disk/format_1.h"
 #include "services/storage/disk/rocksdb_support.h"
+#include "tests/support/all_blobs.h"
 #include "tests/support/damage.h"
 #include "tests/support/disk_rig.h"
 #include "tests/support/made_up_blocks.h"
@@ -81,7 +82,7 @@ class Migrating : public DiskRig {
         MadeUpWriter(*store, 2, prompt % 10 == 0 ? kMiB + 4096 : 50'000).Write(prompt, 0);
     }
     const std::unique_ptr<Tier> source = OpenDisk();
-    const std::map<BlobKey, uint64_t> blobs = Must(source->List());
+    const std::map<BlobKey, uint64_t> blobs = AllBlobsOf(*source);
     Format1Writer old(data);
     for (const auto& [key, size] : blobs) {
       const uint64_t prompt = (key.entry - blobs.begin()->first.entry) / kIdsOfEntry;

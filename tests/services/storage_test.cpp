@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "services/storage/disk/disk_tier.h"
+#include "tests/support/all_blobs.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -39,7 +40,7 @@ TEST_F(Storage, AnEntryThatACrashLeftUnfinishedIsDroppedWhole) {
   {
     // The second entry loses its frame, and the third its record.
     const std::unique_ptr<Tier> tier = open();
-    const std::map<BlobKey, uint64_t> listed = Must(tier->List());
+    const std::map<BlobKey, uint64_t> listed = AllBlobsOf(*tier);
     for (const int kept : {3, 4}) {
       const auto [key, size] = *std::next(listed.begin(), kept);
       Bytes bytes(size);
@@ -52,7 +53,7 @@ TEST_F(Storage, AnEntryThatACrashLeftUnfinishedIsDroppedWhole) {
   StartNode();
   EXPECT_EQ(Stored(*client, tokens), 256);
   StopNode();
-  EXPECT_EQ(Must(open()->List()).size(), 2);
+  EXPECT_EQ(AllBlobsOf(*open()).size(), 2);
 }
 
 TEST_F(Storage, AByteFlippedOnDiskIsAMissThatTheNextPutHeals) {

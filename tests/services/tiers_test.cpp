@@ -8,6 +8,7 @@
 
 #include "common/base/limits.h"
 #include "services/storage/tiered_store.h"
+#include "tests/support/all_blobs.h"
 #include "tests/support/checks.h"
 #include "tests/support/disk_rig.h"
 #include "tests/support/hooked_disk.h"
@@ -35,13 +36,13 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
     store.Erase(1);
     put(2, 1000);
     Must(store.Sync(After(60s)));
-    EXPECT_EQ(Must(store.persistent()->List()).size(), 2);
+    EXPECT_EQ(AllBlobsOf(*store.persistent()).size(), 2);
     put(3, kMiB / 5);
     put(4, kMiB - kMiB / 8);  // It needs the memory of the one before.
     put(5, 1000);
   }
   EXPECT_EQ(metrics.unwritten_bytes.Value(), 1000);
-  const std::map<BlobKey, uint64_t> written = Must(OpenDisk()->List());
+  const std::map<BlobKey, uint64_t> written = AllBlobsOf(*OpenDisk());
   EXPECT_EQ(written.size(), 8);
   EXPECT_EQ(written.begin()->first.entry, 2);
 }
@@ -62,7 +63,7 @@ TEST_F(Tiers, SyncMakesTheLastValueOfEachRecordOutlastACrash) {
   const TemporaryFolder copy;
   std::filesystem::copy(options.folders[0], copy.path(), std::filesystem::copy_options::recursive);
   const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{copy.path()}, 256 * kMiB, 8 * kMiB}, metrics));
-  EXPECT_EQ(Must(disk->List()).size(), 2);
+  EXPECT_EQ(AllBlobsOf(*disk).size(), 2);
   EXPECT_TRUE(Holds(*disk, {1, BlobKey::kRecord}, Pattern(200, 100)));
   EXPECT_TRUE(Holds(*disk, {3, BlobKey::kRecord}, Pattern(10, 100)));
 }

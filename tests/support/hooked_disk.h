@@ -16,7 +16,7 @@ class HookedDisk final : public Tier {
 
   [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
   [[nodiscard]] uint64_t CostOf(uint64_t size, bool is_record) const override { return real_->CostOf(size, is_record); }
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override { return real_->List(); }
+  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override { return real_->List(first); }
   Status Write(BlobKey key, ByteSpan bytes) override {
     before_write_();
     return real_->Write(key, bytes);

@@ -18,6 +18,7 @@ constexpr uint64_t kCopiesOfRecord = 3;
 
 constexpr size_t kWritersOfDrive = 2;
 constexpr int kIndexFiles = 48;
+constexpr size_t kListedAtOnce = 256;
 
 // From here on, an id's last bits are its drive's slot. Those of format 1 lie below, and all in slot 0.
 constexpr EntryId kFirstPlacedId = EntryId{1} << 56;
@@ -103,15 +104,28 @@ class DiskTier final : public Tier {
 
   void NoteStarted() override { std::ranges::for_each(drives_, &Drive::AllowMending); }
 
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List() const override {
+  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override {
     std::map<BlobKey, uint64_t> sizes;
-    for (const auto& drive : drives_) KVTRIE_RETURN_IF_ERROR(drive->List(sizes));
-    if (const auto [drive, location] = LatestNodeRecord(); drive != nullptr) sizes[kNodeRecord] = location.size;
+    // An entry that a drive knows may have lost all of its blobs.
+    for (EntryId last = kNoEntry; sizes.empty() && last != UINT64_MAX; first = last + 1) {
+      last = UINT64_MAX;
+      for (const auto& drive : drives_) last = std::min(last, drive->EntryAfter(first, kListedAtOnce));
+      for (const auto& drive : drives_) KVTRIE_RETURN_IF_ERROR(drive->List(first, last, sizes));
+    }
+    if (!sizes.contains(kNodeRecord)) return sizes;
+    const Result<std::pair<Drive*, BlobLocation>> latest = LatestNodeRecord();
+    KVTRIE_RETURN_IF_ERROR(latest.status());
+    sizes[kNodeRecord] = latest->second.size;
     return sizes;
   }
 
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {
-    Drive* const drive = key == kNodeRecord ? LatestNodeRecord().first : DriveOf(key.entry);
+    Drive* drive = DriveOf(key.entry);
+    if (key == kNodeRecord) {
+      const Result<std::pair<Drive*, BlobLocation>> latest = LatestNodeRecord();
+      KVTRIE_RETURN_IF_ERROR(latest.status());
+      drive = latest->first;
+    }
     if (drive == nullptr || IsLost(*drive)) return Gone();
     return drive->Read(key, out, verify);
   }
@@ -162,10 +176,12 @@ class DiskTier final : public Tier {
     return drives_.size() > 1 && drive.failed_for() > loss_timeout_ && std::ranges::any_of(drives_, works);
   }
 
-  [[nodiscard]] std::pair<Drive*, BlobLocation> LatestNodeRecord() const {
+  // An error that may pass fails it, or a start would forget a drop.
+  [[nodiscard]] Result<std::pair<Drive*, BlobLocation>> LatestNodeRecord() const {
     std::pair<Drive*, BlobLocation> latest;
     for (const auto& drive : drives_) {
       const Result<BlobLocation> location = drive->Locate(kNodeRecord);
+      if (location.status().code() == Code::kUnavailable) return location.status();
       if (location.ok() && location->version >= latest.second.version) latest = {drive.get(), *location};
     }
     return latest;

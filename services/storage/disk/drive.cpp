@@ -75,10 +75,17 @@ Status Drive::AwaitMending() {
   return failure_;
 }
 
-Status Drive::List(std::map<BlobKey, uint64_t>& sizes) {
+EntryId Drive::EntryAfter(EntryId first, size_t count) {
+  const MutexLock lock(mutex_);
+  auto entry = entries_.lower_bound(first);
+  for (; count > 0 && entry != entries_.end(); --count) ++entry;
+  return entry == entries_.end() ? UINT64_MAX : *entry;
+}
+
+Status Drive::List(EntryId first, EntryId last, std::map<BlobKey, uint64_t>& sizes) {
   const std::shared_lock open = UseIndex();
   if (!open) return Closed();
-  return NoteIndexRead(index_->VisitBlobs(0, UINT64_MAX, [&sizes](BlobKey key, const BlobLocation& location) {
+  return NoteIndexRead(index_->VisitBlobs(first, last, [&sizes](BlobKey key, const BlobLocation& location) {
     sizes.emplace_hint(sizes.end(), key, location.size);
     return Status();
   }));

@@ -40,7 +40,9 @@ class Drive {
   // Mending closes the index for a while, so it waits for this: the node reads all records as it starts.
   void AllowMending();
 
-  Status List(std::map<BlobKey, uint64_t>& sizes);
+  // The id of the entry that lies `count` entries on from `first`, or the greatest id if there are too few.
+  EntryId EntryAfter(EntryId first, size_t count);
+  Status List(EntryId first, EntryId last, std::map<BlobKey, uint64_t>& sizes);
   Result<BlobLocation> Locate(BlobKey key);
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify);
   void ReadAhead(EntryId entry);
