@@ -83,11 +83,13 @@ Status CacheStore::Recover() {
 
 void CacheStore::Tidy(const std::stop_token& stop) {
   constexpr auto kInterval = std::chrono::milliseconds(100);
-  for (StallMeter stalls(kInterval, Clock::now()); !stop.stop_requested();) {
-    SleepUntil(stop, After(kInterval));
+  StallMeter stalls(kInterval, Clock::now());
+  for (Deadline next = After(kInterval); !stop.stop_requested();) {
+    SleepUntil(stop, next);
     const MutexLock lock(mutex_);
     metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
-    while (!capacity_manager_.Expire() && !stop.stop_requested()) mutex_.GiveWay();
+    next = After(kInterval);
+    while (!capacity_manager_.Expire() && !Passed(next)) Pause();
     if (tiers_->persistent() != nullptr) FollowDrives(*tiers_->persistent());
     pending_writes_.Expire();
     capacity_manager_.tiers().AdmitOverdue();

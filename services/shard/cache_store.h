@@ -128,6 +128,9 @@ class CacheStore {
   void Tidy(const std::stop_token& stop);
   void FollowDrives(const Tier& disk) KVTRIE_REQUIRES(mutex_);
 
+  // Between the steps of a drop or an expiry: lets other calls in, and the disk catch up.
+  void Pause() KVTRIE_REQUIRES(mutex_);
+
   // Removes entries, and lets go of the lock between its steps. Returns how many went.
   uint64_t Sweep(const Catalog::Filter& doomed, v1::Fate fate) KVTRIE_REQUIRES(mutex_);
 

@@ -94,11 +94,18 @@ uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
   return removed;
 }
 
+void CacheStore::Pause() {
+  mutex_.GiveWay();
+  if (!tiers_->ErasuresPileUp()) return;
+  const MutexUnlock unlock(mutex_);
+  while (tiers_->ErasuresPileUp()) std::this_thread::sleep_for(std::chrono::microseconds(500));
+}
+
 uint64_t CacheStore::Sweep(const Catalog::Filter& doomed, v1::Fate fate) {
   constexpr size_t kSweptAtOnce = 4;
   Catalog& catalog = capacity_manager_.catalog();
   uint64_t removed = 0;
-  for (Catalog::Cursor cursor; !cursor.done; mutex_.GiveWay()) {
+  for (Catalog::Cursor cursor; !cursor.done; Pause()) {
     for (const EntryId id : catalog.Select(cursor, kSweptAtOnce, doomed)) {
       if (catalog.Has(id)) removed += capacity_manager_.Remove(id, fate);
     }

@@ -37,6 +37,7 @@ class TieredStore {
 
   // As in WriteQueues.
   [[nodiscard]] Clock::duration stalled_for() { return queues_ ? queues_->stalled_for() : Clock::duration(); }
+  [[nodiscard]] bool ErasuresPileUp() { return queues_ && queues_->ErasuresPileUp(); }
 
   // Room for a new blob. While memory is full of blobs that are unwritten or being read, it waits. While an
   // urgent caller waits, what comes free goes to no other kind.

@@ -47,6 +47,7 @@ void WriteQueues::WriteRecord(EntryId entry, SharedBlob record) {
 void WriteQueues::Erase(EntryId entry) {
   const MutexLock lock(mutex_);
   records_.erase(entry);
+  ++erasing_;
   Push({{entry}, true});
 }
 
@@ -89,6 +90,7 @@ void WriteQueues::Drain(Queue& queue) {
     writes_ += wrote ? 1 : 0;
     ++queue.applied;
     --waiting_;
+    erasing_ -= change.erases ? 1 : 0;
     moved_ = Clock::now();
     if (syncing_ > 0) applied_.notify_all();
   }
@@ -128,6 +130,12 @@ Status WriteQueues::Sync(Deadline deadline) {
 Clock::duration WriteQueues::stalled_for() {
   const MutexLock lock(mutex_);
   return waiting_ == 0 ? Clock::duration() : Clock::now() - moved_;
+}
+
+// An erasure is much quicker than most writes, so there may be several for each. A disk that hangs holds nobody up.
+bool WriteQueues::ErasuresPileUp() {
+  const MutexLock lock(mutex_);
+  return erasing_ > 16 + 8 * (waiting_ - erasing_) && Clock::now() - moved_ < kFlushInterval;
 }
 
 void WriteQueues::Note(const Status& status) {

@@ -41,6 +41,9 @@ class WriteQueues {
   // How long changes have waited without one being made.
   [[nodiscard]] Clock::duration stalled_for();
 
+  // Whether more of them would delay the writes that come next.
+  bool ErasuresPileUp();
+
  private:
   struct Change {
     BlobKey key;
@@ -74,6 +77,7 @@ class WriteQueues {
   std::vector<Queue> queues_;  // What they hold is guarded too.
   std::map<EntryId, QueuedRecord> records_ KVTRIE_GUARDED_BY(mutex_);
   uint64_t waiting_ KVTRIE_GUARDED_BY(mutex_) = 0;
+  uint64_t erasing_ KVTRIE_GUARDED_BY(mutex_) = 0;  // Of those.
   Clock::time_point moved_ KVTRIE_GUARDED_BY(mutex_);
   bool stopping_ KVTRIE_GUARDED_BY(mutex_) = false;
   int syncing_ KVTRIE_GUARDED_BY(mutex_) = 0;

@@ -1,6 +1,8 @@
 // Drops by salt, and what they and expiry leave on the disk.
 #include "common/keys/salt_tag.h"
 #include "services/shard/cache_store.h"
+#include "tests/support/hooked_disk.h"
+#include "tests/support/made_up_blocks.h"
 #include "tests/support/rig.h"
 
 namespace kvtrie::test {
@@ -66,6 +68,25 @@ TEST_F(Erasure, ItTakesTheUsersRecordsOfNearDuplicatesAndObjectsButNoProfile) {
   EXPECT_GT(DropSalt("ann"), 4);
   EXPECT_EQ(node->metrics().entries.Value(), entries);
   EXPECT_EQ(DropSalt("nobody"), 0);
+}
+
+TEST_F(Erasure, ADropKeepsPaceWithTheDiskSoThatNoWriteQueuesBehindAllOfIt) {
+  const auto erased = std::make_shared<std::atomic<int>>();
+  settings.wrap_disk = [erased](std::unique_ptr<Tier> disk) {
+    const auto slowly = [erased] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      ++*erased;
+    };
+    return std::make_unique<HookedDisk>(std::move(disk), [] { return Status(); }, [] {}, slowly);
+  };
+  StartNode();
+  MadeUpWriter writer(node->store(), 1);
+  for (uint64_t prompt = 0; prompt < 300; ++prompt) writer.Write(prompt, 0);
+  Must(node->store().Sync(Soon()));
+  v1::Tombstone drop;
+  drop.set_tenant("default");
+  EXPECT_EQ(node->store().Drop(drop), 300);
+  EXPECT_GT(*erased, 250);
 }
 
 TEST_F(Erasure, WhatHasExpiredLeavesTheDiskByItself) {

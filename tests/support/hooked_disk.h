@@ -11,8 +11,12 @@ namespace kvtrie::test {
 class HookedDisk final : public Tier {
  public:
   HookedDisk(
-      std::unique_ptr<Tier> real, std::function<Status()> before_read, std::function<void()> before_write = [] {})
-      : real_(std::move(real)), before_read_(std::move(before_read)), before_write_(std::move(before_write)) {}
+      std::unique_ptr<Tier> real, std::function<Status()> before_read, std::function<void()> before_write = [] {},
+      std::function<void()> before_erase = [] {})
+      : real_(std::move(real)),
+        before_read_(std::move(before_read)),
+        before_write_(std::move(before_write)),
+        before_erase_(std::move(before_erase)) {}
 
   [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
   [[nodiscard]] uint64_t CostOf(uint64_t size, bool is_record) const override { return real_->CostOf(size, is_record); }
@@ -21,7 +25,10 @@ class HookedDisk final : public Tier {
     before_write_();
     return real_->Write(key, bytes);
   }
-  Status Erase(EntryId entry) override { return real_->Erase(entry); }
+  Status Erase(EntryId entry) override {
+    before_erase_();
+    return real_->Erase(entry);
+  }
   EntryId Place(EntryId least) override { return real_->Place(least); }
   void NoteStarted() override { real_->NoteStarted(); }
   Status Flush() override { return real_->Flush(); }
@@ -35,6 +42,7 @@ class HookedDisk final : public Tier {
   std::unique_ptr<Tier> real_;
   std::function<Status()> before_read_;
   std::function<void()> before_write_;
+  std::function<void()> before_erase_;
 };
 
 }  // namespace kvtrie::test
