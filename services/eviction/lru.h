@@ -4,8 +4,8 @@
 
 #include <list>
 
+#include "common/base/sharded_map.h"
 #include "services/eviction/policy.h"
-#include "services/sharded_map.h"
 
 namespace kvtrie {
 

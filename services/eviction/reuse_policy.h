@@ -5,12 +5,12 @@
 
 #include <vector>
 
+#include "common/base/sharded_map.h"
 #include "services/eviction/history.h"
 #include "services/eviction/lru_shadow.h"
 #include "services/eviction/policy.h"
 #include "services/eviction/reuse_model.h"
 #include "services/eviction/turn.h"
-#include "services/sharded_map.h"
 
 namespace kvtrie {
 

@@ -124,15 +124,15 @@ Status CapacityManager::RecoverEntry(EntryId id, const std::map<BlobKey, uint64_
 }
 
 uint64_t CapacityManager::CostOfBlob(uint64_t size) const {
-  return lasts() ? tiers_.persistent()->CostOf(size, /*is_record=*/false) : size + Blob::kOverheadBytes;
+  return lasts() ? tiers_.persistent()->CostOf(size) : size + Blob::kOverheadBytes;
 }
 
-uint64_t CapacityManager::CostOfRecord(size_t size) const {
-  return lasts() ? tiers_.persistent()->CostOf(size, /*is_record=*/true) : 0;
+uint64_t CapacityManager::CostOfRecord(EntryId id, size_t size) const {
+  return lasts() ? tiers_.persistent()->CostOfRecord(id, size) : 0;
 }
 
-uint64_t CapacityManager::CostOf(const Record& record, size_t record_size) const {
-  return record.bytes() + record.blobs.size() * CostOfBlob(0) + CostOfRecord(record_size);
+uint64_t CapacityManager::CostOf(EntryId id, const Record& record, size_t record_size) const {
+  return record.bytes() + record.blobs.size() * CostOfBlob(0) + CostOfRecord(id, record_size);
 }
 
 Status CapacityManager::CouldHold(uint64_t bytes) const { return bytes > capacity_ ? NoCapacity() : Status(); }
@@ -204,7 +204,7 @@ void CapacityManager::EvictPastReaders(const std::string& tenant, uint64_t size,
 Result<bool> CapacityManager::Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows,
                                   EntryId spared) {
   const std::string bytes = lasts() ? record.Serialise() : "";
-  const uint64_t room = lasts() ? CostOfRecord(bytes.size()) : Catalog::BytesFor(record.blobs.size());
+  const uint64_t room = lasts() ? CostOfRecord(id, bytes.size()) : Catalog::BytesFor(record.blobs.size());
   KVTRIE_RETURN_IF_ERROR(TakeCapacity(record.tenant, room, spared));
   Result<bool> listed = List(id, record, overlap, follows, bytes.size());
   const bool recorded = listed.ok() && *listed && lasts();
@@ -216,7 +216,7 @@ Result<bool> CapacityManager::Add(EntryId id, const Record& record, PrefixTrie::
 Result<bool> CapacityManager::List(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows,
                                    size_t record_size) {
   Result<bool> added = catalog_.Add(id, record, overlap, follows);
-  if (added.ok() && *added) catalog_.CostOf(id) = CostOf(record, record_size);
+  if (added.ok() && *added) catalog_.CostOf(id) = CostOf(id, record, record_size);
   return added;
 }
 
@@ -334,7 +334,7 @@ void CapacityManager::Rewrite(EntryId id) {
   if (!lasts()) return;
   const Record record = RecordOf(id);
   const std::string bytes = record.Serialise();
-  const uint64_t cost = CostOf(record, bytes.size());
+  const uint64_t cost = CostOf(id, record, bytes.size());
   Charge(record.tenant, std::exchange(catalog_.CostOf(id), cost), cost);
   tiers_.PutRecord(id, AsBytes(bytes));
 }

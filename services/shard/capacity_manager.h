@@ -106,8 +106,8 @@ class CapacityManager {
   Status RecoverEntry(EntryId id, const std::map<BlobKey, uint64_t>& blobs,
                       const std::function<bool(EntryId, const Record&)>& was_dropped);
   Result<bool> List(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, size_t record_size);
-  [[nodiscard]] uint64_t CostOfRecord(size_t size) const;
-  [[nodiscard]] uint64_t CostOf(const Record& record, size_t record_size) const;
+  [[nodiscard]] uint64_t CostOfRecord(EntryId id, size_t size) const;
+  [[nodiscard]] uint64_t CostOf(EntryId id, const Record& record, size_t record_size) const;
   std::vector<CostedEntry> Costed(std::span<const EntryId> entries);
   void Rewrite(EntryId id);
   [[nodiscard]] bool lasts() const { return tiers_.persistent() != nullptr; }

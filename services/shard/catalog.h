@@ -12,10 +12,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/base/sharded_map.h"
 #include "services/eviction/policy.h"
 #include "services/shard/prefix_trie.h"
 #include "services/shard/record.h"
-#include "services/sharded_map.h"
 
 namespace kvtrie {
 

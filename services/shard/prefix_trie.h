@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "common/base/result.h"
+#include "common/base/sharded_map.h"
 #include "common/keys/segment_key.h"
 #include "services/entry_id.h"
-#include "services/sharded_map.h"
 
 namespace kvtrie {
 

@@ -22,7 +22,8 @@ class Tier {
 
   // The most that its user may keep in it, by CostOf. It falls when a drive is lost.
   [[nodiscard]] virtual uint64_t capacity() const = 0;
-  [[nodiscard]] virtual uint64_t CostOf(uint64_t size, bool /*is_record*/) const { return size; }
+  [[nodiscard]] virtual uint64_t CostOf(uint64_t size) const { return size; }
+  [[nodiscard]] virtual uint64_t CostOfRecord(EntryId /*entry*/, uint64_t size) const { return size; }
 
   // The id for a new entry, which is `least` or more. It decides where the entry lies.
   virtual EntryId Place(EntryId least) { return least; }

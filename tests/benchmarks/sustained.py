@@ -1,4 +1,4 @@
-"""A node whose disk is written ten times over, beside a working set and a pinned prompt. docs/performance.md has figures."""
+"""A node whose disk is written ten times over, beside a working set and a pinned prompt."""
 
 import collections
 import itertools
@@ -119,9 +119,7 @@ def main(folder, flags):
     print(
         f"puts: {len(load.gaps)} ended, {load.failed_puts} failed; the longest wait for one was {max(load.gaps):.2f} s"
     )
-    print(
-        f"pinned reads: {len(load.reads)}, of which {load.missed_reads} missed; the slowest took {max(load.reads):.2f} s"
-    )
+    print(f"pinned reads: {len(load.reads)}, of which {load.missed_reads} missed; slowest {max(load.reads):.2f} s")
     print(f"working set: {np.mean(load.hits):.0%} of its tokens were found")
 
 

@@ -205,7 +205,7 @@ def test_an_address_that_is_wrong_or_dead_is_named(command):
 def test_a_bad_flag_is_named():
     with NodeProcess() as node:
         for arguments, cause in [
-            (["drop"], "with --model or --tenant"),
+            (["drop"], "with --model, --tenant or --salt"),
             (["drop", "--model", "", "--tenant", "default"], "--model: it is empty"),
             (["drain"], "no other node could take"),
             (["status", "--timeout", "5"], "--timeout"),

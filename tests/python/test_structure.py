@@ -19,7 +19,7 @@ MAY_INCLUDE = {
     "common/keys": ["common/base"],
     "common/frame": [*FOUNDATION, "common/keys"],
     "common": [],
-    "kernels": ["common/base"],
+    "kernels": ["common/base", "common/buffer/shared_bytes.h"],
     "services/eviction": ["common", "services/entry_id.h"],
     "services/storage": ["common", "services/entry_id.h", "services/metrics.h", "services/settings.h"],
     "services/cli": ["common", "kernels", "client", "services"],

@@ -71,7 +71,7 @@ TEST(Protocol, NoMessageOfADirectConnectionHasRoomForAMemoryAddress) {
   }
   EXPECT_THAT(wide, testing::Each(testing::AnyOf("memory_domain", "secret", "size", "microseconds", "segment_id",
                                                  "name", "value", "ttl_milliseconds", "write_id", "drops", "links",
-                                                 "parent", "profile", "data", "id", "expected_bytes")));
+                                                 "parent", "profile", "data", "id", "expected_bytes", "salt_tag")));
   EXPECT_THAT(wide, testing::Contains("segment_id"));
 }
 

@@ -61,7 +61,7 @@ TEST_P(PlainOrEncrypted, ReadersFindEveryBlobWhileTwoWritersChurnItAtItsCapacity
   constexpr uint64_t kSize = 10'000;
   constexpr EntryId kKept = 50;
   std::unique_ptr<Tier> disk = OpenDisk();
-  const uint64_t places = (disk->capacity() / disk->CostOf(kSize, false) - kKept) / 2;
+  const uint64_t places = (disk->capacity() / disk->CostOf(kSize) - kKept) / 2;
   std::array<std::vector<EntryId>, 2> held;
   const auto churn = [&](uint32_t writer) {
     Random random(writer);
@@ -99,7 +99,7 @@ TEST_F(Disk, BlobsThatGoInTheirOrderAreNeverMoved) {
   options.bytes = 16 * kMiB;
   const std::unique_ptr<Tier> disk = OpenDisk();
   for (const uint64_t size : {uint64_t{10'000}, 3 * kMiB}) {
-    const uint64_t places = disk->capacity() / disk->CostOf(size, false);
+    const uint64_t places = disk->capacity() / disk->CostOf(size);
     for (EntryId entry = 1; entry <= 5 * places; ++entry) {
       if (entry > places) Must(disk->Erase(entry - places));
       if (entry <= 4 * places) Must(disk->Write({entry, 0}, Bytes(size)));

@@ -96,6 +96,7 @@ class Migrating : public DiskRig {
       old.Write(old_key, bytes);
       if (prompt == kPrompts / 2 && key.index == BlobKey::kRecord) old.MoveEverything();
       if (IsErased(prompt)) old.Flush(), old.Erase(old_key);
+      old_cost += IsErased(prompt) ? 0 : size + 256;
     }
     old.Flush();
   }
@@ -124,6 +125,7 @@ class Migrating : public DiskRig {
 
   const std::filesystem::path data = folder.path() / "old";
   const std::filesystem::path database = data / "kvtrie-rocksdb-1";
+  uint64_t old_cost = 0;  // What format 1 charged to 70% of --disk.
   NodeSettings settings = {.data_dirs = {data}, .memory_bytes = 16 * kMiB};
 };
 
@@ -138,6 +140,11 @@ TEST_F(Migrating, ItKeepsWhatWasKeptAndNeedsLittleRoom) {
   }
   EXPECT_GT(before, 25 * kMiB);
   EXPECT_LT(peak, before + 6 * kMiB);
+  EXPECT_EQ(OpenAndRead(), Kept());
+}
+
+TEST_F(Migrating, AFullFolderOpensWhole) {
+  settings.disk_bytes = (old_cost / 70 + 1) * 100;
   EXPECT_EQ(OpenAndRead(), Kept());
 }
 

@@ -19,7 +19,10 @@ class HookedDisk final : public Tier {
         before_erase_(std::move(before_erase)) {}
 
   [[nodiscard]] uint64_t capacity() const override { return real_->capacity(); }
-  [[nodiscard]] uint64_t CostOf(uint64_t size, bool is_record) const override { return real_->CostOf(size, is_record); }
+  [[nodiscard]] uint64_t CostOf(uint64_t size) const override { return real_->CostOf(size); }
+  [[nodiscard]] uint64_t CostOfRecord(EntryId entry, uint64_t size) const override {
+    return real_->CostOfRecord(entry, size);
+  }
   [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override { return real_->List(first); }
   Status Write(BlobKey key, ByteSpan bytes) override {
     before_write_();

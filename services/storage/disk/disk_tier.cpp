@@ -68,8 +68,11 @@ class DiskTier final : public Tier {
     return drive_bytes_ / 100 * kLiveShare * static_cast<uint64_t>(kept);
   }
 
-  [[nodiscard]] uint64_t CostOf(uint64_t size, bool is_record) const override {
-    return (is_record ? kCopiesOfRecord * size : size) + kBlobOverheadBytes;
+  [[nodiscard]] uint64_t CostOf(uint64_t size) const override { return size + kBlobOverheadBytes; }
+
+  // An entry of format 1 costs what it did there, so that a full folder opens whole.
+  [[nodiscard]] uint64_t CostOfRecord(EntryId entry, uint64_t size) const override {
+    return CostOf(entry < kFirstPlacedId ? size : kCopiesOfRecord * size);
   }
 
   // The drives take turns, so that a prompt is read from all at once. One that fails or is ahead misses its own.

@@ -1,4 +1,4 @@
-#include "services/sharded_map.h"
+#include "common/base/sharded_map.h"
 
 #include <absl/container/node_hash_map.h>
 #include <gtest/gtest.h>
