@@ -11,8 +11,8 @@ namespace kvtrie {
 template <typename Shard>
 class ShardedMap {
  public:
-  using Key = typename Shard::key_type;
-  using Value = typename Shard::mapped_type;
+  using Key = Shard::key_type;
+  using Value = Shard::mapped_type;
 
   static constexpr size_t kMeanShardSize = 1024;
 

@@ -45,16 +45,21 @@ Delivery FrameReader::PopUpcoming() {
   return frame;
 }
 
+// Lists segments until a frame comes up, and passes over the rest of one that is lost.
+void FrameReader::FindUpcoming() {
+  while (true) {
+    while (upcoming_.empty() && ListNextSegment()) continue;
+    if (batch_ || upcoming_.empty() || upcoming_.front().segment != lost_) return;
+    PopUpcoming();
+  }
+}
+
 Task<std::optional<FrameReader::Frame>> FrameReader::Next() {
   while (true) {
     if (ready_.empty() && batch_) co_await Finish();
-    while (upcoming_.empty() && ListNextSegment()) continue;
+    FindUpcoming();
     if (!batch_ && !upcoming_.empty()) {
       const Delivery& first = upcoming_.front();
-      if (first.segment == lost_) {
-        PopUpcoming();
-        continue;
-      }
       // A frame that is in memory waits there for its turn.
       SharedBlob bytes = ready_.empty() ? store_->Find(first.segment, first.blob) : nullptr;
       if (bytes) co_return Frame{PopUpcoming(), std::move(bytes)};

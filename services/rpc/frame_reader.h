@@ -40,6 +40,7 @@ class FrameReader {
 
   bool ListNextSegment();
   Delivery PopUpcoming();
+  void FindUpcoming();
   void StartBatch();
   void Read(Batch& batch) const;
 

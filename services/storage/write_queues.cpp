@@ -61,6 +61,12 @@ uint64_t WriteQueues::Push(Change change) {
   return ++queue.queued;
 }
 
+SharedBlob WriteQueues::TakeRecord(EntryId entry, uint64_t change) {
+  const auto record = records_.find(entry);
+  if (record == records_.end() || record->second.change != change) return nullptr;
+  return std::move(records_.extract(record).mapped().blob);
+}
+
 void WriteQueues::Drain(Queue& queue) {
   const MutexLock lock(mutex_);
   while (true) {
@@ -69,10 +75,7 @@ void WriteQueues::Drain(Queue& queue) {
     const Change change = queue.changes.front();
     queue.changes.pop_front();
     const bool is_record = change.key.index == BlobKey::kRecord;
-    SharedBlob blob;
-    if (const auto record = records_.find(change.key.entry);
-        record != records_.end() && record->second.change == queue.applied + 1)
-      blob = std::move(records_.extract(record).mapped().blob);
+    SharedBlob blob = TakeRecord(change.key.entry, queue.applied + 1);
     Status status;
     bool wrote = false;
     {

@@ -64,6 +64,7 @@ class WriteQueues {
   };
 
   uint64_t Push(Change change) KVTRIE_REQUIRES(mutex_);
+  SharedBlob TakeRecord(EntryId entry, uint64_t change) KVTRIE_REQUIRES(mutex_);  // Null unless that change writes it.
   void Drain(Queue& queue);
   void FlushEachSecond(const std::stop_token& stop);
   void Note(const Status& status) KVTRIE_REQUIRES(mutex_);

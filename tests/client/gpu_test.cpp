@@ -235,7 +235,7 @@ TEST_F(GpuClient, AFlippedByteOrSwappedFramesAreNotLoaded) {
 }
 
 TEST_F(GpuClient, ALargeGetComesInSeveralStreamsAndEndsAtTheFirstBlockThatOneLoses) {
-  tokens = ToyModel::Text(1, 4 * kBlockTokens);
+  tokens = ToyModel::Text(1, size_t{4} * kBlockTokens);
   Put(*Connect(), tokens);
   ClientOptions options = GpuOptions();
   options.gpu_memory = 128 * model.geometry().BytesOf(model.geometry().whole(), 4 * kBlockTokens);  // Two batches.

@@ -83,7 +83,7 @@ inline std::vector<std::filesystem::path> RegionsUnder(const std::filesystem::pa
 // The folder with a data folder's regions and index.
 inline std::filesystem::path DriveIn(const std::filesystem::path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().filename().string().starts_with("kvtrie-drive-")) return entry;
+    if (entry.path().filename().string().starts_with("kvtrie-drive-")) return entry.path();
   }
   throw std::runtime_error("the folder has no drive");
 }

@@ -113,7 +113,8 @@ __global__ void Quantise(EncodeArgs args) {
   ColumnWalk walk(args, args.group, CodedRows(args.batch.frames[blockIdx.y]), shared);
   walk.Run(
       [&](uint32_t row) {
-        return coefficients[uint32_t{row * args.encoder.stride}] * (to_ticks * walk.per_quarter(row));
+        const uint32_t place = row * args.encoder.stride;
+        return coefficients[place] * (to_ticks * walk.per_quarter(row));
       },
       [&](uint32_t row, float coefficient, int32_t guess) {
         const float steps = (Clamp<float>(coefficient, -kMaxQuarters, kMaxQuarters) - static_cast<float>(guess)) /

@@ -132,7 +132,8 @@ class ColumnWalk {
     Sum(row) = previous_ = Min(Max(ticks - chained, -kMaxTicks), +kMaxTicks);
     running_ += previous_ - (running_ >> predictive::kAverageBits);
     const auto link = static_cast<int8_t>(Rescale(ticks, chain_gain_, predictive::kMaxChained));
-    if (is_chained_) chained_[uint32_t{row * chained_stride_}] = link;
+    const uint32_t place = row * chained_stride_;
+    if (is_chained_) chained_[place] = link;
     return quarters;
   }
 

@@ -81,8 +81,9 @@ class Gpu final : public Accelerator {
       idle_.push_back(*std::move(lane));
     }
     Result<std::unique_ptr<PinnedPool>> pool = PinnedPool::Make(options_.memory / kPinnedPoolShare);
-    if (pool.ok()) pinned_ = *std::move(pool);
-    return pool.status();
+    KVTRIE_RETURN_IF_ERROR(pool.status());
+    pinned_ = *std::move(pool);
+    return {};
   }
 
   [[nodiscard]] Status Check(const KvView& view) const override {

@@ -1,6 +1,5 @@
 #include "services/storage/disk/data_folder.h"
 
-#include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
@@ -76,7 +75,7 @@ bool WriteMarker(const fs::path& marker) {
 }  // namespace
 
 std::string DriveName::text() const {
-  return Concat(kDrivePrefix, kDataFolderVersion, absl::StrFormat(".%016x.%d.%x.%x", node, slot, slots, key_check));
+  return Concat(kDrivePrefix, kDataFolderVersion, fmt::format(".{:016x}.{}.{:x}.{:x}", node, slot, slots, key_check));
 }
 
 std::optional<DriveName> DriveName::Parse(const std::string& text) {
@@ -110,7 +109,6 @@ Status DataFolder::Lock() {
   return errno == EWOULDBLOCK ? Invalid("the data folder ", path_, " is in use by another node") : Unusable(path_);
 }
 
-// Only the marker vouches for a folder that holds other files too.
 Status DataFolder::ReadNames() {
   int named = 0;
   fs::path other;
@@ -135,7 +133,12 @@ Status DataFolder::ReadNames() {
   }
   if (error) return Unusable(path_, error);
   for (const auto& [age, database] : old) old_databases_.push_back(database);
+  return CheckFormat(named, other);
+}
 
+// Only the marker vouches for a folder that holds other files too.
+Status DataFolder::CheckFormat(int named, const fs::path& other) const {
+  std::error_code error;
   const int marked = FormatIn(path_ / kMarkerName);
   const bool has_marker = fs::exists(path_ / kMarkerName, error);
   const bool foreign_marker = has_marker && !fs::is_empty(path_ / kMarkerName, error);

@@ -43,6 +43,9 @@ class DataFolder {
   Status Lock();
   Status ReadNames();
 
+  // By the highest format that a name in it gives, and by a file that is not ours, if it has one.
+  [[nodiscard]] Status CheckFormat(int named, const std::filesystem::path& other) const;
+
   std::filesystem::path path_;
   Descriptor locked_;
   std::optional<DriveName> name_;

@@ -87,9 +87,9 @@ Result<std::vector<ClaimedFolder>> ClaimFolders(std::span<const std::filesystem:
   for (DataFolder& folder : *folders) claimed.push_back({std::move(folder)});
   std::ranges::stable_partition(claimed, [](const ClaimedFolder& one) { return !one.folder.old_databases().empty(); });
   const auto claim = [&](ClaimedFolder& one) {
-    Result<std::filesystem::path> drive =
+    const Result<std::filesystem::path> drive =
         one.folder.Claim({census.node, one.slot, census.present, KeyCheck(key, census.node)});
-    if (drive.ok()) one.drive = *std::move(drive);
+    if (drive.ok()) one.drive = *drive;
     return drive.status();
   };
   for (ClaimedFolder& one : claimed) {
