@@ -4,6 +4,7 @@
 #include "tests/support/all_blobs.h"
 #include "tests/support/disk_rig.h"
 #include "tests/support/random.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/waiting.h"
 
 namespace kvtrie::test {
@@ -40,6 +41,22 @@ TEST_P(PlainOrEncrypted, BlobsOfEverySizeComeBackWithOrWithoutTheIndex) {
     disk = OpenDisk();
   }
   EXPECT_EQ(LiesOnDisk(5), !GetParam());
+}
+
+TEST_P(PlainOrEncrypted, AnIndexThatMakesRocksDbThrowIsMadeAnew) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer's allocator aborts instead of throwing";
+  Must(OpenDisk()->Write({1, 0}, Pattern(5000, 1)));
+  OpenDisk();  // It turns the log into a table.
+  int tables = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(DriveIn(options.folders[0]) / "index")) {
+    if (entry.path().extension() != ".sst") continue;
+    // The footer's two blocks then lie at offset 0, and have 2^62 bytes.
+    const std::string block = '\0' + std::string(8, '\x80') + '\x40';
+    std::fstream(entry.path()).seekp(-52, std::ios::end) << block << block;
+    ++tables;
+  }
+  ASSERT_GT(tables, 0);
+  EXPECT_TRUE(Holds(*OpenDisk(), {1, 0}, Pattern(5000, 1)));
 }
 
 TEST_P(PlainOrEncrypted, DamageIsFoundUnlessItIsLeftToAReaderThatCanTell) {

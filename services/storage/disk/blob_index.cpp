@@ -1,6 +1,7 @@
 #include "services/storage/disk/blob_index.h"
 
 #include <rocksdb/cache.h>
+#include <rocksdb/file_system.h>
 #include <rocksdb/table.h>
 #include <rocksdb/write_batch.h>
 
@@ -24,8 +25,32 @@ std::string RowKey(char kind, uint64_t major, uint64_t minor) {
   return std::string(AsText(bytes));
 }
 
+// The data folder has a lock of its own. RocksDB would never release its lock after an opening that throws.
+class NoLocks final : public rocksdb::FileSystemWrapper {
+ public:
+  NoLocks() : FileSystemWrapper(Default()) {}
+
+  [[nodiscard]] const char* Name() const override { return "NoLocks"; }
+
+  rocksdb::IOStatus LockFile(const std::string& /*path*/, const rocksdb::IOOptions& /*options*/,
+                             rocksdb::FileLock** lock, rocksdb::IODebugContext* /*debug*/) override {
+    *lock = &nothing_;
+    return {};
+  }
+
+  rocksdb::IOStatus UnlockFile(rocksdb::FileLock* /*lock*/, const rocksdb::IOOptions& /*options*/,
+                               rocksdb::IODebugContext* /*debug*/) override {
+    return {};
+  }
+
+ private:
+  rocksdb::FileLock nothing_;
+};
+
 rocksdb::Options OptionsFor(const BlobIndex::Limits& limits) {
   rocksdb::Options options = QuietOptions();
+  static rocksdb::Env* const kEnv = rocksdb::NewCompositeEnv(std::make_shared<NoLocks>()).release();
+  options.env = kEnv;
   options.create_if_missing = true;
   options.compression = rocksdb::kNoCompression;
   options.write_buffer_size = limits.write_buffer_bytes();
