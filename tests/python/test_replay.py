@@ -46,7 +46,8 @@ def test_without_a_capacity_it_advises_one_and_draws_the_curve(trace, tmp_path):
     assert shown["belady_hit_ratio"] >= shown["hit_ratio"] >= 0.9 * shown["unlimited_hit_ratio"] > 0
     assert shown["curve"][-1]["lru_hit_ratio"] == shown["unlimited_hit_ratio"]
     stored = shown["capacity_blocks"] * 512 * (128 << 10) / 50
-    assert shown["disk_bytes"] == pytest.approx(stored / 0.7, rel=0.03)
+    records = shown["capacity_blocks"] * 2 * 2048
+    assert shown["disk_bytes"] == pytest.approx((stored + records) / 0.7, rel=0.03)
     assert shown["memory_alone_bytes"] == pytest.approx(stored * 32 / 27, rel=0.03)
     curves = ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")
     assert [len(curve.get("points").split()) for curve in curves] == [len(shown["curve"])] * 3
