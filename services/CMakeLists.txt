@@ -20,7 +20,7 @@ add_library(kvtrie_eviction STATIC
   replay/trace_line.cpp)
 target_compile_options(kvtrie_eviction PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_eviction
-  PUBLIC kvtrie_base absl::btree absl::flat_hash_map absl::node_hash_map
+  PUBLIC kvtrie_base absl::btree absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(kvtrie_services STATIC
@@ -54,8 +54,11 @@ add_library(kvtrie_services STATIC
   shard/cache_store.cpp
   shard/capacity_manager.cpp
   shard/leases.cpp
+  shard/loader.cpp
   shard/pins.cpp
   shard/route.cpp
+  shard/shards.cpp
+  shard/store_loading.cpp
   shard/store_reads.cpp
   shard/store_upkeep.cpp
   shard/tombstones.cpp
@@ -68,6 +71,7 @@ add_library(kvtrie_services STATIC
   storage/disk/disk_key.cpp
   storage/disk/disk_tier.cpp
   storage/disk/drive.cpp
+  storage/disk/drive_listing.cpp
   storage/disk/drive_set.cpp
   storage/disk/drive_upkeep.cpp
   storage/disk/format_1.cpp
@@ -81,8 +85,8 @@ add_library(kvtrie_services STATIC
   storage/write_queues.cpp)
 target_compile_options(kvtrie_services PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_services
-  PUBLIC kvtrie_eviction kvtrie_common kvtrie_node_proto absl::btree absl::flat_hash_map absl::str_format absl::strings
-         spdlog::spdlog
+  PUBLIC kvtrie_eviction kvtrie_common kvtrie_node_proto absl::btree absl::flat_hash_map absl::flat_hash_set
+         absl::function_ref absl::node_hash_map absl::str_format absl::strings spdlog::spdlog
   PRIVATE kvtrie_etcd_proto gRPC::grpc++_reflection OpenSSL::Crypto RocksDB::rocksdb-shared prometheus-cpp::pull
           tomlplusplus::tomlplusplus)
 

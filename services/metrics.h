@@ -72,6 +72,8 @@ struct NodeMetrics {
       AddCounter(registry, "kvtrie_shed_writes_total", "Puts that were cut short, since the disk was behind.");
   prometheus::Gauge& failed_drives =
       AddGauge(registry, "kvtrie_failed_drives", "Data folders that take no writes, or are being mended.");
+  prometheus::Gauge& loading =
+      AddGauge(registry, "kvtrie_index_loading", "1 while the node serves and has yet to load all of its index.");
   prometheus::Gauge& recovering_regions =
       AddGauge(registry, "kvtrie_recovering_regions", "Regions that are yet to be read again for the index.");
   prometheus::Counter& recovered_regions =

@@ -70,6 +70,9 @@ struct NodeSettings {
   // How often the bytes of what was evicted or has expired are wiped from the disk.
   std::chrono::milliseconds wipe_interval = std::chrono::minutes(1);
 
+  // How many entries a start loads before it serves. The others are loaded meanwhile, or when they are asked for.
+  uint64_t entries_before_serving = 20'000;
+
   // For a program that embeds a node, and wants to stand between it and its disk.
   std::function<std::unique_ptr<Tier>(std::unique_ptr<Tier>)> wrap_disk;
 

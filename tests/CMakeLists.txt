@@ -30,7 +30,7 @@ kvtrie_add_test(service_test
     common/keys_test.cpp
     common/placement_test.cpp
     common/printable_test.cpp
-    common/sharded_map_test.cpp
+    common/split_table_test.cpp
     golden/golden_test.cpp
     golden/write_golden.cpp
     services/capacity_test.cpp
@@ -56,6 +56,8 @@ kvtrie_add_test(node_test
     services/drives_test.cpp
     services/eviction_test.cpp
     services/index_test.cpp
+    services/concurrency_test.cpp
+    services/loading_test.cpp
     services/migration_test.cpp
     services/passing_errors_test.cpp
     services/recovery_test.cpp

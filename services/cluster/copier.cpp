@@ -94,8 +94,10 @@ Result<std::vector<EntryId>> Copier::Copy(const MembershipView::ClusterState& cl
   Targets targets;
   std::vector<EntryId> seen_to;
   for (size_t index = 0; index < placements.size(); ++index) {
+    Result<std::vector<StoredEntry>> segments = store_->SegmentsFrom(placements[index].top);
+    KVTRIE_RETURN_IF_ERROR(segments.status());
     const PlacementRangeToCopy& placement =
-        copies[index] = {store_->SegmentsFrom(placements[index].top), view.Owners(placements[index].placement_key)};
+        copies[index] = {*std::move(segments), view.Owners(placements[index].placement_key)};
     if (placement.owners.empty()) return Error(Code::kUnavailable, "every node is draining");
     for (const StoredEntry& segment : placement.segments) {
       seen_to.push_back(segment.id);

@@ -56,6 +56,7 @@ void Rebalancer::Step(const MembershipView::ClusterState& cluster_state, Copier&
   hand_over_.due = new_strays_ || hand_over_.due;
   metrics_->rebalancing.Set(hand_over_.due || replicate_.due || !handed_over_.empty() ? 1 : 0);
   ServeRepairs(cluster_state, copier);
+  if (store_->loading()) return;  // A pass would miss entries.
 
   const bool all_settled = !cluster_state.view->unsettled();
   if (hand_over_.due && Passed(hand_over_.not_before)) {

@@ -12,9 +12,9 @@ uint64_t LearningBytes(PolicyChoice choice, uint64_t memory_bytes) {
   return choice == PolicyChoice::kLru ? 0 : std::min(memory_bytes / 32, kGiB);
 }
 
-std::unique_ptr<EvictionPolicy> MakePolicy(PolicyChoice choice, uint64_t learning_bytes) {
-  if (choice == PolicyChoice::kLru) return std::make_unique<LruPolicy>();
-  return std::make_unique<ReusePolicy>(learning_bytes);
+std::unique_ptr<EvictionPolicy> MakePolicy(PolicyChoice choice, uint64_t learning_bytes, EvictableFinder find) {
+  if (choice == PolicyChoice::kLru) return std::make_unique<LruPolicy>(std::move(find));
+  return std::make_unique<ReusePolicy>(learning_bytes, std::move(find));
 }
 
 }  // namespace kvtrie

@@ -1,39 +1,55 @@
 #include "services/eviction/lru.h"
 
-#include <algorithm>
 #include <ranges>
-#include <vector>
+#include <utility>
 
 namespace kvtrie {
+namespace {
+
+bool IsInRing(const Evictable* entry) { return entry != nullptr && std::holds_alternative<LruState>(entry->state); }
+LruState& PlaceOf(Evictable& entry) { return std::get<LruState>(entry.state); }
+
+void InsertBefore(Evictable& newer, Evictable& entry) {
+  Evictable* const older = std::exchange(PlaceOf(newer).older, &entry);
+  PlaceOf(*older).newer = &entry;
+  entry.state = LruState{older, &newer};
+}
+
+}  // namespace
 
 // A writer looks its prefix up first, so just ahead of the parent is as recent as a child may be.
-void LruPolicy::Add(const Newcomer& newcomer) {
-  const EntryId entry = newcomer.entry;
-  const auto* parent_place = places_.Find(newcomer.parent);
-  const auto place = order_.insert(parent_place == nullptr ? order_.end() : *parent_place, entry);
-  places_[entry] = place;
+void LruPolicy::Add(Evictable& entry, const Newcomer& newcomer) {
+  Evictable* const parent = find_(newcomer.parent);
+  Evictable& end = newcomer.reloaded ? end_of_reloaded_ : end_;
+  InsertBefore(IsInRing(parent) ? *parent : end, entry);
 }
 
 void LruPolicy::Observe(const Visit& visit) {
-  std::vector<EntryId> path(visit.stops.size());
-  std::ranges::transform(visit.stops, path.begin(), &Visit::Stop::entry);
-  Touch(path);
+  for (const Visit::Stop& stop : std::views::reverse(visit.stops)) Use(stop.entry);
 }
 
-// In stages, so that the waits for main memory overlap.
-void LruPolicy::Touch(std::span<const EntryId> path) {
-  for (const EntryId entry : path) places_.Prefetch(entry);
-  std::vector<std::list<EntryId>::iterator> places;
-  places.reserve(path.size());
-  for (const EntryId entry : std::views::reverse(path)) {
-    if (const auto* place = places_.Find(entry)) __builtin_prefetch(&*places.emplace_back(*place));
-  }
-  for (const auto place : places) order_.splice(order_.end(), order_, place);
+void LruPolicy::Touch(std::span<Evictable* const> path) {
+  for (Evictable* const entry : std::views::reverse(path)) Use(entry);
 }
 
-void LruPolicy::Remove(EntryId entry) {
-  if (const auto* place = places_.Find(entry)) order_.erase(*place);
-  places_.Erase(entry);
+void LruPolicy::Use(Evictable* entry) {
+  if (!IsInRing(entry)) return;
+  Remove(*entry);
+  InsertBefore(end_, *entry);
+}
+
+void LruPolicy::Remove(Evictable& entry) {
+  if (!IsInRing(&entry)) return;
+  const auto [older, newer] = PlaceOf(entry);
+  PlaceOf(*older).newer = newer;
+  PlaceOf(*newer).older = older;
+  entry.state = {};
+}
+
+Evictable* LruPolicy::Victim(EntryId /*spared*/) {
+  Evictable* oldest = PlaceOf(end_).newer;
+  if (oldest == &end_of_reloaded_) oldest = PlaceOf(*oldest).newer;
+  return oldest == &end_ ? nullptr : oldest;
 }
 
 }  // namespace kvtrie

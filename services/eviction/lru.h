@@ -1,10 +1,5 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
-#include <list>
-
-#include "common/base/sharded_map.h"
 #include "services/eviction/policy.h"
 
 namespace kvtrie {
@@ -12,19 +7,26 @@ namespace kvtrie {
 // Least recently used, tails first: an entry always goes before its parent, without which it is of no use.
 class LruPolicy final : public EvictionPolicy {
  public:
-  void Add(const Newcomer& newcomer) override;
+  explicit LruPolicy(EvictableFinder find) : find_(std::move(find)) {}
+
+  void Add(Evictable& entry, const Newcomer& newcomer) override;
   void Observe(const Visit& visit) override;
-  void Touch(std::span<const EntryId> path) override;
-  void Shelter(std::span<const EntryId> path) override { Touch(path); }
-  void PassOver(EntryId victim) override { Touch({&victim, 1}); }
-  void Remove(EntryId entry) override;
-  EntryId Victim(EntryId /*spared*/) override { return order_.empty() ? kNoEntry : order_.front(); }
+  void Touch(std::span<Evictable* const> path) override;
+  void Shelter(std::span<Evictable* const> path) override { Touch(path); }
+  void PassOver(Evictable& victim) override { Use(&victim); }
+  void Remove(Evictable& entry) override;
+  Evictable* Victim(EntryId spared) override;
   [[nodiscard]] bool Doubts(SegmentName /*name*/) const override { return false; }
   [[nodiscard]] PolicyState standing() const override { return {.trust = 0}; }
 
  private:
-  std::list<EntryId> order_;  // The next victim first.
-  ShardedMap<absl::flat_hash_map<EntryId, std::list<EntryId>::iterator>> places_;
+  void Use(Evictable* entry);
+
+  const EvictableFinder find_;
+
+  // The entries form a ring with these two: those that were reloaded and not used since, and then the others.
+  Evictable end_of_reloaded_ = {kNoEntry, LruState{&end_, &end_}};
+  Evictable end_ = {kNoEntry, LruState{&end_of_reloaded_, &end_of_reloaded_}};
 };
 
 }  // namespace kvtrie

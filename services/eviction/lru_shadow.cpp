@@ -51,6 +51,14 @@ void LruShadow::Resize(Usage& usage, uint32_t bytes, Tick now) {
   Use(usage, now);
 }
 
+void LruShadow::Reload(Usage& usage, uint32_t bytes) {
+  usage = {.bytes = bytes, .in_lru = frontier_ == 0};
+  if (!usage.in_lru) return;
+  stretches_[0] += bytes;
+  bytes_ += bytes;
+  Trim();
+}
+
 void LruShadow::Withdraw(const Usage& usage) {
   const auto stretch = std::prev(stretches_.upper_bound(usage.last));
   stretch->second -= usage.bytes;
@@ -70,7 +78,7 @@ void LruShadow::Trim() {
       stretch = next;
     } else {
       stretch->second += next->second;
-      stretches_.erase(next);
+      stretch = std::prev(stretches_.erase(next));
     }
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <absl/container/btree_map.h>
 
 #include "services/eviction/policy.h"
 #include "services/eviction/usage.h"
@@ -23,6 +23,9 @@ class LruShadow {
   // The same, for one that has just been stored.
   void Resize(Usage& usage, uint32_t bytes, Tick now);
 
+  // For one from before the first tick.
+  void Reload(Usage& usage, uint32_t bytes);
+
   // How long LRU keeps what is not used.
   [[nodiscard]] Tick Lifetime(Tick now) const { return now - frontier_ + 1; }
 
@@ -38,7 +41,7 @@ class LruShadow {
   void Withdraw(const Usage& usage);
   void Trim();
 
-  std::map<Tick, uint64_t> stretches_;  // Their bytes, by their start.
+  absl::btree_map<Tick, uint64_t> stretches_;  // Their bytes, by their start.
   uint64_t bytes_ = 0;
   uint64_t capacity_ = UINT64_MAX;
   Tick frontier_ = 0;

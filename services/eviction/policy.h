@@ -4,28 +4,25 @@
 #include <span>
 
 #include "common/base/token_range.h"
-#include "services/entry_id.h"
+#include "services/eviction/evictable.h"
 
 namespace kvtrie {
 
-// A hash that stands for a segment's tokens, whether or not it is stored. Zero names none.
-using SegmentName = uint64_t;
-
 struct Newcomer {
-  EntryId entry = kNoEntry;
   EntryId parent = kNoEntry;  // Holds the tokens before it. It may be an entry that the policy does not hold.
   SegmentName name = 0;
   TokenRange range;  // Empty for a profile.
   uint64_t bytes = 1;
   bool hand_off = false;
+  bool reloaded = false;  // From before the start, so it counts as older than all that has been used since.
 };
 
 // One lookup of one prompt, as far as its blocks belong on this node.
 struct Visit {
   struct Stop {
-    EntryId entry = kNoEntry;  // Of what is stored.
-    SegmentName name = 0;      // Of what is not.
-    TokenRange range;          // Of the block that it lies in.
+    Evictable* entry = nullptr;  // Of what is stored.
+    SegmentName name = 0;        // Of what is not.
+    TokenRange range;            // Of the block that it lies in.
     std::optional<float> log_probability;
   };
 
@@ -41,7 +38,8 @@ struct PolicyState {
   double trust = 1;  // From 1 down to 0, at which it evicts just as LRU does.
 };
 
-// Decides which entry goes next. It sees no bytes and no clock, and its owner serialises the calls.
+// Decides which entry goes next. It sees no bytes and no clock, and passes over entries that it does not hold. Its
+// owner serialises the calls.
 class EvictionPolicy {
  public:
   EvictionPolicy() = default;
@@ -49,25 +47,24 @@ class EvictionPolicy {
   EvictionPolicy& operator=(const EvictionPolicy&) = delete;
   virtual ~EvictionPolicy() = default;
 
-  virtual void Add(const Newcomer& newcomer) = 0;
+  virtual void Add(Evictable& entry, const Newcomer& newcomer) = 0;
 
   // A request came for these tokens. What is stored of them counts as used.
   virtual void Observe(const Visit& visit) = 0;
 
   // These entries, listed from the head of a prompt to its tail, were used in a way that foretells nothing.
-  virtual void Touch(std::span<const EntryId> path) = 0;
+  virtual void Touch(std::span<Evictable* const> path) = 0;
 
   // The same, for entries that others depend on. Their own traits do not show that, so they stay as under LRU.
-  virtual void Shelter(std::span<const EntryId> path) = 0;
+  virtual void Shelter(std::span<Evictable* const> path) = 0;
 
   // The victim cannot go now, so another is to come first.
-  virtual void PassOver(EntryId victim) = 0;
+  virtual void PassOver(Evictable& victim) = 0;
 
-  // Does nothing for an entry that it does not hold.
-  virtual void Remove(EntryId entry) = 0;
+  virtual void Remove(Evictable& entry) = 0;
 
-  // kNoEntry when it holds none. It is `spared` only if the policy has nothing that it would sooner lose.
-  virtual EntryId Victim(EntryId spared) = 0;
+  // Null when it holds none. It is `spared` only if the policy has nothing that it would sooner lose.
+  virtual Evictable* Victim(EntryId spared) = 0;
 
   // Whether a segment that is about to arrive is expected to be among the next victims.
   [[nodiscard]] virtual bool Doubts(SegmentName name) const = 0;

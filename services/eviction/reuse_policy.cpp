@@ -15,44 +15,55 @@ constexpr Tick kSampledLifetimes = 4;
 constexpr int kReviewsAtOnce = 2;
 constexpr int kAppraisalsAtOnce = 16;
 
+Evictable* IfHeld(Evictable* entry) {
+  return entry != nullptr && std::holds_alternative<ReuseState>(entry->state) ? entry : nullptr;
+}
+
+ReuseState& StateOf(Evictable& entry) { return std::get<ReuseState>(entry.state); }
+
 }  // namespace
 
-ReusePolicy::ReusePolicy(uint64_t learning_bytes)
-    : model_(learning_bytes / 4), history_(learning_bytes - std::min(learning_bytes, model_.bytes())) {}
+ReusePolicy::ReusePolicy(uint64_t learning_bytes, EvictableFinder find)
+    : find_(std::move(find)),
+      model_(learning_bytes / 4),
+      history_(learning_bytes - std::min(learning_bytes, model_.bytes())) {}
 
-void ReusePolicy::Add(const Newcomer& newcomer) {
-  Entry& entry = entries_[newcomer.entry] = {.id = newcomer.entry, .name = newcomer.name, .order = ++uses_};
-  Entry* parent = Find(newcomer.parent);
+Evictable* ReusePolicy::Find(EntryId id) const { return id == kNoEntry ? nullptr : IfHeld(find_(id)); }
+
+void ReusePolicy::Add(Evictable& entry, const Newcomer& newcomer) {
+  entry.state = ReuseState{.name = newcomer.name, .order = newcomer.reloaded ? ++reloads_ : ++uses_};
+  ReuseState& own = StateOf(entry);
+  Evictable* parent = Find(newcomer.parent);
   // What no lookup has told of, and what is still to be continued or handed over, stays as long as it would under LRU.
   Tick shelter = shadow_.Lifetime(now_);
-  if (History::Memory* memory = history_.Find(newcomer.name)) {
-    entry.usage = memory->usage;
+  if (History::Memory* memory = history_.Find(newcomer.name); memory != nullptr && !newcomer.reloaded) {
+    own.usage = memory->usage;
     if (parent == nullptr) parent = Find(memory->parent);
     memory->name = 0;
-    const bool awaited = entry.usage.has_sequel || (newcomer.hand_off && !entry.usage.only_read);
+    const bool awaited = own.usage.has_sequel || (newcomer.hand_off && !own.usage.only_read);
     // Otherwise its writer's other streams get twice the time that this one took.
-    if (!awaited) shelter = std::min(shelter, 2 * (now_ - entry.usage.last) + 1);
+    if (!awaited) shelter = std::min(shelter, 2 * (now_ - own.usage.last) + 1);
   }
-  shadow_.Resize(entry.usage, static_cast<uint32_t>(std::clamp<uint64_t>(newcomer.bytes, 1, UINT32_MAX)), now_);
-  entry.usage.tokens = static_cast<uint16_t>(newcomer.range.size());
-  entry.usage.has_sequel = false;
-  entry.sheltered_until = now_ + shelter;
-  entry.depth = std::max(newcomer.range.end, parent != nullptr ? parent->depth + 1 : 0);
-  bytes_ += entry.usage.bytes;
-  tokens_ += entry.usage.tokens;
+  const auto bytes = static_cast<uint32_t>(std::clamp<uint64_t>(newcomer.bytes, 1, UINT32_MAX));
+  newcomer.reloaded ? shadow_.Reload(own.usage, bytes) : shadow_.Resize(own.usage, bytes, now_);
+  own.usage.tokens = static_cast<uint16_t>(newcomer.range.size());
+  own.usage.has_sequel = false;
+  own.sheltered_until = now_ + (newcomer.reloaded ? 1 : shelter);
+  own.depth = std::max(newcomer.range.end, parent != nullptr ? StateOf(*parent).depth + 1U : 0) & 0x7FFFFF;
+  bytes_ += own.usage.bytes;
+  tokens_ += own.usage.tokens;
   List(entry);
-  Adopt(entry, parent);
-  if (parent != nullptr) parent->sheltered_until = 0;
+  Adopt(own, parent);
+  if (parent != nullptr) StateOf(*parent).sheltered_until = 0;
 }
 
 void ReusePolicy::Observe(const Visit& visit) {
-  std::vector<Entry*> stored(visit.stops.size());
+  std::vector<Evictable*> stored(visit.stops.size());
   std::vector<Usage*> known(visit.stops.size());
-  for (const Visit::Stop& stop : visit.stops) entries_.Prefetch(stop.entry);
   for (size_t index = 0; index < known.size(); ++index) {
-    stored[index] = Find(visit.stops[index].entry);
+    stored[index] = IfHeld(visit.stops[index].entry);
     if (stored[index] != nullptr) {
-      known[index] = &stored[index]->usage;
+      known[index] = &StateOf(*stored[index]).usage;
     } else if (History::Memory* memory = history_.Find(visit.stops[index].name)) {
       known[index] = &memory->usage;
     }
@@ -73,7 +84,7 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known) {
   double lru_hits = 0;
   for (size_t index = 0; index < known.size(); ++index) {
     if (known[index] == nullptr) continue;
-    if (visit.stops[index].entry != kNoEntry) own_hits += known[index]->tokens;
+    if (visit.stops[index].entry != nullptr) own_hits += known[index]->tokens;
     lru_hits += shadow_.ChanceOf(*known[index]) * known[index]->tokens;
   }
   const double share = static_cast<double>(known.size() * kBlockTokens) / std::max(visit.tokens, 1U);
@@ -83,22 +94,22 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known) {
   shadow_.Score(own_hits, lru_hits, now_);
 }
 
-void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Entry* const> stored) {
+void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored) {
   size_t to_write =
       visit.writes ? static_cast<size_t>(std::ranges::count(stored, nullptr)) + (visit.state != 0 ? 1 : 0) : 0;
-  Entry* previous = nullptr;
+  Evictable* previous = nullptr;
   Usage last;
   for (size_t index = 0; index < stored.size(); ++index) {
-    if (Entry* entry = stored[index]) {
-      Learn(turn, index, entry->name, entry->usage);
+    if (Evictable* const entry = stored[index]) {
+      ReuseState& own = StateOf(*entry);
+      Learn(turn, index, own.name, own.usage);
       const bool continued = to_write > 0 && (index + 1 == stored.size() || stored[index + 1] == nullptr);
-      Use(*entry, ShelterAfter(visit, *entry, continued));
+      Use(*entry, ShelterAfter(visit, own, continued));
       // The blocks between the two may have come later than this one, or lie on other nodes.
-      if (previous != nullptr && previous->id != entry->parent && Find(entry->parent) == nullptr)
-        Adopt(*entry, previous);
+      if (previous != nullptr && previous->id != own.parent && Find(own.parent) == nullptr) Adopt(own, previous);
       previous = entry;
-      last = entry->usage;
-    } else {
+      last = own.usage;
+    } else if (visit.stops[index].name != 0) {
       History::Memory& memory = Recall(visit.stops[index].name);
       Learn(turn, index, memory.name, memory.usage);
       if (visit.writes) memory.usage.has_sequel = --to_write > 0;
@@ -110,12 +121,12 @@ void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Entry* 
 }
 
 // A read ends a shelter, since a hand-off has then been taken.
-Tick ReusePolicy::ShelterAfter(const Visit& visit, const Entry& entry, bool continued) const {
+Tick ReusePolicy::ShelterAfter(const Visit& visit, const ReuseState& entry, bool continued) const {
   return std::max(visit.writes ? entry.sheltered_until : 0, now_ + (continued ? shadow_.Lifetime(now_) : 1));
 }
 
 // No lookup names a state that it hits, so a state is judged by the rows that it follows.
-void ReusePolicy::RecordState(SegmentName name, const Entry* follows, const Usage& rows) {
+void ReusePolicy::RecordState(SegmentName name, const Evictable* follows, const Usage& rows) {
   History::Memory& memory = Recall(name);
   memory = {name, follows != nullptr ? follows->id : kNoEntry, rows};
   memory.usage.sample = Usage::kUnsampled;
@@ -130,55 +141,53 @@ void ReusePolicy::Learn(const Turn& turn, size_t stop, SegmentName name, Usage& 
   begins ? model_.Begin(name, usage) : model_.Restart(name, usage);
 }
 
-void ReusePolicy::KeepFor(std::span<const EntryId> path, Tick shelter) {
-  for (const EntryId id : path) entries_.Prefetch(id);
-  for (const EntryId id : path) {
-    Entry* entry = Find(id);
-    if (entry == nullptr) continue;
-    shadow_.Use(entry->usage, now_);
-    Use(*entry, std::max(entry->sheltered_until, now_ + shelter));
+void ReusePolicy::KeepFor(std::span<Evictable* const> path, Tick shelter) {
+  for (Evictable* const entry : path) {
+    if (IfHeld(entry) == nullptr) continue;
+    shadow_.Use(StateOf(*entry).usage, now_);
+    Use(*entry, std::max(StateOf(*entry).sheltered_until, now_ + shelter));
   }
 }
 
 // Each time for twice as long, so that a pin costs little and a lease changes little.
-void ReusePolicy::PassOver(EntryId victim) {
-  if (Entry* entry = Find(victim)) Use(*entry, now_ + (now_ - entry->usage.last) + 1);
+void ReusePolicy::PassOver(Evictable& victim) {
+  if (IfHeld(&victim) != nullptr) Use(victim, now_ + (now_ - StateOf(victim).usage.last) + 1);
 }
 
-void ReusePolicy::Remove(EntryId id) {
-  Entry* entry = Find(id);
-  if (entry == nullptr) return;
-  Unlist(*entry);
-  if (Entry* parent = Find(entry->parent); parent != nullptr && --parent->children == 0) List(*parent);
-  bytes_ -= entry->usage.bytes;
-  tokens_ -= entry->usage.tokens;
-  if (entry->name != 0 && entry->usage.prompt_tokens > 0) Recall(entry->name).usage = entry->usage;
-  entries_.Erase(id);
+void ReusePolicy::Remove(Evictable& entry) {
+  if (IfHeld(&entry) == nullptr) return;
+  Unlist(entry);
+  const ReuseState& own = StateOf(entry);
+  if (Evictable* parent = Find(own.parent); parent != nullptr && --StateOf(*parent).children == 0) List(*parent);
+  bytes_ -= own.usage.bytes;
+  tokens_ -= own.usage.tokens;
+  if (own.name != 0 && own.usage.prompt_tokens > 0) Recall(own.name).usage = own.usage;
+  entry.state = {};
 }
 
-EntryId ReusePolicy::Victim(EntryId spared) {
-  if (by_order_.empty()) return kNoEntry;
+Evictable* ReusePolicy::Victim(EntryId spared) {
+  if (by_order_.empty()) return nullptr;
   shadow_.SetCapacity(bytes_);
   const auto first_but_spared = [spared](const auto& leaves) {
     const auto first = leaves.begin();
-    return (first->second == spared && leaves.size() > 1 ? std::next(first) : first)->second;
+    return (first->second->id == spared && leaves.size() > 1 ? std::next(first) : first)->second;
   };
-  Entry& oldest = *Find(first_but_spared(by_order_));
+  Evictable* const oldest = first_but_spared(by_order_);
   const float margin = Margin();
-  if (margin == 0) return oldest.id;
+  if (margin == 0) return oldest;
   Review(1);
-  if (by_worth_.empty()) return oldest.id;
-  if (oldest.worth >= 0) Appraise(oldest);
+  if (by_worth_.empty()) return oldest;
+  if (StateOf(*oldest).worth >= 0) Appraise(*oldest);
   // A worth may have risen since it was listed.
-  Entry* least = nullptr;
-  for (int tries = 0; tries < kAppraisalsAtOnce && (least == nullptr || least->id != first_but_spared(by_worth_));
-       ++tries) {
-    least = Find(first_but_spared(by_worth_));
+  Evictable* least = nullptr;
+  for (int tries = 0; tries < kAppraisalsAtOnce && least != first_but_spared(by_worth_); ++tries) {
+    least = first_but_spared(by_worth_);
     Appraise(*least);
   }
-  const bool by_age = least->id == spared || (oldest.worth >= 0 && least->worth > margin * oldest.worth);
-  bar_ += (least->worth - bar_) / 64;
-  return by_age ? oldest.id : least->id;
+  const float least_worth = StateOf(*least).worth;
+  const float oldest_worth = StateOf(*oldest).worth;
+  bar_ += (least_worth - bar_) / 64;
+  return least->id == spared || (oldest_worth >= 0 && least_worth > margin * oldest_worth) ? oldest : least;
 }
 
 bool ReusePolicy::Doubts(SegmentName name) const {
@@ -196,52 +205,55 @@ History::Memory& ReusePolicy::Recall(SegmentName name) {
   return place = {.name = name};
 }
 
-void ReusePolicy::Use(Entry& entry, Tick sheltered_until) {
+void ReusePolicy::Use(Evictable& entry, Tick sheltered_until) {
   Unlist(entry);
-  entry.order = ++uses_;
-  entry.sheltered_until = sheltered_until;
+  StateOf(entry).order = ++uses_;
+  StateOf(entry).sheltered_until = sheltered_until;
   List(entry);
 }
 
-void ReusePolicy::Adopt(Entry& child, Entry* parent) {
-  if (parent == nullptr || parent->depth >= child.depth) return;
+void ReusePolicy::Adopt(ReuseState& child, Evictable* parent) {
+  if (parent == nullptr || StateOf(*parent).depth >= child.depth) return;
   Unlist(*parent);
-  ++parent->children;
+  ++StateOf(*parent).children;
   child.parent = parent->id;
 }
 
-void ReusePolicy::List(Entry& entry) {
-  if (entry.children > 0) return;
-  by_order_.emplace(entry.order, entry.id);
-  by_shelter_.emplace(entry.sheltered_until, entry.id);
+void ReusePolicy::List(Evictable& entry) {
+  const ReuseState& own = StateOf(entry);
+  if (own.children > 0) return;
+  by_order_.try_emplace(by_order_.end(), own.order, &entry);
+  by_shelter_.try_emplace({own.sheltered_until, entry.id}, &entry);
 }
 
-void ReusePolicy::Unlist(Entry& entry) {
-  if (entry.children > 0) return;
-  by_order_.erase({entry.order, entry.id});
-  entry.worth < 0 ? by_shelter_.erase({entry.sheltered_until, entry.id}) : by_worth_.erase({entry.worth, entry.id});
-  entry.worth = -1;
+void ReusePolicy::Unlist(Evictable& entry) {
+  ReuseState& own = StateOf(entry);
+  if (own.children > 0) return;
+  by_order_.erase(own.order);
+  own.worth < 0 ? by_shelter_.erase({own.sheltered_until, entry.id}) : by_worth_.erase({own.worth, entry.id});
+  own.worth = -1;
 }
 
-void ReusePolicy::Appraise(Entry& leaf) {
-  if (std::exchange(leaf.appraised, static_cast<uint32_t>(now_)) == static_cast<uint32_t>(now_) && leaf.worth >= 0)
-    return;
-  leaf.worth < 0 ? by_shelter_.erase({leaf.sheltered_until, leaf.id}) : by_worth_.erase({leaf.worth, leaf.id});
-  leaf.worth = WorthOf(leaf.usage);
-  by_worth_.emplace(leaf.worth, leaf.id);
+void ReusePolicy::Appraise(Evictable& leaf) {
+  ReuseState& own = StateOf(leaf);
+  if (own.appraised == (now_ & 0x1FF) && own.worth >= 0) return;
+  own.appraised = now_ & 0x1FF;
+  own.worth < 0 ? by_shelter_.erase({own.sheltered_until, leaf.id}) : by_worth_.erase({own.worth, leaf.id});
+  own.worth = WorthOf(own.usage);
+  by_worth_.try_emplace({own.worth, leaf.id}, &leaf);
 }
 
 // Worths change with age and with the model, so all leaves take turns.
 void ReusePolicy::Review(int leaves) {
-  for (int count = 0; count < kAppraisalsAtOnce && !by_shelter_.empty() && by_shelter_.begin()->first <= now_;
+  for (int count = 0; count < kAppraisalsAtOnce && !by_shelter_.empty() && by_shelter_.begin()->first.first <= now_;
        ++count) {
-    Appraise(*Find(by_shelter_.begin()->second));
+    Appraise(*by_shelter_.begin()->second);
   }
   for (int count = 0; count < leaves && !by_worth_.empty(); ++count) {
-    auto next = by_order_.lower_bound({reviewed_ + 1, kNoEntry});
+    auto next = by_order_.upper_bound(reviewed_);
     if (next == by_order_.end()) next = by_order_.begin();
     reviewed_ = next->first;
-    if (Entry& leaf = *Find(next->second); leaf.worth >= 0) Appraise(leaf);
+    if (StateOf(*next->second).worth >= 0) Appraise(*next->second);
   }
 }
 

@@ -33,14 +33,18 @@ class SimulatedCluster {
   SimulatedCluster(const Trace& trace, const Deployment& deployment) : entries_(trace.distinct_blocks) {
     const uint64_t capacity = deployment.capacity_blocks;
     const uint64_t learning = LearningBytesFor(std::min<uint64_t>(capacity, trace.distinct_blocks));
+    const auto find = [this](EntryId id) {
+      Evictable& entry = entries_[id % entries_.size()];
+      return id != kNoEntry && entry.id == id ? &entry : nullptr;
+    };
     for (uint32_t node = 0; node < deployment.nodes; ++node) {
       const uint64_t room = capacity / deployment.nodes + (node < capacity % deployment.nodes ? 1 : 0);
-      nodes_.push_back({MakePolicy(deployment.policy, learning / deployment.nodes), room});
+      nodes_.push_back({MakePolicy(deployment.policy, learning / deployment.nodes, find), room});
     }
   }
 
   size_t Serve(const Trace::Request& request) {
-    const auto missing = [this](uint32_t block) { return entries_[block] == kNoEntry; };
+    const auto missing = [this](uint32_t block) { return entries_[block].id == kNoEntry; };
     const auto hits = static_cast<size_t>(std::ranges::find_if(request.blocks, missing) - request.blocks.begin());
     for (size_t depth = 0; depth < request.blocks.size(); ++depth) {
       nodes_[NameOfBlock(request.blocks[depth]) % nodes_.size()].depths.push_back(depth);
@@ -66,7 +70,8 @@ class SimulatedCluster {
     stops_.clear();
     for (const size_t depth : node.depths) {
       const uint32_t block = request.blocks[depth];
-      Visit::Stop& stop = stops_.emplace_back(Visit::Stop{entries_[block], NameOfBlock(block), RangeAt(depth)});
+      Evictable* const entry = entries_[block].id == kNoEntry ? nullptr : &entries_[block];
+      Visit::Stop& stop = stops_.emplace_back(Visit::Stop{entry, NameOfBlock(block), RangeAt(depth)});
       if (writes && !request.log_probs.empty()) stop.log_probability = request.log_probs[depth];
     }
     node.policy->Observe({writes, RangeAt(request.blocks.size()).begin, stops_});
@@ -77,28 +82,29 @@ class SimulatedCluster {
     EntryId parent = kNoEntry;
     for (const size_t depth : node.depths) {
       const uint32_t block = request.blocks[depth];
-      if (entries_[block] == kNoEntry) {
+      Evictable& entry = entries_[block];
+      if (entry.id == kNoEntry) {
         if (node.room == 0 && !Evict(node, parent)) return;
         --node.room;
         // Ids rise, as a node's do.
-        entries_[block] = ++added_ * entries_.size() + block;
-        node.policy->Add({entries_[block], parent, NameOfBlock(block), RangeAt(depth)});
+        entry.id = ++added_ * entries_.size() + block;
+        node.policy->Add(entry, {parent, NameOfBlock(block), RangeAt(depth)});
       }
-      parent = entries_[block];
+      parent = entry.id;
     }
   }
 
-  bool Evict(Node& node, EntryId spared) {
-    const EntryId victim = node.policy->Victim(spared);
-    if (victim == kNoEntry || victim == spared) return false;
-    node.policy->Remove(victim);
-    entries_[victim % entries_.size()] = kNoEntry;
+  static bool Evict(Node& node, EntryId spared) {
+    Evictable* const victim = node.policy->Victim(spared);
+    if (victim == nullptr || victim->id == spared) return false;
+    node.policy->Remove(*victim);
+    victim->id = kNoEntry;
     ++node.room;
     return true;
   }
 
   std::vector<Node> nodes_;
-  std::vector<EntryId> entries_;  // For each block.
+  std::vector<Evictable> entries_;  // For each block.
   uint64_t added_ = 0;
   std::vector<Visit::Stop> stops_;
 };

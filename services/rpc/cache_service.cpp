@@ -31,9 +31,9 @@ void CacheService::Serve(AsyncCalls& calls, Workers& workers) {
       {.rights = [](const auto& request) { return request.pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite; },
        .handle =
            [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& /*response*/) {
-             store_->Release(caller, IdsOf(request.leases()), IdsOf(request.pins()));
-             return Status();
-           }});
+             return store_->Release(caller, IdsOf(request.leases()), IdsOf(request.pins()));
+           },
+       .may_block = [this](const auto& request) { return request.pins_size() > 0 && store_->loading(); }});
   calls.ServeUnary<v1::RepairRequest, v1::RepairResponse>(
       *this, &CacheService::RequestRepair,
       {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },

@@ -26,6 +26,7 @@ class FrameSender {
               const v1::FetchRequest& request, const DataPlane::FrameWriter& write)
       : store_(&store),
         metrics_(&metrics),
+        disk_threads_(&disk_threads),
         caller_(&caller),
         request_(&request),
         write_(&write),
@@ -38,7 +39,14 @@ class FrameSender {
   }
 
   Task<Status> Run(std::vector<BlockPath> paths) {
-    reader_.AddSegments(store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr));
+    const auto resolve = [this, &paths] {
+      return store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr);
+    };
+    if (store_->loading()) {
+      reader_.AddSegments(co_await Offload(resolve, disk_threads_));
+    } else {
+      reader_.AddSegments(resolve());
+    }
     co_await Send();
     if (watch_.watched.empty()) co_return status_;
     co_await FollowHandOffs();
@@ -117,6 +125,7 @@ class FrameSender {
 
   CacheStore* store_;
   NodeMetrics* metrics_;
+  ThreadPool* disk_threads_;
   const Caller* caller_;
   const v1::FetchRequest* request_;
   const DataPlane::FrameWriter* write_;

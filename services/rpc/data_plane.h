@@ -23,10 +23,10 @@ class DataPlane {
   DataPlane(CacheStore& store, MembershipView& membership_view, NodeMetrics& metrics)
       : store_(&store), membership_view_(&membership_view), metrics_(&metrics), admission_(store.budget(), metrics) {}
 
-  // It blocks only for a caller that has no view, and while the node is starting.
+  // It blocks only for a caller that has no view, and while the node is starting or loading its index.
   Status Lookup(const Caller& caller, const v1::LookupRequest& request, v1::LookupResponse& response);
   [[nodiscard]] bool MayBlock(const v1::LookupRequest& request) const {
-    return membership_view_->ViewMayWait(request.view());
+    return store_->loading() || membership_view_->ViewMayWait(request.view());
   }
 
   // It goes on past a segment that it cannot read, and returns that failure at the end.

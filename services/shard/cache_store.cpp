@@ -36,14 +36,16 @@ Result<std::unique_ptr<CacheStore>> CacheStore::Open(const NodeSettings& setting
                                .key_file = settings.disk_key,
                                .allow_missing_drives = settings.allow_missing_drives,
                                .bad_sector_timeout = settings.bad_sector_timeout,
-                               .wipe_interval = settings.wipe_interval};
+                               .wipe_interval = settings.wipe_interval,
+                               .tagger = TagsOfRecord};
   const auto open = [&]() -> Result<std::unique_ptr<CacheStore>> {
     Result<std::unique_ptr<Tier>> disk = OpenDiskTier(options, metrics);
     KVTRIE_RETURN_IF_ERROR(disk.status());
     if (settings.wrap_disk) *disk = settings.wrap_disk(std::move(*disk));
     auto store = std::make_unique<CacheStore>(memory_bytes - options.memory_bytes, *std::move(disk), metrics,
                                               settings.ttl, learning, shares, *settings.time);
-    KVTRIE_RETURN_IF_ERROR(store->Recover());
+    if (const Status loading = store->StartLoading(settings.entries_before_serving); !loading.ok())
+      return Error(Code::kUnavailable, loading.message());
     return store;
   };
   // By the last attempt an error has either passed, or shown itself as a bad sector, or is the operator's to mend.
@@ -63,6 +65,8 @@ CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, 
       default_ttl_(default_ttl),
       capacity_manager_(memory_bytes, std::move(persistent), learning, metrics, time),
       pending_writes_(capacity_manager_, metrics),
+      unlocked_(&capacity_manager_),
+      catalog_(&capacity_manager_.catalog()),
       tiers_(&capacity_manager_.tiers()),
       capacity_(capacity_manager_.capacity()),
       tidier_([this](const std::stop_token& stop) { Tidy(stop); }) {
@@ -74,18 +78,12 @@ void CacheStore::SetShares(const Shares& shares) {
   capacity_manager_.SetShares(shares);
 }
 
-Status CacheStore::Recover() {
-  const MutexLock lock(mutex_);
-  KVTRIE_RETURN_IF_ERROR(capacity_manager_.Recover(tombstones_));
-  drops_ = tombstones_.fingerprint();
-  return {};
-}
-
 void CacheStore::Tidy(const std::stop_token& stop) {
   constexpr auto kInterval = std::chrono::milliseconds(100);
   StallMeter stalls(kInterval, Clock::now());
   for (Deadline next = After(kInterval); !stop.stop_requested();) {
     SleepUntil(stop, next);
+    unlocked_->leases().Expire();
     const MutexLock lock(mutex_);
     metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
     next = After(kInterval);
@@ -101,7 +99,7 @@ void CacheStore::Tidy(const std::stop_token& stop) {
 void CacheStore::FollowDrives(const Tier& disk) {
   const uint64_t capacity = disk.capacity();
   if (capacity < capacity_manager_.capacity()) {
-    const auto is_lost = [&disk](EntryId id, const Ownership& /*whose*/) { return disk.HasLost(id); };
+    const auto is_lost = [&disk](const Entry& entry) { return disk.HasLost(entry.id); };
     spdlog::error("a drive keeps failing, so the node goes on without it and its {} entries",
                   Sweep(is_lost, v1::FATE_DAMAGED));
   }
@@ -140,7 +138,7 @@ Task<Result<std::shared_ptr<Blob>>> CacheStore::Reserve(const Caller& caller, Pe
   const Deadline deadline = std::min(caller.deadline, After(std::chrono::seconds(20)));
   // A hand-off is awaited, and a mover gives its own copy up.
   const bool may_shed = !pending_write.terms->hand_off && !pending_write.terms->mover_drops;
-  for (const Deadline shed_at = After(kShedAfter); !MayQueue(pending_write, blob);) {
+  for (const Deadline shed_at = After(kShedAfter); !unlocked_->MayQueue(blob.size, pending_write.terms->hand_off);) {
     if (Passed(deadline) || (may_shed && (Passed(shed_at) || tiers_->stalled_for() > kShedAfter))) {
       metrics_->shed_writes.Increment();
       co_return Error(Code::kExhausted, "the node's disk is behind with earlier writes");
@@ -154,12 +152,6 @@ Task<Result<std::shared_ptr<Blob>>> CacheStore::Reserve(const Caller& caller, Pe
     if (pending_write.terms->hand_off && !priority) priority.emplace(budget());
     co_await Sleep(std::chrono::milliseconds(1));
   }
-}
-
-bool CacheStore::MayQueue(const PendingWrite& pending_write, const StoredBlob& blob) {
-  if (tiers_->persistent() == nullptr) return true;
-  const MutexLock lock(mutex_);
-  return capacity_manager_.MayQueue(blob.size, pending_write.terms->hand_off);
 }
 
 Status CacheStore::Announce(PendingWrite& pending_write, const StoredBlob& blob) {

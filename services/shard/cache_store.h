@@ -1,4 +1,4 @@
-// A node's contents, behind one lock.
+// A node's contents.
 #pragma once
 
 #include <condition_variable>
@@ -8,6 +8,7 @@
 
 #include "common/base/mutex.h"
 #include "services/settings.h"
+#include "services/shard/loader.h"
 #include "services/shard/pending_writes.h"
 #include "services/shard/tombstones.h"
 #include "services/shard/visits.h"
@@ -34,10 +35,11 @@ struct StoredEntry {
   Record record;
 };
 
-// Any thread may call. Only Read, Reserve, Drop, Sync and Wipe wait, and none of them holds the lock meanwhile.
+// Any thread may call. What changes the index takes turns under one lock, in short steps. Lookups and fetches take only
+// the locks of their shards and of their tenant's policy. No call waits for the disk with a lock.
 class CacheStore {
  public:
-  // Opens the data folder, if the settings name one, and takes up what it holds.
+  // Opens the data folder, if the settings name one, and begins to load its index.
   static Result<std::unique_ptr<CacheStore>> Open(const NodeSettings& settings, NodeMetrics& metrics,
                                                   const Shares& shares = {{kDefaultTenant, 1}});
 
@@ -47,15 +49,19 @@ class CacheStore {
 
   void SetShares(const Shares& shares);
 
+  // Meanwhile Lookup, Resolve and a Release of pins read the disk for what they need, and scans miss entries.
+  [[nodiscard]] bool loading() const { return loading_; }
+  Status AwaitLoaded(Deadline deadline);
+
   [[nodiscard]] uint64_t capacity() const { return capacity_; }
   [[nodiscard]] MemoryBudget& budget() const { return tiers_->budget(); }
 
   // What a caller's time to live comes to. Empty for none.
   [[nodiscard]] std::optional<std::chrono::milliseconds> TtlFor(uint64_t milliseconds, bool or_default = true) const;
 
-  // Reading. It fails only for pins.
+  // Reading. These two fail only for pins.
   Result<LookupAnswer> Lookup(const Caller& caller, std::span<const BlockPath> paths, const LookupTerms& terms);
-  void Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins);
+  Status Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins);
   std::optional<StoredEntry> FindProfile(const Caller& caller, const Digest& hash);
 
   // The stored segments of the paths, with no blob. They count as used. With a watch, that gets the frames of
@@ -102,7 +108,7 @@ class CacheStore {
   // Moving.
   std::vector<Catalog::PlacementRange> Scan(Catalog::Cursor& cursor, size_t count);
   std::vector<Catalog::PlacementRange> PlacementRangesOf(const Caller& caller, std::span<const BlockPath> paths);
-  std::vector<StoredEntry> SegmentsFrom(EntryId top);  // Parents first.
+  Result<std::vector<StoredEntry>> SegmentsFrom(EntryId top);  // Parents first. It reads their records.
 
   std::vector<uint64_t> PinsOf(EntryId id);
 
@@ -116,13 +122,25 @@ class CacheStore {
   v1::Tombstones tombstones();
   [[nodiscard]] uint64_t drops() const { return drops_; }  // The fingerprint of those that are carried out whole.
   Status Sync(Deadline deadline) { return tiers_->Sync(deadline); }
-  Status Wipe(Deadline deadline);  // Syncs, and waits until no file holds the bytes of what has gone.
+  Status Wipe(Deadline deadline);  // Waits for the load and a Sync, and until no file holds what has gone.
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
 
  private:
-  Status Recover();
-  bool MayQueue(const PendingWrite& pending_write, const StoredBlob& blob);
+  // store_loading.cpp. LoadInTurn returns the id to list next.
+  Status StartLoading(uint64_t entries_before_serving);
+  void LoadRest(const std::stop_token& stop, EntryId next);
+  EntryId LoadInTurn(const ListedEntries& listed);
+  Status LoadTagged(std::span<const uint64_t> tags, Deadline deadline);
+  void LoadAlong(const Caller& caller, std::span<const BlockPath> paths);
+
+  // store_reads.cpp
+  Tenant& TenantOf(const Caller& caller);
+  void Expire(std::span<const EntryId> entries);
+  Result<bool> Retain(const Caller& caller, std::vector<Entry*> entries, const LookupTerms& terms);
+  Result<Record> RecordOf(EntryId id);
+  void Forget(const Caller& caller, EntryId id, const Status& failure);
+
   Status Announce(PendingWrite& pending_write, const StoredBlob& blob);
   Result<std::shared_ptr<Blob>> TryAllocate(const PendingWrite& pending_write, const StoredBlob& blob);
   void Tidy(const std::stop_token& stop);
@@ -138,16 +156,21 @@ class CacheStore {
   const std::chrono::milliseconds default_ttl_;
   std::function<void(const Link&)> on_stored_;
 
-  Mutex mutex_;  // It is taken before any lock of the tiers.
+  Mutex mutex_;  // It is taken before any other lock.
   CapacityManager capacity_manager_ KVTRIE_GUARDED_BY(mutex_);
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
   Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
   int dropping_ KVTRIE_GUARDED_BY(mutex_) = 0;
-  std::condition_variable_any dropped_;
+  std::unique_ptr<Loader> loader_ KVTRIE_GUARDED_BY(mutex_);
+  std::condition_variable_any changed_;  // A drop or the load has ended.
+  alignas(64) std::atomic<bool> loading_ = false;
   std::atomic<uint64_t> drops_ = 0;
+  CapacityManager* const unlocked_;  // These three are for the calls that any thread may make.
+  Catalog* const catalog_;
   TieredStore* const tiers_;
   const uint64_t capacity_;
   std::jthread tidier_;
+  std::jthread loader_thread_;
 };
 
 }  // namespace kvtrie

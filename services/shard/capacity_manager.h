@@ -6,10 +6,8 @@
 #include "services/eviction/choice.h"
 #include "services/shard/catalog.h"
 #include "services/shard/ghosts.h"
-#include "services/shard/leases.h"
 #include "services/shard/pins.h"
 #include "services/shard/quotas.h"
-#include "services/shard/tombstones.h"
 #include "services/storage/tiered_store.h"
 
 namespace kvtrie {
@@ -20,7 +18,7 @@ struct Learning {
   uint64_t bytes = 0;
 };
 
-// Its owner serialises the calls, except those to tiers().
+// Its owner serialises the calls, except those to tiers(), leases() and now(), and what the catalog allows.
 class CapacityManager {
  public:
   CapacityManager(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, Learning learning, NodeMetrics& metrics,
@@ -34,21 +32,18 @@ class CapacityManager {
   void SetShares(const Shares& shares);
   void ShowTenants();
 
-  // Takes up what the persistent tier holds, and the drops that the node has carried out.
-  Status Recover(Tombstones& tombstones);
-
   [[nodiscard]] TieredStore& tiers() { return tiers_; }
   [[nodiscard]] Catalog& catalog() { return catalog_; }
+  [[nodiscard]] Leases& leases() { return leases_; }
   [[nodiscard]] Ghosts& ghosts() { return ghosts_; }
   [[nodiscard]] uint64_t capacity() const { return capacity_; }
 
   [[nodiscard]] WallTime now() const { return time_->WallNow(); }
 
   // What could be evicted to make room.
-  [[nodiscard]] uint64_t unheld() const {
-    return capacity_ - std::min(capacity_, leases_.held_bytes() + pins_.held_bytes());
-  }
+  [[nodiscard]] uint64_t unheld();
 
+  void StartIdsAt(EntryId first) { next_id_ = first; }
   EntryId NewId();
   [[nodiscard]] EntryId next_id() const { return next_id_; }
 
@@ -57,9 +52,10 @@ class CapacityManager {
   // Fails if that much could never fit, so that nothing is evicted for it in vain.
   [[nodiscard]] Status CouldHold(uint64_t bytes) const;
   [[nodiscard]] Status CouldAllocate(uint64_t size) const {
-    return tiers_.CouldAllocate(size, lasts() ? index_bytes_ : 0);
+    return tiers_.CouldAllocate(size, lasts() ? index_bytes_.load() : 0);
   }
 
+  // Any thread may call.
   [[nodiscard]] bool MayQueue(uint64_t size, bool hand_off) { return tiers_.MayQueue(size, hand_off, index_bytes_); }
 
   // Evicts until `bytes` fit, and takes them. It evicts of the tenant's own entries until the turn comes to `spared`,
@@ -73,48 +69,51 @@ class CapacityManager {
   // Lists an entry whose blobs are in the tiers, with their room taken. False if another was first.
   Result<bool> Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, EntryId spared);
 
-  // Removes an entry and those that cannot be read without it. Returns how many that are. FATE_UNKNOWN leaves no ghost.
-  size_t Remove(EntryId id, v1::Fate fate);
+  // Sets that much aside for the entries of the persistent tier. Each that is loaded takes its part of it.
+  void SetUnloaded(uint64_t bytes);
 
-  [[nodiscard]] Record RecordOf(EntryId id) const;
+  // Lists an entry that the persistent tier has, whatever the limits. Fit then evicts one. False once none need go.
+  Status Load(EntryId id, const Record& record, size_t record_size, size_t retention_size);
+  bool Fit();
+
+  // Removes an entry and those that cannot be read without it. Returns how many that are. FATE_UNKNOWN leaves no ghost.
+  size_t Remove(Entry& entry, v1::Fate fate, Catalog::Leased leased = Catalog::Leased::kRemove);
 
   // Each of these takes the whole way from the start of a placement range, since an entry goes with the one before it.
-  uint64_t Lease(const std::string& tenant, std::span<const EntryId> entries, Clock::duration duration);
-  Status Pin(const std::string& tenant, uint64_t pin, std::span<const EntryId> entries);
-  void KeepUntil(std::span<const EntryId> entries, WallTime expires);
+  Status Pin(const std::string& tenant, uint64_t pin, std::span<Entry* const> entries);
+  void KeepUntil(std::span<Entry* const> entries, WallTime expires);
 
-  void EndLease(const std::string& tenant, uint64_t lease);
   [[nodiscard]] std::vector<uint64_t> PinsOf(EntryId id) const { return pins_.Of(id); }
   void Unpin(const std::string& tenant, uint64_t pin);
-  [[nodiscard]] bool IsLeased(EntryId id) const { return leases_.Holds(id); }
 
-  // Ends the leases and removes a few of the entries whose time has come. False if more are left.
+  // Removes a few of the entries whose time has come. False if more are left.
   bool Expire();
 
-  // What a request does first, so that it finds nothing that has expired however much has.
-  void ExpireAlong(const std::string& tenant, std::span<const BlockPath> paths);
+  // The same for those that a request has met, so that it finds nothing that has expired however much has.
+  void Expire(std::span<const EntryId> entries);
 
   // The persistent tier's, which falls when a drive is lost and rises if that comes back.
   void SetCapacity(uint64_t capacity);
 
  private:
   Status MakeRoom(const std::string& writer, uint64_t bytes, EntryId spared);
-  bool EvictOneOf(const std::string& tenant, EntryId spared);
+  // The index may take half of memory, which leaves the rest for blobs on their way to and from the disk.
+  [[nodiscard]] uint64_t index_limit() { return tiers_.budget().limit() / (lasts() ? 2 : 1); }
+  [[nodiscard]] bool Fits(uint64_t bytes) { return used() + bytes <= capacity_ && index_bytes_ <= index_limit(); }
+  bool FreeSome(const std::string& writer, uint64_t bytes, EntryId spared);
+  bool EvictOneOf(const std::string& name, EntryId spared);
   void Charge(const std::string& tenant, uint64_t before, uint64_t after);
   uint64_t UsedBy(const std::string& tenant);
-  uint64_t IndexOf(const std::string& tenant) { return catalog_.BytesOf(tenant) + pins_.MemoryOf(tenant); }
-  Status RecoverEntry(EntryId id, const std::map<BlobKey, uint64_t>& blobs,
-                      const std::function<bool(EntryId, const Record&)>& was_dropped);
-  Result<bool> List(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, size_t record_size);
+  uint64_t IndexOf(const std::string& tenant) { return catalog_.TenantNamed(tenant).bytes + pins_.MemoryOf(tenant); }
   [[nodiscard]] uint64_t CostOfRecord(EntryId id, size_t size) const;
+  [[nodiscard]] uint64_t CostOfRetention(const Entry& entry) const;
   [[nodiscard]] uint64_t CostOf(EntryId id, const Record& record, size_t record_size) const;
-  std::vector<CostedEntry> Costed(std::span<const EntryId> entries);
-  void Rewrite(EntryId id);
+  void StoreRetention(Entry& entry);
   [[nodiscard]] bool lasts() const { return tiers_.persistent() != nullptr; }
   [[nodiscard]] Status NoCapacity() const;
 
   // Where memory is the only tier, the index competes with the blobs.
-  [[nodiscard]] uint64_t used() const { return taken_ + (lasts() ? 0 : index_bytes_); }
+  [[nodiscard]] uint64_t used() const { return taken_ + (lasts() ? unloaded_ : index_bytes_.load()); }
 
   // Brings the memory budget and the gauges up to date.
   void Account();
@@ -129,8 +128,9 @@ class CapacityManager {
   Leases leases_;
   Pins pins_;
   Ghosts ghosts_;
-  uint64_t taken_ = 0;        // Of capacity_, by entries and by writes under way.
-  uint64_t index_bytes_ = 0;  // Of memory, by the catalog and the pins.
+  uint64_t taken_ = 0;                     // Of capacity_, by entries and by writes under way.
+  uint64_t unloaded_ = 0;                  // Likewise, by entries that are yet to be loaded.
+  std::atomic<uint64_t> index_bytes_ = 0;  // Of memory, by the catalog and the pins.
   EntryId next_id_ = kNoEntry + 1;
 };
 

@@ -1,151 +1,255 @@
 #include "services/shard/catalog.h"
 
-#include <numeric>
+#include <ranges>
+#include <utility>
 
 namespace kvtrie {
 namespace {
 
-uint64_t BytesOfLayout(const std::vector<Part>& parts) { return 96 + sizeof(Part) * parts.size(); }
-uint64_t BytesOfModel(const ModelUse& use) { return 256 + use.label->model.SpaceUsedLong(); }
+uint64_t BytesOfKind(const EntryKind& kind) { return 256 + sizeof(Part) * kind.key->parts.size(); }
+uint64_t BytesOfModel(const ModelUse& use) {
+  return 256 + use.label->model.SpaceUsedLong() + use.label->serialised.size();
+}
+
+EntryKind::Key KindOf(const Record& record) {
+  EntryKind::Key key;
+  const SegmentKey* const segment = record.segment();
+  if (segment != nullptr) key.model = record.label->id;
+  key.profile = segment != nullptr ? segment->profile : std::get<Digest>(record.subject);
+  key.parts.reserve(record.blobs.size());
+  for (const StoredBlob& blob : record.blobs) key.parts.push_back(std::bit_cast<std::array<uint32_t, 4>>(blob.part));
+  return key;
+}
 
 }  // namespace
 
-bool Catalog::Has(const std::string& tenant, EntryId id) const { return Has(id) && TenantOf(id) == tenant; }
+Catalog::Catalog(uint64_t memory_bytes, PolicyMaker make_policy)
+    : make_policy_(std::move(make_policy)), shards_(memory_bytes / BytesFor(0)) {}
 
-EntryId Catalog::FindProfile(const std::string& tenant, const Digest& hash) const {
-  const auto owner = tenants_.find(tenant);
-  if (owner == tenants_.end()) return kNoEntry;
-  const auto profile = owner->second.profiles.find(hash);
-  return profile == owner->second.profiles.end() ? kNoEntry : profile->second.entry;
+Catalog::~Catalog() {
+  for (const auto& bucket : by_id_.buckets()) std::ranges::for_each(bucket, Entry::Unreference());
 }
 
-const PrefixTrie* Catalog::TrieWith(EntryId id) const {
-  const Listing& listing = entries_.at(id);
-  return listing.model == nullptr ? nullptr : &listing.tenant->trie;
+Tenant* Catalog::FindTenant(const std::string& name) {
+  Tenant* tenant = BucketOf(name);
+  while (tenant != nullptr && tenant->name != name) tenant = tenant->next_in_bucket;
+  return tenant;
 }
 
-std::vector<StoredBlob> Catalog::BlobsOf(EntryId id) const {
-  const Listing& listing = entries_.at(id);
-  std::vector<StoredBlob> blobs(listing.blob_sizes.size());
+Tenant& Catalog::TenantNamed(const std::string& name) {
+  if (Tenant* const found = FindTenant(name)) return *found;
+  const auto number = static_cast<TenantNumber>(tenants_.size());
+  // An entry leaves the table before it leaves its policy, so what this finds outlives the call to the policy.
+  const auto find = [this, number](EntryId id) -> Evictable* {
+    const MutexLock lock(ids_mutex_);
+    Entry* const* found = by_id_.Find(id);
+    return found != nullptr && (*found)->kind->tenant->number == number ? *found : nullptr;
+  };
+  Tenant& tenant = tenants_.try_emplace(name, name, number, make_policy_(name, find)).first->second;
+  tenant.next_in_bucket = BucketOf(name);
+  BucketOf(name) = &tenant;
+  return tenant;
+}
+
+Entry* Catalog::Find(EntryId id) {
+  const MutexLock lock(ids_mutex_);
+  Entry* const* found = by_id_.Find(id);
+  return found == nullptr ? nullptr : *found;
+}
+
+Entry* Catalog::Find(const std::string& tenant, EntryId id) {
+  Entry* const entry = Find(id);
+  return entry != nullptr && entry->kind->tenant->name == tenant ? entry : nullptr;
+}
+
+Entry* Catalog::FindProfile(const std::string& tenant, const Digest& hash) {
+  const auto& profiles = TenantNamed(tenant).profiles;
+  const auto profile = profiles.find(hash);
+  return profile == profiles.end() ? nullptr : profile->second.entry;
+}
+
+EntryId Catalog::ParentOf(const Tenant& tenant, const SegmentKey& key) {
+  const TrieNode* parent = shards_.Of(tenant.number, key.path.placement_key).trie.ParentOf(tenant.number, key);
+  if (parent == nullptr) parent = links_.BlockEndingIn(tenant.number, key.parent);
+  return parent == nullptr ? kNoEntry : static_cast<const Entry*>(parent)->id;
+}
+
+std::optional<std::vector<StoredBlob>> Catalog::BlobsOf(EntryId id) {
+  const MutexLock lock(ids_mutex_);
+  Entry* const* found = by_id_.Find(id);
+  return found == nullptr ? std::nullopt : std::optional(BlobsOf(**found));
+}
+
+std::vector<StoredBlob> Catalog::BlobsOf(const Entry& entry) {
+  const auto& parts = entry.kind->key->parts;
+  std::vector<StoredBlob> blobs(parts.size());
   for (uint32_t index = 0; index < blobs.size(); ++index) {
-    const uint32_t size = listing.blob_sizes[index];
+    const uint32_t size = entry.BlobSize(index);
     blobs[index] =
-        listing.model == nullptr ? StoredBlob{index, size} : StoredBlob::Frame(listing.layout->first[index], size);
+        entry.is_segment() ? StoredBlob::Frame(std::bit_cast<Part>(parts[index]), size) : StoredBlob{index, size};
   }
   return blobs;
 }
 
-Record Catalog::RecordOf(EntryId id) const {
-  const Listing& listing = entries_.at(id);
-  Record record = {.tenant = listing.tenant->name, .blobs = BlobsOf(id), .expires = listing.expires};
-  if (listing.model == nullptr) {
-    record.subject = listing.profile->first;
-    return record;
-  }
-  SegmentKey key = listing.tenant->trie.KeyOf(id);
-  for (const Part& part : listing.layout->first) {
-    key.whole.layer_end = std::max(key.whole.layer_end, part.layer_end);
-    key.whole.head_end = std::max(key.whole.head_end, part.head_end);
-  }
-  if (listing.profile != listing.tenant->profiles.end()) key.profile = listing.profile->first;
-  record.subject = key;
-  record.label = listing.model->label;
-  record.salt_tag = listing.salt_tag;
-  return record;
+Ownership Catalog::OwnershipOf(const Entry& entry) {
+  return {&entry.kind->tenant->name, entry.is_segment() ? entry.kind->model->label.get() : nullptr, entry.salt_tag};
 }
 
-void Catalog::SetExpiry(EntryId id, WallTime expires) {
-  expiries_.erase({std::exchange(entries_.at(id).expires, expires), id});
-  if (expires != kNever) expiries_.emplace(expires, id);
+void Catalog::SetExpiry(Entry& entry, WallTime expires) {
+  if (entry.expires.load() != kNever) expiries_.erase(&entry);
+  entry.expires = expires;
+  if (expires != kNever) expiries_.insert(expiries_.end(), &entry);
 }
 
-Result<bool> Catalog::Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows) {
+Result<Entry*> Catalog::Add(const Record& record, const Arrival& arrival) {
   Tenant& owner = TenantNamed(record.tenant);
-  Listing listing = {.tenant = &owner, .profile = owner.profiles.end()};
-  if (const SegmentKey* key = record.segment()) {
-    const EntryId parent = owner.trie.ParentOf(*key);
-    if (Result<bool> added = owner.trie.Insert(id, *key, overlap); !added.ok() || !*added) return added;
-    owner.policy->Add({id, parent != kNoEntry ? parent : follows,
-                       NameOfSegment(record.tenant, key->own_links().front()), key->range(),
-                       record.bytes() + BytesFor(record.blobs.size()), record.hand_off});
-    AddSegment(listing, record);
+  Entry::Reference entry = Entry::Make(record.blobs);
+  entry->id = arrival.id;
+  entry->cost = arrival.cost & ((uint64_t{1} << 44) - 1);
+  entry->expires = record.expires;
+  entry->pinned = !record.pins.empty();
+  entry->record_size = arrival.record_size & 0xFFFFF;
+  entry->listed_at = static_cast<uint32_t>(SecondsSince(started_));
+  entry->salt_tag = record.salt_tag;
+  if (record.segment() != nullptr) {
+    const Result<bool> added = AddSegment(owner, *entry, record, arrival);
+    KVTRIE_RETURN_IF_ERROR(added.status());
+    if (!*added) return nullptr;
   } else {
-    listing.profile = owner.profiles.try_emplace(std::get<Digest>(record.subject)).first;
-    if (listing.profile->second.entry != kNoEntry) return false;
-    listing.profile->second.entry = id;
-    if (listing.profile->second.users == 0) owner.policy->Add({id});
+    ProfileUse& profile = owner.profiles[std::get<Digest>(record.subject)];
+    if (profile.entry != nullptr) return nullptr;
+    profile.entry = entry.get();
+    List(owner, *entry, record);
+    if (profile.users == 0) owner.policy.Lock()->Add(*entry, {.reloaded = arrival.reloaded});
   }
-  listing.blob_sizes.resize(record.blobs.size());
-  std::ranges::transform(record.blobs, listing.blob_sizes.begin(), &StoredBlob::size);
-  Charge(owner, BytesFor(record.blobs.size()));
-  entries_[id] = std::move(listing);
-  SetExpiry(id, record.expires);
+  return entry.release();
+}
+
+Result<bool> Catalog::AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) {
+  const SegmentKey& key = *record.segment();
+  const EntryId parent = ParentOf(owner, key);
+  Shard& shard = shards_.Of(owner.number, key.path.placement_key);
+  {
+    const std::scoped_lock lock(shard.mutex);
+    if (Result<bool> added = shard.trie.Insert(entry, owner.number, key, arrival.overlap); !added.ok() || !*added)
+      return added;
+    List(owner, entry, record);  // A fetch may follow as soon as a lookup can find it.
+  }
+  links_.Add(entry);
+  owner.policy.Lock()->Add(
+      entry, {parent != kNoEntry ? parent : arrival.follows, NameOfSegment(record.tenant, key.own_links().front()),
+              key.range(), record.bytes() + BytesFor(record.blobs.size()), record.hand_off, arrival.reloaded});
   return true;
 }
 
-void Catalog::AddSegment(Listing& listing, const Record& record) {
-  std::vector<Part> parts(record.blobs.size());
-  std::ranges::transform(record.blobs, parts.begin(), &StoredBlob::part);
-  listing.layout = listing.tenant->layouts.try_emplace(std::move(parts)).first;
-  if (listing.layout->second++ == 0) Charge(*listing.tenant, BytesOfLayout(listing.layout->first));
+void Catalog::List(Tenant& owner, Entry& entry, const Record& record) {
+  const auto [kind, is_new] = owner.kinds.try_emplace(KindOf(record));
+  if (is_new) {
+    kind->second = {&kind->first, &owner};
+    Charge(owner, 0, BytesOfKind(kind->second));
+  }
+  entry.kind = &kind->second;
+  ++entry.kind->entries;
+  ++owner.entries;
+  ++size_;
+  Charge(owner, 0, BytesFor(record.blobs.size()));
+  if (entry.is_segment()) CountIn(owner, entry, record);
+  if (record.expires != kNever) expiries_.insert(expiries_.end(), &entry);
+  const MutexLock lock(ids_mutex_);
+  by_id_.Insert(&entry);
+}
 
-  ModelUse& use = listing.tenant->models[record.label->id];
+void Catalog::CountIn(Tenant& owner, Entry& entry, const Record& record) {
+  ModelUse& use = owner.models[record.label->id];
   if (use.segments == 0) {
     use = {record.tenant, record.label};
-    Charge(*listing.tenant, BytesOfModel(use));
+    Charge(owner, 0, BytesOfModel(use));
   }
   ++use.segments;
-  use.tokens += record.segment()->range().size();
+  use.tokens += entry.range.size();
   use.bytes += record.bytes();
-  listing.model = &use;
-  listing.salt_tag = record.salt_tag;
-  if (const Digest* profile = record.needed_profile()) listing.profile = Retain(*listing.tenant, *profile);
+  entry.kind->model = &use;
+  if (const Digest* profile = record.needed_profile()) RetainProfile(owner, *profile);
   ++segments_;
 }
 
-void Catalog::Remove(EntryId id) {
-  SetExpiry(id, kNever);
-  const Listing listing = std::move(entries_.at(id));
-  entries_.Erase(id);
-  listing.tenant->policy->Remove(id);
-  Refund(*listing.tenant, BytesFor(listing.blob_sizes.size()));
-  if (listing.model != nullptr) {
-    RemoveSegment(id, listing);
-  } else if (listing.profile->second.users > 0) {
-    listing.profile->second.entry = kNoEntry;
+std::vector<Entry::Reference> Catalog::Remove(Entry& entry, Leased leased) {
+  std::vector<Entry::Reference> removed;
+  if (entry.is_segment()) {
+    const std::vector<TrieNode*> parents_first = PrefixTrie::Subtree(entry);
+    removed.reserve(parents_first.size());
+    Shard& shard = shards_.Of(entry.tenant, entry.placement_key);
+    const std::scoped_lock lock(shard.mutex);
+    // A lease holds the whole way from the start of a placement range.
+    if (leased == Leased::kSpare && entry.leases > 0) return removed;
+    for (TrieNode* const node : std::views::reverse(parents_first)) {
+      shard.trie.Remove(*node);
+      removed.emplace_back(static_cast<Entry*>(node));
+    }
   } else {
-    listing.tenant->profiles.erase(listing.profile);
+    removed.emplace_back(&entry);
   }
+  for (const Entry::Reference& gone : removed) Unlist(*gone);
+  return removed;
 }
 
-void Catalog::RemoveSegment(EntryId id, const Listing& listing) {
-  Tenant& owner = *listing.tenant;
-  ModelUse& use = *listing.model;
-  use.tokens -= owner.trie.RangeOf(id).size();
-  use.bytes -= std::accumulate(listing.blob_sizes.begin(), listing.blob_sizes.end(), uint64_t{0});
+void Catalog::Unlist(Entry& entry) {
+  {
+    const MutexLock lock(ids_mutex_);
+    by_id_.Erase(entry.id);
+  }
+  if (entry.expires.load() != kNever) expiries_.erase(&entry);
+  Tenant& owner = *entry.kind->tenant;
+  owner.policy.Lock()->Remove(entry);
+  if (entry.is_segment()) {
+    CountOut(entry);
+  } else if (const auto profile = owner.profiles.find(entry.kind->key->profile.value_or(Digest()));
+             profile->second.users > 0) {
+    profile->second.entry = nullptr;
+  } else {
+    owner.profiles.erase(profile);
+  }
+  EntryKind& kind = *std::exchange(entry.kind, nullptr);
+  --owner.entries;
+  --size_;
+  Charge(owner, BytesFor(kind.key->parts.size()), 0);
+  if (--kind.entries > 0) return;
+  Charge(owner, BytesOfKind(kind), 0);
+  owner.kinds.erase(owner.kinds.find(*kind.key));
+}
+
+void Catalog::CountOut(Entry& entry) {
+  const EntryKind& kind = *entry.kind;
+  ModelUse& use = *kind.model;
+  use.tokens -= entry.range.size();
+  for (size_t index = 0; index < kind.key->parts.size(); ++index) use.bytes -= entry.BlobSize(index);
   if (--use.segments == 0) {
-    Refund(owner, BytesOfModel(use));
-    owner.models.erase(owner.models.find(use.label->id));
+    Charge(*kind.tenant, BytesOfModel(use), 0);
+    kind.tenant->models.erase(kind.key->model);
   }
-  if (--listing.layout->second == 0) {
-    Refund(owner, BytesOfLayout(listing.layout->first));
-    owner.layouts.erase(listing.layout);
-  }
-  if (listing.profile != owner.profiles.end()) Release(owner, listing.profile);
-  owner.trie.Remove(id);
+  if (const std::optional<Digest>& profile = kind.key->profile) ReleaseProfile(*kind.tenant, *profile);
+  links_.Remove(entry);
   --segments_;
 }
 
-void Catalog::RetainProfile(const std::string& tenant, const Digest& hash) { Retain(TenantNamed(tenant), hash); }
-
-void Catalog::ReleaseProfile(const std::string& tenant, const Digest& hash) {
-  Tenant& owner = tenants_.at(tenant);
-  Release(owner, owner.profiles.find(hash));
+void Catalog::RetainProfile(Tenant& tenant, const Digest& hash) {
+  ProfileUse& profile = tenant.profiles[hash];
+  if (profile.users++ == 0 && profile.entry != nullptr) tenant.policy.Lock()->Remove(*profile.entry);
 }
 
-EntryId Catalog::NextExpired(WallTime now) {
-  if (expiries_.empty() || expiries_.begin()->first > now) return kNoEntry;
-  return expiries_.extract(expiries_.begin()).value().second;
+void Catalog::ReleaseProfile(Tenant& tenant, const Digest& hash) {
+  const auto profile = tenant.profiles.find(hash);
+  if (--profile->second.users > 0) return;
+  if (profile->second.entry == nullptr) {
+    tenant.profiles.erase(profile);
+  } else {
+    tenant.policy.Lock()->Add(*profile->second.entry, {});
+  }
+}
+
+Entry* Catalog::NextExpired(WallTime now) {
+  if (expiries_.empty() || (*expiries_.begin())->expires.load() > now) return nullptr;
+  return expiries_.extract(expiries_.begin()).value();
 }
 
 std::vector<ModelUse> Catalog::Models() const {
@@ -156,63 +260,32 @@ std::vector<ModelUse> Catalog::Models() const {
   return models;
 }
 
-std::vector<EntryId> Catalog::Select(Cursor& cursor, size_t count, const Filter& wanted) const {
-  if (cursor.left.empty() && cursor.next_shard < entries_.shards().size()) {
-    for (const auto& [id, listing] : entries_.shards()[cursor.next_shard++]) cursor.left.push_back(id);
+std::vector<EntryId> Catalog::Select(Cursor& cursor, size_t count, const Filter& wanted) {
+  MutexLock lock(ids_mutex_);
+  const size_t buckets = by_id_.buckets().size();
+  if (cursor.left.empty() && cursor.next_bucket < buckets) {
+    for (const Entry* const entry : by_id_.buckets()[cursor.next_bucket++]) cursor.left.push_back(entry->id);
   }
+  lock.unlock();
   std::vector<EntryId> ids;
   for (; count > 0 && !cursor.left.empty(); --count, cursor.left.pop_back()) {
-    const Listing* listing = entries_.Find(cursor.left.back());
-    if (listing == nullptr) continue;
-    const ModelLabel* label = listing->model != nullptr ? listing->model->label.get() : nullptr;
-    if (wanted(cursor.left.back(), {&listing->tenant->name, label, listing->salt_tag}))
-      ids.push_back(cursor.left.back());
+    if (const Entry* const entry = Find(cursor.left.back()); entry != nullptr && wanted(*entry))
+      ids.push_back(entry->id);
   }
-  cursor.done = cursor.left.empty() && cursor.next_shard == entries_.shards().size();
+  cursor.done = cursor.left.empty() && cursor.next_bucket == buckets;
   return ids;
 }
 
-std::vector<Catalog::PlacementRange> Catalog::Scan(Cursor& cursor, size_t count) const {
-  const auto is_top = [this](EntryId id, const Ownership& entry) {
-    return entry.label != nullptr && TrieWith(id)->BeginsPlacementRange(id);
-  };
+std::vector<Catalog::PlacementRange> Catalog::Scan(Cursor& cursor, size_t count) {
+  const auto is_top = [](const Entry& entry) { return entry.is_segment() && entry.parent() == nullptr; };
   std::vector<PlacementRange> placements;
-  for (const EntryId id : Select(cursor, count, is_top)) placements.push_back({id, TrieWith(id)->PlacementKeyOf(id)});
+  for (const EntryId id : Select(cursor, count, is_top)) placements.push_back({id, Find(id)->placement_key});
   return placements;
 }
 
-Catalog::Tenant& Catalog::TenantNamed(const std::string& name) {
-  const auto [tenant, is_new] = tenants_.try_emplace(name);
-  if (is_new) {
-    tenant->second.name = name;
-    tenant->second.policy = make_policy_(name);
-  }
-  return tenant->second;
-}
-
-void Catalog::Charge(Tenant& tenant, uint64_t bytes) {
-  tenant.bytes += bytes;
-  bytes_ += bytes;
-}
-
-void Catalog::Refund(Tenant& tenant, uint64_t bytes) {
-  tenant.bytes -= bytes;
-  bytes_ -= bytes;
-}
-
-Catalog::Profiles::iterator Catalog::Retain(Tenant& tenant, const Digest& hash) {
-  const auto profile = tenant.profiles.try_emplace(hash).first;
-  if (profile->second.users++ == 0) tenant.policy->Remove(profile->second.entry);
-  return profile;
-}
-
-void Catalog::Release(Tenant& tenant, Profiles::iterator profile) {
-  if (--profile->second.users > 0) return;
-  if (profile->second.entry == kNoEntry) {
-    tenant.profiles.erase(profile);
-  } else {
-    tenant.policy->Add({profile->second.entry});
-  }
+void Catalog::Charge(Tenant& tenant, uint64_t before, uint64_t after) {
+  tenant.bytes += after - before;
+  bytes_ += after - before;
 }
 
 }  // namespace kvtrie

@@ -2,30 +2,18 @@
 #pragma once
 
 #include <absl/container/btree_set.h>
-#include <absl/container/node_hash_map.h>
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
-#include "common/base/sharded_map.h"
-#include "services/eviction/policy.h"
-#include "services/shard/prefix_trie.h"
-#include "services/shard/record.h"
+#include "services/shard/link_table.h"
+#include "services/shard/shards.h"
+#include "services/shard/tenant.h"
 
 namespace kvtrie {
-
-struct ModelUse {
-  std::string tenant;
-  std::shared_ptr<const ModelLabel> label;
-  uint64_t segments = 0;
-  uint64_t tokens = 0;
-  uint64_t bytes = 0;
-};
 
 // By the first of its own links, which a lookup knows where its match ends.
 inline SegmentName NameOfSegment(const std::string& tenant, const Link& first) {
@@ -33,13 +21,13 @@ inline SegmentName NameOfSegment(const std::string& tenant, const Link& first) {
 }
 
 // The entries of all tenants, with their tries, their profiles and their order of eviction. It holds no bytes and
-// knows no limits. Its owner serialises the calls.
+// knows no limits. Its owner serialises the calls, but for those that say otherwise.
 class Catalog {
  public:
   // Where a scan has got to. One that goes on while entries are added may see some twice.
   struct Cursor {
-    size_t next_shard = 0;
-    std::vector<EntryId> left;  // Of the shard before that.
+    size_t next_bucket = 0;
+    std::vector<EntryId> left;  // Of the bucket before that.
     bool done = false;
   };
 
@@ -49,101 +37,119 @@ class Catalog {
     Link placement_key{};
   };
 
-  // Each tenant has a policy of its own, so that no other's traffic changes what it learns.
-  using PolicyMaker = std::function<std::unique_ptr<EvictionPolicy>(const std::string& tenant)>;
+  // How an entry comes in.
+  struct Arrival {
+    EntryId id = kNoEntry;
+    uint64_t cost = 0;
+    uint32_t record_size = 0;
+    PrefixTrie::Overlap overlap = PrefixTrie::Overlap::kAllowed;
+    EntryId follows = kNoEntry;  // The nearest segment before it in its prompt that its writer knows to be here.
+    bool reloaded = false;
+  };
 
-  explicit Catalog(PolicyMaker make_policy) : make_policy_(std::move(make_policy)) {}
+  using PolicyMaker = std::function<std::unique_ptr<EvictionPolicy>(const std::string& tenant, EvictableFinder)>;
+
+  // It is laid out for an index of `memory_bytes` at most.
+  Catalog(uint64_t memory_bytes, PolicyMaker make_policy);
+  Catalog(const Catalog&) = delete;
+  Catalog& operator=(const Catalog&) = delete;
+  ~Catalog();
+
+  // Any thread may call these four. A tenant is never removed.
+  [[nodiscard]] Tenant* FindTenant(const std::string& name);
+  [[nodiscard]] Shards& shards() { return shards_; }
+  [[nodiscard]] bool Has(EntryId id) { return Find(id) != nullptr; }
+  [[nodiscard]] std::optional<std::vector<StoredBlob>> BlobsOf(EntryId id);
+
+  Tenant& TenantNamed(const std::string& name);
 
   // The memory that one more entry would take, and that all of them do.
-  static uint64_t BytesFor(size_t blobs) { return 960 + sizeof(uint32_t) * blobs; }
+  static uint64_t BytesFor(size_t blobs) { return 460 + sizeof(uint32_t) * blobs; }
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
-  [[nodiscard]] uint64_t BytesOf(const std::string& tenant) { return TenantNamed(tenant).bytes; }
-  [[nodiscard]] size_t size() const { return entries_.size(); }
+  [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] size_t segments() const { return segments_; }
 
-  [[nodiscard]] const PrefixTrie& TrieOf(const std::string& tenant) { return TenantNamed(tenant).trie; }
-  [[nodiscard]] EvictionPolicy& PolicyOf(const std::string& tenant) { return *TenantNamed(tenant).policy; }
+  // Null if there is none.
+  [[nodiscard]] Entry* Find(EntryId id);
+  [[nodiscard]] Entry* Find(const std::string& tenant, EntryId id);
+  [[nodiscard]] Entry* FindProfile(const std::string& tenant, const Digest& hash);
 
-  [[nodiscard]] bool Has(EntryId id) const { return entries_.Find(id) != nullptr; }
-  [[nodiscard]] bool Has(const std::string& tenant, EntryId id) const;
-  [[nodiscard]] EntryId FindProfile(const std::string& tenant, const Digest& hash) const;
+  // The segment that holds the token before `key`'s first, or kNoEntry.
+  [[nodiscard]] EntryId ParentOf(const Tenant& tenant, const SegmentKey& key);
 
-  // The entry must be here for these.
-  [[nodiscard]] const std::string& TenantOf(EntryId id) const { return entries_.at(id).tenant->name; }
-  [[nodiscard]] const PrefixTrie* TrieWith(EntryId id) const;  // Null for a profile.
-  [[nodiscard]] std::vector<StoredBlob> BlobsOf(EntryId id) const;
-  [[nodiscard]] Record RecordOf(EntryId id) const;  // Without its pins.
-  [[nodiscard]] WallTime ExpiryOf(EntryId id) const { return entries_.at(id).expires; }
-  [[nodiscard]] Clock::time_point ListedAt(EntryId id) const { return entries_.at(id).listed_at; }
-  [[nodiscard]] uint64_t& CostOf(EntryId id) { return entries_.at(id).cost; }
-  void SetExpiry(EntryId id, WallTime expires);
+  // How many segments go on from a full link, in any placement range.
+  [[nodiscard]] uint32_t BranchesAfter(const Tenant& tenant, const Link& link) const {
+    return links_.BranchesAfter(tenant.number, link);
+  }
 
-  // False, adding nothing, if it is stored already. It fails if the segment before it in its placement range is
-  // missing. `follows` is the nearest segment before it in its prompt that its writer knows to be here, if any.
-  Result<bool> Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows);
+  [[nodiscard]] static std::vector<StoredBlob> BlobsOf(const Entry& entry);
+  [[nodiscard]] static Ownership OwnershipOf(const Entry& entry);
+  [[nodiscard]] double AgeOf(const Entry& entry) const { return SecondsSince(started_) - entry.listed_at; }
+  void SetExpiry(Entry& entry, WallTime expires);
 
-  // A segment must have no children.
-  void Remove(EntryId id);
+  // Null, adding nothing, if it is stored already. It fails if the segment before it in its placement range is missing.
+  Result<Entry*> Add(const Record& record, const Arrival& arrival);
+
+  // Removes an entry and those that cannot be read without it, and returns them. With kSpare, a leased one stays.
+  enum class Leased : uint8_t { kSpare, kRemove };
+  std::vector<Entry::Reference> Remove(Entry& entry, Leased leased);
 
   // A profile is no victim while anything retains it. Each stored segment retains its own.
-  void RetainProfile(const std::string& tenant, const Digest& hash);
-  void ReleaseProfile(const std::string& tenant, const Digest& hash);
+  static void RetainProfile(Tenant& tenant, const Digest& hash);
+  static void ReleaseProfile(Tenant& tenant, const Digest& hash);
 
-  // Returns each entry whose time has come once, and then kNoEntry.
-  EntryId NextExpired(WallTime now);
+  // Returns each entry whose time has come once, and then null.
+  Entry* NextExpired(WallTime now);
 
   [[nodiscard]] std::vector<ModelUse> Models() const;
 
   // Among up to `count` more entries, those for which `wanted` holds.
-  using Filter = std::function<bool(EntryId, const Ownership&)>;
-  [[nodiscard]] std::vector<EntryId> Select(Cursor& cursor, size_t count, const Filter& wanted) const;
+  using Filter = std::function<bool(const Entry&)>;
+  [[nodiscard]] std::vector<EntryId> Select(Cursor& cursor, size_t count, const Filter& wanted);
 
   // The placement ranges among up to `count` more entries.
-  [[nodiscard]] std::vector<PlacementRange> Scan(Cursor& cursor, size_t count) const;
+  [[nodiscard]] std::vector<PlacementRange> Scan(Cursor& cursor, size_t count);
 
  private:
-  struct ProfileUse {
-    EntryId entry = kNoEntry;  // A damaged profile is dropped even while it is retained.
-    size_t users = 0;
+  struct ById {
+    using is_transparent = void;
+
+    static EntryId IdOf(EntryId id) { return id; }
+    static EntryId IdOf(const Entry* entry) { return entry->id; }
+
+    size_t operator()(const auto& key) const { return absl::HashOf(IdOf(key)); }
+    bool operator()(const auto& one, const auto& other) const { return IdOf(one) == IdOf(other); }
   };
 
-  using Profiles = std::map<Digest, ProfileUse>;
-  using Layouts = std::map<std::vector<Part>, size_t>;  // How many segments have each.
-
-  struct Tenant {
-    std::string name;
-    PrefixTrie trie;
-    Profiles profiles;
-    Layouts layouts;
-    std::map<std::string, ModelUse> models;  // By id.
-    std::unique_ptr<EvictionPolicy> policy;
-    uint64_t bytes = 0;
+  struct ByExpiry {
+    bool operator()(const Entry* one, const Entry* other) const {
+      return std::pair(one->expires.load(), one->id) < std::pair(other->expires.load(), other->id);
+    }
   };
 
-  struct Listing {
-    Tenant* tenant = nullptr;
-    ModelUse* model = nullptr;  // Null for a profile.
-    Layouts::iterator layout;
-    Profiles::iterator profile;  // The one that it needs or that it is, or else the end.
-    std::vector<uint32_t> blob_sizes;
-    WallTime expires = kNever;
-    SaltTag salt_tag = kUnknownSalt;
-    uint64_t cost = 0;
-    Clock::time_point listed_at = Clock::now();
-  };
+  Result<bool> AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival);
+  void List(Tenant& owner, Entry& entry, const Record& record);
+  void Unlist(Entry& entry);
+  void CountIn(Tenant& owner, Entry& entry, const Record& record);
+  void CountOut(Entry& entry);
+  std::atomic<Tenant*>& BucketOf(const std::string& tenant) {
+    return tenants_by_hash_.at(std::hash<std::string>()(tenant) % tenants_by_hash_.size());
+  }
+  void Charge(Tenant& tenant, uint64_t before, uint64_t after);
 
-  Tenant& TenantNamed(const std::string& name);
-  void Charge(Tenant& tenant, uint64_t bytes);
-  void Refund(Tenant& tenant, uint64_t bytes);
-  void AddSegment(Listing& listing, const Record& record);
-  void RemoveSegment(EntryId id, const Listing& listing);
-  static Profiles::iterator Retain(Tenant& tenant, const Digest& hash);
-  static void Release(Tenant& tenant, Profiles::iterator profile);
+  const PolicyMaker make_policy_;
+  const Clock::time_point started_ = Clock::now();
+  Shards shards_;
 
-  PolicyMaker make_policy_;
-  std::unordered_map<std::string, Tenant> tenants_;
-  ShardedMap<absl::node_hash_map<EntryId, Listing>> entries_;
-  absl::btree_set<std::pair<WallTime, EntryId>> expiries_;
+  std::map<std::string, Tenant> tenants_;
+  std::array<std::atomic<Tenant*>, 256> tenants_by_hash_{};  // Lookups on all cores would queue for a lock.
+
+  alignas(64) Mutex ids_mutex_;  // No lock is taken under it.
+  SplitTable<absl::flat_hash_set<Entry*, ById, ById>> by_id_ KVTRIE_GUARDED_BY(ids_mutex_);  // Each is a reference.
+
+  LinkTable links_;
+  absl::btree_set<Entry*, ByExpiry> expiries_;
+  size_t size_ = 0;
   size_t segments_ = 0;
   uint64_t bytes_ = 0;
 };

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "common/base/deadline.h"
-#include "common/keys/link.h"
 #include "kvtrie/v1/cache.pb.h"
+#include "services/shard/link_tag.h"
 
 namespace kvtrie {
 
@@ -26,7 +26,7 @@ class Ghosts {
   }
 
   // `entrance` is the link by which a walk would have found the segment.
-  void Add(const std::string& tenant, const Link& entrance, v1::Fate fate) {
+  void Add(const std::string& tenant, const LinkTag& entrance, v1::Fate fate) {
     if (ring_.size() < most_) ring_.emplace_back();
     ring_[added_++ % most_] = {NameOf(tenant, entrance), Clock::now(), fate};
   }
@@ -34,7 +34,8 @@ class Ghosts {
   // The latest that had one of these entrances.
   [[nodiscard]] std::optional<Ghost> Find(const std::string& tenant, std::span<const Link> entrances) const {
     std::vector<uint64_t> names(entrances.size());
-    std::ranges::transform(entrances, names.begin(), [&tenant](const Link& link) { return NameOf(tenant, link); });
+    std::ranges::transform(entrances, names.begin(),
+                           [&tenant](const Link& link) { return NameOf(tenant, TagOfLink(link)); });
     for (uint64_t age = 1; age <= ring_.size(); ++age) {
       const Ghost& ghost = ring_[(added_ - age) % most_];
       if (std::ranges::find(names, ghost.name) != names.end()) return ghost;
@@ -43,8 +44,8 @@ class Ghosts {
   }
 
  private:
-  static uint64_t NameOf(const std::string& tenant, const Link& link) {
-    return std::hash<std::string>()(tenant) ^ LinkHash()(link);
+  static uint64_t NameOf(const std::string& tenant, const LinkTag& link) {
+    return std::hash<std::string>()(tenant) ^ NumberOf(link);
   }
 
   const uint64_t most_;

@@ -1,76 +1,88 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
+#include <absl/container/btree_set.h>
+#include <absl/container/node_hash_map.h>
 
-#include <set>
-#include <span>
-#include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "common/base/mutex.h"
 #include "common/base/time_source.h"
-#include "services/entry_id.h"
+#include "services/metrics.h"
+#include "services/shard/entry.h"
 
 namespace kvtrie {
 
-// An entry, and the capacity that it takes.
-struct CostedEntry {
-  EntryId id = kNoEntry;
-  uint64_t cost = 0;
-};
-
-// What one tenant's leases, or its pins, come to.
-struct Holdings {
-  uint64_t capacity = 0;
-  uint64_t memory = 0;
-
-  [[nodiscard]] bool Within(double share, uint64_t all_capacity, uint64_t all_memory) const {
-    return static_cast<double>(capacity) <= share * static_cast<double>(all_capacity) &&
-           static_cast<double>(memory) <= share * static_cast<double>(all_memory);
-  }
-};
-
-// The entries that lookups have promised to fetches. Its owner serialises the calls.
+// The entries that lookups have promised to fetches. Any thread may call.
 class Leases {
  public:
   static constexpr auto kLongest = std::chrono::minutes(1);
 
-  // The most capacity that leases may hold, and the most memory that they may take.
-  Leases(uint64_t capacity, uint64_t memory, const TimeSource& time);
+  // What one tenant's leases come to. Each may be off for a moment.
+  struct alignas(64) Account {
+    std::atomic<double> share = 0;
+    std::atomic<int64_t> capacity = 0;
+    std::atomic<int64_t> memory = 0;
+  };
 
-  // Zero if it would go past a limit, or past the tenant's share of one.
-  uint64_t Grant(const std::string& tenant, double share, std::span<const CostedEntry> entries,
-                 Clock::duration duration);
-  void Release(const std::string& tenant, uint64_t lease);
+  // Entries that a lookup has found. They stay in memory while this lives, and with an account they are not evicted.
+  class Hold {
+   public:
+    Hold(Leases& leases, Account* account, size_t expected) : leases_(&leases), account_(account) {
+      entries_.reserve(expected);
+    }
+    Hold(Hold&& other) noexcept;
+    Hold& operator=(Hold&&) = delete;
+    ~Hold();
+
+    // Under the lock of its shard.
+    void Add(Entry& entry) {
+      entries_.push_back(entry.Refer());
+      if (account_ != nullptr && entry.leases++ == 0) unbooked_ += static_cast<int64_t>(entry.cost);
+    }
+
+   private:
+    friend class Leases;
+
+    Leases* leases_;
+    Account* account_;
+    std::vector<Entry::Reference> entries_;
+    int64_t unbooked_ = 0;  // Capacity that it was the first to hold, and that the account lacks.
+    int64_t memory_ = 0;    // That the account has.
+  };
+
+  // The most capacity that leases may hold, and the most memory that they may take. Accounts must outlive it.
+  Leases(uint64_t capacity, uint64_t memory, const TimeSource& time, NodeMetrics& metrics);
+
+  // Zero if it would go past the tenant's share of a limit.
+  uint64_t Grant(Hold hold, Clock::duration duration);
+  void Release(const Account& account, uint64_t lease);
   void Expire();
-
-  [[nodiscard]] bool Holds(EntryId id) const { return held_.contains(id); }
-  [[nodiscard]] uint64_t held_bytes() const { return held_bytes_; }
 
  private:
   struct Lease {
-    std::string tenant;
     Deadline ends;
-    std::vector<EntryId> entries;
+    Hold hold;
   };
 
-  struct Hold {
-    uint64_t cost = 0;
-    size_t leases = 0;
+  // Each thread grants from one, and a lease's number names it.
+  struct alignas(64) Stripe {
+    Mutex mutex;
+    uint64_t granted KVTRIE_GUARDED_BY(mutex) = 0;
+    absl::node_hash_map<uint64_t, Lease> leases KVTRIE_GUARDED_BY(mutex);
+    absl::btree_set<std::pair<Deadline, uint64_t>> endings KVTRIE_GUARDED_BY(mutex);
   };
 
-  static uint64_t MemoryFor(size_t entries) { return 256 + 64 * entries; }
-  void End(uint64_t lease);
+  static constexpr uint64_t kStripes = 16;
+
+  void Book(Account& account, int64_t capacity, int64_t memory);
+  [[nodiscard]] bool IsWithinLimits(const Account& account) const;
 
   const uint64_t capacity_;
   const uint64_t memory_;
   const TimeSource* time_;
-  std::unordered_map<std::string, Holdings> by_tenant_;
-  uint64_t last_lease_;  // It starts at random, so that a lease of an earlier run names none of this one's.
-  std::unordered_map<uint64_t, Lease> leases_;
-  std::set<std::pair<Deadline, uint64_t>> endings_;
-  absl::flat_hash_map<EntryId, Hold> held_;
-  uint64_t held_bytes_ = 0;
+  NodeMetrics* metrics_;
+  const uint64_t first_lease_;  // It is random, so that a lease of an earlier run names none of this one's.
+  std::array<Stripe, kStripes> stripes_;
 };
 
 }  // namespace kvtrie

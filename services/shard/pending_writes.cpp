@@ -62,10 +62,10 @@ Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::
     return SharedPendingWrite();
   }
   if (const Digest* profile = record.needed_profile()) {
-    if (capacity_manager_->catalog().FindProfile(caller.tenant, *profile) == kNoEntry) {
+    if (capacity_manager_->catalog().FindProfile(caller.tenant, *profile) == nullptr) {
       return Error(Code::kNotFound, "the node does not have the segment's profile");
     }
-    capacity_manager_->catalog().RetainProfile(caller.tenant, *profile);
+    Catalog::RetainProfile(OwnerOf(record), *profile);
   }
   auto pending_write =
       std::make_shared<PendingWrite>(PendingWrite{capacity_manager_->NewId(), std::move(record), std::move(terms),
@@ -75,7 +75,11 @@ Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::
   CountIn(*pending_write);
   if (pending_write->terms->write_id != 0)
     Join(write_name, caller.deadline)->second.segments[NameOf(*key)] = pending_write;
-  if (pending_write->terms->hand_off) hand_offs_.emplace(key->path.placement_key, pending_write);
+  if (pending_write->terms->hand_off) {
+    Shard& shard = ShardOf(pending_write->record);
+    const std::scoped_lock lock(shard.mutex);
+    shard.hand_offs.push_back(pending_write);
+  }
   metrics_->arriving_entries.Set(static_cast<double>(open_.size()));
   return pending_write;
 }
@@ -176,7 +180,8 @@ void PendingWrites::Abandon(const SharedPendingWrite& pending_write, const Statu
   if (pending_write->ended) return;
   metrics_->abandoned_writes.Increment();
   if (const SegmentKey* key = pending_write->record.segment()) {
-    capacity_manager_->ghosts().Add(pending_write->record.tenant, key->own_links().front(), v1::FATE_ABANDONED);
+    capacity_manager_->ghosts().Add(pending_write->record.tenant, TagOfLink(key->own_links().front()),
+                                    v1::FATE_ABANDONED);
   }
   End(pending_write, reason);
 }
@@ -229,12 +234,8 @@ void PendingWrites::Expire() {
   }
 }
 
-std::vector<SharedPendingWrite> PendingWrites::HandOffsAt(const std::string& tenant, const Link& placement_key) const {
-  std::vector<SharedPendingWrite> found;
-  for (auto [next, end] = hand_offs_.equal_range(placement_key); next != end; ++next) {
-    if (next->second->record.tenant == tenant) found.push_back(next->second);
-  }
-  return found;
+Shard& PendingWrites::ShardOf(const Record& segment) {
+  return capacity_manager_->catalog().shards().Of(OwnerOf(segment).number, segment.segment()->path.placement_key);
 }
 
 bool PendingWrites::AnyHolds(const std::string& tenant, std::span<const Link> links) const {
@@ -260,9 +261,8 @@ bool PendingWrites::AwaitsOnlyWhatIsStored(const Watch& watch) {
     if (pending_write->ended) return true;
     const uint32_t wanted =
         std::ranges::find(pending_write->watchers, &watch, &PendingWrite::Watcher::watch)->pattern.matched_end;
-    return capacity_manager_->catalog()
-               .TrieOf(pending_write->record.tenant)
-               .Walk(pending_write->record.segment()->path, steps) >= wanted;
+    const Record& record = pending_write->record;
+    return ShardOf(record).trie.Walk(OwnerOf(record).number, record.segment()->path, steps) >= wanted;
   });
 }
 
@@ -278,7 +278,7 @@ void PendingWrites::EndWatch(Watch& watch) {
 EntryId PendingWrites::SparedFor(const PendingWrite& pending_write) {
   const SegmentKey* key = pending_write.record.segment();
   const EntryId parent =
-      key == nullptr ? kNoEntry : capacity_manager_->catalog().TrieOf(pending_write.record.tenant).ParentOf(*key);
+      key == nullptr ? kNoEntry : capacity_manager_->catalog().ParentOf(OwnerOf(pending_write.record), *key);
   return parent != kNoEntry ? parent : pending_write.follows;
 }
 
@@ -286,15 +286,14 @@ EntryId PendingWrites::SparedFor(const PendingWrite& pending_write) {
 bool PendingWrites::IsDoubtful(const PendingWrite& pending_write) {
   const SegmentKey* key = pending_write.record.segment();
   if (key == nullptr || pending_write.terms->hand_off || pending_write.terms->mover_drops) return false;
-  return capacity_manager_->catalog()
-      .PolicyOf(pending_write.record.tenant)
-      .Doubts(NameOfSegment(pending_write.record.tenant, key->own_links().front()));
+  Tenant& owner = OwnerOf(pending_write.record);
+  return owner.policy.Lock()->Doubts(NameOfSegment(owner.name, key->own_links().front()));
 }
 
 void PendingWrites::End(const SharedPendingWrite& pending_write, const Status& status) {
   pending_write->ended = status;
   if (const Digest* profile = pending_write->record.needed_profile()) {
-    capacity_manager_->catalog().ReleaseProfile(pending_write->record.tenant, *profile);
+    Catalog::ReleaseProfile(OwnerOf(pending_write->record), *profile);
   }
   for (const PendingWrite::Watcher& watcher : pending_write->watchers) {
     --watcher.watch->awaited;
@@ -312,9 +311,9 @@ void PendingWrites::Unlist(const PendingWrite& pending_write) {
     if (write->second.segments.empty() && !write->second.failed && !write->second.cut) Forget(write);
   }
   if (pending_write.terms->hand_off) {
-    const auto [first, last] = hand_offs_.equal_range(pending_write.record.segment()->path.placement_key);
-    hand_offs_.erase(
-        std::find_if(first, last, [&pending_write](const auto& one) { return one.second.get() == &pending_write; }));
+    Shard& shard = ShardOf(pending_write.record);
+    const std::scoped_lock lock(shard.mutex);
+    shard.hand_offs.erase(std::ranges::find(shard.hand_offs, &pending_write, &SharedPendingWrite::get));
   }
   CountOut(pending_write);
   open_.erase(pending_write.id);

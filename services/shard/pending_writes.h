@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 
 #include "common/async/signal.h"
 #include "common/base/coverage.h"
@@ -32,9 +31,6 @@ struct Delivery {
   StoredBlob blob;
 };
 
-struct PendingWrite;
-using SharedPendingWrite = std::shared_ptr<PendingWrite>;
-
 // One fetch's wait for hand-offs.
 struct Watch {
   Signal changed;
@@ -51,7 +47,7 @@ struct PendingWrite {
   };
 
   EntryId id = kNoEntry;
-  Record record;  // With the blobs that have arrived.
+  Record record;  // With the blobs that have arrived. Lookups read its tenant and its subject, which never change.
   std::shared_ptr<const WriteTerms> terms;
   EntryId follows = kNoEntry;
   Coverage announced{{}};
@@ -89,8 +85,6 @@ class PendingWrites {
   void AbandonIf(const std::function<bool(const Record&)>& doomed, const Status& reason);
   void Expire();
 
-  // The hand-offs in a placement range.
-  [[nodiscard]] std::vector<SharedPendingWrite> HandOffsAt(const std::string& tenant, const Link& placement_key) const;
   [[nodiscard]] bool AnyHolds(const std::string& tenant, std::span<const Link> links) const;
 
   // `pattern` has all but the blob. A watch must be ended before it is destroyed.
@@ -120,6 +114,8 @@ class PendingWrites {
   }
 
   [[nodiscard]] bool CanPromise(const Caller& caller, uint64_t bytes);
+  Tenant& OwnerOf(const Record& record) { return capacity_manager_->catalog().TenantNamed(record.tenant); }
+  Shard& ShardOf(const Record& segment);
   void CountIn(const PendingWrite& pending_write);
   void CountOut(const PendingWrite& pending_write);
   bool AbandonLatestOf(const std::string& tenant);
@@ -138,7 +134,6 @@ class PendingWrites {
   size_t promises_ = 0;
   uint64_t promised_ = 0;
   std::map<std::string, uint64_t> promised_to_;
-  std::unordered_multimap<Link, SharedPendingWrite, LinkHash> hand_offs_;  // By placement key.
 };
 
 }  // namespace kvtrie

@@ -19,7 +19,9 @@ Result<std::vector<EntryId>> Pins::Add(const std::string& tenant, double share, 
     crowded = crowded || hold.pins.size() > kMaxPerEntry;
     added.push_back(id);
   }
-  if (!crowded && own.Within(share, capacity_, memory_)) return added;
+  const bool fits = static_cast<double>(own.capacity) <= share * static_cast<double>(capacity_) &&
+                    static_cast<double>(own.memory) <= share * static_cast<double>(memory_);
+  if (fits && !crowded) return added;
   for (const EntryId id : added) Unpin(tenant, pin, id);
   if (crowded) return Error(Code::kExhausted, "a prefix is past the limit of ", kMaxPerEntry, " pins");
   return Error(Code::kExhausted, "pins are past the limit of a quarter of the tenant's quota, ",

@@ -7,9 +7,15 @@
 #include <vector>
 
 #include "common/base/result.h"
-#include "services/shard/leases.h"
+#include "services/entry_id.h"
 
 namespace kvtrie {
+
+// An entry, and the capacity that it takes.
+struct CostedEntry {
+  EntryId id = kNoEntry;
+  uint64_t cost = 0;
+};
 
 // The entries that must stay, and the pins that say so. Its owner serialises the calls.
 class Pins {
@@ -38,6 +44,11 @@ class Pins {
 
  private:
   static constexpr uint64_t kPairBytes = 192;
+
+  struct Holdings {
+    uint64_t capacity = 0;
+    uint64_t memory = 0;
+  };
 
   struct Hold {
     uint64_t cost = 0;

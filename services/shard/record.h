@@ -1,4 +1,4 @@
-// All that a node knows about an entry. It is stored with the entry, for the catalog to be rebuilt from.
+// All that a node knows about an entry. It is stored with the entry, and the index holds only a part of it.
 #pragma once
 
 #include <memory>
@@ -31,6 +31,7 @@ struct StoredBlob {
 struct ModelLabel {
   std::string id;
   v1::Model model;
+  std::string serialised;
 
   static std::shared_ptr<const ModelLabel> Of(const v1::Model& model);
 };
@@ -67,8 +68,22 @@ struct Record {
   [[nodiscard]] Ownership ownership() const { return {&tenant, label.get(), salt_tag}; }
   [[nodiscard]] uint64_t bytes() const;
 
-  [[nodiscard]] std::string Serialise() const;
-  static Result<Record> Parse(ByteSpan bytes);
+  // Where no start will read it, the label may be left out.
+  enum class Label : uint8_t { kIncluded, kLeftOut };
+  [[nodiscard]] std::string Serialise(Label with = Label::kIncluded) const;
+
+  // A label that is like `likely` is not made anew.
+  static Result<Record> Parse(ByteSpan bytes, const std::shared_ptr<const ModelLabel>& likely = nullptr);
+
+  // A retention record takes the place of the expiry and the pins. One that does not parse changes nothing.
+  static std::string SerialiseRetention(const std::string& tenant, WallTime expires, std::span<const uint64_t> pins);
+  void ApplyRetention(ByteSpan bytes);
 };
+
+// The tags under which a start finds entries before their turn. docs/formats.md defines them.
+inline constexpr uint64_t kTagOfProfiles = 0;
+uint64_t TagOfPlacementRange(const std::string& tenant, const Link& placement_key);
+uint64_t TagOfPin(const std::string& tenant, uint64_t pin);
+std::vector<uint64_t> TagsOfRecord(ByteSpan bytes);  // Of either kind.
 
 }  // namespace kvtrie

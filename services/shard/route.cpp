@@ -12,20 +12,19 @@ uint32_t CommonEnd(const BlockPath& one, const BlockPath& other) {
   return count == 0 ? one.range.begin : std::min(one.range.LinkEnd(count - 1), other.range.end);
 }
 
-}  // namespace
-
-void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedPendingWrite> hand_offs) {
+void MakeLongest(TenantNumber tenant, const BlockPath& path, Route& route) {
+  auto& [trie, hand_offs, stored, awaited, end] = route;
   awaited.clear();
   if (hand_offs.empty()) {
     stored.clear();
-    end = trie.Walk(path, stored);
+    end = trie->Walk(tenant, path, stored);
     return;
   }
   BlockPath rest = path;
   // From the tail: each hand-off that gets further than what is stored needs the tokens before its own.
   while (true) {
     stored.clear();
-    Awaited best = {nullptr, end = trie.Walk(rest, stored)};
+    Route::Awaited best = {nullptr, end = trie->Walk(tenant, rest, stored)};
     for (const SharedPendingWrite& pending_write : hand_offs) {
       const SegmentKey& key = *pending_write->record.segment();
       const uint32_t common = CommonEnd(rest, key.path);
@@ -41,11 +40,14 @@ void Route::Find(const BlockPath& path, const PrefixTrie& trie, std::span<const 
     end = awaited.back().end;
   } else if (rest.range != path.range) {
     stored.clear();
-    end = trie.Walk(path, stored);
+    end = trie->Walk(tenant, path, stored);
   }
 }
 
-void AddShortLinks(const BlockPath& path, std::span<const SharedPendingWrite> hand_offs, BlockMatch& match) {
+}  // namespace
+
+BlockMatch Route::MatchOf(TenantNumber tenant, const BlockPath& path) const {
+  BlockMatch match = trie->MatchAt(tenant, path, end);
   for (const SharedPendingWrite& pending_write : hand_offs) {
     const BlockPath& theirs = pending_write->record.segment()->path;
     if (theirs.range.end % kLinkTokens != 0 && theirs.range.end > match.end &&
@@ -55,6 +57,29 @@ void AddShortLinks(const BlockPath& path, std::span<const SharedPendingWrite> ha
       match.short_links.push_back({theirs.range.end, theirs.links().back()});
     }
   }
+  return match;
+}
+
+std::vector<EntryId> FindRoutes(Shards& shards, const RouteQuery& query,
+                                absl::FunctionRef<void(size_t path, const Route&)> visit) {
+  std::vector<EntryId> expired;
+  Route route;
+  shards.Read(query.tenant->number, query.paths, [&](size_t index, const Shard& shard) {
+    const BlockPath& path = query.paths[index];
+    const auto is_of_path = [&](const SharedPendingWrite& one) {
+      return one->record.segment()->path.placement_key == path.placement_key &&
+             one->record.tenant == query.tenant->name;
+    };
+    route.trie = &shard.trie;
+    route.hand_offs.clear();
+    if (query.arriving) std::ranges::copy_if(shard.hand_offs, std::back_inserter(route.hand_offs), is_of_path);
+    MakeLongest(query.tenant->number, path, route);
+    for (const PrefixTrie::Step& step : route.stored) {
+      if (EntryOf(step).HasExpiredBy(query.now)) expired.push_back(EntryOf(step).id);
+    }
+    visit(index, route);
+  });
+  return expired;
 }
 
 }  // namespace kvtrie

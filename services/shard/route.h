@@ -13,6 +13,8 @@ struct Route {
     uint32_t end = 0;
   };
 
+  const PrefixTrie* trie = nullptr;
+  std::vector<SharedPendingWrite> hand_offs;  // All of the path's placement range.
   std::vector<PrefixTrie::Step> stored;
   std::vector<Awaited> awaited;  // They follow the stored ones.
   uint32_t end = 0;
@@ -21,11 +23,20 @@ struct Route {
     return stored.empty() ? path.range.begin : stored.back().end;
   }
 
-  // Makes it the longest for `path`. `hand_offs` are those with the path's placement key.
-  void Find(const BlockPath& path, const PrefixTrie& trie, std::span<const SharedPendingWrite> hand_offs);
+  // What is stored or arriving of the path, and what goes on from that.
+  [[nodiscard]] BlockMatch MatchOf(TenantNumber tenant, const BlockPath& path) const;
 };
 
-// Adds the short links in which those hand-offs end, where they go on from the match.
-void AddShortLinks(const BlockPath& path, std::span<const SharedPendingWrite> hand_offs, BlockMatch& match);
+struct RouteQuery {
+  const Tenant* tenant = nullptr;
+  std::span<const BlockPath> paths;
+  bool arriving = false;  // Whether hand-offs count.
+  WallTime now;
+};
+
+// Visits the longest route for each path in turn, while its shard is locked. Returns the segments on them that have
+// expired. Any thread may call.
+std::vector<EntryId> FindRoutes(Shards& shards, const RouteQuery& query,
+                                absl::FunctionRef<void(size_t path, const Route&)> visit);
 
 }  // namespace kvtrie

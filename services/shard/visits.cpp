@@ -7,8 +7,8 @@
 namespace kvtrie {
 namespace {
 
-std::vector<EntryId> EntriesOf(std::span<const Visit::Stop> stops) {
-  std::vector<EntryId> entries(stops.size());
+std::vector<Evictable*> EntriesOf(std::span<const Visit::Stop> stops) {
+  std::vector<Evictable*> entries(stops.size());
   std::ranges::transform(stops, entries.begin(), &Visit::Stop::entry);
   return entries;
 }
@@ -31,16 +31,19 @@ Result<PathOrigins> PathOrigins::Of(const v1::LookupRequest& request, size_t pat
   return origins;
 }
 
-Visits::Visits(const std::string& tenant, v1::LookupRequest::Purpose purpose, const PathOrigins& origins)
-    : tenant_(&tenant), purpose_(purpose), origins_(origins) {}
+Visits::Visits(const std::string& tenant, v1::LookupRequest::Purpose purpose, const PathOrigins& origins, size_t paths)
+    : tenant_(&tenant), purpose_(purpose), origins_(origins) {
+  stops_.reserve(paths);
+  first_stops_.reserve(paths + 1);
+}
 
-void Visits::Add(const BlockPath& path, std::span<const EntryId> stored, uint32_t end) {
+void Visits::Add(const BlockPath& path, std::span<Entry* const> stored, uint32_t end) {
   std::optional<float> prior;
   if (!origins_.log_probabilities.empty()) prior = origins_.log_probabilities[first_stops_.size() - 1];
-  for (const EntryId entry : stored) stops_.push_back({entry, 0, path.range, prior});
+  for (Entry* const entry : stored) stops_.push_back({entry, 0, path.range, prior});
   if (end < path.range.end) {
     const Link& next = path.slots.at((end - path.range.begin) / kLinkTokens);
-    stops_.push_back({kNoEntry, NameOfSegment(*tenant_, next), {end, path.range.end}, prior});
+    stops_.push_back({nullptr, NameOfSegment(*tenant_, next), {end, path.range.end}, prior});
   }
   first_stops_.push_back(stops_.size());
 }

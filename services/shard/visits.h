@@ -8,6 +8,7 @@
 #include "common/keys/segment_key.h"
 #include "kvtrie/v1/cache.pb.h"
 #include "services/eviction/policy.h"
+#include "services/shard/entry.h"
 
 namespace kvtrie {
 
@@ -21,10 +22,10 @@ struct PathOrigins {
 
 class Visits {
  public:
-  Visits(const std::string& tenant, v1::LookupRequest::Purpose purpose, const PathOrigins& origins);
+  Visits(const std::string& tenant, v1::LookupRequest::Purpose purpose, const PathOrigins& origins, size_t paths);
 
   // For each of the lookup's paths in turn: the entries along it, and the token up to which they serve it.
-  void Add(const BlockPath& path, std::span<const EntryId> stored, uint32_t end);
+  void Add(const BlockPath& path, std::span<Entry* const> stored, uint32_t end);
 
   void Tell(EvictionPolicy& policy) const;
 

@@ -13,12 +13,14 @@
 namespace kvtrie {
 
 struct BlobKey {
-  // The index of the blob that describes an entry.
+  // The indexes of the two records: that which describes an entry, and that with its later expiry and pins.
   static constexpr uint32_t kRecord = UINT32_MAX;
+  static constexpr uint32_t kRetention = kRecord - 1;
 
   EntryId entry = kNoEntry;
   uint32_t index = 0;
 
+  [[nodiscard]] bool is_record() const { return index >= kRetention; }
   auto operator<=>(const BlobKey&) const = default;
 };
 
@@ -49,5 +51,7 @@ class Blob {
 };
 
 using SharedBlob = std::shared_ptr<const Blob>;
+
+inline uint64_t MemoryOf(const Blob& blob) { return blob.bytes().size() + Blob::kOverheadBytes; }
 
 }  // namespace kvtrie

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "common/base/deadline.h"
@@ -10,6 +11,17 @@ namespace kvtrie {
 
 // Who checks that the bytes read are those written. A frame carries a checksum that its reader must check anyway.
 enum class Verify : uint8_t { kHere, kByReader };
+
+struct ListedEntry {
+  std::map<uint32_t, uint64_t> sizes;  // By index, of all blobs that are not lost.
+  Bytes record;                        // Either is empty if it is missing or damaged.
+  Bytes retention;
+};
+
+using ListedEntries = std::map<EntryId, ListedEntry>;
+
+// Gives the hashes under which a record can be found. Any thread may call it.
+using Tagger = std::function<std::vector<uint64_t>(ByteSpan record)>;
 
 // Holds blobs in a persistent medium behind the memory. Any thread may call, but one at a time changes the entries of
 // each queue.
@@ -34,11 +46,18 @@ class Tier {
   [[nodiscard]] virtual size_t queues() const { return 1; }
   [[nodiscard]] virtual size_t QueueOf(EntryId /*entry*/) const { return 0; }
 
-  // Its user has read what it needs to start. Until then no read fails because the tier is mending itself.
-  virtual void NoteStarted() {}
+  // No entry that it held when it was opened has a greater id.
+  [[nodiscard]] virtual EntryId last_entry() const = 0;
 
-  // The sizes of all blobs of the next few entries, from `first` on. Empty once there are none.
-  [[nodiscard]] virtual Result<std::map<BlobKey, uint64_t>> List(EntryId first) const = 0;
+  // Roughly the cost of its entries, and no more than that.
+  [[nodiscard]] virtual uint64_t live_bytes() const = 0;
+
+  // The next few entries, from `first` on, or none at the end. The first call is for kNoEntry, and each goes on from
+  // the one before.
+  virtual Result<ListedEntries> List(EntryId first) = 0;
+
+  // The entries from `first` on that have a record with this tag.
+  [[nodiscard]] virtual Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const = 0;
 
   // Fills `out`, which must have the blob's size. Only kDamaged and kNotFound say anything about the blob.
   virtual Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const = 0;

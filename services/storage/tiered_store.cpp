@@ -20,9 +20,9 @@ TieredStore::TieredStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent
     const MutexLock lock(mutex_);
     return memory_.Find(key);
   };
-  const auto release = [this](BlobKey key) {
+  const auto release = [this](BlobKey key, bool written) {
     const MutexLock lock(mutex_);
-    memory_.Release(key);
+    written&& key.is_record() ? memory_.Erase(key, key) : memory_.Release(key);
     ShowUnwritten();
   };
   queues_ = std::make_unique<WriteQueues>(*persistent_, WriteQueues::Source{find, release}, budget_, metrics);
@@ -66,7 +66,7 @@ Result<std::shared_ptr<Blob>> TieredStore::Allocate(uint64_t size, Deadline dead
 
 void TieredStore::Put(BlobKey key, SharedBlob blob) {
   const MutexLock lock(mutex_);
-  const uint64_t size = blob->bytes().size() + Blob::kOverheadBytes;
+  const uint64_t size = MemoryOf(*blob);
   memory_.Hold(key, std::move(blob));
   if (!queues_) return;
   ShowUnwritten();
@@ -84,7 +84,7 @@ void TieredStore::Put(BlobKey key, SharedBlob blob) {
 
 void TieredStore::Erase(EntryId entry) {
   const MutexLock lock(mutex_);
-  memory_.Erase(entry);
+  memory_.Erase({entry, 0}, {entry, BlobKey::kRecord});
   if (!queues_) return;
   ShowUnwritten();
   if (const auto held = deferred_.extract(entry)) {
@@ -122,7 +122,7 @@ void TieredStore::AdmitOverdue() {
 void TieredStore::Admit(DeferredEntries::iterator entry) {
   auto& [id, held] = *entry;
   for (const uint32_t index : held.blobs) queues_->Write({id, index});
-  if (held.record) queues_->WriteRecord(id, std::move(held.record));
+  if (auto& [key, record] = held.replaced; record) queues_->Replace(key, std::move(record));
   deferred_bytes_ -= held.bytes;
   deferred_.erase(entry);
 }
@@ -131,16 +131,21 @@ void TieredStore::AdmitAll() {
   while (!deferred_.empty()) Admit(deferred_.begin());
 }
 
-void TieredStore::PutRecord(EntryId entry, ByteSpan bytes) {
-  if (!persistent_) return;
+SharedBlob TieredStore::Copy(ByteSpan bytes) {
   budget_.Overdraw(bytes.size() + Blob::kOverheadBytes);
   auto blob = std::make_shared<Blob>(bytes.size(), blob_memory_);
   std::ranges::copy(bytes, blob->bytes().begin());
+  return blob;
+}
+
+void TieredStore::Replace(BlobKey key, ByteSpan bytes) {
+  if (!persistent_) return;
+  SharedBlob blob = Copy(bytes);
   const MutexLock lock(mutex_);
-  if (const auto held = deferred_.find(entry); held != deferred_.end()) {
-    held->second.record = std::move(blob);
+  if (const auto held = deferred_.find(key.entry); held != deferred_.end()) {
+    held->second.replaced = {key, std::move(blob)};
   } else {
-    queues_->WriteRecord(entry, std::move(blob));
+    queues_->Replace(key, std::move(blob));
   }
 }
 
@@ -177,6 +182,18 @@ Result<SharedBlob> TieredStore::Get(BlobKey key, uint64_t size, Deadline deadlin
   memory_.Hold(key, *blob);
   memory_.Release(key);
   return SharedBlob(*blob);
+}
+
+Result<Bytes> TieredStore::GetRecord(EntryId entry, uint64_t size) {
+  const BlobKey key = {entry, BlobKey::kRecord};
+  {
+    const MutexLock lock(mutex_);
+    if (const SharedBlob blob = memory_.Find(key)) return Bytes(blob->bytes().begin(), blob->bytes().end());
+  }
+  if (!persistent_) return Error(Code::kNotFound, "the record is gone");
+  Bytes record(size);
+  KVTRIE_RETURN_IF_ERROR(persistent_->Read(key, record));
+  return record;
 }
 
 void TieredStore::ShowUnwritten() { metrics_->write_queue_bytes.Set(static_cast<double>(memory_.held_bytes())); }

@@ -43,6 +43,7 @@ class TieredStore {
   // urgent caller waits, what comes free goes to no other kind.
   Result<std::shared_ptr<Blob>> Allocate(uint64_t size, Deadline deadline, bool urgent = false);
 
+  // A record that is put so leaves memory as soon as the persistent tier has it.
   void Put(BlobKey key, SharedBlob blob);
   void Erase(EntryId entry);
 
@@ -59,9 +60,11 @@ class TieredStore {
   // Admits what has been held back for long, which bounds what a crash loses.
   void AdmitOverdue();
 
-  // Queues bytes for the persistent tier alone, if there is one. It never waits, and may overdraw the budget. They
-  // replace the entry's earlier record.
-  void PutRecord(EntryId entry, ByteSpan bytes);
+  // For a record. It never waits, and may overdraw the budget.
+  SharedBlob Copy(ByteSpan bytes);
+
+  // Queues a record that changes for the persistent tier alone, if there is one. An entry has one such key.
+  void Replace(BlobKey key, ByteSpan bytes);
 
   // Waits until what was queued before the call would outlast a crash. It fails if the persistent tier refused a
   // change.
@@ -74,12 +77,15 @@ class TieredStore {
   // kExhausted means that memory was short, and says nothing about the blob.
   Result<SharedBlob> Get(BlobKey key, uint64_t size, Deadline deadline, Verify verify = Verify::kHere);
 
+  // An entry's record that was Put. It counts as no read.
+  Result<Bytes> GetRecord(EntryId entry, uint64_t size);
+
  private:
   struct Deferred {
     Deadline due;
     std::vector<uint32_t> blobs;
     uint64_t bytes = 0;
-    SharedBlob record;
+    std::pair<BlobKey, SharedBlob> replaced;
   };
 
   using DeferredEntries = std::map<EntryId, Deferred>;  // The oldest first.

@@ -34,13 +34,13 @@ WriteQueues::~WriteQueues() {
 
 void WriteQueues::Write(BlobKey key) {
   const MutexLock lock(mutex_);
-  Push({key, false});
+  Push({key});
 }
 
-void WriteQueues::WriteRecord(EntryId entry, SharedBlob record) {
+void WriteQueues::Replace(BlobKey key, SharedBlob record) {
   const MutexLock lock(mutex_);
-  QueuedRecord& queued = records_[entry];
-  if (!queued.blob) queued.change = Push({{entry, BlobKey::kRecord}, false});
+  QueuedRecord& queued = records_[key.entry];
+  if (!queued.blob) queued.change = Push({key, Change::Kind::kReplace});
   queued.blob = std::move(record);
 }
 
@@ -48,7 +48,7 @@ void WriteQueues::Erase(EntryId entry) {
   const MutexLock lock(mutex_);
   records_.erase(entry);
   ++erasing_;
-  Push({{entry}, true});
+  Push({{entry}, Change::Kind::kErase});
 }
 
 uint64_t WriteQueues::Push(Change change) {
@@ -74,18 +74,18 @@ void WriteQueues::Drain(Queue& queue) {
     if (queue.changes.empty()) return;
     const Change change = queue.changes.front();
     queue.changes.pop_front();
-    const bool is_record = change.key.index == BlobKey::kRecord;
+    const bool erases = change.kind == Change::Kind::kErase;
     SharedBlob blob = TakeRecord(change.key.entry, queue.applied + 1);
     Status status;
     bool wrote = false;
     {
       const MutexUnlock unlock(mutex_);
-      if (!change.erases && !is_record) blob = source_.find(change.key);
-      if (change.erases) status = tier_->Erase(change.key.entry);
+      if (change.kind == Change::Kind::kWrite) blob = source_.find(change.key);
+      if (erases) status = tier_->Erase(change.key.entry);
       if (blob) status = tier_->Write(change.key, blob->bytes());
       wrote = blob && status.ok();
       if (wrote) Count(metrics_->disk_written_bytes, blob->bytes().size());
-      if (blob && !is_record) source_.release(change.key);
+      if (blob && change.kind == Change::Kind::kWrite) source_.release(change.key, wrote);
       blob.reset();
       budget_->Give(sizeof(Change));
     }
@@ -93,7 +93,7 @@ void WriteQueues::Drain(Queue& queue) {
     writes_ += wrote ? 1 : 0;
     ++queue.applied;
     --waiting_;
-    erasing_ -= change.erases ? 1 : 0;
+    erasing_ -= erases ? 1 : 0;
     moved_ = Clock::now();
     if (syncing_ > 0) applied_.notify_all();
   }

@@ -19,7 +19,8 @@ class WriteQueues {
   // Where blobs wait. Both are called without any lock of this.
   struct Source {
     std::function<SharedBlob(BlobKey)> find;  // Null for one that has been erased meanwhile.
-    std::function<void(BlobKey)> release;  // Even after a failure: a full disk must cost hits, not block every write.
+    // Even after a failure: a full disk must cost hits, not block every write.
+    std::function<void(BlobKey, bool written)> release;
   };
 
   WriteQueues(Tier& tier, Source source, MemoryBudget& budget, NodeMetrics& metrics);
@@ -31,8 +32,8 @@ class WriteQueues {
 
   void Write(BlobKey key);
 
-  // It takes the place of an earlier value that is still queued.
-  void WriteRecord(EntryId entry, SharedBlob record);
+  // It takes the place of an earlier value that is still queued. An entry has one key that is written so.
+  void Replace(BlobKey key, SharedBlob record);
   void Erase(EntryId entry);
 
   // Waits until what was queued before the call would outlast a crash. It fails if the tier has just refused a change.
@@ -46,8 +47,10 @@ class WriteQueues {
 
  private:
   struct Change {
+    enum class Kind : uint8_t { kWrite, kReplace, kErase };
+
     BlobKey key;
-    bool erases = false;
+    Kind kind = Kind::kWrite;
   };
 
   struct QueuedRecord {

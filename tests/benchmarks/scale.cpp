@@ -1,5 +1,7 @@
 // A node with a disk at 1, 10 and 100 times the blocks, under lookups, writes, a restart, a drop and an expiry.
 // docs/performance.md has the figures.
+#include <malloc.h>
+
 #include <cstdio>
 #include <ctime>
 #include <future>
@@ -48,14 +50,23 @@ class LoadedNode {
     Must(store().Sync(After(kTimeout)));
   }
 
-  // The seconds of CPU from a start to its first hit.
-  double Restart() {
+  // Prints the seconds of CPU up to the first hit, of a prompt drawn at random, and up to the end of the load. The
+  // memory is all that the process has gained by then, RocksDB's caches included.
+  void ReportRestart() {
     channel_.reset();
     node_.reset();
+    malloc_trim(0);
+    const uint64_t resident = ResidentBytes();
     const std::clock_t before = std::clock();
+    const auto spent = [before] { return static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC; };
     Start();
     AskNode(Request(engine_));
-    return static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
+    const double first_hit = spent();
+    const v1::LookupRequest second = Request(engine_);
+    const double lookup = Seconds([&] { AskNode(second); });
+    Must(store().AwaitLoaded(After(kTimeout)));
+    std::printf("| %lu | %.2f | %.1f | %.1f | %lu |\n", blocks(), first_hit, 1e3 * lookup, spent(),
+                (ResidentBytes() - resident) / blocks());
   }
 
   // The seconds of a lookup in the store, with its lease and the eviction policy's training, when so many threads ask.
@@ -72,7 +83,7 @@ class LoadedNode {
         const LookupAnswer answer =
             Must(store().Lookup(PatientCaller(), paths, {.lease = kTimeout, .origins = {prompts}}));
         if (answer.matches.back().end != paths.back().range.end) throw std::runtime_error("a miss");
-        store().Release(PatientCaller(), {&answer.lease, 1}, {});
+        Must(store().Release(PatientCaller(), {&answer.lease, 1}, {}));
       }
     };
     const double seconds = Seconds([&] {
@@ -172,15 +183,18 @@ class LoadedNode {
 
 void Run(uint64_t fewest) {
   std::array<std::unique_ptr<LoadedNode>, 3> nodes;
-  std::puts("| Blocks | Restart, s of CPU | Lookup, µs | Against the fewest blocks | Two threads' rate over one's |");
+  std::puts("| Blocks | First hit, s of CPU | A lookup meanwhile, ms | All loaded, s of CPU | Bytes a block |");
   for (uint64_t blocks = fewest; auto& node : nodes) {
     node = std::make_unique<LoadedNode>(std::exchange(blocks, 10 * blocks));
-    const double restart = node->Restart();
+    node->ReportRestart();
+  }
+  std::puts("| Blocks | Lookup, µs | Against the fewest blocks | Two threads' rate over one's |");
+  for (const auto& node : nodes) {
     const auto one = [&] { return node->TimeLookups(1); };
-    const Comparison sizes = Interleave(11, one, [&] { return nodes[0]->TimeLookups(1); });
-    const Comparison threads = Interleave(11, one, [&] { return node->TimeLookups(2); });
-    std::printf("| %lu | %.2f | %.1f | %.2f | %.2f |\n", node->blocks(), restart, 1e6 * sizes.first, sizes.ratio,
-                threads.ratio);
+    const Comparison sizes = Interleave(21, one, [&] { return nodes[0]->TimeLookups(1); });
+    const Comparison threads = Interleave(21, one, [&] { return node->TimeLookups(2); });
+    std::printf("| %lu | %.1f | %.2f | %.2f (%.2f to %.2f) |\n", node->blocks(), 1e6 * sizes.first, sizes.ratio,
+                threads.ratio, threads.low_ratio, threads.high_ratio);
   }
   std::puts("| Blocks | While | Seconds | Lookups | Median, ms | 99.9th percentile, ms | Longest, ms |");
   for (const auto& node : nodes) node->ReportTails();

@@ -23,6 +23,7 @@
 #include "tests/benchmarks/measure.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
+#include "tests/support/forgetful_tier.h"
 #include "tests/support/made_up_blocks.h"
 
 namespace kvtrie::test {
@@ -214,19 +215,6 @@ void ReportPuts() {
   }
 }
 
-// A persistent tier that takes no memory, so that the heap holds only what the node keeps for itself.
-class ForgetfulTier final : public Tier {
- public:
-  [[nodiscard]] uint64_t capacity() const override { return 1024 * kGiB; }
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId /*first*/) const override {
-    return std::map<BlobKey, uint64_t>();
-  }
-  Status Read(BlobKey /*key*/, std::span<uint8_t> /*out*/, Verify /*verify*/) const override { return Damaged("gone"); }
-  Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
-  Status Erase(EntryId /*entry*/) override { return {}; }
-  Status Flush() override { return {}; }
-};
-
 // With the allocator's own headers and rounding.
 double HeapBytes() {
   const struct mallinfo2 heap = mallinfo2();
@@ -239,7 +227,7 @@ void ReportIndexSize(uint32_t parts) {
   constexpr uint64_t kBlocks = 40'000;
   prometheus::Registry registry;
   NodeMetrics metrics(registry);
-  CacheStore store(kMemory, std::make_unique<ForgetfulTier>(), metrics);
+  CacheStore store(kMemory, std::make_unique<ForgetfulTier>(kGiB << 10), metrics);
   MadeUpWriter writer(store, parts);
   const double before = HeapBytes();
   double most = 0;
@@ -293,7 +281,7 @@ class FilledNode {
       LookupAnswer answer;
       one = Seconds([&] { answer = by_grpc ? AskNode(paths) : AskStore(paths); });
       if (answer.matches.back().end != paths.back().range.end || answer.lease == 0) throw std::runtime_error("a miss");
-      node_->store().Release(PatientCaller(), {&answer.lease, 1}, {});
+      Must(node_->store().Release(PatientCaller(), {&answer.lease, 1}, {}));
     }
     std::ranges::sort(seconds);
     return seconds[seconds.size() / 2];

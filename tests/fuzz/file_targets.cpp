@@ -9,8 +9,8 @@
 #include "services/storage/disk/disk_tier.h"
 #include "services/storage/disk/format_1.h"
 #include "tests/fuzz/target.h"
-#include "tests/support/all_blobs.h"
 #include "tests/support/folder.h"
+#include "tests/support/forgetful_tier.h"
 #include "tests/support/made_up_blocks.h"
 #include "tests/support/safetensors.h"
 #include "tests/support/toy_model.h"
@@ -128,36 +128,6 @@ class TraceTarget final : public FuzzTarget {
   }
 };
 
-// Lists these records, and every blob that they name.
-class RecordsTier final : public Tier {
- public:
-  explicit RecordsTier(std::vector<Bytes> records) : records_(std::move(records)) {}
-
-  [[nodiscard]] uint64_t capacity() const override { return kMiB; }
-  Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
-  Status Erase(EntryId /*entry*/) override { return {}; }
-  Status Flush() override { return {}; }
-
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override {
-    std::map<BlobKey, uint64_t> sizes;
-    for (EntryId id = first; id < records_.size(); ++id) {
-      if (const Result<Record> record = Record::Parse(records_[id]); id > 0 && record.ok()) {
-        for (const StoredBlob& blob : record->blobs) sizes[{id, blob.index}] = blob.size;
-      }
-      sizes[{id, BlobKey::kRecord}] = records_[id].size();
-    }
-    return sizes;
-  }
-
-  Status Read(BlobKey key, std::span<uint8_t> out, Verify /*verify*/) const override {
-    std::ranges::copy(records_.at(key.entry), out.begin());
-    return {};
-  }
-
- private:
-  std::vector<Bytes> records_;
-};
-
 // A blob file of format 1, or a node's records past their checksums.
 class FolderTarget final : public FuzzTarget {
  public:
@@ -173,11 +143,7 @@ class FolderTarget final : public FuzzTarget {
     }
     Bytes records;
     const std::unique_ptr<Tier> disk = Must(OpenDiskTier({{folder.path()}, 64 * kMiB, kMiB}, metrics_));
-    for (const auto& [key, size] : AllBlobsOf(*disk)) {
-      Bytes record(size);
-      Must(disk->Read(key, record));
-      if (key.index == BlobKey::kRecord) AppendSized(records, record);
-    }
+    for (const auto& [id, entry] : Must(disk->List(kNoEntry))) AppendSized(records, entry.record);
     std::ifstream old(KVTRIE_TESTS_DIR "/golden/format-1/data/kvtrie-rocksdb-1/000011.blob");
     AddSeed({0}, AsBytes((std::ostringstream() << old.rdbuf()).str()));
     AddSeed({1}, records);
@@ -186,19 +152,26 @@ class FolderTarget final : public FuzzTarget {
   bool Run(ByteSpan input) override {
     FieldReader reader(input);
     if (reader.Read<uint8_t>() == 0) return ReadRows(reader.rest());
-    std::vector<Bytes> records;
-    while (!AtEnd(reader)) records.push_back(TakeSized(reader));
-    const size_t count = records.size();
-    CapacityManager capacity_manager(kMiB, std::make_unique<RecordsTier>(std::move(records)), {PolicyChoice::kLru},
-                                     metrics_);
+    ListedEntries entries;
+    for (EntryId id = kNoEntry; !AtEnd(reader); ++id) {
+      ListedEntry& entry = entries[id] = {.record = TakeSized(reader)};
+      entry.retention = entry.record;
+      TagsOfRecord(entry.record);
+      if (const Result<Record> record = Record::Parse(entry.record); record.ok()) {
+        for (const StoredBlob& blob : record->blobs) entry.sizes[blob.index] = blob.size;
+      }
+    }
+    const size_t count = entries.size();
+    CapacityManager capacity_manager(kMiB, std::make_unique<ForgetfulTier>(kMiB), {PolicyChoice::kLru}, metrics_);
     capacity_manager.SetShares({{kDefaultTenant, 1}});
     Tombstones tombstones;
-    static_cast<void>(capacity_manager.Recover(tombstones));
+    tombstones.Restore(entries[kNoEntry].record);
+    Loader loader(capacity_manager, tombstones, count);
+    for (const Loader::Parsed& entry : Loader::Parse(entries)) loader.LoadInTurn(entry);
+    loader.Finish();
     const size_t listed = capacity_manager.catalog().size();
     for (EntryId id = 1; id < count; ++id) {
-      if (!capacity_manager.catalog().Has(id)) continue;
-      Must(Record::Parse(AsBytes(capacity_manager.RecordOf(id).Serialise())));
-      capacity_manager.Remove(id, v1::FATE_DROPPED);
+      if (Entry* const entry = capacity_manager.catalog().Find(id)) capacity_manager.Remove(*entry, v1::FATE_DROPPED);
     }
     Require(capacity_manager.catalog().size() == 0, "every entry can be removed");
     return listed > 0 && listed + 1 == count;

@@ -113,9 +113,9 @@ TEST_F(Capacity, AFrameThatCouldNeverFitEvictsNothing) {
 TEST_F(Capacity, TheIndexOfTinyEntriesStaysInsideMemory) {
   Limit(4 * kMiB, 64 * kMiB);
   const auto client = ConnectRaw();
-  for (Token token = 0; token < 2500; ++token) ASSERT_EQ(Fill(*client, {token}).tokens, 1);
-  EXPECT_LT(node->metrics().entries.Value(), 2000);
-  EXPECT_EQ(Stored(*client, {2499}), 1);
+  for (Token token = 0; token < 4000; ++token) ASSERT_EQ(Fill(*client, {token}).tokens, 1);
+  EXPECT_LT(node->metrics().entries.Value(), 3500);
+  EXPECT_EQ(Stored(*client, {3999}), 1);
   EXPECT_EQ(Stored(*client, {0}), 0);
 }
 

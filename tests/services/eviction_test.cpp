@@ -19,6 +19,8 @@ namespace {
 // Plays a node: a prompt's blocks are named by its number and their depth.
 class Policies : public testing::Test {
  protected:
+  Policies() { Use(PolicyChoice::kReuse); }
+
   static TokenRange BlockAt(uint32_t depth) { return {depth * kBlockTokens, (depth + 1) * kBlockTokens}; }
   static SegmentName NameAt(uint64_t prompt, uint32_t depth) { return prompt * 1000 + depth + 1; }
 
@@ -26,7 +28,7 @@ class Policies : public testing::Test {
     std::vector<Visit::Stop> stops;
     for (uint32_t depth = 0; depth < blocks; ++depth) {
       const SegmentName name = NameAt(prompt, depth);
-      stops.push_back({entries.contains(name) ? entries.at(name) : kNoEntry, name, BlockAt(depth), prior});
+      stops.push_back({entries.contains(name) ? &entries.at(name) : nullptr, name, BlockAt(depth), prior});
     }
     policy->Observe({writes, blocks * kBlockTokens, stops, state});
   }
@@ -34,18 +36,27 @@ class Policies : public testing::Test {
   void Store(uint64_t prompt, uint32_t depth, uint64_t bytes = 1000, bool hand_off = false) {
     const SegmentName name = NameAt(prompt, depth);
     if (entries.contains(name)) return;
-    const EntryId parent = depth == 0 ? kNoEntry : entries.at(name - 1);
+    const EntryId parent = depth == 0 ? kNoEntry : entries.at(name - 1).id;
     while (entries.size() >= room) Evict(parent);
-    names[entries[name] = ++last_id] = name;
-    policy->Add({last_id, parent, name, BlockAt(depth), bytes, hand_off});
+    policy->Add(Make(name), {parent, name, BlockAt(depth), bytes, hand_off});
+  }
+
+  Evictable& Make(SegmentName name) {
+    names[++last_id] = name;
+    return entries[name] = {last_id};
+  }
+
+  void Use(PolicyChoice choice, uint64_t learning_bytes = kMiB) {
+    policy = MakePolicy(choice, learning_bytes,
+                        [this](EntryId id) { return names.contains(id) ? &entries.at(names.at(id)) : nullptr; });
   }
 
   SegmentName Evict(EntryId spared = kNoEntry) {
-    const EntryId victim = policy->Victim(spared);
-    const SegmentName name = names.at(victim);
+    Evictable& victim = *policy->Victim(spared);
+    const SegmentName name = names.at(victim.id);
     EXPECT_FALSE(entries.contains(name + 1)) << "a parent went before its child";
     policy->Remove(victim);
-    names.erase(victim);
+    names.erase(victim.id);
     entries.erase(name);
     return name;
   }
@@ -68,8 +79,8 @@ class Policies : public testing::Test {
 
   [[nodiscard]] bool Has(uint64_t prompt, uint32_t depth) const { return entries.contains(NameAt(prompt, depth)); }
 
-  std::unique_ptr<EvictionPolicy> policy = MakePolicy(PolicyChoice::kReuse, kMiB);
-  std::map<SegmentName, EntryId> entries;
+  std::unique_ptr<EvictionPolicy> policy;
+  std::map<SegmentName, Evictable> entries;
   std::map<EntryId, SegmentName> names;
   size_t room = 1000;
   EntryId last_id = kNoEntry;
@@ -78,7 +89,7 @@ class Policies : public testing::Test {
 
 TEST_F(Policies, WithNoEvidenceEachEvictsTheOldestPromptTailFirst) {
   for (const PolicyChoice choice : {PolicyChoice::kLru, PolicyChoice::kReuse}) {
-    policy = MakePolicy(choice, kMiB);
+    Use(choice);
     for (const uint64_t prompt : {0, 1, 2}) Serve(prompt, 3);
     LookUp(0, 2, false);
     std::vector<SegmentName> order;
@@ -88,7 +99,23 @@ TEST_F(Policies, WithNoEvidenceEachEvictsTheOldestPromptTailFirst) {
     } else {  // It expects less of a prompt's last block.
       EXPECT_THAT(order, testing::ElementsAre(3, 1003, 2003, 1002, 1001, 2002, 2001, 2, 1));
     }
-    EXPECT_EQ(policy->Victim(kNoEntry), kNoEntry);
+    EXPECT_EQ(policy->Victim(kNoEntry), nullptr);
+  }
+}
+
+TEST_F(Policies, WhatIsReloadedLateGoesBeforeWhatWasUsedSinceTheStart) {
+  for (const PolicyChoice choice : {PolicyChoice::kLru, PolicyChoice::kReuse}) {
+    Use(choice);
+    for (uint64_t other = 10; other < 30; ++other) LookUp(other, 1, false);
+    Serve(1, 2);
+    for (const uint64_t prompt : {2, 3, 4}) {
+      const SegmentName name = NameAt(prompt, 0);
+      policy->Add(Make(name), {.name = name, .range = BlockAt(0), .bytes = 1000, .reloaded = true});
+    }
+    LookUp(2, 2, false);
+    std::vector order = {Evict(), Evict(), Evict(), Evict(), Evict()};
+    std::erase(order, 1002);  // The policies differ on a prompt's last block.
+    EXPECT_THAT(order, testing::ElementsAre(3001, 4001, 1001, 2001));
   }
 }
 
@@ -117,10 +144,10 @@ TEST_F(Policies, AWriteUnderWayAndAnUnreadHandOffOutlastOtherWrites) {
 TEST_F(Policies, WhatOthersDependOnStaysThoughItsOwnKindNeverReturns) {
   TeachThatLongPromptsNeverReturn();
   Serve(1, 4);
-  const std::array sheltered = {entries.at(NameAt(1, 3))};
+  const std::array sheltered = {&entries.at(NameAt(1, 3))};
   policy->Shelter(sheltered);
   Serve(2, 4);
-  const std::array touched = {entries.at(NameAt(2, 3))};
+  const std::array touched = {&entries.at(NameAt(2, 3))};
   for (int read = 0; read < 10; ++read) {
     policy->Shelter(sheltered);
     policy->Touch(touched);
@@ -149,24 +176,26 @@ TEST_F(Policies, OfTwoAlikeTheLargerGoesFirstAndSoDoesTheLessLikely) {
 
 TEST_F(Policies, ABlockThatComesLateBecomesTheParentOfTheNextOnItsNode) {
   LookUp(1, 2, true);
-  policy->Add({1, kNoEntry, NameAt(1, 1), BlockAt(5)});
-  policy->Add({2, kNoEntry, NameAt(1, 0), BlockAt(2)});
-  for (const auto& [first, second] :
-       {std::pair<EntryId, EntryId>{2, 1}, {1, 2}}) {  // The other order must not make a cycle.
+  Evictable* const later = &Make(NameAt(1, 1));
+  Evictable* const earlier = &Make(NameAt(1, 0));
+  policy->Add(*later, {kNoEntry, NameAt(1, 1), BlockAt(5)});
+  policy->Add(*earlier, {kNoEntry, NameAt(1, 0), BlockAt(2)});
+  // The other order must not make a cycle.
+  for (const auto& [first, second] : {std::pair{earlier, later}, {later, earlier}}) {
     const std::vector<Visit::Stop> stops = {{first, 0, BlockAt(2)}, {second, 0, BlockAt(5)}};
     policy->Observe({false, 9 * kBlockTokens, stops});
   }
-  policy->PassOver(1);
-  EXPECT_EQ(policy->Victim(kNoEntry), 1);
-  policy->Remove(1);
-  EXPECT_EQ(policy->Victim(kNoEntry), 2);
+  policy->PassOver(*later);
+  EXPECT_EQ(policy->Victim(kNoEntry), later);
+  policy->Remove(*later);
+  EXPECT_EQ(policy->Victim(kNoEntry), earlier);
 }
 
 TEST_F(Policies, MemoryStaysBoundedWhileKeysComeAndGo) {
   const auto heap = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   policy.reset();
   const size_t before = heap();
-  policy = MakePolicy(PolicyChoice::kReuse, kMiB / 4);
+  Use(PolicyChoice::kReuse, kMiB / 4);
   room = 100;
   for (uint64_t prompt = 0; prompt < 10'000; ++prompt) Serve(prompt, 4);
   EXPECT_LT(heap(), before + kMiB / 4 + room * 1024);

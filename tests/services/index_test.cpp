@@ -4,7 +4,7 @@
 
 #include "common/keys/model_label.h"
 #include "services/eviction/lru.h"
-#include "services/shard/catalog.h"
+#include "services/shard/route.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"
 
@@ -30,16 +30,57 @@ SegmentKey SegmentOf(const KeyChain& keys, TokenRange range) {
   return SegmentOn(BlockPath::To(keys, range.end), keys, range.begin);
 }
 
-auto PlaceOf(const SegmentKey& key) {
-  const std::vector<Link> links(key.path.links().begin(), key.path.links().end());
-  return std::tuple(key.path.range.begin, key.path.range.end, key.path.placement_key, key.path.anchor, links, key.begin,
-                    key.parent);
-}
+// One tenant's trie, which owns its nodes and calls them by number.
+class NumberedTrie {
+ public:
+  struct Step {
+    EntryId segment = kNoEntry;
+    uint32_t end = 0;
+  };
 
-BlockMatch MatchIn(const PrefixTrie& trie, const BlockPath& path) {
-  std::vector<PrefixTrie::Step> steps;
-  return trie.MatchAt(path, trie.Walk(path, steps));
-}
+  Result<bool> Insert(EntryId id, const SegmentKey& key, Overlap overlap) {
+    auto node = std::make_unique<Node>();
+    node->id = id;
+    Result<bool> inserted = trie_.Insert(*node, kTenant, key, overlap);
+    if (inserted.ok() && *inserted) nodes_[id] = std::move(node);
+    return inserted;
+  }
+
+  uint32_t Walk(const BlockPath& path, std::vector<Step>& steps) const {
+    std::vector<PrefixTrie::Step> found;
+    const uint32_t end = trie_.Walk(kTenant, path, found);
+    for (const PrefixTrie::Step& step : found) steps.push_back({IdOf(step.segment), step.end});
+    return end;
+  }
+
+  [[nodiscard]] BlockMatch Match(const BlockPath& path, TenantNumber tenant = kTenant) const {
+    std::vector<PrefixTrie::Step> steps;
+    return trie_.MatchAt(tenant, path, trie_.Walk(tenant, path, steps));
+  }
+
+  // With those that continue it. Returns them all.
+  std::vector<EntryId> Remove(EntryId top) {
+    std::vector<EntryId> ids;
+    for (auto nodes = PrefixTrie::Subtree(*nodes_.at(top)); !nodes.empty(); nodes.pop_back()) {
+      EXPECT_EQ(nodes.back()->first_child(), nullptr);
+      trie_.Remove(*nodes.back());
+      nodes_.erase(ids.emplace_back(IdOf(nodes.back())));
+    }
+    return ids;
+  }
+
+ private:
+  static constexpr TenantNumber kTenant = 7;
+
+  struct Node : TrieNode {
+    EntryId id = kNoEntry;
+  };
+
+  static EntryId IdOf(const TrieNode* node) { return static_cast<const Node*>(node)->id; }
+
+  PrefixTrie trie_;
+  std::map<EntryId, std::unique_ptr<Node>> nodes_;
+};
 
 // What a client makes of a match.
 uint32_t EndOf(const BlockMatch& match, const KeyChain& keys) {
@@ -106,10 +147,10 @@ class TrieAndList : public testing::Test {
 
   // The segments of a fetch hold this prompt's tokens, each from where the one before it stops.
   void CheckWalk(size_t placement, const KeyChain& keys, uint32_t end) {
-    std::vector<PrefixTrie::Step> steps;
+    std::vector<NumberedTrie::Step> steps;
     ASSERT_EQ(trie.Walk(PathOf(placement, keys, end), steps), end);
     uint32_t read = kPlacementRanges.at(placement).begin;
-    for (const PrefixTrie::Step& step : steps) {
+    for (const NumberedTrie::Step& step : steps) {
       const Listed& listed = list.at(step.segment);
       ASSERT_EQ(listed.placement, placement);
       overlapped += step.end == 0 ? 1 : 0;
@@ -129,7 +170,7 @@ class TrieAndList : public testing::Test {
   void Write(size_t placement, std::vector<Token> prompt) {
     const KeyChain keys = ChainOf(prompt);
     const BlockPath path = PathOf(placement, keys, keys.size());
-    const BlockMatch match = MatchIn(trie, path);
+    const BlockMatch match = trie.Match(path);
     const uint32_t end = EndOf(match, keys);
     ASSERT_EQ(end, ListedEnd(placement, prompt));
     CheckWalk(placement, keys, end);
@@ -153,26 +194,17 @@ class TrieAndList : public testing::Test {
   }
 
   void RemoveSubtree(EntryId top) {
-    for (std::vector<EntryId> ids = trie.Subtree(top); !ids.empty(); ids.pop_back()) {
-      ASSERT_FALSE(trie.HasChildren(ids.back()));
-      trie.Remove(ids.back());
-      ASSERT_EQ(list.erase(ids.back()), 1);
-    }
+    for (const EntryId id : trie.Remove(top)) ASSERT_EQ(list.erase(id), 1);
   }
 
   // As a restart does, and a node that is handed the segments.
   void Rebuild() {
-    PrefixTrie rebuilt;
-    for (const auto& [id, listed] : list) {
-      ASSERT_EQ(PlaceOf(trie.KeyOf(id)), PlaceOf(listed.key));
-      ASSERT_EQ(trie.PlacementKeyOf(id), kPlacementRanges.at(listed.placement).placement_key);
-      ASSERT_TRUE(Must(rebuilt.Insert(id, trie.KeyOf(id), Overlap::kAllowed)));
-    }
-    trie = std::move(rebuilt);
+    trie = {};
+    for (const auto& [id, listed] : list) ASSERT_TRUE(Must(trie.Insert(id, listed.key, Overlap::kAllowed)));
   }
 
   Random random{1};
-  PrefixTrie trie;
+  NumberedTrie trie;
   std::map<EntryId, Listed> list;
   EntryId last_id = kNoEntry;
   int overlapped = 0;
@@ -192,15 +224,10 @@ TEST_F(TrieAndList, AgreeUnderRandomInsertsOverlapsSplitMarkersAndRemovals) {
   EXPECT_GT(most, 100);
   EXPECT_GT(overlapped, 50);
   EXPECT_GT(splits, 50);
-
-  const Link root = ChainOf({}).At(0);
-  EXPECT_GT(trie.BranchesAfter(root), 0);
-  while (!list.empty()) RemoveSubtree(list.begin()->first);
-  EXPECT_EQ(trie.BranchesAfter(root), 0);
 }
 
 TEST(PrefixTrie, FindsAnyOfVeryManyShortEndingsWhenAskedForExactlyIt) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   const auto keys = [](Token last) {
     std::vector<Token> tokens(18, 5);
     tokens.back() = last;
@@ -208,73 +235,69 @@ TEST(PrefixTrie, FindsAnyOfVeryManyShortEndingsWhenAskedForExactlyIt) {
   };
   Must(trie.Insert(1, SegmentOf(keys(0), {0, 16}), Overlap::kRefused));
   for (Token last = 0; last < 500; ++last) Must(trie.Insert(last + 2, SegmentOf(keys(last), {16, 18}), {}));
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(keys(0), 18)).end, 18);
+  EXPECT_EQ(trie.Match(BlockPath::To(keys(0), 18)).end, 18);
 
   std::vector<Token> tokens(19, 5);
   tokens[17] = 499;
-  const BlockMatch match = MatchIn(trie, BlockPath::To(ChainOf(tokens), 19));
+  const BlockMatch match = trie.Match(BlockPath::To(ChainOf(tokens), 19));
   EXPECT_EQ(EndOf(match, ChainOf(tokens)), 18);
   EXPECT_EQ(match.short_links.size(), PrefixTrie::kMaxShortLinks);
   EXPECT_EQ(match.branches, 500);
 }
 
 TEST(PrefixTrie, CountsASegmentThatThePathLeavesMidwayAsABranch) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   std::vector<Token> tokens(100, 5);
   Must(trie.Insert(1, SegmentOf(ChainOf(tokens), {0, 64}), {}));
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(ChainOf(tokens), 100)).branches, 0);
+  EXPECT_EQ(trie.Match(BlockPath::To(ChainOf(tokens), 100)).branches, 0);
   tokens[40] = 6;
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(ChainOf(tokens), 100)).branches, 1);
+  EXPECT_EQ(trie.Match(BlockPath::To(ChainOf(tokens), 100)).branches, 1);
 }
 
 TEST(PrefixTrie, ListsThePromptsThatEndJustAfterABlock) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   const KeyChain keys = Counting(0, 300);
   Must(trie.Insert(1, SegmentOf(keys, {256, 260}), Overlap::kRefused));
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(keys, 300)).end, 256);
-  EXPECT_EQ(EndOf(MatchIn(trie, BlockPath::ShortLinksAt(keys, 256)), keys), 260);
+  EXPECT_EQ(trie.Match(BlockPath::To(keys, 300)).end, 256);
+  EXPECT_EQ(EndOf(trie.Match(BlockPath::ShortLinksAt(keys, 256)), keys), 260);
+  EXPECT_THAT(trie.Match(BlockPath::ShortLinksAt(keys, 256), /*tenant=*/8).short_links, testing::IsEmpty());
 }
 
 TEST(PrefixTrie, ASegmentNeedsTheOneBeforeItOnlyInsideItsPlacementRange) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   const KeyChain keys = Counting(0, 300);
   EXPECT_TRUE(Fails(trie.Insert(1, SegmentOf(keys, {32, 50}), {}), Code::kNotFound, "before token 32"));
   EXPECT_TRUE(Must(trie.Insert(1, SegmentOn(BlockPath::PastSplit(keys, {32, 50}), keys, 32), {})));
-  EXPECT_EQ(trie.ParentOf(SegmentOf(keys, {256, 300})), kNoEntry);
   EXPECT_TRUE(Must(trie.Insert(2, SegmentOf(keys, {256, 300}), {})));
   EXPECT_TRUE(Must(trie.Insert(3, SegmentOf(keys, {0, 256}), {})));
-  EXPECT_EQ(trie.ParentOf(SegmentOf(keys, {256, 300})), 3);
-  EXPECT_THAT(trie.Subtree(3), ElementsAre(3));
-  trie.Remove(3);
-  EXPECT_EQ(trie.ParentOf(SegmentOf(keys, {256, 300})), kNoEntry);
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(keys, 300)).end, 300);
+  EXPECT_THAT(trie.Remove(3), ElementsAre(3));
+  EXPECT_EQ(trie.Match(BlockPath::To(keys, 300)).end, 300);
 }
 
 TEST(PrefixTrie, ASegmentThatGoesOnFromAShortLinkMayOverlapOneThatItOutlives) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   const KeyChain keys = Counting(0, 100);
   Must(trie.Insert(1, SegmentOf(keys, {0, 20}), {}));
   Must(trie.Insert(2, SegmentOf(keys, {16, 48}), {}));
   EXPECT_TRUE(Must(trie.Insert(3, SegmentOf(keys, {20, 100}), Overlap::kAllowed)));
   trie.Remove(2);
-  std::vector<PrefixTrie::Step> steps;
+  std::vector<NumberedTrie::Step> steps;
   EXPECT_EQ(trie.Walk(BlockPath::To(keys, 100), steps), 100);
   EXPECT_THAT(steps, ElementsAre(testing::FieldsAre(1, 20), testing::FieldsAre(3, 100)));
-  EXPECT_EQ(PlaceOf(trie.KeyOf(3)), PlaceOf(SegmentOf(keys, {20, 100})));
 }
 
 TEST(PrefixTrie, PlacementRangesThatBeginElsewhereStayApartUnderOnePlacementKey) {
-  PrefixTrie trie;
+  NumberedTrie trie;
   const KeyChain keys = Counting(0, 64);
   const Link placement_key = keys.At(16);
   Must(trie.Insert(1, SegmentOf(keys, {0, 32}), {}));
   Must(trie.Insert(2, SegmentOn(BlockPath::Along(keys, {32, 48}, placement_key), keys, 32), {}));
-  EXPECT_EQ(MatchIn(trie, BlockPath::To(keys, 64)).end, 32);
+  EXPECT_EQ(trie.Match(BlockPath::To(keys, 64)).end, 32);
 
   BlockPath far = BlockPath::Along(keys, {0, 4}, placement_key);
   far.range = {4096, 4100};
   Must(trie.Insert(3, {far, 4096, far.anchor}, {}));
-  EXPECT_THAT(MatchIn(trie, BlockPath::Along(keys, {0, 0}, placement_key)).short_links, testing::IsEmpty());
+  EXPECT_THAT(trie.Match(BlockPath::Along(keys, {0, 0}, placement_key)).short_links, testing::IsEmpty());
 }
 
 class Catalogs : public testing::Test {
@@ -289,10 +312,26 @@ class Catalogs : public testing::Test {
             ModelLabel::Of(LabelOf(model, {{"weights", model}}))};
   }
 
-  bool Add(EntryId id, const Record& record) { return Must(catalog.Add(id, record, Overlap::kRefused, kNoEntry)); }
+  bool Add(EntryId id, const Record& record) {
+    return Must(catalog.Add(record, {.id = id, .overlap = Overlap::kRefused})) != nullptr;
+  }
+
+  void Remove(EntryId id) { catalog.Remove(*catalog.Find(id), Catalog::Leased::kRemove); }
+  EntryId VictimOf(const std::string& tenant) {
+    return catalog.TenantNamed(tenant).policy.Lock()->Victim(kNoEntry)->id;
+  }
+
+  uint32_t EndFor(const std::string& tenant, const BlockPath& path) {
+    uint32_t end = 0;
+    FindRoutes(catalog.shards(), {&catalog.TenantNamed(tenant), {&path, 1}},
+               [&end](size_t /*index*/, const Route& route) { end = route.end; });
+    return end;
+  }
 
   const KeyChain keys = Counting(0, 300);
-  Catalog catalog{[](const std::string& /*tenant*/) { return std::make_unique<LruPolicy>(); }};
+  Catalog catalog{kMiB, [](const std::string& /*tenant*/, const EvictableFinder& find) {
+                    return std::make_unique<LruPolicy>(find);
+                  }};
 };
 
 TEST_F(Catalogs, AProfileIsNoVictimWhileASegmentNamesIt) {
@@ -301,32 +340,57 @@ TEST_F(Catalogs, AProfileIsNoVictimWhileASegmentNamesIt) {
   ASSERT_TRUE(Add(1, Profile("a")));
   ASSERT_FALSE(Add(2, Profile("a")));
   ASSERT_TRUE(Add(2, Segment("a", key)));
-  EXPECT_EQ(catalog.PolicyOf("a").Victim(kNoEntry), 2);
-  catalog.Remove(2);
-  EXPECT_EQ(catalog.PolicyOf("a").Victim(kNoEntry), 1);
+  EXPECT_EQ(VictimOf("a"), 2);
+  Remove(2);
+  EXPECT_EQ(VictimOf("a"), 1);
 }
 
 TEST_F(Catalogs, TenantsShareNothingEvenWithTheSameKeys) {
   ASSERT_TRUE(Add(1, Profile("a")));
-  ASSERT_TRUE(Add(2, Segment("a", SegmentOf(keys, {0, 20}))));
-  EXPECT_EQ(MatchIn(catalog.TrieOf("a"), BlockPath::To(keys, 20)).end, 20);
-  EXPECT_EQ(MatchIn(catalog.TrieOf("b"), BlockPath::To(keys, 20)).end, 0);
-  EXPECT_FALSE(catalog.Has("b", 2));
-  EXPECT_EQ(catalog.FindProfile("b", {1}), kNoEntry);
-  EXPECT_TRUE(Add(3, Segment("b", SegmentOf(keys, {0, 20}))));
+  ASSERT_TRUE(Add(2, Segment("a", SegmentOf(keys, {0, 256}))));
+  EXPECT_EQ(EndFor("a", BlockPath::To(keys, 256)), 256);
+  // Some of them have the same shard.
+  for (int other = 0; other < 500; ++other) {
+    const Tenant& tenant = catalog.TenantNamed(std::to_string(other));
+    ASSERT_EQ(EndFor(tenant.name, BlockPath::To(keys, 256)), 0);
+    ASSERT_EQ(catalog.BranchesAfter(tenant, keys.At(0)), 0);
+    ASSERT_EQ(catalog.ParentOf(tenant, SegmentOf(keys, {256, 300})), kNoEntry);
+  }
+  EXPECT_EQ(catalog.Find("b", 2), nullptr);
+  EXPECT_EQ(catalog.FindProfile("b", {1}), nullptr);
+  EXPECT_TRUE(Add(3, Segment("b", SegmentOf(keys, {0, 256}))));
 }
 
-TEST_F(Catalogs, GiveBackTheRecordsThatTheyWereGiven) {
+TEST_F(Catalogs, KnowWhatMeetsAtALinkAcrossPlacementRanges) {
+  const Tenant& tenant = catalog.TenantNamed("a");
+  Add(1, Segment("a", SegmentOf(keys, {0, 256})));
+  Add(2, Segment("a", SegmentOf(Counting(1, 20), {0, 20})));
+  EXPECT_EQ(catalog.ParentOf(tenant, SegmentOf(keys, {256, 300})), 1);
+  EXPECT_EQ(catalog.BranchesAfter(tenant, keys.At(0)), 2);
+  Remove(1);
+  EXPECT_EQ(catalog.ParentOf(tenant, SegmentOf(keys, {256, 300})), kNoEntry);
+  Remove(2);
+  EXPECT_EQ(catalog.BranchesAfter(tenant, keys.At(0)), 0);
+}
+
+TEST_F(Catalogs, RecordsComeBackAsTheyWereWrittenAndARetentionRecordOverridesThem) {
   SegmentKey lossy = SegmentOf(keys, {20, 100});
   lossy.profile = Digest{1};
   std::vector records = {Profile("a"), Segment("a", SegmentOf(keys, {0, 20})), Segment("a", lossy)};
   records[2].expires = WallNow();
+  records[2].pins = {5};
   for (EntryId id = 1; id <= records.size(); ++id) {
     const std::string written = records[id - 1].Serialise();
-    ASSERT_TRUE(Add(id, Must(Record::Parse(AsBytes(written)))));
-    EXPECT_EQ(catalog.RecordOf(id).Serialise(), written);
+    Record parsed = Must(Record::Parse(AsBytes(written)));
+    ASSERT_TRUE(Add(id, parsed));
+    parsed.blobs = Catalog::BlobsOf(*catalog.Find(id));
+    EXPECT_EQ(parsed.Serialise(), written);
   }
   EXPECT_TRUE(Fails(Record::Parse(AsBytes("\xff")), Code::kDamaged, "does not parse"));
+  records[2].ApplyRetention(AsBytes("\xff"));
+  EXPECT_THAT(records[2].pins, ElementsAre(5));
+  records[2].ApplyRetention(AsBytes(Record::SerialiseRetention("a", kNever, {})));
+  EXPECT_TRUE(records[2].pins.empty() && records[2].expires == kNever);
 }
 
 TEST_F(Catalogs, NeverSeeARecordWhosePartsDoNotTileItsSegment) {
@@ -343,14 +407,14 @@ TEST_F(Catalogs, CountEachModelUntilItsLastSegmentGoes) {
   Add(3, Segment("a", SegmentOf(Counting(1, 20), {0, 20}), "other"));
   Catalog::Cursor cursor;
   EXPECT_THAT(
-      catalog.Select(cursor, 100, [](EntryId, const Ownership& entry) { return entry.label->model.name() == "other"; }),
+      catalog.Select(cursor, 100, [](const Entry& entry) { return entry.kind->model->label->model.name() == "other"; }),
       ElementsAre(3));
-  catalog.Remove(3);
+  Remove(3);
   ASSERT_EQ(catalog.Models().size(), 1);
   const ModelUse use = catalog.Models()[0];
   EXPECT_EQ(std::tie(use.segments, use.tokens, use.bytes), std::tuple(2, 300, 800));
-  catalog.Remove(2);
-  catalog.Remove(1);
+  Remove(2);
+  Remove(1);
   EXPECT_TRUE(catalog.Models().empty());
   EXPECT_EQ(catalog.bytes(), 0);
 }
@@ -358,12 +422,12 @@ TEST_F(Catalogs, CountEachModelUntilItsLastSegmentGoes) {
 TEST_F(Catalogs, NameEachExpiredEntryOnce) {
   for (EntryId id = 1; id <= 3; ++id) {
     Add(id, Segment("a", SegmentOf(Counting(static_cast<Token>(id), 20), {0, 20})));
-    catalog.SetExpiry(id, WallNow() - std::chrono::hours(id));
+    catalog.SetExpiry(*catalog.Find(id), WallNow() - std::chrono::hours(id));
   }
-  catalog.SetExpiry(2, WallNow() + std::chrono::hours(1));
-  EXPECT_EQ(catalog.NextExpired(WallNow()), 3);
-  EXPECT_EQ(catalog.NextExpired(WallNow()), 1);
-  EXPECT_EQ(catalog.NextExpired(WallNow()), kNoEntry);
+  catalog.SetExpiry(*catalog.Find(2), WallNow() + std::chrono::hours(1));
+  EXPECT_EQ(catalog.NextExpired(WallNow())->id, 3);
+  EXPECT_EQ(catalog.NextExpired(WallNow())->id, 1);
+  EXPECT_EQ(catalog.NextExpired(WallNow()), nullptr);
 }
 
 TEST_F(Catalogs, AScanSeesEveryPlacementRangeThoughOthersAreAddedMeanwhile) {

@@ -29,7 +29,7 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
     const auto put = [&store](EntryId entry, uint64_t size) {
       store.Defer(entry);
       store.Put({entry, 0}, Must(store.Allocate(size, After(60s))));
-      store.PutRecord(entry, Pattern(10, entry));
+      store.Replace({entry, BlobKey::kRecord}, Pattern(10, entry));
     };
     put(1, 1000);
     EXPECT_TRUE(store.Get({1, 0}, 1000, After(60s)).ok());
@@ -50,11 +50,11 @@ TEST_F(Tiers, WhatIsHeldBackReachesTheDiskOnlyIfItStays) {
 TEST_F(Tiers, SyncMakesTheLastValueOfEachRecordOutlastACrash) {
   TieredStore store(kMiB, OpenDisk(), metrics);
   for (uint64_t round = 0; round <= 100; ++round) {
-    store.PutRecord(1, Pattern(300 - round, round));
-    store.PutRecord(2, Pattern(10, round));
+    store.Replace({1, BlobKey::kRecord}, Pattern(300 - round, round));
+    store.Replace({2, BlobKey::kRecord}, Pattern(10, round));
     store.Erase(2);
     store.Erase(3);
-    store.PutRecord(3, Pattern(10, round));
+    store.Replace({3, BlobKey::kRecord}, Pattern(10, round));
   }
   Must(store.Sync(After(60s)));
   EXPECT_EQ(metrics.memory_bytes.Value(), 0);
@@ -71,9 +71,9 @@ TEST_F(Tiers, SyncMakesTheLastValueOfEachRecordOutlastACrash) {
 TEST_F(Tiers, SyncReportsARefusedWriteOnce) {
   options.bytes = 8 * kMiB;
   TieredStore store(kMiB, OpenDisk(), metrics);
-  store.PutRecord(1, Bytes(9 * kMiB));
+  store.Replace({1, BlobKey::kRecord}, Bytes(9 * kMiB));
   EXPECT_TRUE(Fails(store.Sync(After(60s)), Code::kExhausted, "at its limit"));
-  store.PutRecord(1, Bytes(9));
+  store.Replace({1, BlobKey::kRecord}, Bytes(9));
   EXPECT_TRUE(store.Sync(After(60s)).ok());
 }
 
@@ -230,7 +230,7 @@ class TinyBlocks : public Tiers {
 TEST_F(TinyBlocks, MillionsLevelOffInsideMemory) { ExpectMemoryToLevelOff({.memory_bytes = 16 * kMiB}, 2'000'000); }
 
 TEST_F(TinyBlocks, SoDoesTheIndexOfADiskThatHasRoomForAll) {
-  ExpectMemoryToLevelOff({.data_dirs = {folder.path()}, .memory_bytes = 32 * kMiB}, 80'000);
+  ExpectMemoryToLevelOff({.data_dirs = {folder.path()}, .memory_bytes = 32 * kMiB}, 160'000);
 }
 
 }  // namespace

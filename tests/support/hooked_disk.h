@@ -23,7 +23,15 @@ class HookedDisk final : public Tier {
   [[nodiscard]] uint64_t CostOfRecord(EntryId entry, uint64_t size) const override {
     return real_->CostOfRecord(entry, size);
   }
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override { return real_->List(first); }
+  [[nodiscard]] EntryId last_entry() const override { return real_->last_entry(); }
+  [[nodiscard]] uint64_t live_bytes() const override { return real_->live_bytes(); }
+  Result<ListedEntries> List(EntryId first) override {
+    if (before_list) KVTRIE_RETURN_IF_ERROR(before_list(first));
+    return real_->List(first);
+  }
+  [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const override {
+    return real_->ListTagged(tag, first);
+  }
   Status Write(BlobKey key, ByteSpan bytes) override {
     before_write_();
     return real_->Write(key, bytes);
@@ -33,13 +41,15 @@ class HookedDisk final : public Tier {
     return real_->Erase(entry);
   }
   EntryId Place(EntryId least) override { return real_->Place(least); }
-  void NoteStarted() override { real_->NoteStarted(); }
+  Status Wipe(Deadline deadline) override { return real_->Wipe(deadline); }
   Status Flush() override { return real_->Flush(); }
 
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {
     if (out.size() > 10'000) KVTRIE_RETURN_IF_ERROR(before_read_());
     return real_->Read(key, out, verify);
   }
+
+  std::function<Status(EntryId first)> before_list;
 
  private:
   std::unique_ptr<Tier> real_;

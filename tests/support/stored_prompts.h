@@ -36,6 +36,7 @@ class StoredPrompts : public testing::Test {
     store.reset();
     log.str("");
     store = Must(CacheStore::Open(settings, metrics));
+    Must(store->AwaitLoaded(After(std::chrono::minutes(1))));
   }
 
   void Restore() {

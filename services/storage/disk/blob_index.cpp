@@ -14,15 +14,27 @@ namespace {
 
 constexpr char kBlobRow = 'b';
 constexpr char kGarbageRow = 'g';
-constexpr char kWipedRow = 'w';
+constexpr char kRegionRow = 'r';
+constexpr char kTagRow = 't';
 
-static_assert(sizeof(BlobLocation) == 32, "it is stored as it lies");
+static_assert(sizeof(BlobLocation) == 32 && sizeof(RegionRow) == 48, "they are stored as they lie");
 
 std::string RowKey(char kind, uint64_t major, uint64_t minor) {
-  Bytes bytes = {static_cast<uint8_t>(kind)};
-  AppendField(bytes, __builtin_bswap64(major));
-  AppendField(bytes, __builtin_bswap32(static_cast<uint32_t>(minor)));
-  return std::string(AsText(bytes));
+  const std::array numbers = {__builtin_bswap64(major), __builtin_bswap64(minor)};
+  return kind + std::string(AsText(BytesOf(std::span<const uint64_t>(numbers))));
+}
+
+// Both records of an entry may have the same tag.
+std::string TagKey(uint64_t tag, BlobKey key) {
+  return RowKey(kTagRow, tag, key.entry) + static_cast<char>(BlobKey::kRecord - key.index);
+}
+
+IndexedBlob BlobFrom(ByteSpan value) {
+  FieldReader reader(value);
+  IndexedBlob blob = {reader.Read<BlobLocation>()};
+  blob.tags = reader.ReadArray<uint64_t>(reader.Read<uint32_t>());
+  AppendBytes(blob.copy, reader.rest());
+  return blob;
 }
 
 // The data folder has a lock of its own. RocksDB would never release its lock after an opening that throws.
@@ -52,6 +64,7 @@ rocksdb::Options OptionsFor(const BlobIndex::Limits& limits) {
   static rocksdb::Env* const kEnv = rocksdb::NewCompositeEnv(std::make_shared<NoLocks>()).release();
   options.env = kEnv;
   options.create_if_missing = true;
+  options.disable_auto_compactions = true;  // Until OpenTables.
   options.compression = rocksdb::kNoCompression;
   options.write_buffer_size = limits.write_buffer_bytes();
   options.max_write_buffer_number = 2;
@@ -82,24 +95,27 @@ IndexBatch::~IndexBatch() = default;
 void IndexBatch::Put(BlobKey key, const IndexedBlob& blob) {
   Bytes value;
   AppendField(value, blob.location);
+  AppendField(value, static_cast<uint32_t>(blob.tags.size()));
+  AppendBytes(value, BytesOf(std::span(blob.tags)));
   AppendBytes(value, blob.copy);
   batch_->Put(RowKey(kBlobRow, key.entry, key.index), AsText(value));
+  for (const uint64_t tag : blob.tags) batch_->Put(TagKey(tag, key), {});
 }
 
-void IndexBatch::Erase(BlobKey key) { batch_->Delete(RowKey(kBlobRow, key.entry, key.index)); }
+void IndexBatch::Erase(BlobKey key, const IndexedBlob& blob) {
+  batch_->Delete(RowKey(kBlobRow, key.entry, key.index));
+  for (const uint64_t tag : blob.tags) batch_->Delete(TagKey(tag, key));
+}
 
 void IndexBatch::AddGarbage(uint64_t region, Extent extent) {
   batch_->Put(RowKey(kGarbageRow, region, extent.offset), AsText(BytesOf(std::span(&extent.bytes, 1))));
 }
 
-void IndexBatch::EraseGarbage(uint64_t region, Extent extent) {
-  batch_->Delete(RowKey(kGarbageRow, region, extent.offset));
+void IndexBatch::PutRegion(uint64_t region, const RegionRow& row) {
+  batch_->Put(RowKey(kRegionRow, region, 0), AsText(BytesOf(std::span(&row, 1))));
 }
 
-void IndexBatch::SetWiped(uint64_t region, uint64_t bytes) {
-  const std::string key = RowKey(kWipedRow, region, 0);
-  bytes == 0 ? batch_->Delete(key) : batch_->Put(key, AsText(BytesOf(std::span(&bytes, 1))));
-}
+void IndexBatch::EraseRegion(uint64_t region) { batch_->Delete(RowKey(kRegionRow, region, 0)); }
 
 uint64_t BlobIndex::Limits::write_buffer_bytes() const {
   return std::max(std::min({memory_bytes / 3, drive_bytes / 256, 64 * kMiB}), kMiB / 16);
@@ -117,7 +133,9 @@ Result<std::unique_ptr<BlobIndex>> BlobIndex::Open(const std::filesystem::path& 
   std::unique_ptr<BlobIndex> index(new BlobIndex(path, limits.bad_sector_timeout));
   rocksdb::Options options = OptionsFor(limits);
   const auto open = [&](bool read_only) {
-    return index->Checked([&] { return OpenRocksDb(options, path, read_only, index->db_); });
+    index->db_.reset();
+    KVTRIE_RETURN_IF_ERROR(index->Checked([&] { return OpenRocksDb(options, path, read_only, index->db_); }));
+    return read_only ? Status() : index->OpenTables();
   };
   index->read_only_ = open(false);
   options.create_if_missing = false;
@@ -127,6 +145,24 @@ Result<std::unique_ptr<BlobIndex>> BlobIndex::Open(const std::filesystem::path& 
 }
 
 BlobIndex::~BlobIndex() = default;
+
+// If a compaction were the first to open a table with a damaged footer, nothing would catch what RocksDB throws.
+Status BlobIndex::OpenTables() {
+  return Checked([this] {
+    std::vector<rocksdb::LiveFileMetaData> tables;
+    db_->GetLiveFilesMetaData(&tables);
+    for (const rocksdb::LiveFileMetaData& table : tables) {
+      const std::string end = table.smallestkey + '\0';
+      const rocksdb::Slice bound = end;
+      rocksdb::ReadOptions options;
+      options.iterate_upper_bound = &bound;
+      const std::unique_ptr<rocksdb::Iterator> row(db_->NewIterator(options));
+      row->Seek(table.smallestkey);
+      if (!row->status().ok()) return row->status();
+    }
+    return db_->EnableAutoCompaction({db_->DefaultColumnFamily()});
+  });
+}
 
 Result<IndexedBlob> BlobIndex::Find(BlobKey key) const {
   rocksdb::PinnableSlice value;
@@ -138,50 +174,69 @@ Result<IndexedBlob> BlobIndex::Find(BlobKey key) const {
     return missing ? rocksdb::Status::OK() : status;
   }));
   if (missing) return Error(Code::kNotFound, "the blob is not on disk");
-  FieldReader reader(AsBytes(value.ToStringView()));
-  const auto location = reader.Read<BlobLocation>();
-  return IndexedBlob{location, {reader.rest().begin(), reader.rest().end()}};
+  return BlobFrom(AsBytes(value.ToStringView()));
 }
 
-Status BlobIndex::VisitRows(char kind, uint64_t first, uint64_t last, const RowVisitor& visit) const {
+Status BlobIndex::VisitRows(const std::string& from, const std::string& to, bool cache, const RowVisitor& visit) const {
   // Without a bound, the last step would pass over any number of deleted rows.
-  const std::string end = RowKey(kind, last, UINT32_MAX) + '\0';
-  const rocksdb::Slice bound = end;
+  const rocksdb::Slice bound = to;
   rocksdb::ReadOptions options;
   options.iterate_upper_bound = &bound;
-  options.fill_cache = first == last;
-  Status visited;
-  KVTRIE_RETURN_IF_ERROR(Checked([&] {
+  options.fill_cache = cache;
+  return Checked([&] {
     const std::unique_ptr<rocksdb::Iterator> row(db_->NewIterator(options));
-    for (row->Seek(RowKey(kind, first, 0)); visited.ok() && row->Valid(); row->Next()) {
-      FieldReader key(AsBytes(row->key().ToStringView()).subspan(1));
-      const uint64_t major = __builtin_bswap64(key.Read<uint64_t>());
-      visited = visit(major, __builtin_bswap32(key.Read<uint32_t>()), AsBytes(row->value().ToStringView()));
+    for (row->Seek(from); row->Valid(); row->Next()) {
+      const auto numbers = FieldReader(AsBytes(row->key().ToStringView()).subspan(1)).Read<std::array<uint64_t, 2>>();
+      if (!visit(__builtin_bswap64(numbers[0]), __builtin_bswap64(numbers[1]), AsBytes(row->value().ToStringView())))
+        break;
     }
     return row->status();
-  }));
-  return visited;
+  });
 }
 
 Status BlobIndex::VisitBlobs(EntryId first, EntryId last, const BlobVisitor& visit) const {
-  return VisitRows(kBlobRow, first, last, [&visit](uint64_t entry, uint32_t index, ByteSpan value) {
-    return visit({entry, index}, FieldReader(value).Read<BlobLocation>());
-  });
+  const RowVisitor visit_row = [&visit](uint64_t entry, uint64_t index, ByteSpan value) {
+    return visit({entry, static_cast<uint32_t>(index)}, BlobFrom(value));
+  };
+  return VisitRows(RowKey(kBlobRow, first, 0), RowKey(kBlobRow, last, UINT64_MAX), first == last, visit_row);
 }
 
-Status BlobIndex::VisitGarbage(uint64_t first, uint64_t last, const GarbageVisitor& visit) const {
-  return VisitRows(kGarbageRow, first, last, [&visit](uint64_t region, uint32_t offset, ByteSpan value) {
-    return visit(region, {offset, FieldReader(value).Read<uint64_t>()});
-  });
+Result<std::vector<EntryId>> BlobIndex::Tagged(uint64_t tag, EntryId first) const {
+  std::vector<EntryId> entries;
+  const RowVisitor note = [&entries](uint64_t /*tag*/, EntryId entry, ByteSpan /*empty*/) {
+    if (entries.empty() || entries.back() != entry) entries.push_back(entry);
+    return true;
+  };
+  KVTRIE_RETURN_IF_ERROR(VisitRows(RowKey(kTagRow, tag, first), RowKey(kTagRow, tag, UINT64_MAX), true, note));
+  return entries;
 }
 
-Result<std::map<uint64_t, uint64_t>> BlobIndex::WipedBytes() const {
-  std::map<uint64_t, uint64_t> wiped;
-  KVTRIE_RETURN_IF_ERROR(VisitRows(kWipedRow, 0, UINT64_MAX, [&wiped](uint64_t region, uint32_t, ByteSpan value) {
-    wiped[region] = FieldReader(value).Read<uint64_t>();
-    return Status();
-  }));
-  return wiped;
+Result<std::map<uint64_t, RegionRow>> BlobIndex::Regions() const {
+  std::map<uint64_t, RegionRow> rows;
+  const RowVisitor note = [&rows](uint64_t region, uint64_t /*zero*/, ByteSpan value) {
+    rows[region] = FieldReader(value).Read<RegionRow>();
+    return true;
+  };
+  KVTRIE_RETURN_IF_ERROR(VisitRows(RowKey(kRegionRow, 0, 0), RowKey(kRegionRow, UINT64_MAX, 1), false, note));
+  return rows;
+}
+
+Status BlobIndex::TakeGarbage(uint64_t region, const GarbageTaker& take) const {
+  constexpr size_t kAtOnce = 4096;
+  for (uint64_t from = 0;;) {
+    std::vector<Extent> garbage;
+    IndexBatch batch;
+    const RowVisitor note = [&](uint64_t /*same*/, uint64_t offset, ByteSpan value) {
+      garbage.push_back({offset, FieldReader(value).Read<uint64_t>()});
+      batch.batch_->Delete(RowKey(kGarbageRow, region, offset));
+      return garbage.size() < kAtOnce;
+    };
+    KVTRIE_RETURN_IF_ERROR(
+        VisitRows(RowKey(kGarbageRow, region, from), RowKey(kGarbageRow, region, UINT64_MAX), false, note));
+    if (!garbage.empty()) KVTRIE_RETURN_IF_ERROR(take(garbage, batch));
+    if (garbage.size() < kAtOnce) return {};
+    from = garbage.back().end();
+  }
 }
 
 Status BlobIndex::Apply(const IndexBatch& batch) {

@@ -33,7 +33,22 @@ struct BlobLocation {
 
 struct IndexedBlob {
   BlobLocation location;
-  Bytes copy;  // A record's header and stored bytes, so that a start reads no region.
+  std::vector<uint64_t> tags;  // These two are a record's.
+  Bytes copy;                  // Its header and stored bytes, so that a start reads no region.
+};
+
+// The greatest that a drive has used, so that it uses none again.
+struct LastNumbers {
+  uint64_t region = 0;
+  EntryId entry = kNoEntry;
+  uint64_t version = 0;
+};
+
+struct RegionRow {
+  uint64_t size = 0;
+  uint64_t live = 0;
+  uint64_t wiped = 0;
+  LastNumbers last;  // As the row was written.
 };
 
 // Changes that take effect together.
@@ -45,10 +60,10 @@ class IndexBatch {
   ~IndexBatch();
 
   void Put(BlobKey key, const IndexedBlob& blob);
-  void Erase(BlobKey key);
+  void Erase(BlobKey key, const IndexedBlob& blob);
   void AddGarbage(uint64_t region, Extent extent);
-  void EraseGarbage(uint64_t region, Extent extent);
-  void SetWiped(uint64_t region, uint64_t bytes);  // Zero takes no row.
+  void PutRegion(uint64_t region, const RegionRow& row);
+  void EraseRegion(uint64_t region);
 
  private:
   friend class BlobIndex;
@@ -81,12 +96,17 @@ class BlobIndex {
   // kNotFound if there is none.
   [[nodiscard]] Result<IndexedBlob> Find(BlobKey key) const;
 
-  // Each goes by rising keys, and stops at a visit that fails. The ranges include both ends.
-  using BlobVisitor = std::function<Status(BlobKey, const BlobLocation&)>;
-  using GarbageVisitor = std::function<Status(uint64_t region, Extent)>;
+  // It goes by rising keys, up to `last` or until a visit returns false.
+  using BlobVisitor = std::function<bool(BlobKey, const IndexedBlob&)>;
   [[nodiscard]] Status VisitBlobs(EntryId first, EntryId last, const BlobVisitor& visit) const;
-  [[nodiscard]] Status VisitGarbage(uint64_t first, uint64_t last, const GarbageVisitor& visit) const;
-  [[nodiscard]] Result<std::map<uint64_t, uint64_t>> WipedBytes() const;
+
+  [[nodiscard]] Result<std::vector<EntryId>> Tagged(uint64_t tag, EntryId first) const;
+  [[nodiscard]] Result<std::map<uint64_t, RegionRow>> Regions() const;
+
+  // Hands on a region's garbage that is not wiped, by rising offsets and a few thousand extents at a time. The batch
+  // has the erasure of their rows, and is the taker's to apply.
+  using GarbageTaker = std::function<Status(std::span<const Extent>, IndexBatch&)>;
+  [[nodiscard]] Status TakeGarbage(uint64_t region, const GarbageTaker& take) const;
 
   [[nodiscard]] Status Apply(const IndexBatch& batch);
   [[nodiscard]] Status Sync();
@@ -95,8 +115,11 @@ class BlobIndex {
   BlobIndex(std::filesystem::path path, Clock::duration bad_sector_timeout)
       : path_(std::move(path)), bad_sector_timeout_(bad_sector_timeout) {}
 
-  using RowVisitor = std::function<Status(uint64_t major, uint32_t minor, ByteSpan value)>;
-  [[nodiscard]] Status VisitRows(char kind, uint64_t first, uint64_t last, const RowVisitor& visit) const;
+  [[nodiscard]] Status OpenTables();
+
+  using RowVisitor = std::function<bool(uint64_t major, uint64_t minor, ByteSpan value)>;
+  [[nodiscard]] Status VisitRows(const std::string& from, const std::string& to, bool cache,
+                                 const RowVisitor& visit) const;
 
   template <typename Call>
   Status Checked(const Call& call) const;

@@ -1,6 +1,7 @@
 #include "services/storage/disk/disk_tier.h"
 
 #include <future>
+#include <ranges>
 
 #include "services/storage/disk/drive.h"
 #include "services/storage/disk/drive_set.h"
@@ -40,7 +41,7 @@ class DiskTier final : public Tier {
                                                           drive_bytes_,
                                                           options.memory_bytes / folders_.size(),
                                                           kIndexFiles,
-                                                          key_.get(),
+                                                          {key_.get(), options.tagger},
                                                           options.wipe_interval},
                                                          metrics);
       Status status = drive.status();
@@ -60,6 +61,7 @@ class DiskTier final : public Tier {
       by_slot_.at(folders_[index].slot) = index;
       drives_.push_back(*std::move(drive));
     }
+    std::ranges::for_each(drives_, &Drive::BeginService);
     return {};
   }
 
@@ -105,30 +107,49 @@ class DiskTier final : public Tier {
     return by_slot_.at(SlotOf(entry)).value_or(0) * kWritersOfDrive + entry / kMaxDrives / kRun % kWritersOfDrive;
   }
 
-  void NoteStarted() override { std::ranges::for_each(drives_, &Drive::AllowMending); }
+  [[nodiscard]] EntryId last_entry() const override {
+    return std::ranges::max(drives_ | std::views::transform(&Drive::last_entry));
+  }
 
-  [[nodiscard]] Result<std::map<BlobKey, uint64_t>> List(EntryId first) const override {
-    std::map<BlobKey, uint64_t> sizes;
-    // An entry that a drive knows may have lost all of its blobs.
-    for (EntryId last = kNoEntry; sizes.empty() && last != UINT64_MAX; first = last + 1) {
-      last = UINT64_MAX;
-      for (const auto& drive : drives_) last = std::min(last, drive->EntryAfter(first, kListedAtOnce));
-      for (const auto& drive : drives_) KVTRIE_RETURN_IF_ERROR(drive->List(first, last, sizes));
+  [[nodiscard]] uint64_t live_bytes() const override {
+    uint64_t bytes = 0;
+    for (const auto& drive : drives_) bytes += drive->live_bytes();
+    return bytes;
+  }
+
+  Result<ListedEntries> List(EntryId first) override {
+    std::vector<ListedEntries> by_drive(drives_.size());
+    EntryId last = UINT64_MAX;
+    for (size_t index = 0; index < drives_.size(); ++index) {
+      if (IsLost(*drives_[index])) continue;
+      Result<ListedEntries> listed = drives_[index]->List(first, kListedAtOnce);
+      KVTRIE_RETURN_IF_ERROR(listed.status());
+      by_drive[index] = *std::move(listed);
+      if (by_drive[index].size() == kListedAtOnce) last = std::min(last, by_drive[index].rbegin()->first);
     }
-    if (!sizes.contains(kNodeRecord)) return sizes;
-    const Result<std::pair<Drive*, BlobLocation>> latest = LatestNodeRecord();
-    KVTRIE_RETURN_IF_ERROR(latest.status());
-    sizes[kNodeRecord] = latest->second.size;
-    return sizes;
+    ListedEntries entries;
+    if (first == kNoEntry) KVTRIE_RETURN_IF_ERROR(ListNodeRecord(entries));
+    for (size_t index = 0; index < drives_.size(); ++index) {
+      drives_[index]->NoteListed(by_drive[index], last);
+      by_drive[index].erase(kNoEntry);
+      entries.merge(by_drive[index]);
+    }
+    entries.erase(entries.upper_bound(last), entries.end());
+    return entries;
+  }
+
+  [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const override {
+    ListedEntries entries;
+    for (const auto& drive : drives_) {
+      Result<ListedEntries> listed = IsLost(*drive) ? ListedEntries() : drive->ListTagged(tag, first);
+      KVTRIE_RETURN_IF_ERROR(listed.status());
+      entries.merge(*listed);
+    }
+    return entries;
   }
 
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {
-    Drive* drive = DriveOf(key.entry);
-    if (key == kNodeRecord) {
-      const Result<std::pair<Drive*, BlobLocation>> latest = LatestNodeRecord();
-      KVTRIE_RETURN_IF_ERROR(latest.status());
-      drive = latest->first;
-    }
+    Drive* const drive = DriveOf(key.entry);
     if (drive == nullptr || IsLost(*drive)) return Gone();
     return drive->Read(key, out, verify);
   }
@@ -179,15 +200,20 @@ class DiskTier final : public Tier {
     return drives_.size() > 1 && drive.failed_for() > loss_timeout_ && std::ranges::any_of(drives_, works);
   }
 
-  // An error that may pass fails it, or a start would forget a drop.
-  [[nodiscard]] Result<std::pair<Drive*, BlobLocation>> LatestNodeRecord() const {
-    std::pair<Drive*, BlobLocation> latest;
+  // The latest that is sound. An error that may pass fails it, or a start would forget a drop.
+  Status ListNodeRecord(ListedEntries& entries) const {
+    uint64_t latest = 0;
     for (const auto& drive : drives_) {
-      const Result<BlobLocation> location = drive->Locate(kNodeRecord);
-      if (location.status().code() == Code::kUnavailable) return location.status();
-      if (location.ok() && location->version >= latest.second.version) latest = {drive.get(), *location};
+      const Result<BlobLocation> location = IsLost(*drive) ? Gone() : drive->Locate(kNodeRecord);
+      Bytes record(location.ok() ? location->size : 0);
+      const Status read = location.ok() ? drive->Read(kNodeRecord, record, Verify::kHere) : location.status();
+      if (read.code() == Code::kNotFound || read.code() == Code::kDamaged) continue;
+      KVTRIE_RETURN_IF_ERROR(read);
+      if (location->version < latest) continue;
+      latest = location->version;
+      entries[kNoEntry] = {{{kNodeRecord.index, record.size()}}, record};
     }
-    return latest;
+    return {};
   }
 
   template <typename Work>

@@ -17,6 +17,7 @@ struct DiskOptions {
   bool allow_missing_drives = false;
   Clock::duration bad_sector_timeout = std::chrono::seconds(20);
   Clock::duration wipe_interval = std::chrono::minutes(1);
+  Tagger tagger;
 };
 
 // The most descriptors that a tier of so many drives holds, beside one for each read that is under way.

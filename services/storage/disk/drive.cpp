@@ -19,8 +19,6 @@ constexpr uint64_t kSpareShare = 25;
 // Calls wait so long for a drive to be mended. After that they fail, since they would hold up those of other drives.
 constexpr auto kMendingPatience = std::chrono::seconds(2);
 
-Status Closed() { return Error(Code::kExhausted, "the data folder is being mended"); }
-
 }  // namespace
 
 Drive::Drive(DriveOptions options, NodeMetrics& metrics)
@@ -54,10 +52,12 @@ Clock::duration Drive::failed_for() const {
   return now - std::min(failed_at_.load(), now);
 }
 
-void Drive::AllowMending() {
+void Drive::BeginService() {
   const MutexLock lock(mutex_);
-  mend_at_ = Clock::now();
-  if (!failure_.ok()) failed_at_ = mend_at_;
+  last_entry_ = regions_.last().entry;
+  // An index that could only be opened for reading is left open while the node starts.
+  mend_at_ = After(std::chrono::seconds(failure_.ok() ? 0 : 1));
+  if (!failure_.ok()) failed_at_ = Clock::now();
   changed_.notify_all();
 }
 
@@ -68,6 +68,11 @@ std::shared_lock<std::shared_mutex> Drive::UseIndex() {
   return lock;
 }
 
+std::shared_lock<std::shared_mutex> Drive::AwaitIndex() {
+  std::shared_lock open = UseIndex();
+  return !open && AwaitMending().ok() ? UseIndex() : std::move(open);
+}
+
 Status Drive::AwaitMending() {
   const MutexLock lock(mutex_);
   while (!failure_.ok() && failed_for() < kMendingPatience && mend_at_ < failed_at_.load() + kMendingPatience)
@@ -75,34 +80,25 @@ Status Drive::AwaitMending() {
   return failure_;
 }
 
-EntryId Drive::EntryAfter(EntryId first, size_t count) {
-  const MutexLock lock(mutex_);
-  auto entry = entries_.lower_bound(first);
-  for (; count > 0 && entry != entries_.end(); --count) ++entry;
-  return entry == entries_.end() ? UINT64_MAX : *entry;
-}
-
-Status Drive::List(EntryId first, EntryId last, std::map<BlobKey, uint64_t>& sizes) {
-  const std::shared_lock open = UseIndex();
-  if (!open) return Closed();
-  return NoteIndexRead(index_->VisitBlobs(first, last, [&sizes](BlobKey key, const BlobLocation& location) {
-    sizes.emplace_hint(sizes.end(), key, location.size);
-    return Status();
-  }));
-}
-
 Result<BlobLocation> Drive::Locate(BlobKey key) {
-  const std::shared_lock open = UseIndex();
+  const std::shared_lock open = AwaitIndex();
   if (!open) return Closed();
+  const Result<BlobLocation> location = LocateHeld(key);
+  return location.ok() ? location : NoteIndexRead(location.status());
+}
+
+// Under the lock, so that the blob is not moved meanwhile.
+Result<BlobLocation> Drive::LocateHeld(BlobKey key) {
+  const MutexLock lock(mutex_);
   const Result<IndexedBlob> blob = index_->Find(key);
-  if (!blob.ok()) return NoteIndexRead(blob.status());
+  KVTRIE_RETURN_IF_ERROR(blob.status());
+  if (!regions_.Holds(blob->location)) return Error(Code::kNotFound, "the blob is lost");
   return blob->location;
 }
 
 // A blob may be moved or wiped while it is being read. It is damaged only if it still lies where it was looked for.
 Status Drive::Read(BlobKey key, std::span<uint8_t> out, Verify verify) {
-  std::shared_lock open = UseIndex();
-  if (!open && AwaitMending().ok()) open = UseIndex();
+  const std::shared_lock open = AwaitIndex();
   if (!open) return Closed();
   Status status;
   for (BlobLocation tried;;) {
@@ -117,25 +113,25 @@ Status Drive::Read(BlobKey key, std::span<uint8_t> out, Verify verify) {
 Status Drive::ReadAt(BlobKey key, const IndexedBlob& blob, std::span<uint8_t> out, Verify verify) const {
   if (blob.location.size != out.size()) return Damaged("a blob on disk has the wrong size");
   if (blob.copy.size() == BlobHeader::kBytes + out.size()) {
-    FieldReader copy(blob.copy);
-    const auto header = copy.Read<BlobHeader>();
-    std::ranges::copy(copy.rest(), out.begin());
-    return OpenBlob(header, out, options_.key);
+    const Result<Bytes> record = options_.copies.Open(blob);
+    if (record.ok()) std::ranges::copy(*record, out.begin());
+    return record.status();
   }
   const Result<RegionFile> file = RegionFile::Open(options_.folder, blob.location.region, RegionFile::Access::kRead);
   KVTRIE_RETURN_IF_ERROR(file.status());
   const Result<BlobHeader> header = file->ReadBlob(blob.location.offset, out);
   KVTRIE_RETURN_IF_ERROR(header.status());
   if (header->key() != key || header->size != out.size()) return Damaged("a blob on disk is not where it was written");
-  return verify == Verify::kByReader && options_.key == nullptr ? Status() : OpenBlob(*header, out, options_.key);
+  const DiskKey* const disk_key = options_.copies.key;
+  return verify == Verify::kByReader && disk_key == nullptr ? Status() : OpenBlob(*header, out, disk_key);
 }
 
 void Drive::ReadAhead(EntryId entry) {
   const std::shared_lock open = UseIndex();
   std::map<uint64_t, std::vector<Extent>> by_region;
-  const auto note = [&by_region](BlobKey key, const BlobLocation& location) {
-    if (key.index != BlobKey::kRecord) by_region[location.region].push_back(location.extent());
-    return Status();
+  const auto note = [&by_region](BlobKey key, const IndexedBlob& blob) {
+    if (!key.is_record()) by_region[blob.location.region].push_back(blob.location.extent());
+    return true;
   };
   if (!open || !index_->VisitBlobs(entry, entry, note).ok()) return;
   for (auto& [number, extents] : by_region) {
@@ -182,19 +178,24 @@ Status Drive::AppendNew(BlobKey key, ByteSpan bytes) {
   }
   lock.unlock();
 
-  const bool is_record = key.index == BlobKey::kRecord;
   BlobHeader header = {key.entry, key.index, static_cast<uint32_t>(bytes.size()), ++last_version_};
   Bytes stored;
   const Filler fill = [&](const RegionFile& file, uint64_t offset, BlobHeader& own) {
-    return SealBlob(own, bytes, options_.key, [&](ByteSpan piece) {
-      if (is_record) AppendBytes(stored, piece);
+    return SealBlob(own, bytes, options_.copies.key, [&](ByteSpan piece) {
+      if (key.is_record()) AppendBytes(stored, piece);
       return file.Write(std::exchange(offset, offset + piece.size()), piece);
     });
   };
   const Result<BlobLocation> location = Append(appender, header, fill);
+  IndexedBlob blob = {location.ok() ? *location : BlobLocation()};
+  if (key.is_record()) {
+    blob.tags = options_.copies.TagsOf(key.entry, bytes);
+    AppendField(blob.copy, header);
+    AppendBytes(blob.copy, stored);
+  }
 
   lock.lock();
-  Status status = location.ok() ? ListNew(header, *location, stored) : location.status();
+  Status status = location.ok() ? ListNew(key, blob) : location.status();
   if (appender.end < region_bytes_) {
     idle_appenders_.push_back(std::move(appender));
   } else {
@@ -204,21 +205,20 @@ Status Drive::AppendNew(BlobKey key, ByteSpan bytes) {
   return status;
 }
 
-// `stored` has the bytes of a record.
-Status Drive::ListNew(const BlobHeader& header, const BlobLocation& location, ByteSpan stored) {
-  const BlobKey key = header.key();
+Status Drive::ListNew(BlobKey key, const IndexedBlob& blob) {
   entries_.insert(key.entry);
-  regions_.Append(location);
-  unsynced_.insert(location.region);
   IndexBatch batch;
-  IndexedBlob blob = {location};
-  if (key.index == BlobKey::kRecord) {
-    AppendField(blob.copy, header);
-    AppendBytes(blob.copy, stored);
+  if (key.is_record()) {
     const Result<IndexedBlob> earlier = index_->Find(key);
-    if (earlier.ok()) regions_.Retire(earlier->location, batch);
-    if (!earlier.ok() && earlier.status().code() != Code::kNotFound) NoteFailure(earlier.status(), /*of_index=*/true);
+    if (earlier.ok()) {
+      batch.Erase(key, *earlier);
+      regions_.Retire(earlier->location, batch);
+    } else if (earlier.status().code() != Code::kNotFound) {
+      NoteFailure(earlier.status(), /*of_index=*/true);
+    }
   }
+  regions_.Append(key.entry, blob.location);
+  unsynced_.insert(blob.location.region);
   batch.Put(key, blob);
   return Commit(batch);
 }
@@ -230,7 +230,7 @@ Result<BlobLocation> Drive::Append(Appender& appender, BlobHeader& header, const
   const auto write = [&]() -> Status {
     if (!appender.file) {
       MutexLock lock(mutex_);
-      const uint64_t number = ++last_region_;
+      const uint64_t number = ++regions_.last().region;
       lock.unlock();
       Result<RegionFile> file = RegionFile::Open(options_.folder, number, RegionFile::Access::kCreate);
       KVTRIE_RETURN_IF_ERROR(file.status());
@@ -271,7 +271,9 @@ void Drive::CloseRegion(Appender& appender) {
 Status Drive::Erase(EntryId entry) {
   {
     const MutexLock lock(mutex_);
-    if (entries_.erase(entry) == 0) return {};
+    if (!Has(entry)) return {};
+    entries_.erase(entry);
+    if (IsUnlisted(entry)) erased_unlisted_.insert(entry);
   }
   std::ignore = AwaitMending();
   const std::shared_lock open = UseIndex();
@@ -284,10 +286,10 @@ Status Drive::Erase(EntryId entry) {
 Status Drive::EraseRows(EntryId entry) {
   IndexBatch batch;
   const Status listed =
-      index_->VisitBlobs(entry, entry, [&](BlobKey key, const BlobLocation& location) KVTRIE_REQUIRES(mutex_) {
-        batch.Erase(key);
-        regions_.Retire(location, batch);
-        return Status();
+      index_->VisitBlobs(entry, entry, [&](BlobKey key, const IndexedBlob& blob) KVTRIE_REQUIRES(mutex_) {
+        batch.Erase(key, blob);
+        regions_.Retire(blob.location, batch);
+        return true;
       });
   if (!listed.ok()) NoteFailure(listed, /*of_index=*/true);
   if (NextToReclaim()) changed_.notify_all();
@@ -295,8 +297,9 @@ Status Drive::EraseRows(EntryId entry) {
 }
 
 // After a failure the table of regions may be ahead of the index, until mending makes it anew.
-Status Drive::Commit(const IndexBatch& batch) {
+Status Drive::Commit(IndexBatch& batch) {
   KVTRIE_RETURN_IF_ERROR(failure_);
+  regions_.Save(batch);
   if (const Status status = index_->Apply(batch); !status.ok()) NoteFailure(status, /*of_index=*/true);
   unflushed_ = true;
   Publish();

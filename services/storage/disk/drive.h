@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/container/btree_set.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <shared_mutex>
@@ -16,7 +18,7 @@ struct DriveOptions {
   uint64_t bytes = 0;  // The limit on all of its files.
   uint64_t memory_bytes = 0;
   int index_files = 0;  // That RocksDB may keep open.
-  const DiskKey* key = nullptr;
+  RecordCopies copies;
   Clock::duration wipe_interval{};
 };
 
@@ -37,12 +39,15 @@ class Drive {
   // How long it has taken no writes, or zero.
   [[nodiscard]] Clock::duration failed_for() const;
 
-  // Mending closes the index for a while, so it waits for this: the node reads all records as it starts.
-  void AllowMending();
+  // Mending closes the index for a while, so it waits until a migration is over. The entries so far are to be listed.
+  void BeginService();
+  [[nodiscard]] EntryId last_entry() const { return last_entry_; }
 
-  // The id of the entry that lies `count` entries on from `first`, or the greatest id if there are too few.
-  EntryId EntryAfter(EntryId first, size_t count);
-  Status List(EntryId first, EntryId last, std::map<BlobKey, uint64_t>& sizes);
+  // Up to `count` entries. Whoever has taken them up says so with the second, and any others up to `last` are given up.
+  Result<ListedEntries> List(EntryId first, size_t count);
+  void NoteListed(const ListedEntries& entries, EntryId last);
+
+  Result<ListedEntries> ListTagged(uint64_t tag, EntryId first);
   Result<BlobLocation> Locate(BlobKey key);
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify);
   void ReadAhead(EntryId entry);
@@ -70,21 +75,29 @@ class Drive {
   Drive(DriveOptions options, NodeMetrics& metrics);
 
   // drive.cpp. Those that touch the index need `open_mutex_` shared, or else the upkeep's thread.
+  static Status Closed() { return Error(Code::kExhausted, "the data folder is being mended"); }
   std::shared_lock<std::shared_mutex> UseIndex();
+  std::shared_lock<std::shared_mutex> AwaitIndex();
   Status AwaitMending();
+  Result<BlobLocation> LocateHeld(BlobKey key);
   Status ReadAt(BlobKey key, const IndexedBlob& blob, std::span<uint8_t> out, Verify verify) const;
   Status Reserve(uint64_t bytes, Limit limit);
   Status AppendNew(BlobKey key, ByteSpan bytes);
-  Status ListNew(const BlobHeader& header, const BlobLocation& location, ByteSpan stored) KVTRIE_REQUIRES(mutex_);
+  Status ListNew(BlobKey key, const IndexedBlob& blob) KVTRIE_REQUIRES(mutex_);
   Result<BlobLocation> Append(Appender& appender, BlobHeader& header, const Filler& fill);
   Status EraseRows(EntryId entry) KVTRIE_REQUIRES(mutex_);
-  Status Commit(const IndexBatch& batch) KVTRIE_REQUIRES(mutex_);
+  Status Commit(IndexBatch& batch) KVTRIE_REQUIRES(mutex_);
   void CloseRegion(Appender& appender);
   Status SyncRegions(const std::set<uint64_t>& regions);
   Status NoteIndexRead(Status status);
   void NoteFailure(const Status& failure, bool of_index) KVTRIE_REQUIRES(mutex_);
   [[nodiscard]] uint64_t used() const KVTRIE_REQUIRES(mutex_) { return regions_.bytes() + reserved_ + index_bytes_; }
   void Publish() KVTRIE_REQUIRES(mutex_);
+
+  // drive_listing.cpp
+  Status ListInto(ListedEntries& entries, EntryId first, EntryId last, size_t count);
+  [[nodiscard]] bool IsUnlisted(EntryId entry) const KVTRIE_REQUIRES(mutex_);
+  [[nodiscard]] bool Has(EntryId entry) const KVTRIE_REQUIRES(mutex_);
 
   // drive_upkeep.cpp
   void KeepUp(const std::stop_token& stop);
@@ -98,6 +111,7 @@ class Drive {
   Status Delete(uint64_t number);
   bool StepWipe() KVTRIE_REQUIRES(mutex_);
   Status WipeRegion(uint64_t number);
+  Status WipeExtents(uint64_t number, std::span<const Extent> garbage, IndexBatch& batch);
 
   const DriveOptions options_;
   NodeMetrics* const metrics_;
@@ -111,6 +125,7 @@ class Drive {
   std::unique_ptr<BlobIndex> index_;
 
   std::atomic<uint64_t> last_version_ = 0;
+  std::atomic<EntryId> last_entry_ = UINT64_MAX;  // At BeginService.
   std::atomic<uint64_t> live_bytes_ = 0;
   std::atomic<Clock::time_point> failed_at_ = Clock::time_point::max();
   Mutex flush_mutex_;
@@ -118,11 +133,16 @@ class Drive {
   Mutex mutex_;  // The index changes only under it. It is taken after the other two.
   std::condition_variable_any changed_;
   RegionTable regions_ KVTRIE_GUARDED_BY(mutex_);
-  absl::btree_set<EntryId> entries_ KVTRIE_GUARDED_BY(mutex_);  // Written and not erased, whatever the index says.
+
+  // What has been written and not erased, whatever the index says. Of the ids that are yet to be listed, all count but
+  // those that have been erased.
+  absl::btree_set<EntryId> entries_ KVTRIE_GUARDED_BY(mutex_);
+  EntryId first_unlisted_ KVTRIE_GUARDED_BY(mutex_) = kNoEntry;
+  absl::btree_set<EntryId> erased_unlisted_ KVTRIE_GUARDED_BY(mutex_);
+
   std::vector<Appender> idle_appenders_ KVTRIE_GUARDED_BY(mutex_);
   std::set<uint64_t> unsynced_ KVTRIE_GUARDED_BY(mutex_);
   bool unflushed_ KVTRIE_GUARDED_BY(mutex_) = false;
-  uint64_t last_region_ KVTRIE_GUARDED_BY(mutex_) = 0;
   uint64_t reserved_ KVTRIE_GUARDED_BY(mutex_) = 0;  // For writes under way.
   uint64_t awaited_ KVTRIE_GUARDED_BY(mutex_) = 0;   // By writes that wait for room.
   uint64_t index_bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;

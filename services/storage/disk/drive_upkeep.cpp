@@ -93,13 +93,13 @@ Status Drive::Recover(const std::stop_token& stop, bool at_start) {
   MutexLock lock(mutex_);
   const Status index_damage = index_damage_;
   lock.unlock();
-  const auto wanted = [&](EntryId entry) {
-    if (at_start) return true;
+  std::function<bool(EntryId)> wanted = [this](EntryId entry) {
     const MutexLock relock(mutex_);
-    return entries_.contains(entry);
+    return Has(entry);
   };
+  if (at_start) wanted = nullptr;
   Result<RecoveredDrive> recovered =
-      RecoverDrive({&options_.folder, index_limits_, index_damage, wanted, metrics_, stop});
+      RecoverDrive({&options_.folder, &options_.copies, index_limits_, index_damage, wanted, metrics_, stop});
   KVTRIE_RETURN_IF_ERROR(recovered.status());
   const Status read_only = recovered->index->read_only();
   if (at_start && !read_only.ok()) spdlog::error("{} is only read for now: {}", path().string(), read_only.message());
@@ -107,11 +107,11 @@ Status Drive::Recover(const std::stop_token& stop, bool at_start) {
 
   const std::scoped_lock closed(open_mutex_);
   index_ = std::move(recovered->index);
-  last_version_ = std::max(last_version_.load(), recovered->last_version);
   lock.lock();
+  const uint64_t last_region = regions_.last().region;
   regions_ = std::move(recovered->regions);
-  last_region_ = std::max(last_region_, recovered->last_region);
-  if (at_start) entries_ = std::move(recovered->entries);
+  regions_.last().region = std::max(regions_.last().region, last_region);
+  last_version_ = std::max(last_version_.load(), regions_.last().version);
   index_damage_ = {};
   if (read_only.ok()) {
     failure_ = {};
@@ -212,7 +212,7 @@ Status Drive::MoveIfLive(const RegionFile& from, BlobHeader header, uint64_t off
   Count(metrics_->disk_moved_bytes, header.size);
 
   const MutexLock lock(mutex_);
-  regions_.Append(*target);
+  regions_.Append(header.entry, *target);
   unsynced_.insert(target->region);
   blob = index_->Find(header.key());
   if (!blob.ok() && blob.status().code() != Code::kNotFound) NoteFailure(blob.status(), /*of_index=*/true);
@@ -237,17 +237,13 @@ Status Drive::Delete(uint64_t number) {
   std::error_code error;
   std::filesystem::remove_all(file, error);
   if (error) return Error(Code::kUnavailable, "cannot delete ", file.string(), ": ", error.message());
-  lock.lock();
-  regions_.Remove(number);
-  lock.unlock();
-
-  IndexBatch batch;
-  batch.SetWiped(number, 0);
-  KVTRIE_RETURN_IF_ERROR(NoteIndexRead(index_->VisitGarbage(number, number, [&](uint64_t /*same*/, Extent extent) {
-    batch.EraseGarbage(number, extent);
-    return Status();
+  KVTRIE_RETURN_IF_ERROR(NoteIndexRead(index_->TakeGarbage(number, [this](auto /*extents*/, IndexBatch& batch) {
+    const MutexLock relock(mutex_);
+    return Commit(batch);
   })));
   lock.lock();
+  regions_.Remove(number);
+  IndexBatch batch;
   return Commit(batch);
 }
 
@@ -276,15 +272,16 @@ bool Drive::StepWipe() {
 }
 
 Status Drive::WipeRegion(uint64_t number) {
-  IndexBatch batch;
-  std::vector<Extent> garbage;
+  Status wiped;
+  const Status listed = index_->TakeGarbage(number, [&](std::span<const Extent> garbage, IndexBatch& batch) {
+    return wiped = WipeExtents(number, garbage, batch);
+  });
+  return wiped.ok() ? NoteIndexRead(listed) : wiped;
+}
+
+Status Drive::WipeExtents(uint64_t number, std::span<const Extent> garbage, IndexBatch& batch) {
   uint64_t bytes = 0;
-  KVTRIE_RETURN_IF_ERROR(NoteIndexRead(index_->VisitGarbage(number, number, [&](uint64_t /*same*/, Extent extent) {
-    batch.EraseGarbage(number, garbage.emplace_back(extent));
-    bytes += extent.bytes;
-    return Status();
-  })));
-  if (garbage.empty()) return {};
+  for (const Extent& extent : garbage) bytes += extent.bytes;
   // Or a crash could bring back rows whose bytes are gone.
   KVTRIE_RETURN_IF_ERROR(SyncRegions({}));
   const Result<RegionFile> file = RegionFile::Open(options_.folder, number, RegionFile::Access::kChange);
@@ -297,7 +294,6 @@ Status Drive::WipeRegion(uint64_t number) {
     RegionTable::Region region = *found;
     region.wiped += bytes;
     regions_.Set(number, region);
-    batch.SetWiped(number, region.wiped);
   }
   return Commit(batch);
 }

@@ -10,91 +10,82 @@ class Recovery {
   Recovery(const RecoveryJob& job, std::unique_ptr<BlobIndex> index) : job_(&job) { drive_.index = std::move(index); }
 
   Result<RecoveredDrive> Run(const std::map<uint64_t, uint64_t>& files) {
-    KVTRIE_RETURN_IF_ERROR(Tally());
-    for (const auto& [number, size] : files) {
-      const Sums sums = sums_[number];
-      if (sums.live + sums.garbage + sums.wiped != size && drive_.index->read_only().ok()) continue;
-      drive_.regions.Set(number, {size, std::min(sums.live, size), sums.wiped});
-      sums_.erase(number);
+    Result<std::map<uint64_t, RegionRow>> rows = drive_.index->Regions();
+    KVTRIE_RETURN_IF_ERROR(rows.status());
+    // A node cannot start without it, so damage here must be mended now.
+    if (const Status found = drive_.index->Find(kNodeRecord).status(); found.code() != Code::kNotFound)
+      KVTRIE_RETURN_IF_ERROR(found);
+    LastNumbers& last = drive_.regions.last();
+    for (const auto& [number, row] : *rows) {
+      last = {std::max(last.region, row.last.region), std::max(last.entry, row.last.entry),
+              std::max(last.version, row.last.version)};
     }
-    if (!sums_.empty()) drive_.last_region = sums_.rbegin()->first;
-    if (!files.empty()) drive_.last_region = std::max(drive_.last_region, files.rbegin()->first);
-    if (drive_.index->read_only().ok() && (!sums_.empty() || has_unwanted_)) KVTRIE_RETURN_IF_ERROR(Mend(files));
+    rows->erase(0);
+    const bool writable = drive_.index->read_only().ok();
+    for (const auto& [number, size] : files) {
+      const auto row = rows->try_emplace(number).first;
+      if (row->second.size != size && writable) continue;
+      drive_.regions.Set(number, {size, std::min(row->second.live, size), row->second.wiped});
+      rows->erase(row);
+    }
+    IndexBatch unchanged;
+    drive_.regions.Save(unchanged);
+    if (writable && !rows->empty()) KVTRIE_RETURN_IF_ERROR(Mend(*rows, files));
+    if (writable && job_->wanted) KVTRIE_RETURN_IF_ERROR(EraseUnwanted());
     return std::move(drive_);
   }
 
  private:
-  struct Sums {
-    uint64_t live = 0;
-    uint64_t garbage = 0;
-    uint64_t wiped = 0;
-  };
-
-  Status Tally() {
-    const Result<std::map<uint64_t, uint64_t>> wiped = drive_.index->WipedBytes();
-    KVTRIE_RETURN_IF_ERROR(wiped.status());
-    for (const auto& [number, bytes] : *wiped) sums_[number].wiped = bytes;
-    KVTRIE_RETURN_IF_ERROR(drive_.index->VisitGarbage(0, UINT64_MAX, [this](uint64_t number, Extent extent) {
-      sums_[number].garbage += extent.bytes;
-      return Status();
-    }));
-    return drive_.index->VisitBlobs(0, UINT64_MAX, [this](BlobKey key, const BlobLocation& location) {
-      sums_[location.region].live += location.extent().bytes;
-      has_unwanted_ = has_unwanted_ || !job_->wanted(key.entry);
-      Note(key, location);
-      return Status();
-    });
+  Status Commit(IndexBatch& batch) {
+    drive_.regions.Save(batch);
+    return drive_.index->Apply(batch);
   }
 
-  void Note(BlobKey key, const BlobLocation& location) {
-    drive_.entries.insert(drive_.entries.end(), key.entry);
-    drive_.last_version = std::max(drive_.last_version, location.version);
-  }
-
-  Status Mend(const std::map<uint64_t, uint64_t>& files) {
-    KVTRIE_RETURN_IF_ERROR(ForgetDoubtfulRows());
+  // The rows of blobs that are lost stay until their entries are erased, since only a scan of all would find them.
+  Status Mend(const std::map<uint64_t, RegionRow>& doubtful, const std::map<uint64_t, uint64_t>& files) {
     prometheus::Gauge& left = job_->metrics->recovering_regions;
-    size_t remaining = sums_.size();
+    size_t remaining = doubtful.size();
     left.Increment(static_cast<double>(remaining));
     Status status;
-    for (auto next = sums_.begin(); status.ok() && next != sums_.end(); ++next, --remaining, left.Decrement()) {
-      const auto& [number, sums] = *next;
+    for (auto next = doubtful.begin(); status.ok() && next != doubtful.end(); ++next, --remaining, left.Decrement()) {
+      const auto& [number, row] = *next;
       const auto file = files.find(number);
-      if (sums.live > 0 && (file == files.end() || file->second < sums.live + sums.garbage + sums.wiped))
+      if (row.live > 0 && (file == files.end() || file->second < row.size))
         spdlog::warn("dropping what {} has lost: it is gone or cut short", job_->folder->PathOf(number).string());
-      if (file != files.end()) status = Rescan(number, file->second);
+      status = Forget(number);
+      if (status.ok() && file != files.end()) status = Rescan(number, file->second);
     }
     left.Decrement(static_cast<double>(remaining));
     return status.ok() ? drive_.index->Sync() : status;
   }
 
-  // Those of the regions that are to be read again, or are gone, and those of entries that have been erased.
-  Status ForgetDoubtfulRows() {
-    BlobIndex& index = *drive_.index;
-    KVTRIE_RETURN_IF_ERROR(index.VisitBlobs(0, UINT64_MAX, [&](BlobKey key, const BlobLocation& location) {
-      if (!sums_.contains(location.region) && job_->wanted(key.entry)) return Status();
+  Status Forget(uint64_t number) {
+    // Its own row goes first, so that an interruption leaves it in doubt.
+    drive_.regions.Remove(number);
+    IndexBatch own;
+    KVTRIE_RETURN_IF_ERROR(Commit(own));
+    return drive_.index->TakeGarbage(number, [this](auto /*extents*/, IndexBatch& batch) { return Commit(batch); });
+  }
+
+  Status EraseUnwanted() {
+    Status status;
+    KVTRIE_RETURN_IF_ERROR(drive_.index->VisitBlobs(0, UINT64_MAX, [&](BlobKey key, const IndexedBlob& blob) {
+      if (job_->wanted(key.entry)) return true;
       IndexBatch batch;
-      batch.Erase(key);
-      drive_.regions.Retire(location, batch);
-      return index.Apply(batch);
+      batch.Erase(key, blob);
+      drive_.regions.Retire(blob.location, batch);
+      status = Commit(batch);
+      return status.ok();
     }));
-    for (const auto& [number, sums] : sums_) {
-      IndexBatch batch;
-      batch.SetWiped(number, 0);
-      KVTRIE_RETURN_IF_ERROR(index.VisitGarbage(number, number, [&batch](uint64_t region, Extent extent) {
-        batch.EraseGarbage(region, extent);
-        return Status();
-      }));
-      KVTRIE_RETURN_IF_ERROR(index.Apply(batch));
-    }
-    return {};
+    return status;
   }
 
   Status Rescan(uint64_t number, uint64_t size) {
     if (job_->stop.stop_requested()) return Error(Code::kUnavailable, "the node is stopping");
+    drive_.regions.Set(number, {.open = size > 0});
+    if (size == 0) return {};  // It may be no file.
     const Result<RegionFile> file = RegionFile::Open(*job_->folder, number, RegionFile::Access::kChange);
     if (!file.ok()) return Error(Code::kUnavailable, file.status().message());
-    drive_.regions.Set(number, {.open = true});
     const Result<uint64_t> end =
         file->Walk(size, [&](const BlobHeader& header, uint64_t offset) { return Adopt(*file, header, offset); });
     KVTRIE_RETURN_IF_ERROR(end.status());
@@ -106,35 +97,44 @@ class Recovery {
     return file->Truncate(*end);
   }
 
+  // kDamaged if it is of no use.
+  Status CopyRecord(const RegionFile& file, const BlobHeader& header, IndexedBlob& blob) const {
+    blob.copy.resize(BlobHeader::kBytes + header.size);
+    KVTRIE_RETURN_IF_ERROR(file.Read(blob.location.offset, blob.copy));
+    const Result<Bytes> record = job_->copies->Open(blob);
+    if (record.ok()) blob.tags = job_->copies->TagsOf(header.entry, *record);
+    return record.status();
+  }
+
   // A gap counts as garbage again, since a crash may have come before its bytes were wiped.
   Status Adopt(const RegionFile& file, const BlobHeader& header, uint64_t offset) {
+    const BlobKey key = header.key();
     IndexedBlob blob = {BlobLocation::Of(header, file.number(), offset)};
-    drive_.regions.Append(blob.location);
-    bool stands = header.entry != BlobHeader::kGap && job_->wanted(header.entry);
-    if (stands && header.index == BlobKey::kRecord) {
-      blob.copy.resize(BlobHeader::kBytes + header.size);
-      const Status read = file.Read(offset, blob.copy);
-      if (!read.ok() && read.code() != Code::kDamaged) return read;
-      stands = read.ok();
+    bool stands = header.entry != BlobHeader::kGap && (!job_->wanted || job_->wanted(header.entry));
+    if (stands && key.is_record()) {
+      const Status copied = CopyRecord(file, header, blob);
+      if (!copied.ok() && copied.code() != Code::kDamaged) return copied;
+      stands = copied.ok();
     }
-    const Result<IndexedBlob> other = stands ? drive_.index->Find(header.key()) : Error(Code::kNotFound, "");
+    const Result<IndexedBlob> other =
+        header.entry != BlobHeader::kGap ? drive_.index->Find(key) : Error(Code::kNotFound, "");
     if (!other.ok() && other.status().code() != Code::kNotFound) return other.status();
     const auto age_of = [](const BlobLocation& one) { return std::pair(one.version, one.moves); };
+    const bool other_stands = other.ok() && drive_.regions.Holds(other->location);
+    stands = stands && (!other_stands || age_of(other->location) < age_of(blob.location));
+
     IndexBatch batch;
-    if (!stands || (other.ok() && age_of(other->location) >= age_of(blob.location))) {
-      drive_.regions.Retire(blob.location, batch);
-    } else {
-      if (other.ok()) drive_.regions.Retire(other->location, batch);
-      batch.Put(header.key(), blob);
-      Note(header.key(), blob.location);
+    if (other.ok() && (stands || other->location == blob.location)) {
+      batch.Erase(key, *other);
+      drive_.regions.Retire(other->location, batch);
     }
-    return drive_.index->Apply(batch);
+    drive_.regions.Append(header.entry, blob.location);
+    stands ? batch.Put(key, blob) : drive_.regions.Retire(blob.location, batch);
+    return Commit(batch);
   }
 
   const RecoveryJob* job_;
   RecoveredDrive drive_;
-  std::map<uint64_t, Sums> sums_;  // In the end, only of the regions that are in doubt.
-  bool has_unwanted_ = false;
 };
 
 Result<RecoveredDrive> OpenAndRecover(const RecoveryJob& job) {

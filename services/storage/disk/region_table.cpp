@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 namespace kvtrie {
 namespace {
@@ -18,6 +19,23 @@ const RegionTable::Region* RegionTable::Find(uint64_t number) const {
   return found == regions_.end() ? nullptr : &found->second;
 }
 
+bool RegionTable::Holds(const BlobLocation& blob) const {
+  const Region* const region = Find(blob.region);
+  return region != nullptr && region->live > 0 && blob.extent().end() <= region->size;
+}
+
+// No region has the number zero. Its row keeps the last numbers when another goes.
+void RegionTable::Save(IndexBatch& batch) {
+  for (const uint64_t number : std::exchange(unsaved_, {})) {
+    if (const Region* const region = Find(number)) {
+      batch.PutRegion(number, {region->size, region->live, region->wiped, last_});
+    } else {
+      batch.EraseRegion(number);
+      batch.PutRegion(0, {.last = last_});
+    }
+  }
+}
+
 void RegionTable::Set(uint64_t number, const Region& region) {
   Remove(number);
   regions_[number] = region;
@@ -30,6 +48,8 @@ void RegionTable::Set(uint64_t number, const Region& region) {
 }
 
 void RegionTable::Remove(uint64_t number) {
+  unsaved_.insert(number);
+  last_.region = std::max(last_.region, number);
   const auto removed = regions_.extract(number);
   if (!removed) return;
   const Region& region = removed.mapped();
@@ -46,15 +66,17 @@ void RegionTable::Close(uint64_t number) {
   Set(number, region);
 }
 
-void RegionTable::Append(const BlobLocation& blob) {
+void RegionTable::Append(EntryId entry, const BlobLocation& blob) {
+  unsaved_.insert(blob.region);
+  if (entry != BlobHeader::kGap) last_.entry = std::max(last_.entry, entry);
+  last_.version = std::max(last_.version, blob.version);
   Region& region = regions_.at(blob.region);
   for (uint64_t* const count : {&region.size, &region.live, &bytes_, &live_}) *count += blob.extent().bytes;
 }
 
 void RegionTable::Retire(const BlobLocation& blob, IndexBatch& batch) {
-  const Region* const found = Find(blob.region);
-  if (found == nullptr) return;
-  Region region = *found;
+  if (!Holds(blob)) return;
+  Region region = regions_.at(blob.region);
   region.live -= std::min(region.live, blob.extent().bytes);
   Set(blob.region, region);
   batch.AddGarbage(blob.region, blob.extent());

@@ -25,15 +25,23 @@ class RegionTable {
   // Null if there is none.
   [[nodiscard]] const Region* Find(uint64_t number) const;
 
+  [[nodiscard]] LastNumbers& last() { return last_; }
+
+  // False for a row that has outlived its region, or the part of that where it lay.
+  [[nodiscard]] bool Holds(const BlobLocation& blob) const;
+
+  // Puts the regions that have changed since the last call in the batch.
+  void Save(IndexBatch& batch);
+
   // Adds it, or replaces it.
   void Set(uint64_t number, const Region& region);
   void Remove(uint64_t number);
   void Close(uint64_t number);
 
   // For a blob at the region's end.
-  void Append(const BlobLocation& blob);
+  void Append(EntryId entry, const BlobLocation& blob);
 
-  // The blob becomes garbage. It does nothing if its region is gone.
+  // The blob becomes garbage. It does nothing unless the table holds it.
   void Retire(const BlobLocation& blob, IndexBatch& batch);
 
   // Those with garbage that is not wiped.
@@ -48,6 +56,8 @@ class RegionTable {
 
   std::map<uint64_t, Region> regions_;
   std::set<uint64_t> unwiped_;
+  std::set<uint64_t> unsaved_;
+  LastNumbers last_;
   Ranking by_garbage_;
   Ranking by_live_;
   uint64_t bytes_ = 0;

@@ -1,11 +1,6 @@
 #include "services/storage/memory/memory_tier.h"
 
 namespace kvtrie {
-namespace {
-
-uint64_t MemoryOf(const Blob& blob) { return blob.bytes().size() + Blob::kOverheadBytes; }
-
-}  // namespace
 
 void MemoryTier::Hold(BlobKey key, SharedBlob blob) {
   const uint64_t bytes = MemoryOf(*blob);
@@ -19,9 +14,8 @@ void MemoryTier::Release(BlobKey key) {
   held_bytes_ -= MemoryOf(*slot->second.blob);
 }
 
-void MemoryTier::Erase(EntryId entry) {
-  for (auto slot = slots_.lower_bound({entry, 0}); slot != slots_.end() && slot->first.entry == entry;
-       slot = slots_.erase(slot)) {
+void MemoryTier::Erase(BlobKey first, BlobKey last) {
+  for (auto slot = slots_.lower_bound(first); slot != slots_.end() && slot->first <= last; slot = slots_.erase(slot)) {
     if (slot->second.place == released_.end()) {
       held_bytes_ -= MemoryOf(*slot->second.blob);
     } else {

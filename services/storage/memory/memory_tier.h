@@ -14,7 +14,7 @@ class MemoryTier {
   // Does nothing if the key is here already.
   void Hold(BlobKey key, SharedBlob blob);
   void Release(BlobKey key);
-  void Erase(EntryId entry);
+  void Erase(BlobKey first, BlobKey last);
 
   // The memory of those that are held.
   [[nodiscard]] uint64_t held_bytes() const { return held_bytes_; }
