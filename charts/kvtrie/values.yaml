@@ -35,14 +35,20 @@ cache:
   # The limit on connections through RDMA. Further ones go by TCP, and 0 leaves only gRPC.
   directConnections: 128
 
-# The disk tier: one volume claim for each node.
+# The disk tier.
 persistence:
   enabled: false
+  # The volume claims of each node, one for each drive, and the size of each.
+  drives: 1
   size: 100Gi
   # By default the cluster's default class.
   storageClass: ""
-  # The limit on the data folder. By default 90% of the size, which leaves the file system its own.
+  # The limit on each data folder. By default 90% of the size, which leaves the file system its own.
   limit: ""
+  # A Secret whose entry disk.key encrypts the data folders. It must be set before they are first used.
+  keySecret: ""
+  # Lets a node start after one of its claims was replaced, and give up what lay there.
+  allowMissingDrives: false
   # Retain or Delete: what becomes of the claims on uninstall, and when nodes are taken away. KV reveals its
   # prompts, and nothing can drop it from a claim that has no node.
   whenDeleted: Delete

@@ -59,7 +59,7 @@ void CapacityManager::ShowTenants() {
 }
 
 void CapacityManager::SetUnloaded(uint64_t bytes) {
-  unloaded_ = std::min(bytes, capacity_);
+  unloaded_ = std::min(bytes, capacity_ - std::min(taken_, capacity_));
   Account();
 }
 
@@ -127,7 +127,8 @@ bool CapacityManager::FreeSome(const std::string& writer, uint64_t bytes, EntryI
     return static_cast<double>(UsedBy(tenant) + (tenant == writer ? bytes : 0)) / static_cast<double>(capacity_);
   };
   for (std::set<std::string> spent;;) {
-    const std::string* payer = quotas_.Payer(writer, load_of, spent);
+    // What is not loaded may put any tenant over its share.
+    const std::string* payer = quotas_.Payer(unloaded_ > 0 ? "" : writer, load_of, spent);
     if (payer == nullptr) return false;
     if (EvictOneOf(*payer, spared) || (*payer != writer && abandon_a_write_ && abandon_a_write_(*payer))) return true;
     spent.insert(*payer);
@@ -251,7 +252,7 @@ void CapacityManager::Expire(std::span<const EntryId> entries) {
 }
 
 void CapacityManager::SetCapacity(uint64_t capacity) {
-  capacity_ = capacity;
+  if (std::exchange(capacity_, capacity) > capacity) SetUnloaded(unloaded_);
   metrics_->capacity_bytes.Set(static_cast<double>(capacity));
 }
 

@@ -69,7 +69,7 @@ class CapacityManager {
   // Lists an entry whose blobs are in the tiers, with their room taken. False if another was first.
   Result<bool> Add(EntryId id, const Record& record, PrefixTrie::Overlap overlap, EntryId follows, EntryId spared);
 
-  // Sets that much aside for the entries of the persistent tier. Each that is loaded takes its part of it.
+  // Sets that much aside for the entries that are yet to be loaded, as far as it is free.
   void SetUnloaded(uint64_t bytes);
 
   // Lists an entry that the persistent tier has, whatever the limits. Fit then evicts one. False once none need go.

@@ -111,21 +111,24 @@ Result<Entry*> Catalog::Add(const Record& record, const Arrival& arrival) {
   entry->record_size = arrival.record_size & 0xFFFFF;
   entry->listed_at = static_cast<uint32_t>(SecondsSince(started_));
   entry->salt_tag = record.salt_tag;
-  if (record.segment() != nullptr) {
-    const Result<bool> added = AddSegment(owner, *entry, record, arrival);
-    KVTRIE_RETURN_IF_ERROR(added.status());
-    if (!*added) return nullptr;
-  } else {
-    ProfileUse& profile = owner.profiles[std::get<Digest>(record.subject)];
-    if (profile.entry != nullptr) return nullptr;
-    profile.entry = entry.get();
-    List(owner, *entry, record);
-    if (profile.users == 0) owner.policy.Lock()->Add(*entry, {.reloaded = arrival.reloaded});
-  }
-  return entry.release();
+  const Result<bool> added = record.segment() != nullptr ? AddSegment(owner, *entry, record, arrival)
+                                                         : AddProfile(owner, *entry, record, arrival);
+  KVTRIE_RETURN_IF_ERROR(added.status());
+  return *added ? entry.release() : nullptr;
 }
 
-Result<bool> Catalog::AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) {
+// NOLINTNEXTLINE(bugprone-exception-escape)
+bool Catalog::AddProfile(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) noexcept {
+  ProfileUse& profile = owner.profiles[std::get<Digest>(record.subject)];
+  if (profile.entry != nullptr) return false;
+  profile.entry = &entry;
+  List(owner, entry, record);
+  if (profile.users == 0) owner.policy.Lock()->Add(entry, {.reloaded = arrival.reloaded});
+  return true;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+Result<bool> Catalog::AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) noexcept {
   const SegmentKey& key = *record.segment();
   const EntryId parent = ParentOf(owner, key);
   Shard& shard = shards_.Of(owner.number, key.path.placement_key);
@@ -193,7 +196,7 @@ std::vector<Entry::Reference> Catalog::Remove(Entry& entry, Leased leased) {
   return removed;
 }
 
-void Catalog::Unlist(Entry& entry) {
+void Catalog::Unlist(Entry& entry) noexcept {  // NOLINT(bugprone-exception-escape)
   {
     const MutexLock lock(ids_mutex_);
     by_id_.Erase(entry.id);

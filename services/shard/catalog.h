@@ -127,9 +127,12 @@ class Catalog {
     }
   };
 
-  Result<bool> AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival);
+  // An entry that was half in the tables would be freed there, so a failed allocation ends the process instead.
+  Result<bool> AddSegment(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) noexcept;
+  bool AddProfile(Tenant& owner, Entry& entry, const Record& record, const Arrival& arrival) noexcept;
+  void Unlist(Entry& entry) noexcept;
+
   void List(Tenant& owner, Entry& entry, const Record& record);
-  void Unlist(Entry& entry);
   void CountIn(Tenant& owner, Entry& entry, const Record& record);
   void CountOut(Entry& entry);
   std::atomic<Tenant*>& BucketOf(const std::string& tenant) {

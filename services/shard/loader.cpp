@@ -37,14 +37,20 @@ std::vector<Loader::Parsed> Loader::Parse(const ListedEntries& entries) {
 }
 
 Loader::Loader(CapacityManager& capacity_manager, const Tombstones& tombstones, EntryId end)
-    : capacity_manager_(&capacity_manager), tombstones_(&tombstones), end_(end) {
-  capacity_manager.SetUnloaded(capacity_manager.tiers().persistent()->live_bytes());
+    : capacity_manager_(&capacity_manager), tombstones_(&tombstones), end_(end) {}
+
+void Loader::SetRestAside() {
+  const uint64_t unlisted = capacity_manager_->tiers().persistent()->unlisted_bytes();
+  capacity_manager_->SetUnloaded(unlisted - std::min(unlisted, early_bytes_));
 }
 
 void Loader::LoadInTurn(const Parsed& entry) {
   if (entry.id >= end_) return;
   next_ = entry.id + 1;
-  if (early_.erase(entry.id) > 0) return;
+  if (early_.erase(entry.id) > 0) {
+    early_bytes_ -= entry.record.ok() ? entry.record->bytes() : 0;
+    return;
+  }
   const Status status = Load(entry);
   if (status.ok()) return;
   ++causes_[status.message()];
@@ -52,7 +58,9 @@ void Loader::LoadInTurn(const Parsed& entry) {
 }
 
 void Loader::LoadEarly(const Parsed& entry) {
-  if (entry.id >= next_ && entry.id < end_ && !early_.contains(entry.id) && Load(entry).ok()) early_.insert(entry.id);
+  if (entry.id < next_ || entry.id >= end_ || early_.contains(entry.id) || !Load(entry).ok()) return;
+  early_.insert(entry.id);
+  early_bytes_ += entry.record->bytes();
 }
 
 Status Loader::Load(const Parsed& entry) {

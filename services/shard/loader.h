@@ -32,7 +32,8 @@ class Loader {
   void LoadInTurn(const Parsed& entry);
   void LoadEarly(const Parsed& entry);
 
-  // After the last.
+  // After each batch that has had its turn, and after the last.
+  void SetRestAside();
   void Finish();
 
  private:
@@ -44,6 +45,7 @@ class Loader {
   const EntryId end_;
   EntryId next_ = kNoEntry;
   absl::btree_set<EntryId> early_;  // Loaded, and perhaps removed, before their turn.
+  uint64_t early_bytes_ = 0;
   std::map<std::string, size_t> causes_;
 
   // No profile is evicted before the segments that need it have come.

@@ -210,6 +210,10 @@ void PendingWrites::AbandonIf(const std::function<bool(const Record&)>& doomed, 
     const SharedPendingWrite pending_write = (next++)->second;
     if (doomed(pending_write->record)) Abandon(pending_write, reason);
   }
+  for (auto next = only_watched_.begin(); next != only_watched_.end();) {
+    const SharedPendingWrite pending_write = (next++)->second;
+    if (doomed(pending_write->record)) Discard(*pending_write);
+  }
 }
 
 bool PendingWrites::AbandonLatestOf(const std::string& tenant) {
@@ -270,7 +274,7 @@ void PendingWrites::EndWatch(Watch& watch) {
   for (const SharedPendingWrite& pending_write : watch.watched) {
     std::erase_if(pending_write->watchers,
                   [&watch](const PendingWrite::Watcher& watcher) { return watcher.watch == &watch; });
-    if (pending_write->ended) DiscardUnlessWatched(*pending_write);
+    if (pending_write->ended) DiscardUnlessWatched(pending_write);
   }
 }
 
@@ -300,7 +304,7 @@ void PendingWrites::End(const SharedPendingWrite& pending_write, const Status& s
     if (!status.ok()) watcher.watch->failure = status;
     watcher.watch->changed.Notify();
   }
-  DiscardUnlessWatched(*pending_write);
+  DiscardUnlessWatched(pending_write);
   Unlist(*pending_write);
 }
 
@@ -320,8 +324,17 @@ void PendingWrites::Unlist(const PendingWrite& pending_write) {
   metrics_->arriving_entries.Set(static_cast<double>(open_.size()));
 }
 
-void PendingWrites::DiscardUnlessWatched(PendingWrite& pending_write) {
-  if (!pending_write.watchers.empty() || pending_write.reserved == 0) return;
+void PendingWrites::DiscardUnlessWatched(const SharedPendingWrite& pending_write) {
+  if (pending_write->reserved == 0) return;
+  if (pending_write->watchers.empty()) {
+    Discard(*pending_write);
+  } else {
+    only_watched_[pending_write->id] = pending_write;
+  }
+}
+
+void PendingWrites::Discard(PendingWrite& pending_write) {
+  only_watched_.erase(pending_write.id);
   capacity_manager_->tiers().Erase(pending_write.id);
   capacity_manager_->GiveCapacity(pending_write.record.tenant, std::exchange(pending_write.reserved, 0));
 }

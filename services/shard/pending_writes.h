@@ -82,8 +82,10 @@ class PendingWrites {
   // Each does nothing for what has ended.
   void Abandon(const SharedPendingWrite& pending_write, const Status& reason);
   void AbandonWrite(const Caller& caller, uint64_t write_id);
-  void AbandonIf(const std::function<bool(const Record&)>& doomed, const Status& reason);
   void Expire();
+
+  // Their blobs go at once, even if readers wait for them.
+  void AbandonIf(const std::function<bool(const Record&)>& doomed, const Status& reason);
 
   [[nodiscard]] bool AnyHolds(const std::string& tenant, std::span<const Link> links) const;
 
@@ -122,13 +124,15 @@ class PendingWrites {
   [[nodiscard]] bool IsDoubtful(const PendingWrite& pending_write);
   void End(const SharedPendingWrite& pending_write, const Status& status);
   void Unlist(const PendingWrite& pending_write);
-  void DiscardUnlessWatched(PendingWrite& pending_write);
+  void DiscardUnlessWatched(const SharedPendingWrite& pending_write);
+  void Discard(PendingWrite& pending_write);
   static std::vector<SharedPendingWrite> SegmentsOf(const JointWrite& write);
 
   CapacityManager* capacity_manager_;
   NodeMetrics* metrics_;
   const size_t most_;
   std::map<EntryId, SharedPendingWrite> open_;
+  std::map<EntryId, SharedPendingWrite> only_watched_;  // Ended without being stored, and their blobs are still there.
   Writes writes_;
   std::map<std::string, size_t> counts_;  // Of those two, by tenant, but for what has a promise.
   size_t promises_ = 0;

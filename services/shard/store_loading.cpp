@@ -56,7 +56,7 @@ EntryId CacheStore::LoadInTurn(const ListedEntries& listed) {
     loader_->LoadInTurn(entry);
     entry.record.ok() ? mutex_.GiveWay() : Pause();
   }
-  if (ends) loader_->Finish();
+  ends ? loader_->Finish() : loader_->SetRestAside();
   while (!capacity_manager_.Expire() || capacity_manager_.Fit()) Pause();  // The limits may have shrunk.
   if (!ends) return listed.rbegin()->first + 1;
   spdlog::info("the index is loaded, and holds {} entries", capacity_manager_.catalog().size());

@@ -49,8 +49,8 @@ class Tier {
   // No entry that it held when it was opened has a greater id.
   [[nodiscard]] virtual EntryId last_entry() const = 0;
 
-  // Roughly the cost of its entries, and no more than that.
-  [[nodiscard]] virtual uint64_t live_bytes() const = 0;
+  // Roughly the cost of those that List has yet to give, and no more than that.
+  [[nodiscard]] virtual uint64_t unlisted_bytes() const = 0;
 
   // The next few entries, from `first` on, or none at the end. The first call is for kNoEntry, and each goes on from
   // the one before.

@@ -23,6 +23,7 @@ def expand(text, variables):
 def example_secrets(folder):
     """Those that the examples ask for, with the name that docs/kubernetes.md says."""
     made = {"kvtrie-tokens": {key: secrets.token_urlsafe() for key in ("support", "helm-test", "operator")}}
+    made["kvtrie-disk"] = {"disk.key": secrets.token_hex() + "\n"}
     for secret, name in (("kvtrie-tls", f"cache-kvtrie.{NAMESPACE}.svc"), ("vllm-tls", "engines.example")):
         run(CHECKOUT / "tests/support/certify.sh", folder, "ca", secret, f"DNS:{name}")
         files = {"ca.crt": "ca.pem", "tls.crt": f"{secret}.pem", "tls.key": f"{secret}.key"}

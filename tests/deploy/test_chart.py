@@ -56,6 +56,7 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
     [
         ({}, "Set tls.existingSecret, or set allowAnonymous"),
         (OPEN | TLS, "Remove allowAnonymous"),
+        (OPEN | {"persistence": {"keySecret": "key"}}, "Set persistence.enabled=true"),
         (OPEN | {"replicas": 3}, "'replicas' not allowed"),
         (OPEN | {"cache": {"memory": "4GB"}}, "/cache/memory"),
         (OPEN | {"cache": {"memory": 4096}}, "Does it lack a unit?"),

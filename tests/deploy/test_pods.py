@@ -43,6 +43,20 @@ def test_a_client_in_another_pod_goes_by_tcp(network, tmp_path):
         assert total(release, re.escape('kvtrie_direct_transfers_total{lane="tcp"}')) > 0, logged
 
 
+def test_a_node_spreads_encrypted_blocks_over_its_claims_and_has_them_after_a_restart(network, tmp_path):
+    values = {"persistence": {"enabled": True, "drives": 3, "keySecret": "kvtrie-disk"}}
+    with Release(Manifests("one-node", values), network, tmp_path) as release:
+        release.install()
+        finish(release.bench(*SMALL, "--duration=1ms"))
+        os.kill(release.nodes[0].pid(), signal.SIGTERM)
+        assert release.nodes[0].wait(release.grace_seconds) == 0
+        drives = {region.parent for region in tmp_path.glob("data*/data/*/*.region")}
+        assert len(drives) == 3
+        assert not any(drive.name.endswith(".0") for drive in drives)  # That stands for no key.
+        release.replace_node(0)
+        eventually(lambda: total(release, "kvtrie_segments") == 12)
+
+
 def test_a_node_that_may_not_lock_its_memory_for_rdma_does_not_start():
     node = Manifests("replicated-nvme-rdma").container("StatefulSet", "node")
     command = ["prlimit", "--memlock=65536", *node["command"], *node.get("args", [])]

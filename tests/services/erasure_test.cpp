@@ -70,6 +70,28 @@ TEST_F(Erasure, ItTakesTheUsersRecordsOfNearDuplicatesAndObjectsButNoProfile) {
   EXPECT_EQ(DropSalt("nobody"), 0);
 }
 
+TEST_F(Erasure, ItTakesAHandOffThatASlowReaderStillWatches) {
+  CacheStore& store = node->store();
+  const Caller caller = PatientCaller();
+  const BlockPath path = MadeUpPath(1, 0);
+  const WriteTerms terms = {.label = ModelLabel::Of({}), .write_id = 1, .hand_off = true};
+  const SharedPendingWrite write = Must(
+      store.BeginWrite(caller, SegmentKey{path, 0, path.anchor, {0, 2, 0, 1}}, std::make_shared<const WriteTerms>(terms)));
+  const std::string secret = "the first layer of a hand-off";
+  const StoredBlob blob = StoredBlob::Frame({0, 1, 0, 1}, secret.size());
+  const std::shared_ptr<Blob> frame = Must(SyncWait(store.Reserve(caller, *write, blob)));
+  std::ranges::copy(secret, frame->bytes().begin());
+  Must(store.Append(write, blob, frame));
+  Watch watch;
+  store.Resolve(caller, {&path, 1}, &watch);
+  Must(store.Sync(Soon()));
+  ASSERT_TRUE(watch.awaited == 1 && AnyFileHolds(settings.data_dirs[0], secret));
+  DropSalt("ann");
+  EXPECT_FALSE(AnyFileHolds(settings.data_dirs[0], secret));
+  EXPECT_FALSE(store.EndWatch(watch).ok());
+  EXPECT_EQ(node->metrics().stored_bytes.Value(), 0);
+}
+
 TEST_F(Erasure, ADropKeepsPaceWithTheDiskSoThatNoWriteQueuesBehindAllOfIt) {
   const auto erased = std::make_shared<std::atomic<int>>();
   settings.wrap_disk = [erased](std::unique_ptr<Tier> disk) {

@@ -156,6 +156,32 @@ TEST_P(Loading, WritesMeanwhileKeepInsideTheDiskAndOutlastWhatIsLoadedLater) {
   EXPECT_TRUE(ReadsWhole(*store, kPrompts + 399));
 }
 
+class LoadingTwoDrives : public Loading {};
+INSTANTIATE_TEST_SUITE_P(Encrypted, LoadingTwoDrives, testing::Values(true));
+
+TEST_P(LoadingTwoDrives, OneThatIsLostMeanwhileCostsOnlyItsShareAndIsErasedWhenItComesBack) {
+  constexpr uint64_t kLarge = 2000;
+  MadeUpWriter large(*store, 1, 17'000);
+  for (uint64_t prompt = kPrompts; prompt < kPrompts + kLarge; ++prompt) large.Write(prompt, 0);
+  ASSERT_EQ(metrics.evictions.Value(), 0);
+  ASSERT_GT(metrics.stored_bytes.Value(), 0.85 * metrics.capacity_bytes.Value());
+  settings.bad_sector_timeout = 200ms;
+  Restart();
+  const double capacity = metrics.capacity_bytes.Value();
+  std::filesystem::rename(settings.data_dirs[1], folder.path() / "away");
+  std::ofstream(settings.data_dirs[1]).flush();
+  MadeUpWriter small(*store, 1);
+  for (uint32_t block = 0; block < 2; ++block) small.Write(kPrompts + kLarge, block);
+  ASSERT_TRUE(Eventually([&] { return metrics.capacity_bytes.Value() < capacity; }));
+  FinishLoading();
+  EXPECT_EQ(metrics.segments.Value(), (kPrompts * kBlocks + kLarge + 2) / 2);
+
+  std::filesystem::remove(settings.data_dirs[1]);
+  std::filesystem::rename(folder.path() / "away", settings.data_dirs[1]);
+  ASSERT_TRUE(Eventually([&] { return store->Wipe(Soon()).ok(); }));
+  EXPECT_TRUE(Eventually([&] { return RegionsUnder(settings.data_dirs[1]).size() <= 1; }));  // That one is open.
+}
+
 TEST_P(Loading, AnIndexThatIsMadeAnewMeanwhileKeepsWhatIsNotLoaded) {
   Restart();
   const BlockPath evicted = MadeUpPath(kLate, 0);

@@ -1,4 +1,4 @@
-add_library(stress_code OBJECT faults.cpp oracle.cpp sandbox.cpp stress.cpp user.cpp ../support/damage.cpp)
+add_library(stress_code OBJECT bulk_user.cpp faults.cpp oracle.cpp sandbox.cpp stress.cpp user.cpp ../support/damage.cpp)
 target_compile_options(stress_code PRIVATE -O1)
 target_compile_definitions(stress_code PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
 target_link_libraries(stress_code PUBLIC kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)

@@ -20,7 +20,7 @@ void Shell(const Pieces&... pieces) {
 
 }  // namespace
 
-Sandbox::Sandbox() {
+Sandbox::Sandbox(Sizes sizes) : sizes_(sizes) {
   Shell("mount --no-mtab -t tmpfs tmpfs /run && ip link set lo up && ip link add name hub up type bridge");
   Shell("ip link add name uplink up master hub type veth peer name clients && ip link set clients up");
   Shell("ip address add ", kClientsIp, "/24 dev clients");
@@ -30,7 +30,7 @@ Sandbox::Sandbox() {
           name);
     Shell("ip -n ", name, " address add ", name, "/24 dev eth0");
     Shell("ip -n ", name, " link set eth0 up && ip -n ", name, " link set lo up");
-    Shell("mkdir ", VolumeOf(host), " && mount --no-mtab -t tmpfs -o size=48m tmpfs ", VolumeOf(host));
+    Shell("mkdir ", VolumeOf(host), " && mount --no-mtab -t tmpfs -o size=", sizes.disk_bytes + 32 * kMiB, " tmpfs ", VolumeOf(host));
   }
 }
 
@@ -38,7 +38,8 @@ void Sandbox::Launch(size_t host, const std::vector<std::string>& flags) {
   std::string peers = AddressOf(0);
   for (size_t peer = 1; peer < kHosts; ++peer) peers += ',' + AddressOf(peer);
   std::vector<std::string> words = {"--listen", AddressOf(host), "--peers", peers, "--data-dir", DataDirOf(host)};
-  words.insert(words.end(), {"--memory", Concat(kMemoryBytes / kMiB, "MiB"), "--disk", "16MiB"});
+  words.insert(words.end(), {"--memory", Concat(sizes_.memory_bytes / kMiB, "MiB")});
+  words.insert(words.end(), {"--disk", Concat(sizes_.disk_bytes / kMiB, "MiB")});
   words.insert(words.end(), {"--member-timeout", "2s", "--allow-anonymous"});
   words.insert(words.end(), flags.begin(), flags.end());
   auto node = std::make_unique<NodeProcess>(words, std::vector<std::string>{"ip", "netns", "exec", IpOf(host)});

@@ -15,13 +15,18 @@ namespace kvtrie::test {
 class Sandbox {
  public:
   static constexpr size_t kHosts = 4;
-  static constexpr uint64_t kMemoryBytes = 6 * kMiB;
+
+  // Of each node.
+  struct Sizes {
+    uint64_t memory_bytes = 6 * kMiB;
+    uint64_t disk_bytes = 16 * kMiB;
+  };
 
   // What a host can be cut off from.
   enum class Side : uint8_t { kPeers, kClients };
 
   // Starts no node.
-  Sandbox();
+  explicit Sandbox(Sizes sizes);
 
   static std::string AddressOf(size_t host) { return Concat(IpOf(host), ":7420"); }
   static std::filesystem::path VolumeOf(size_t host) { return Concat("/run/volume-", host); }
@@ -49,6 +54,7 @@ class Sandbox {
  private:
   static std::string IpOf(size_t host) { return Concat("10.42.0.", host + 1); }
 
+  const Sizes sizes_;
   RpcLoop loop_;
   std::mutex mutex_;  // Guards changes to nodes_.
   std::array<std::unique_ptr<NodeProcess>, kHosts> nodes_;

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "common/base/sleep.h"
+#include "tests/stress/bulk_user.h"
 #include "tests/stress/faults.h"
 #include "tests/stress/footprint.h"
 #include "tests/stress/user.h"
@@ -16,6 +17,7 @@ namespace {
 constexpr double kFewestHitsUnderFaults = 0.75;
 constexpr double kFewestHitsAfterwards = 0.97;
 constexpr auto kTick = std::chrono::milliseconds(250);
+constexpr auto kBulkInterval = std::chrono::milliseconds(50);
 constexpr int64_t kTicksAClient = 480;
 constexpr size_t kTicksARead = 5;
 constexpr auto kHang = std::chrono::seconds(kSanitized ? 300 : 90);
@@ -63,7 +65,11 @@ std::vector<ClientOptions> OptionsOfUsers(const Geometry& geometry) {
 
 class Stress {
  public:
-  Stress(uint32_t seed, double reads_a_second) : reads_a_second_(reads_a_second), schedule_(sandbox_, seed) {
+  // With no `disk_bytes` the nodes are tiny.
+  Stress(uint32_t seed, double reads_a_second, uint64_t disk_bytes)
+      : reads_a_second_(reads_a_second),
+        sandbox_(disk_bytes == 0 ? Sandbox::Sizes() : Sandbox::Sizes{disk_bytes / 24, disk_bytes}),
+        schedule_(sandbox_, seed) {
     running_sandbox = &sandbox_;
     std::ofstream(kProfilePath) << AsText(SafetensorsOf(oracle_.model().tensors(), ToyModel::kCheckpoint));
     for (size_t host = 0; host < FaultSchedule::kSpare; ++host) sandbox_.Launch(host);
@@ -72,6 +78,7 @@ class Stress {
            "a transport is missing");
     const std::vector<ClientOptions> all = OptionsOfUsers(oracle_.model().geometry());
     for (std::atomic<Deadline>& heard : heard_by_) heard = Deadline::max();
+    if (disk_bytes > 0) StartBulkUser(seed, 3 * disk_bytes / 2 / BulkUser::kPromptBytes);
     for (uint32_t index = 0; index < all.size(); ++index) {
       Ledger* ledger = &ledgers_[RootOf(all[index].model, all[index].quality, {})];
       users_.emplace_back([=, this, options = all[index]](const std::stop_token& stop) {
@@ -117,6 +124,10 @@ class Stress {
       if (sandbox_.node(host) != nullptr) sandbox_.Stop(host, SIGTERM);
     }
     std::cout << "recent puts hit whole: " << under_faults << " under faults, " << afterwards << " afterwards\n";
+    if (bulk_puts_ > 0) {
+      std::cout << bulk_puts_ << " bulk puts and as many gets, of which " << bulk_hits_ << " gave KV\n";
+      Demand(bulk_hits_ > bulk_puts_ / 10, "too few old prompts give KV");
+    }
     Demand(under_faults >= kFewestHitsUnderFaults, "too few hits");
     if (length < kShortestLongRun || kSanitized) return;
     Demand(elder.Flat() && clients.Flat(), "memory or descriptors grow");
@@ -124,6 +135,22 @@ class Stress {
   }
 
  private:
+  // It first writes as many prompts as fill the disks, before any fault and before the run's time begins.
+  void StartBulkUser(uint32_t seed, uint64_t prompts) {
+    const auto user = std::make_shared<BulkUser>(Concat(Sandbox::AddressOf(0), ',', Sandbox::AddressOf(1)), seed, FailRun);
+    for (uint64_t prompt = 0; prompt < prompts; ++prompt) user->PutNext();
+    began_ = Clock::now();
+    users_.emplace_back([=, this](const std::stop_token& stop) {
+      for (Deadline next; !stop.stop_requested(); SleepUntil(stop, next)) {
+        next = After(kBulkInterval);
+        heard_by_.back() = After(kHang);
+        user->PutNext();
+        ++bulk_puts_;
+        if (user->Read(prompts / 2)) ++bulk_hits_;
+      }
+    });
+  }
+
   [[nodiscard]] double Seconds() const { return std::chrono::duration<double>(Clock::now() - began_).count(); }
 
   // Something that the run must have met, and has not yet.
@@ -195,7 +222,9 @@ class Stress {
   std::map<Digest, Ledger> ledgers_;  // By root.
   StressTally tally_;
   std::map<std::string, double> highest_;
-  const Clock::time_point began_ = Clock::now();
+  std::atomic<uint64_t> bulk_puts_ = 0;
+  std::atomic<uint64_t> bulk_hits_ = 0;
+  Clock::time_point began_ = Clock::now();
   std::array<std::atomic<Deadline>, 16> heard_by_;  // The main thread's first, and then each user's.
   std::vector<std::jthread> users_;
   std::jthread watchdog_;
@@ -215,11 +244,12 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     }
     std::abort();
   });
-  if (count != 5 || std::string_view(arguments[1]) != "--isolated") {
-    std::cerr << "usage: tests/stress/isolated PROGRAM SECONDS SEED READS_A_SECOND\n";
+  if (count < 5 || count > 6 || std::string_view(arguments[1]) != "--isolated") {
+    std::cerr << "usage: tests/stress/isolated PROGRAM SECONDS SEED READS_A_SECOND [DISK_GIB]\n";
     return 2;
   }
-  kvtrie::test::Stress(static_cast<uint32_t>(std::stoul(arguments[3])), std::stod(arguments[4]))
+  kvtrie::test::Stress(static_cast<uint32_t>(std::stoul(arguments[3])), std::stod(arguments[4]),
+ count == 6 ? std::stoul(arguments[5]) * kvtrie::kGiB : 0)
       .Run(std::chrono::seconds(std::stoul(arguments[2])));
   std::cout << "PASSED\n";
 }

@@ -25,11 +25,17 @@ struct FrameOnDisk {
 
 void ForSomeFrames(const std::filesystem::path& data_dir, Random& random,
                    const std::function<void(FrameOnDisk, const OpenedFrame&)>& visit) {
-  for (const std::filesystem::path& path : FilesUnder(data_dir)) {
-    if (path.extension() != ".region") continue;
+  // Of a large folder, only as much as a small one holds.
+  constexpr uint64_t kMostBytes = 32 * kMiB;
+  std::vector<std::filesystem::path> paths = FilesUnder(data_dir);
+  std::ranges::shuffle(paths, random.engine());
+  uint64_t bytes = 0;
+  for (const std::filesystem::path& path : paths) {
+    if (path.extension() != ".region" || bytes > kMostBytes) continue;
     const RegionFolder folder = {path.parent_path()};
     const Result<RegionFile> file = RegionFile::Open(folder, std::stoull(path.stem()), RegionFile::Access::kRead);
     const std::string contents = ContentsOf(path);
+    bytes += contents.size();
     const auto pick = [&](const BlobHeader& header, uint64_t offset) {
       const std::string value = contents.substr(offset + BlobHeader::kBytes, header.size);
       const Result<OpenedFrame> frame = OpenFrame(AsBytes(value));

@@ -11,7 +11,7 @@ class ForgetfulTier final : public Tier {
 
   [[nodiscard]] uint64_t capacity() const override { return capacity_; }
   [[nodiscard]] EntryId last_entry() const override { return kNoEntry; }
-  [[nodiscard]] uint64_t live_bytes() const override { return 0; }
+  [[nodiscard]] uint64_t unlisted_bytes() const override { return 0; }
   Result<ListedEntries> List(EntryId /*first*/) override { return ListedEntries(); }
   [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t /*tag*/, EntryId /*first*/) const override {
     return ListedEntries();

@@ -24,7 +24,7 @@ class HookedDisk final : public Tier {
     return real_->CostOfRecord(entry, size);
   }
   [[nodiscard]] EntryId last_entry() const override { return real_->last_entry(); }
-  [[nodiscard]] uint64_t live_bytes() const override { return real_->live_bytes(); }
+  [[nodiscard]] uint64_t unlisted_bytes() const override { return real_->unlisted_bytes(); }
   Result<ListedEntries> List(EntryId first) override {
     if (before_list) KVTRIE_RETURN_IF_ERROR(before_list(first));
     return real_->List(first);
@@ -40,6 +40,7 @@ class HookedDisk final : public Tier {
     before_erase_();
     return real_->Erase(entry);
   }
+  [[nodiscard]] bool HasLost(EntryId entry) const override { return real_->HasLost(entry); }
   EntryId Place(EntryId least) override { return real_->Place(least); }
   Status Wipe(Deadline deadline) override { return real_->Wipe(deadline); }
   Status Flush() override { return real_->Flush(); }

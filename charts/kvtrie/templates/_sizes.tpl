@@ -11,7 +11,7 @@
 {{- add (include "kvtrie.mebibytes" .Values.cache.memory) 96 256 1024 }}
 {{- end }}
 
-{{/* In MiB. */}}
+{{/* Of each claim, in MiB. */}}
 {{- define "kvtrie.diskLimit" -}}
 {{- with .Values.persistence.limit }}
 {{- include "kvtrie.mebibytes" . }}

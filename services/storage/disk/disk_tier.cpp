@@ -31,7 +31,6 @@ class DiskTier final : public Tier {
  public:
   DiskTier(const DiskOptions& options, std::unique_ptr<DiskKey> key, std::vector<ClaimedFolder> folders)
       : drive_bytes_(options.bytes / folders.size()),
-        loss_timeout_(options.bad_sector_timeout),
         key_(std::move(key)),
         folders_(std::move(folders)) {}
 
@@ -111,9 +110,9 @@ class DiskTier final : public Tier {
     return std::ranges::max(drives_ | std::views::transform(&Drive::last_entry));
   }
 
-  [[nodiscard]] uint64_t live_bytes() const override {
+  [[nodiscard]] uint64_t unlisted_bytes() const override {
     uint64_t bytes = 0;
-    for (const auto& drive : drives_) bytes += drive->live_bytes();
+    for (const auto& drive : drives_) bytes += IsLost(*drive) ? 0 : drive->unlisted_bytes();
     return bytes;
   }
 
@@ -121,7 +120,7 @@ class DiskTier final : public Tier {
     std::vector<ListedEntries> by_drive(drives_.size());
     EntryId last = UINT64_MAX;
     for (size_t index = 0; index < drives_.size(); ++index) {
-      if (IsLost(*drives_[index])) continue;
+      if (IsLost(*drives_[index])) drives_[index]->GiveUpUnlisted();
       Result<ListedEntries> listed = drives_[index]->List(first, kListedAtOnce);
       KVTRIE_RETURN_IF_ERROR(listed.status());
       by_drive[index] = *std::move(listed);
@@ -197,7 +196,7 @@ class DiskTier final : public Tier {
   // Where all fail, the cause is more likely the machine's, and may pass.
   [[nodiscard]] bool IsLost(const Drive& drive) const {
     const auto works = [](const auto& other) { return other->failed_for() == Clock::duration(); };
-    return drives_.size() > 1 && drive.failed_for() > loss_timeout_ && std::ranges::any_of(drives_, works);
+    return drives_.size() > 1 && drive.is_stuck() && std::ranges::any_of(drives_, works);
   }
 
   // The latest that is sound. An error that may pass fails it, or a start would forget a drop.
@@ -226,7 +225,6 @@ class DiskTier final : public Tier {
   }
 
   const uint64_t drive_bytes_;
-  const Clock::duration loss_timeout_;
   const std::unique_ptr<DiskKey> key_;
   const std::vector<ClaimedFolder> folders_;
   std::vector<std::unique_ptr<Drive>> drives_;  // One for each folder.

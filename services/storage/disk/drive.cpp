@@ -52,8 +52,14 @@ Clock::duration Drive::failed_for() const {
   return now - std::min(failed_at_.load(), now);
 }
 
+bool Drive::is_stuck() const {
+  const Clock::duration timeout = options_.folder.bad_sector_timeout;
+  return failed_for() > timeout && Passed(mending_moved_at_.load() + timeout);
+}
+
 void Drive::BeginService() {
   const MutexLock lock(mutex_);
+  unlisted_bytes_ = regions_.live();
   last_entry_ = regions_.last().entry;
   // An index that could only be opened for reading is left open while the node starts.
   mend_at_ = After(std::chrono::seconds(failure_.ok() ? 0 : 1));

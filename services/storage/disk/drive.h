@@ -39,13 +39,20 @@ class Drive {
   // How long it has taken no writes, or zero.
   [[nodiscard]] Clock::duration failed_for() const;
 
+  // Whether it has failed, and its mending has got nowhere, for the timeout of a bad sector.
+  [[nodiscard]] bool is_stuck() const;
+
   // Mending closes the index for a while, so it waits until a migration is over. The entries so far are to be listed.
   void BeginService();
   [[nodiscard]] EntryId last_entry() const { return last_entry_; }
 
-  // Up to `count` entries. Whoever has taken them up says so with the second, and any others up to `last` are given up.
+  // Up to `count` entries. Whoever has taken them up says so with the second.
   Result<ListedEntries> List(EntryId first, size_t count);
   void NoteListed(const ListedEntries& entries, EntryId last);
+  [[nodiscard]] uint64_t unlisted_bytes() const { return unlisted_bytes_; }
+
+  // It then lists no more, and erases the rest when it is mended.
+  void GiveUpUnlisted();
 
   Result<ListedEntries> ListTagged(uint64_t tag, EntryId first);
   Result<BlobLocation> Locate(BlobKey key);
@@ -75,6 +82,7 @@ class Drive {
   Drive(DriveOptions options, NodeMetrics& metrics);
 
   // drive.cpp. Those that touch the index need `open_mutex_` shared, or else the upkeep's thread.
+  static Status GivenUp() { return Error(Code::kUnavailable, "the entries that were given up are yet to be erased"); }
   static Status Closed() { return Error(Code::kExhausted, "the data folder is being mended"); }
   std::shared_lock<std::shared_mutex> UseIndex();
   std::shared_lock<std::shared_mutex> AwaitIndex();
@@ -128,6 +136,9 @@ class Drive {
   std::atomic<EntryId> last_entry_ = UINT64_MAX;  // At BeginService.
   std::atomic<uint64_t> live_bytes_ = 0;
   std::atomic<Clock::time_point> failed_at_ = Clock::time_point::max();
+  std::atomic<Clock::time_point> mending_moved_at_;
+  std::atomic<uint64_t> unlisted_bytes_ = 0;
+  std::atomic<bool> gave_up_ = false;
   Mutex flush_mutex_;
 
   Mutex mutex_;  // The index changes only under it. It is taken after the other two.

@@ -4,6 +4,7 @@
 namespace kvtrie {
 
 Result<ListedEntries> Drive::List(EntryId first, size_t count) {
+  if (gave_up_) return ListedEntries();
   const std::shared_lock open = AwaitIndex();
   if (!open) return Closed();
   ListedEntries entries;
@@ -12,6 +13,7 @@ Result<ListedEntries> Drive::List(EntryId first, size_t count) {
 }
 
 Result<ListedEntries> Drive::ListTagged(uint64_t tag, EntryId first) {
+  if (gave_up_) return ListedEntries();
   const std::shared_lock open = UseIndex();
   if (!open) return Closed();
   const Result<std::vector<EntryId>> tagged = index_->Tagged(options_.copies.Stored(tag), first);
@@ -48,10 +50,22 @@ Status Drive::ListInto(ListedEntries& entries, EntryId first, EntryId last, size
 void Drive::NoteListed(const ListedEntries& entries, EntryId last) {
   const MutexLock lock(mutex_);
   for (const auto& [entry, listed] : entries) {
-    if (entry <= last && IsUnlisted(entry) && Has(entry)) entries_.insert(entry);
+    if (entry > last || !IsUnlisted(entry)) continue;
+    if (Has(entry)) entries_.insert(entry);
+    for (const auto& [index, size] : listed.sizes)
+      unlisted_bytes_ -= std::min(unlisted_bytes_.load(), BlobHeader::StoredBytes(size));
   }
   erased_unlisted_.erase(erased_unlisted_.begin(), erased_unlisted_.upper_bound(last));
   first_unlisted_ = std::max(first_unlisted_, std::min(last, last_entry_.load()) + 1);
+}
+
+void Drive::GiveUpUnlisted() {
+  const MutexLock lock(mutex_);
+  if (first_unlisted_ > last_entry_) return;
+  first_unlisted_ = last_entry_ + 1;
+  unlisted_bytes_ = 0;
+  gave_up_ = true;
+  NoteFailure(GivenUp(), /*of_index=*/false);  // It may have been mended just now.
 }
 
 bool Drive::IsUnlisted(EntryId entry) const { return entry >= first_unlisted_ && entry <= last_entry_; }

@@ -92,8 +92,10 @@ bool Drive::Step(const std::stop_token& stop) {
 Status Drive::Recover(const std::stop_token& stop, bool at_start) {
   MutexLock lock(mutex_);
   const Status index_damage = index_damage_;
+  const bool gave_up = gave_up_;
   lock.unlock();
   std::function<bool(EntryId)> wanted = [this](EntryId entry) {
+    if (!is_stuck()) mending_moved_at_ = Clock::now();
     const MutexLock relock(mutex_);
     return Has(entry);
   };
@@ -113,7 +115,9 @@ Status Drive::Recover(const std::stop_token& stop, bool at_start) {
   regions_.last().region = std::max(regions_.last().region, last_region);
   last_version_ = std::max(last_version_.load(), regions_.last().version);
   index_damage_ = {};
-  if (read_only.ok()) {
+  if (gave_up != gave_up_) {
+    NoteFailure(GivenUp(), /*of_index=*/false);
+  } else if (read_only.ok()) {
     failure_ = {};
     failed_at_ = Clock::time_point::max();
   } else {

@@ -21,8 +21,18 @@
 {{- end }}
 {{- if .Values.persistence.enabled }}
 {{- /* Not the volume's root, whose lost+found would make it a stranger's folder. */}}
-{{- $_ := set $settings "data-dir" "/var/lib/kvtrie/data" }}
-{{- $_ := set $settings "disk" (printf "%sMiB" (include "kvtrie.diskLimit" .)) }}
+{{- $folders := list }}
+{{- range include "kvtrie.drives" . | fromJsonArray }}
+{{- $folders = append $folders (printf "%s/data" .mountPath) }}
+{{- end }}
+{{- $_ := set $settings "data-dir" $folders }}
+{{- $_ := set $settings "disk" (printf "%dMiB" (mul (include "kvtrie.diskLimit" .) (len $folders))) }}
+{{- if .Values.persistence.keySecret }}
+{{- $_ := set $settings "disk-key" "/etc/kvtrie/disk/disk.key" }}
+{{- end }}
+{{- if .Values.persistence.allowMissingDrives }}
+{{- $_ := set $settings "allow-missing-drives" true }}
+{{- end }}
 {{- $_ := set $settings "member-timeout" "60s" }}
 {{- end }}
 {{- if .Values.tls.existingSecret }}
@@ -42,6 +52,16 @@
 {{- range $key, $value := mergeOverwrite $settings .Values.extraConfig }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
+{{- end }}
+
+{{/* The mounts of a node's claims. */}}
+{{- define "kvtrie.drives" -}}
+{{- $mounts := list }}
+{{- range $index := until (.Values.persistence.enabled | ternary (int .Values.persistence.drives) 0) }}
+{{- $suffix := eq $index 0 | ternary "" (printf "-%d" $index) }}
+{{- $mounts = append $mounts (dict "name" (printf "data%s" $suffix) "mountPath" (printf "/var/lib/kvtrie%s" $suffix)) }}
+{{- end }}
+{{- toJson $mounts }}
 {{- end }}
 
 {{- define "kvtrie.tenants" -}}

@@ -85,8 +85,11 @@ spec:
             {{- if .Values.tokensSecret }}
             - {name: tokens, mountPath: /etc/kvtrie/tokens, readOnly: true}
             {{- end }}
-            {{- if .Values.persistence.enabled }}
-            - {name: data, mountPath: /var/lib/kvtrie}
+            {{- if .Values.persistence.keySecret }}
+            - {name: disk-key, mountPath: /etc/kvtrie/disk, readOnly: true}
+            {{- end }}
+            {{- range include "kvtrie.drives" . | fromJsonArray }}
+            - {{ toJson . }}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
@@ -100,19 +103,25 @@ spec:
         - name: tokens
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
         {{- end }}
+        {{- with .Values.persistence.keySecret }}
+        - name: disk-key
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
   {{- if .Values.persistence.enabled }}
   persistentVolumeClaimRetentionPolicy: {{- pick .Values.persistence "whenDeleted" "whenScaled" | toYaml | nindent 4 }}
   volumeClaimTemplates:
+    {{- range include "kvtrie.drives" . | fromJsonArray }}
     - apiVersion: v1
       kind: PersistentVolumeClaim
       metadata:
-        name: data
+        name: {{ .name }}
       spec:
         accessModes: [ReadWriteOnce]
-        {{- with .Values.persistence.storageClass }}
+        {{- with $.Values.persistence.storageClass }}
         storageClassName: {{ quote . }}
         {{- end }}
         resources:
-          requests: {storage: {{ toJson .Values.persistence.size }}}
+          requests: {storage: {{ toJson $.Values.persistence.size }}}
+    {{- end }}
   {{- end }}
