@@ -253,6 +253,10 @@ void ReusePolicy::Review(int leaves) {
     auto next = by_order_.upper_bound(reviewed_);
     if (next == by_order_.end()) next = by_order_.begin();
     reviewed_ = next->first;
+    if (const auto later = std::next(next); later != by_order_.end()) {
+      __builtin_prefetch(later->second);
+      __builtin_prefetch(later->second + 1);
+    }
     if (StateOf(*next->second).worth >= 0) Appraise(*next->second);
   }
 }

@@ -52,6 +52,10 @@ void PrefixTrie::PrefetchTable(TenantNumber tenant, const BlockPath& path) const
 }
 
 const TrieNode* PrefixTrie::LikelyFirst(TenantNumber tenant, const BlockPath& path) const {
+#ifndef NDEBUG
+  // Abseil then checks that whatever is equal has the same hash.
+  if (by_entrance_.capacity() < 64) return nullptr;
+#endif
   const auto found = by_entrance_.find(AnyWithHashOf{{tenant, &path.placement_key, TagOfLink(path.slots[0])}});
   return found == by_entrance_.end() ? nullptr : *found;
 }

@@ -9,14 +9,17 @@ constexpr uint64_t kMostEntriesOfShard = 2048;
 constexpr uint64_t kFewestShards = 64;
 constexpr size_t kPathsAtOnce = 32;
 
-// Without the attribute the line comes shared, and the write then waits for the core that had it.
-#ifdef __x86_64__
-[[gnu::target("prfchw")]]
-#endif
+// Unless told of that instruction, g++ has the line come shared, and the write then waits for the core that had it.
 void PrefetchToWrite(const void* begin, size_t size) {
   constexpr size_t kLine = 64;
-  for (size_t offset = 0; offset < size; offset += kLine)
-    __builtin_prefetch(static_cast<const char*>(begin) + offset, 1);
+  for (size_t offset = 0; offset < size; offset += kLine) {
+    const char* const line = static_cast<const char*>(begin) + offset;
+#ifdef __x86_64__
+    asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
 }
 
 // Each once, and in one order.
@@ -63,7 +66,7 @@ void Shards::Read(TenantNumber tenant, std::span<const BlockPath> paths, Visitor
     for (size_t index = 0; index < some.size(); ++index) shards[index]->trie.PrefetchTable(tenant, some[index]);
     for (size_t index = 0; index < some.size(); ++index) {
       if (const TrieNode* const node = shards[index]->trie.LikelyFirst(tenant, some[index]))
-        PrefetchToWrite(static_cast<const Entry*>(node), sizeof(Entry) + 32);
+        PrefetchToWrite(static_cast<const Entry*>(node), sizeof(Entry) + 40);
     }
     for (size_t index = 0; index < some.size(); ++index) visit(first + index, *shards[index]);
   }
