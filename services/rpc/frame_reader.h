@@ -7,8 +7,8 @@
 
 namespace kvtrie {
 
-// Gives one fetch its frames in order. Those on disk are read in batches, each while the one before is being sent, and
-// the drives are told of what comes after. One task uses it.
+// Gives one fetch its frames in order. Those on disk are read in batches, a few at once and while the one before is
+// being sent, and the drives are told of the small frames that come after. One task uses it.
 class FrameReader {
  public:
   struct Frame {
@@ -34,6 +34,7 @@ class FrameReader {
   struct Batch {
     std::vector<Delivery> wanted;
     std::vector<Frame> read;  // Of the first that are wanted.
+    bool may_wait = false;    // For memory, with its first frame.
     std::atomic<bool> done = false;
     Signal ended;
   };
@@ -42,6 +43,9 @@ class FrameReader {
   Delivery PopUpcoming();
   void FindUpcoming();
   void StartBatch();
+  void Announce();
+  Task<> TakeBatch();
+  void PutBack(std::span<const Delivery> frames);
   void Read(Batch& batch) const;
 
   CacheStore* store_;
@@ -55,11 +59,15 @@ class FrameReader {
   std::deque<Delivery> upcoming_;
   uint64_t upcoming_bytes_ = 0;
   ptrdiff_t announced_ = 0;  // How many of those the drives know of.
-  std::shared_ptr<Batch> batch_;
+  std::deque<std::shared_ptr<Batch>> batches_;
   std::deque<Frame> ready_;
 
   std::optional<Frame> unlisted_;  // The first segment that went before its frames could be listed.
   EntryId lost_ = kNoEntry;
+
+  // Readers that each held some memory and waited for more could all be stuck. So one that has found none reads a
+  // single batch at a time from then on, and only that waits.
+  bool memory_is_short_ = false;
 };
 
 }  // namespace kvtrie

@@ -9,6 +9,9 @@
 
 namespace kvtrie {
 
+// A larger blob that the page cache lacks is read past it, which takes a third of the CPU, and needs no hint.
+inline constexpr uint64_t kLargestCachedRead = uint64_t{256} * 1024;
+
 // Who checks that the bytes read are those written. A frame carries a checksum that its reader must check anyway.
 enum class Verify : uint8_t { kHere, kByReader };
 

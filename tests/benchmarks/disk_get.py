@@ -23,6 +23,11 @@ def drop_page_cache(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def fill_page_cache(folder):
+    for path in folder.rglob("*.region"):
+        path.read_bytes()
+
+
 def main(folder, node):
     kv = np.random.default_rng(0).random((LAYERS, 2, HEADS, TOKENS, DIM), np.float32)
     loaded = np.zeros_like(kv)
@@ -56,6 +61,7 @@ def main(folder, node):
 
     print("| Page cache | Plain read, GB/s | Get, GB/s | Ratio |")
     for cold in (True, False):
+        fill_page_cache(folder)
         plain, ours = np.transpose([(rate(read_plain, cold), rate(get, cold)) for _ in range(ROUNDS)])
         ratios = "{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(ours / plain, [50, 25, 75]))
         print(f"| {'cold' if cold else 'warm'} | {np.median(plain):.1f} | {np.median(ours):.1f} | {ratios} |")

@@ -183,11 +183,9 @@ class LoadedNode {
 
 void Run(uint64_t fewest) {
   std::array<std::unique_ptr<LoadedNode>, 3> nodes;
-  std::puts("| Blocks | First hit, s of CPU | A lookup meanwhile, ms | All loaded, s of CPU | Bytes a block |");
-  for (uint64_t blocks = fewest; auto& node : nodes) {
+  for (uint64_t blocks = fewest; auto& node : nodes)
     node = std::make_unique<LoadedNode>(std::exchange(blocks, 10 * blocks));
-    node->ReportRestart();
-  }
+  // Before the restart, which would put each prompt's entries side by side in memory.
   std::puts("| Blocks | Lookup, µs | Against the fewest blocks | Two threads' rate over one's |");
   for (const auto& node : nodes) {
     const auto one = [&] { return node->TimeLookups(1); };
@@ -196,6 +194,8 @@ void Run(uint64_t fewest) {
     std::printf("| %lu | %.1f | %.2f | %.2f (%.2f to %.2f) |\n", node->blocks(), 1e6 * sizes.first, sizes.ratio,
                 threads.ratio, threads.low_ratio, threads.high_ratio);
   }
+  std::puts("| Blocks | First hit, s of CPU | A lookup meanwhile, ms | All loaded, s of CPU | Bytes a block |");
+  for (const auto& node : nodes) node->ReportRestart();
   std::puts("| Blocks | While | Seconds | Lookups | Median, ms | 99.9th percentile, ms | Longest, ms |");
   for (const auto& node : nodes) node->ReportTails();
 }

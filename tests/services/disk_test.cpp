@@ -1,6 +1,9 @@
 // One drive: its regions, the reclaiming and wiping of garbage, and encryption.
+#include <fcntl.h>
+
 #include <future>
 
+#include "common/base/descriptor.h"
 #include "tests/support/all_blobs.h"
 #include "tests/support/disk_rig.h"
 #include "tests/support/random.h"
@@ -41,6 +44,29 @@ TEST_P(PlainOrEncrypted, BlobsOfEverySizeComeBackWithOrWithoutTheIndex) {
     disk = OpenDisk();
   }
   EXPECT_EQ(LiesOnDisk(5), !GetParam());
+}
+
+TEST_P(PlainOrEncrypted, LargeBlobsThatThePageCacheLacksAreReadWholeAtAnyAlignment) {
+  options.bytes = 16 * kGiB;  // So that they share regions.
+  const std::unique_ptr<Tier> disk = OpenDisk();
+  Random random(1);
+  std::vector<Bytes> blobs;
+  for (EntryId entry = 1; entry <= 100; ++entry) {
+    const uint64_t size = kLargestCachedRead + (entry % 2 == 0 ? 4096 * entry : random.Between<uint64_t>(1, 9000));
+    Must(disk->Write({entry, 0}, blobs.emplace_back(random.Many<uint8_t>(size, 0, 255))));
+  }
+  Must(disk->Flush());
+  for (const std::filesystem::path& region : RegionsUnder(folder.path()))
+    ASSERT_EQ(posix_fadvise(Descriptor(open(region.c_str(), O_RDONLY | O_CLOEXEC)).get(), 0, 0, POSIX_FADV_DONTNEED),
+              0);
+  for (EntryId entry = 1; entry <= blobs.size(); ++entry) {
+    const Bytes& wanted = blobs[entry - 1];
+    const auto shift = random.Between<size_t>(1, 4096);
+    Bytes memory(shift + wanted.size() + 1);
+    Must(disk->Read({entry, 0}, std::span(memory).subspan(shift, wanted.size()), Verify::kByReader));
+    ASSERT_TRUE(std::ranges::equal(std::span(memory).subspan(shift, wanted.size()), wanted)) << entry;
+    ASSERT_TRUE(memory[shift - 1] == 0 && memory.back() == 0);
+  }
 }
 
 TEST_P(PlainOrEncrypted, AnIndexThatMakesRocksDbThrowIsMadeAnew) {

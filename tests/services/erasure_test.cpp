@@ -75,8 +75,8 @@ TEST_F(Erasure, ItTakesAHandOffThatASlowReaderStillWatches) {
   const Caller caller = PatientCaller();
   const BlockPath path = MadeUpPath(1, 0);
   const WriteTerms terms = {.label = ModelLabel::Of({}), .write_id = 1, .hand_off = true};
-  const SharedPendingWrite write = Must(
-      store.BeginWrite(caller, SegmentKey{path, 0, path.anchor, {0, 2, 0, 1}}, std::make_shared<const WriteTerms>(terms)));
+  const SharedPendingWrite write = Must(store.BeginWrite(caller, SegmentKey{path, 0, path.anchor, {0, 2, 0, 1}},
+                                                         std::make_shared<const WriteTerms>(terms)));
   const std::string secret = "the first layer of a hand-off";
   const StoredBlob blob = StoredBlob::Frame({0, 1, 0, 1}, secret.size());
   const std::shared_ptr<Blob> frame = Must(SyncWait(store.Reserve(caller, *write, blob)));

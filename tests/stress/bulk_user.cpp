@@ -49,7 +49,8 @@ bool BulkUser::Read(uint64_t count) {
   const Outcome hit = Must(client_->Get({{{TextOf(prompt)}, read_.view()}}, After(kBulkCallTime)).get()[0]);
   Fill(prompt);
   for (size_t index = 0; index < read_.memory().size(); ++index) {
-    if (std::memcmp(read_.memory()[index].data(), written_.memory()[index].data(), sizeof(float) * kDim * hit.tokens) != 0)
+    if (std::memcmp(read_.memory()[index].data(), written_.memory()[index].data(), sizeof(float) * kDim * hit.tokens) !=
+        0)
       fail_(Concat("WRONG KV: in the bulk prompt ", prompt));
   }
   return hit.tokens > 0;

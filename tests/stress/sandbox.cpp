@@ -30,7 +30,8 @@ Sandbox::Sandbox(Sizes sizes) : sizes_(sizes) {
           name);
     Shell("ip -n ", name, " address add ", name, "/24 dev eth0");
     Shell("ip -n ", name, " link set eth0 up && ip -n ", name, " link set lo up");
-    Shell("mkdir ", VolumeOf(host), " && mount --no-mtab -t tmpfs -o size=", sizes.disk_bytes + 32 * kMiB, " tmpfs ", VolumeOf(host));
+    Shell("mkdir ", VolumeOf(host), " && mount --no-mtab -t tmpfs -o size=", sizes.disk_bytes + 32 * kMiB, " tmpfs ",
+          VolumeOf(host));
   }
 }
 

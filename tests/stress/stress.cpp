@@ -137,7 +137,8 @@ class Stress {
  private:
   // It first writes as many prompts as fill the disks, before any fault and before the run's time begins.
   void StartBulkUser(uint32_t seed, uint64_t prompts) {
-    const auto user = std::make_shared<BulkUser>(Concat(Sandbox::AddressOf(0), ',', Sandbox::AddressOf(1)), seed, FailRun);
+    const auto user =
+        std::make_shared<BulkUser>(Concat(Sandbox::AddressOf(0), ',', Sandbox::AddressOf(1)), seed, FailRun);
     for (uint64_t prompt = 0; prompt < prompts; ++prompt) user->PutNext();
     began_ = Clock::now();
     users_.emplace_back([=, this](const std::stop_token& stop) {
@@ -249,7 +250,7 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     return 2;
   }
   kvtrie::test::Stress(static_cast<uint32_t>(std::stoul(arguments[3])), std::stod(arguments[4]),
- count == 6 ? std::stoul(arguments[5]) * kvtrie::kGiB : 0)
+                       count == 6 ? std::stoul(arguments[5]) * kvtrie::kGiB : 0)
       .Run(std::chrono::seconds(std::stoul(arguments[2])));
   std::cout << "PASSED\n";
 }

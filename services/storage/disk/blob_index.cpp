@@ -108,7 +108,18 @@ void IndexBatch::Erase(BlobKey key, const IndexedBlob& blob) {
 }
 
 void IndexBatch::AddGarbage(uint64_t region, Extent extent) {
-  batch_->Put(RowKey(kGarbageRow, region, extent.offset), AsText(BytesOf(std::span(&extent.bytes, 1))));
+  if (region != garbage_region_ || extent.offset != garbage_.end()) {
+    PutGarbage();
+    garbage_region_ = region;
+    garbage_.offset = extent.offset;
+  }
+  garbage_.bytes += extent.bytes;
+}
+
+void IndexBatch::PutGarbage() {
+  if (garbage_.bytes == 0) return;
+  batch_->Put(RowKey(kGarbageRow, garbage_region_, garbage_.offset), AsText(BytesOf(std::span(&garbage_.bytes, 1))));
+  garbage_ = {};
 }
 
 void IndexBatch::PutRegion(uint64_t region, const RegionRow& row) {
@@ -239,7 +250,8 @@ Status BlobIndex::TakeGarbage(uint64_t region, const GarbageTaker& take) const {
   }
 }
 
-Status BlobIndex::Apply(const IndexBatch& batch) {
+Status BlobIndex::Apply(IndexBatch& batch) {
+  batch.PutGarbage();
   if (batch.batch_->Count() == 0) return {};
   KVTRIE_RETURN_IF_ERROR(read_only_);
   return Checked([&] { return db_->Write({}, batch.batch_.get()); });

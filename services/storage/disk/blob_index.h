@@ -68,7 +68,11 @@ class IndexBatch {
  private:
   friend class BlobIndex;
 
+  void PutGarbage();
+
   std::unique_ptr<rocksdb::WriteBatch> batch_;
+  uint64_t garbage_region_ = 0;  // An entry's blobs mostly lie side by side, and then share a row.
+  Extent garbage_;
 };
 
 // Any thread may call. It fails with kDamaged if it must be made anew, and else with kUnavailable.
@@ -108,7 +112,7 @@ class BlobIndex {
   using GarbageTaker = std::function<Status(std::span<const Extent>, IndexBatch&)>;
   [[nodiscard]] Status TakeGarbage(uint64_t region, const GarbageTaker& take) const;
 
-  [[nodiscard]] Status Apply(const IndexBatch& batch);
+  [[nodiscard]] Status Apply(IndexBatch& batch);
   [[nodiscard]] Status Sync();
 
  private:

@@ -30,9 +30,7 @@ uint32_t SlotOf(EntryId entry) { return entry < kFirstPlacedId ? 0 : static_cast
 class DiskTier final : public Tier {
  public:
   DiskTier(const DiskOptions& options, std::unique_ptr<DiskKey> key, std::vector<ClaimedFolder> folders)
-      : drive_bytes_(options.bytes / folders.size()),
-        key_(std::move(key)),
-        folders_(std::move(folders)) {}
+      : drive_bytes_(options.bytes / folders.size()), key_(std::move(key)), folders_(std::move(folders)) {}
 
   Status Start(const DiskOptions& options, NodeMetrics& metrics) {
     const auto open = [&](const ClaimedFolder& claimed) -> Result<std::unique_ptr<Drive>> {

@@ -1,13 +1,16 @@
 #include "services/storage/disk/region_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
 
 #include <charconv>
+#include <utility>
 
 #include "common/base/limits.h"
 #include "services/storage/disk/bad_sectors.h"
+#include "services/storage/tier.h"
 
 namespace kvtrie {
 namespace {
@@ -85,9 +88,43 @@ Status RegionFile::ReadBoth(uint64_t offset, std::span<uint8_t> first, std::span
 
 Status RegionFile::Read(uint64_t offset, std::span<uint8_t> out) const { return ReadBoth(offset, out, {}); }
 
+// A read that does not wait would tell too, but it begins to fill the cache.
+bool RegionFile::IsCached(uint64_t offset) const {
+  const auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  void* const mapped =
+      mmap(nullptr, page, PROT_READ, MAP_SHARED, file_.get(), static_cast<off_t>(offset / page * page));
+  if (mapped == MAP_FAILED) return true;
+  uint8_t state = 1;
+  mincore(mapped, page, &state);
+  munmap(mapped, page);
+  return (state & 1) != 0;
+}
+
+// Such a read takes whole sectors, into aligned memory. So most go into the middle of `out`, and are then moved to its
+// end. After any failure, a usual read finds out why.
+bool RegionFile::ReadDirectly(uint64_t offset, std::span<uint8_t> header, std::span<uint8_t> out) const {
+  constexpr uint64_t kSector = 4096;
+  const uint64_t lead = offset % kSector + header.size();
+  std::span<uint8_t> middle = out.subspan(-reinterpret_cast<uintptr_t>(out.data()) % kSector);
+  middle = middle.first(middle.size() / kSector * kSector);
+  alignas(kSector) std::array<uint8_t, 5 * kSector> scratch;
+  const std::span<uint8_t> start = std::span(scratch).first(RoundUp(lead + out.size(), kSector) - middle.size());
+  const std::array pieces = {iovec{start.data(), start.size()}, iovec{middle.data(), middle.size()}};
+  if (fcntl(file_.get(), F_SETFL, O_DIRECT) != 0) return false;
+  const ssize_t got = preadv(file_.get(), pieces.data(), pieces.size(), static_cast<off_t>(offset - offset % kSector));
+  fcntl(file_.get(), F_SETFL, 0);
+  if (std::cmp_less(got, lead + out.size())) return false;
+  const size_t early = start.size() - lead;
+  std::memmove(&out[early], middle.data(), out.size() - early);
+  std::ranges::copy(start.subspan(lead), out.begin());
+  std::ranges::copy(start.subspan(lead - header.size(), header.size()), header.begin());
+  return true;
+}
+
 Result<BlobHeader> RegionFile::ReadBlob(uint64_t offset, std::span<uint8_t> out) const {
   std::array<uint8_t, BlobHeader::kBytes> bytes{};
-  KVTRIE_RETURN_IF_ERROR(ReadBoth(offset, bytes, out));
+  const bool direct = out.size() > kLargestCachedRead && !IsCached(offset + out.size() / 2);
+  if (!direct || !ReadDirectly(offset, bytes, out)) KVTRIE_RETURN_IF_ERROR(ReadBoth(offset, bytes, out));
   const auto header = FieldReader(bytes).Read<BlobHeader>();
   if (header.check == header.CheckAt(number_, offset)) return header;
   return Damaged(folder_->PathOf(number_).string(), " has a damaged header");

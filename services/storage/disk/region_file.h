@@ -45,7 +45,7 @@ class RegionFile {
 
   [[nodiscard]] uint64_t number() const { return number_; }
 
-  // Reads the header at `offset`, and as much of its blob as `out` has room for.
+  // Reads the header at `offset`, and as much of its blob as `out` has room for. No other thread may be using this.
   [[nodiscard]] Result<BlobHeader> ReadBlob(uint64_t offset, std::span<uint8_t> out = {}) const;
   [[nodiscard]] Status Read(uint64_t offset, std::span<uint8_t> out) const;
   void ReadAhead(Extent extent) const;
@@ -75,6 +75,8 @@ class RegionFile {
       : folder_(&folder), number_(number), file_(std::move(file)) {}
 
   [[nodiscard]] Status ReadBoth(uint64_t offset, std::span<uint8_t> first, std::span<uint8_t> second) const;
+  [[nodiscard]] bool IsCached(uint64_t offset) const;
+  [[nodiscard]] bool ReadDirectly(uint64_t offset, std::span<uint8_t> header, std::span<uint8_t> out) const;
   [[nodiscard]] Status WriteHeader(uint64_t offset, BlobHeader header) const;
   [[nodiscard]] Status Zero(Extent extent) const;
   [[nodiscard]] Status Failure(std::string_view action, int error = errno) const;
