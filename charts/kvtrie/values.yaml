@@ -130,7 +130,7 @@ securityContext:
 # The rest of this section is for the nodes' pods. Memory that is left out of the resources is worked out.
 resources:
   requests: {cpu: "1"}
-# How long a node may take to read its data folder before it is restarted.
+# How long a node may take to migrate or recover its data folders before it is restarted.
 startupSeconds: 1800
 # How long a new pod must be ready before an upgrade goes on to the next. Some releases of Kubernetes ignore it.
 minReadySeconds: 15

@@ -32,7 +32,8 @@ struct ReplayOptions {
   double compression = 1;
 };
 
-// By the shares of docs/storage.md, with a frame for each layer and a record that takes 2 KiB of disk.
+// By the shares of docs/storage.md, with a frame for each layer and a record that takes 1 KiB of memory or 2 KiB of
+// disk.
 Purchase PurchaseFor(uint64_t blocks, const ReplayOptions& options) {
   const double segments = static_cast<double>(blocks) * options.replicas * options.block_tokens / kBlockTokens;
   const double values = 2.0 * options.layers * options.heads * options.head_dim * kBlockTokens;
@@ -41,7 +42,7 @@ Purchase PurchaseFor(uint64_t blocks, const ReplayOptions& options) {
   const auto index = static_cast<double>(Catalog::BytesFor(options.layers));
   const double nodes = options.deployment.nodes;
   constexpr double kMemoryShare = 1 - 1.0 / 8 - 1.0 / 32;
-  return {.memory_alone = std::max(segments * (frames + index) / kMemoryShare, nodes * kMinMemoryBytes),
+  return {.memory_alone = std::max(segments * (frames + 1024 + index) / kMemoryShare, nodes * kMinMemoryBytes),
           .disk = std::max(segments * (frames + 2048) / 0.7, nodes * kMinDiskBytes),
           .memory_with_disk = std::max(2 * segments * index / (kMemoryShare - 1.0 / 8), nodes * kGiB)};
 }

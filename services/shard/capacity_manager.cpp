@@ -58,7 +58,9 @@ void CapacityManager::ShowTenants() {
   }
 }
 
+// Which tenant is over its share shows only as they are loaded. Until then, writers borrow from the room for garbage.
 void CapacityManager::SetUnloaded(uint64_t bytes) {
+  if (quotas_.accounts().size() > 1) bytes -= std::min(bytes, capacity_ / 8);
   unloaded_ = std::min(bytes, capacity_ - std::min(taken_, capacity_));
   Account();
 }
@@ -127,8 +129,7 @@ bool CapacityManager::FreeSome(const std::string& writer, uint64_t bytes, EntryI
     return static_cast<double>(UsedBy(tenant) + (tenant == writer ? bytes : 0)) / static_cast<double>(capacity_);
   };
   for (std::set<std::string> spent;;) {
-    // What is not loaded may put any tenant over its share.
-    const std::string* payer = quotas_.Payer(unloaded_ > 0 ? "" : writer, load_of, spent);
+    const std::string* payer = quotas_.Payer(writer, load_of, spent);
     if (payer == nullptr) return false;
     if (EvictOneOf(*payer, spared) || (*payer != writer && abandon_a_write_ && abandon_a_write_(*payer))) return true;
     spent.insert(*payer);

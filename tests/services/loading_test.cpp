@@ -38,7 +38,7 @@ class Loading : public testing::TestWithParam<bool> {
   void Restart() {
     store.reset();
     held = true;
-    store = Must(CacheStore::Open(settings, metrics));
+    store = Must(CacheStore::Open(settings, metrics, shares));
   }
 
   void FinishLoading() {
@@ -59,6 +59,7 @@ class Loading : public testing::TestWithParam<bool> {
   TemporaryFolder folder;
   TimeSource time;
   NodeSettings settings = {.data_dirs = {folder.path() / "data"}, .memory_bytes = 32 * kMiB, .disk_bytes = 64 * kMiB};
+  Shares shares = {{kDefaultTenant, 1}};
   std::atomic<bool> held = true;
   prometheus::Registry registry;
   NodeMetrics metrics{registry};
@@ -154,6 +155,28 @@ TEST_P(Loading, WritesMeanwhileKeepInsideTheDiskAndOutlastWhatIsLoadedLater) {
   EXPECT_LE(metrics.stored_bytes.Value(), metrics.capacity_bytes.Value());
   EXPECT_EQ(metrics.disk_write_failures.Value(), 0);
   EXPECT_TRUE(ReadsWhole(*store, kPrompts + 399));
+}
+
+TEST_P(Loading, ATenantWithinItsQuotaDoesNotPayForOneThatHasBorrowedTheWholeDisk) {
+  shares = {{kDefaultTenant, 0.1}, {"other", 0.9}};
+  MadeUpWriter borrower(*store, 1, 17'000);
+  for (uint64_t prompt = kPrompts; metrics.evictions.Value() == 0; ++prompt) borrower.Write(prompt, 0);
+  Restart();
+  const Caller other = {"other", Soon()};
+  std::vector<BlockPath> paths;
+  for (uint64_t prompt = 0; prompt < 20; ++prompt) {
+    const BlockPath& path = paths.emplace_back(MadeUpPath(prompt, 0));
+    const SharedPendingWrite write =
+        Must(store->BeginWrite(other, SegmentKey{path, 0, path.anchor, {0, 1, 0, 1}},
+                               std::make_shared<const WriteTerms>(WriteTerms{.label = ModelLabel::Of({})})));
+    const StoredBlob blob = StoredBlob::Frame({0, 1, 0, 1}, 200'000);
+    const std::shared_ptr<Blob> frame = Must(SyncWait(store->Reserve(other, *write, blob)));
+    std::ranges::fill(frame->bytes(), 0);
+    Must(store->Append(write, blob, frame));
+  }
+  FinishLoading();
+  EXPECT_EQ(store->Resolve(other, paths, nullptr).size(), paths.size());
+  EXPECT_LE(metrics.stored_bytes.Value(), metrics.capacity_bytes.Value());
 }
 
 class LoadingTwoDrives : public Loading {};
