@@ -58,8 +58,10 @@ grpc::Status ClusterService::Drop(grpc::ServerContext* context, const v1::DropRe
     v1::Tombstone& tombstone = *response->mutable_tombstone() = request->tombstone();
     KVTRIE_RETURN_IF_ERROR(Tombstones::Check(tombstone));
     if (!caller.HasAny(kMayOperate)) KVTRIE_RETURN_IF_ERROR(Confine(caller, tombstone));
-    response->set_entries(store_->Drop(tombstone));
-    return store_->Wipe(caller.deadline);
+    store_->Drop(tombstone);
+    Status wiped = store_->Wipe(caller.deadline);
+    response->set_entries(store_->RemovedBy(tombstone));
+    return wiped;
   });
 }
 

@@ -26,7 +26,6 @@ class FrameSender {
               const v1::FetchRequest& request, const DataPlane::FrameWriter& write)
       : store_(&store),
         metrics_(&metrics),
-        disk_threads_(&disk_threads),
         caller_(&caller),
         request_(&request),
         write_(&write),
@@ -38,12 +37,12 @@ class FrameSender {
     if (!watch_.watched.empty()) std::ignore = store_->EndWatch(watch_);
   }
 
-  Task<Status> Run(std::vector<BlockPath> paths) {
+  Task<Status> Run(std::vector<BlockPath> paths, ThreadPool& index_threads) {
     const auto resolve = [this, &paths] {
       return store_->Resolve(*caller_, std::exchange(paths, {}), request_->arriving() ? &watch_ : nullptr);
     };
     if (store_->loading()) {
-      reader_.AddSegments(co_await Offload(resolve, disk_threads_));
+      reader_.AddSegments(co_await Offload(resolve, &index_threads));
     } else {
       reader_.AddSegments(resolve());
     }
@@ -125,7 +124,6 @@ class FrameSender {
 
   CacheStore* store_;
   NodeMetrics* metrics_;
-  ThreadPool* disk_threads_;
   const Caller* caller_;
   const v1::FetchRequest* request_;
   const DataPlane::FrameWriter* write_;
@@ -198,7 +196,7 @@ Task<Status> DataPlane::Fetch(const Caller& caller, const v1::FetchRequest& requ
   while (membership_view_->starting() && !Passed(caller.deadline)) co_await Sleep(std::chrono::milliseconds(5));
   KVTRIE_CO_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
   FrameSender sender(*store_, *metrics_, disk_threads_, caller, request, write);
-  Task<Status> sending = sender.Run(*std::move(paths));
+  Task<Status> sending = sender.Run(*std::move(paths), index_threads_);
   co_return co_await sending;
 }
 

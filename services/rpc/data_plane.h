@@ -44,6 +44,7 @@ class DataPlane {
   NodeMetrics* metrics_;
   Admission admission_;
   ThreadPool disk_threads_{kDiskThreads};
+  ThreadPool index_threads_{kDiskThreads};  // While the index is being loaded, so that no fetch queues behind frames.
 };
 
 }  // namespace kvtrie

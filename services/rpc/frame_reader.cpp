@@ -106,17 +106,13 @@ void FrameReader::StartBatch() {
            bytes + upcoming_.front().blob.size <= kBatchBytes);
   batch->read.reserve(batch->wanted.size());
   const auto read = [this, batch] {
+    if (batch->taken.exchange(true)) return;
     Read(*batch);
     batch->done = true;
     batch->ended.Notify();
   };
   batches_.push_back(batch);
-  try {
-    disk_threads_->Enqueue(read, ThreadPool::Urgency::kUrgent);
-  } catch (const std::exception&) {
-    batches_.pop_back();
-    throw;
-  }
+  disk_threads_->Enqueue(read, ThreadPool::Urgency::kUrgent);
 }
 
 void FrameReader::Read(Batch& batch) const try {
@@ -148,6 +144,9 @@ Task<> FrameReader::TakeBatch() {
 }
 
 Task<> FrameReader::Finish() {
+  for (const std::shared_ptr<Batch>& batch : batches_) {
+    if (!batch->taken.exchange(true)) batch->done = true;
+  }
   for (const std::shared_ptr<Batch>& batch : batches_) {
     while (!batch->done) co_await batch->ended.Wait();
   }

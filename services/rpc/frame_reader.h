@@ -33,8 +33,9 @@ class FrameReader {
  private:
   struct Batch {
     std::vector<Delivery> wanted;
-    std::vector<Frame> read;  // Of the first that are wanted.
-    bool may_wait = false;    // For memory, with its first frame.
+    std::vector<Frame> read;          // Of the first that are wanted.
+    bool may_wait = false;            // For memory, with its first frame.
+    std::atomic<bool> taken = false;  // By a thread, or else by the reader that no longer wants it.
     std::atomic<bool> done = false;
     Signal ended;
   };

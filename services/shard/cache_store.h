@@ -59,7 +59,7 @@ class CacheStore {
   // What a caller's time to live comes to. Empty for none.
   [[nodiscard]] std::optional<std::chrono::milliseconds> TtlFor(uint64_t milliseconds, bool or_default = true) const;
 
-  // Reading. These two fail only for pins.
+  // Reading. These two fail only for pins, and while the index is being loaded.
   Result<LookupAnswer> Lookup(const Caller& caller, std::span<const BlockPath> paths, const LookupTerms& terms);
   Status Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins);
   std::optional<StoredEntry> FindProfile(const Caller& caller, const Digest& hash);
@@ -119,6 +119,7 @@ class CacheStore {
   // which other calls run, and the first also waits for the drops that others have begun.
   uint64_t Drop(v1::Tombstone& tombstone);
   uint64_t Drop(const v1::Tombstones& tombstones);
+  uint64_t RemovedBy(const v1::Tombstone& tombstone);  // By now, with what the load has found of it.
   v1::Tombstones tombstones();
   [[nodiscard]] uint64_t drops() const { return drops_; }  // The fingerprint of those that are carried out whole.
   Status Sync(Deadline deadline) { return tiers_->Sync(deadline); }
@@ -132,7 +133,7 @@ class CacheStore {
   void LoadRest(const std::stop_token& stop, EntryId next);
   EntryId LoadInTurn(const ListedEntries& listed);
   Status LoadTagged(std::span<const uint64_t> tags, Deadline deadline);
-  void LoadAlong(const Caller& caller, std::span<const BlockPath> paths);
+  Status LoadAlong(const Caller& caller, std::span<const BlockPath> paths);
 
   // store_reads.cpp
   Tenant& TenantOf(const Caller& caller);

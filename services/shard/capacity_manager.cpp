@@ -58,9 +58,9 @@ void CapacityManager::ShowTenants() {
   }
 }
 
-// Which tenant is over its share shows only as they are loaded. Until then, writers borrow from the room for garbage.
+// Which entries should go, and whose, shows only once all are loaded. Until then, writers borrow the room for garbage.
 void CapacityManager::SetUnloaded(uint64_t bytes) {
-  if (quotas_.accounts().size() > 1) bytes -= std::min(bytes, capacity_ / 8);
+  bytes -= std::min(bytes, capacity_ / 8);
   unloaded_ = std::min(bytes, capacity_ - std::min(taken_, capacity_));
   Account();
 }
@@ -76,7 +76,8 @@ Status CapacityManager::Load(EntryId id, const Record& record, size_t record_siz
   Charge(record.tenant, 0, cost);
   unloaded_ -= std::min(unloaded_, cost);
   for (const uint64_t pin : record.pins) {
-    const Status pinned = pins_.Add(record.tenant, /*share=*/1, pin, {{{id, entry.cost}}}).status();
+    // Those that were made during the load may have taken one share already.
+    const Status pinned = pins_.Add(record.tenant, /*share=*/2, pin, {{{id, entry.cost}}}).status();
     if (!pinned.ok()) spdlog::warn("entry {} loses a pin: {}", id, pinned.message());
   }
   entry.pinned = pins_.Holds(id);

@@ -36,7 +36,7 @@ std::vector<Loader::Parsed> Loader::Parse(const ListedEntries& entries) {
   return parsed;
 }
 
-Loader::Loader(CapacityManager& capacity_manager, const Tombstones& tombstones, EntryId end)
+Loader::Loader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end)
     : capacity_manager_(&capacity_manager), tombstones_(&tombstones), end_(end) {}
 
 void Loader::SetRestAside() {
@@ -54,6 +54,7 @@ void Loader::LoadInTurn(const Parsed& entry) {
   const Status status = Load(entry);
   if (status.ok()) return;
   ++causes_[status.message()];
+  if (entry.record.ok() && entry.id < DroppedBelow(*entry.record)) ++dropped_[DroppedBelow(*entry.record)];
   capacity_manager_->tiers().Erase(entry.id);
 }
 
@@ -66,7 +67,7 @@ void Loader::LoadEarly(const Parsed& entry) {
 Status Loader::Load(const Parsed& entry) {
   KVTRIE_RETURN_IF_ERROR(entry.record.status());
   const Record& record = *entry.record;
-  if (WasDropped(entry.id, record)) return Error(Code::kNotFound, "its model, its tenant or its salt was dropped");
+  if (entry.id < DroppedBelow(record)) return Error(Code::kNotFound, "its model, its tenant or its salt was dropped");
   KVTRIE_RETURN_IF_ERROR(capacity_manager_->Load(entry.id, record, entry.record_size, entry.retention_size));
   if (const Digest* const hash = std::get_if<Digest>(&record.subject)) {
     Tenant& owner = capacity_manager_->catalog().TenantNamed(record.tenant);
@@ -77,18 +78,19 @@ Status Loader::Load(const Parsed& entry) {
 }
 
 // A drop may have come since the start, or been cut short by a stop, and a rebuilt tier may list erased entries again.
-bool Loader::WasDropped(EntryId id, const Record& record) {
+EntryId Loader::DroppedBelow(const Record& record) {
   if (drops_ != tombstones_->fingerprint() || dropped_below_.size() > kMostAnswersKept) dropped_below_.clear();
   drops_ = tombstones_->fingerprint();
-  if (drops_ == 0) return false;
+  if (drops_ == 0) return kNoEntry;
   const auto [below, is_new] = dropped_below_.try_emplace(record.ownership().key());
   if (is_new) below->second = tombstones_->DroppedBelow(record.ownership());
-  return id < below->second;
+  return below->second;
 }
 
 void Loader::Finish() {
   for (const auto& [owner, hash] : profiles_) Catalog::ReleaseProfile(*owner, hash);
   capacity_manager_->SetUnloaded(0);
+  for (const auto& [first_later, count] : dropped_) tombstones_->NoteRemovedBelow(first_later, count);
   for (const auto& [cause, count] : causes_) spdlog::warn("dropping {} entries: {}", count, cause);
 }
 

@@ -23,7 +23,7 @@ class Loader {
   static std::vector<Parsed> Parse(const ListedEntries& entries);
 
   // Both must outlive it. The entries from `end` on are of this run.
-  Loader(CapacityManager& capacity_manager, const Tombstones& tombstones, EntryId end);
+  Loader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end);
 
   // All before it have had their turn.
   [[nodiscard]] EntryId next() const { return next_; }
@@ -38,15 +38,16 @@ class Loader {
 
  private:
   Status Load(const Parsed& entry);
-  [[nodiscard]] bool WasDropped(EntryId id, const Record& record);
+  [[nodiscard]] EntryId DroppedBelow(const Record& record);
 
   CapacityManager* capacity_manager_;
-  const Tombstones* tombstones_;
+  Tombstones* tombstones_;
   const EntryId end_;
   EntryId next_ = kNoEntry;
   absl::btree_set<EntryId> early_;  // Loaded, and perhaps removed, before their turn.
   uint64_t early_bytes_ = 0;
   std::map<std::string, size_t> causes_;
+  std::map<EntryId, uint64_t> dropped_;  // By the first id after their drop.
 
   // No profile is evicted before the segments that need it have come.
   std::vector<std::pair<Tenant*, Digest>> profiles_;

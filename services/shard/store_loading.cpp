@@ -75,12 +75,13 @@ Status CacheStore::LoadTagged(std::span<const uint64_t> tags, Deadline deadline)
   Status outcome;
   ListedEntries listed;
   for (const uint64_t tag : tags) {
-    Result<ListedEntries> some = Passed(deadline) ? Error(Code::kDeadlineExceeded, "the index is still being loaded")
-                                                  : tiers_->persistent()->ListTagged(tag, first);
-    outcome = some.status();
-    if (!some.ok()) break;
-    listed.merge(*some);
+    if (Passed(deadline)) {
+      outcome = Error(Code::kDeadlineExceeded, "the time is up");
+      break;
+    }
+    if (Status status = tiers_->persistent()->ListTagged(tag, first, listed); !status.ok()) outcome = std::move(status);
   }
+  if (!outcome.ok()) outcome = Error(Code::kExhausted, "the index is still being loaded: ", outcome.message());
   if (listed.empty()) return outcome;
   const std::vector<Loader::Parsed> entries = Loader::Parse(listed);
   lock.lock();
@@ -89,9 +90,8 @@ Status CacheStore::LoadTagged(std::span<const uint64_t> tags, Deadline deadline)
   return outcome;
 }
 
-// What cannot be loaded in time is a miss.
-void CacheStore::LoadAlong(const Caller& caller, std::span<const BlockPath> paths) {
-  if (!loading_) return;
+Status CacheStore::LoadAlong(const Caller& caller, std::span<const BlockPath> paths) {
+  if (!loading_) return {};
   std::vector<uint64_t> tags;
   FindRoutes(catalog_->shards(), {&TenantOf(caller), paths}, [&](size_t index, const Route& route) {
     const BlockPath& path = paths[index];
@@ -99,7 +99,7 @@ void CacheStore::LoadAlong(const Caller& caller, std::span<const BlockPath> path
       tags.push_back(TagOfPlacementRange(caller.tenant, path.placement_key));
   });
   const Clock::time_point now = Clock::now();
-  std::ignore = LoadTagged(tags, now + (caller.deadline - now) / 2);
+  return LoadTagged(tags, now + (caller.deadline - now) / 2);
 }
 
 Status CacheStore::AwaitLoaded(Deadline deadline) {

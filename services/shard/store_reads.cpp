@@ -69,7 +69,9 @@ void CacheStore::Expire(std::span<const EntryId> entries) {
 
 Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const BlockPath> paths,
                                         const LookupTerms& terms) {
-  LoadAlong(caller, paths);
+  // For a reader, what cannot be loaded is a miss. Others would store it again, without its pins.
+  if (const Status loaded = LoadAlong(caller, paths); terms.purpose != v1::LookupRequest::PURPOSE_READ)
+    KVTRIE_RETURN_IF_ERROR(loaded);
   Tenant& tenant = TenantOf(caller);
   const bool peeks = terms.purpose == v1::LookupRequest::PURPOSE_PEEK;
   const bool leases = !peeks && terms.lease > Clock::duration();
@@ -130,7 +132,7 @@ std::optional<StoredEntry> CacheStore::FindProfile(const Caller& caller, const D
 }
 
 std::vector<Delivery> CacheStore::Resolve(const Caller& caller, std::span<const BlockPath> paths, Watch* watch) {
-  LoadAlong(caller, paths);
+  std::ignore = LoadAlong(caller, paths);
   Tenant& tenant = TenantOf(caller);
   while (true) {
     std::vector<Delivery> deliveries;

@@ -75,11 +75,17 @@ uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
   return tombstones_.RemovedBy(tombstone);
 }
 
+uint64_t CacheStore::RemovedBy(const v1::Tombstone& tombstone) {
+  const MutexLock lock(mutex_);
+  return tombstones_.RemovedBy(tombstone);
+}
+
 uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
   const MutexLock lock(mutex_);
   const EntryId first_later = capacity_manager_.next_id();
   const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, first_later);
   if (news.empty()) return 0;
+  capacity_manager_.StartIdsAt(first_later + 1);  // So that the loader can tell the next drop from this.
   tiers_->Replace(kNodeRecord, AsBytes(tombstones_.Serialise()));  // With it, a start finishes the drop.
   const auto covered = [&news](const Ownership& entry) {
     return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, entry); });

@@ -46,6 +46,7 @@ bool Tombstones::Add(const v1::Tombstone& tombstone, EntryId next_entry) {
   drop.tombstone.set_salt_tag(tombstone.salt_tag());
   drop.tombstone.set_unix_microseconds(time);
   drop.first_later_entry = next_entry;
+  drop.removed = 0;
   if (drops_.size() > kMost) ForgetOne();
   return drops_.contains(name);
 }
@@ -70,8 +71,12 @@ EntryId Tombstones::DroppedBelow(const Ownership& entry) const {
 
 void Tombstones::NoteRemoved(std::span<const v1::Tombstone> together, uint64_t entries) {
   for (const v1::Tombstone& one : together) {
-    if (const auto drop = drops_.find(NameOf(one)); drop != drops_.end()) drop->second.removed = entries;
+    if (const auto drop = drops_.find(NameOf(one)); drop != drops_.end()) drop->second.removed += entries;
   }
+}
+
+void Tombstones::NoteRemovedBelow(EntryId first_later, uint64_t entries) {
+  for (auto& [name, drop] : drops_) drop.removed += drop.first_later_entry == first_later ? entries : 0;
 }
 
 uint64_t Tombstones::RemovedBy(const v1::Tombstone& tombstone) const {

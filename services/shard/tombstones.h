@@ -29,8 +29,10 @@ class Tombstones {
   // The entries below this id, of that tenant, model and salt, have been dropped.
   [[nodiscard]] EntryId DroppedBelow(const Ownership& entry) const;
 
-  // How many entries went with a drop, and with any that was carried out together with it. A restart forgets it.
+  // How many entries went with a drop, and with any that was carried out together with it. A restart forgets it. The
+  // second is for those that DroppedBelow has named.
   void NoteRemoved(std::span<const v1::Tombstone> together, uint64_t entries);
+  void NoteRemovedBelow(EntryId first_later, uint64_t entries);
   [[nodiscard]] uint64_t RemovedBy(const v1::Tombstone& tombstone) const;
 
   // No entry below this id may be made any more, or a restart would take it for dropped.

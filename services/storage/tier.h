@@ -59,8 +59,8 @@ class Tier {
   // the one before.
   virtual Result<ListedEntries> List(EntryId first) = 0;
 
-  // The entries from `first` on that have a record with this tag.
-  [[nodiscard]] virtual Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const = 0;
+  // Adds the entries from `first` on that have a record with this tag. After a failure, some are missing.
+  virtual Status ListTagged(uint64_t tag, EntryId first, ListedEntries& into) = 0;
 
   // Fills `out`, which must have the blob's size. Only kDamaged and kNotFound say anything about the blob.
   virtual Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const = 0;

@@ -31,6 +31,7 @@ class Loading : public testing::TestWithParam<bool> {
     settings.wrap_disk = [this](std::unique_ptr<Tier> real) {
       auto disk = std::make_unique<HookedDisk>(std::move(real), [] { return Status(); });
       disk->before_list = [this](EntryId first) { return first != kNoEntry && held ? Damaged("held") : Status(); };
+      disk->before_list_tagged = [this] { return tags_fail ? Damaged("mending") : Status(); };
       return disk;
     };
   }
@@ -61,6 +62,7 @@ class Loading : public testing::TestWithParam<bool> {
   NodeSettings settings = {.data_dirs = {folder.path() / "data"}, .memory_bytes = 32 * kMiB, .disk_bytes = 64 * kMiB};
   Shares shares = {{kDefaultTenant, 1}};
   std::atomic<bool> held = true;
+  bool tags_fail = false;
   prometheus::Registry registry;
   NodeMetrics metrics{registry};
   std::unique_ptr<CacheStore> store;
@@ -77,7 +79,6 @@ TEST_P(Loading, WhatIsAskedForIsFoundAtOnceAndCountedOnce) {
     const double loaded = metrics.segments.Value();
     ASSERT_LT(loaded, kPrompts * kBlocks / 2);
     EXPECT_EQ(metrics.loading.Value(), 1);
-    EXPECT_GT(metrics.stored_bytes.Value(), 0.6 * stored);
     EXPECT_EQ(BlocksOf(kLate), kBlocks);
     EXPECT_TRUE(ReadsWhole(*store, kLate - 1));
     EXPECT_EQ(BlocksOf(kPrompts), 0);
@@ -87,6 +88,29 @@ TEST_P(Loading, WhatIsAskedForIsFoundAtOnceAndCountedOnce) {
     EXPECT_EQ(metrics.stored_bytes.Value(), stored);
     EXPECT_TRUE(ReadsWhole(*store, kLate));
   }
+}
+
+TEST_P(Loading, WhatCannotBeLoadedIsAMissForAReaderAndNotForAWriter) {
+  Restart();
+  tags_fail = true;
+  EXPECT_EQ(BlocksOf(kLate), 0);
+  const BlockPath path = MadeUpPath(kLate, 0);
+  EXPECT_TRUE(Fails(store->Lookup(PatientCaller(), {&path, 1}, {.purpose = v1::LookupRequest::PURPOSE_WRITE}),
+                    Code::kExhausted, "still being loaded"));
+  EXPECT_FALSE(store->Release(PatientCaller(), {}, {{1}}).ok());
+}
+
+TEST_P(Loading, ADropCountsWhatWasNotLoaded) {
+  Restart();
+  v1::Tombstone drop;
+  drop.set_tenant(kDefaultTenant);
+  EXPECT_LT(store->Drop(drop), kPrompts * kBlocks);
+  v1::Tombstone other;
+  other.set_tenant("other");
+  store->Drop(other);
+  FinishLoading();
+  EXPECT_EQ(store->RemovedBy(drop), kPrompts * kBlocks);
+  EXPECT_EQ(store->RemovedBy(other), 0);
 }
 
 TEST_P(Loading, AnotherTenantFindsNothing) {

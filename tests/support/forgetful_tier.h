@@ -13,9 +13,7 @@ class ForgetfulTier final : public Tier {
   [[nodiscard]] EntryId last_entry() const override { return kNoEntry; }
   [[nodiscard]] uint64_t unlisted_bytes() const override { return 0; }
   Result<ListedEntries> List(EntryId /*first*/) override { return ListedEntries(); }
-  [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t /*tag*/, EntryId /*first*/) const override {
-    return ListedEntries();
-  }
+  Status ListTagged(uint64_t /*tag*/, EntryId /*first*/, ListedEntries& /*into*/) override { return {}; }
   Status Read(BlobKey /*key*/, std::span<uint8_t> /*out*/, Verify /*verify*/) const override { return Damaged("none"); }
   Status Write(BlobKey /*key*/, ByteSpan /*bytes*/) override { return {}; }
   Status Erase(EntryId /*entry*/) override { return {}; }

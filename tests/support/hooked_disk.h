@@ -29,8 +29,9 @@ class HookedDisk final : public Tier {
     if (before_list) KVTRIE_RETURN_IF_ERROR(before_list(first));
     return real_->List(first);
   }
-  [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const override {
-    return real_->ListTagged(tag, first);
+  Status ListTagged(uint64_t tag, EntryId first, ListedEntries& into) override {
+    if (before_list_tagged) KVTRIE_RETURN_IF_ERROR(before_list_tagged());
+    return real_->ListTagged(tag, first, into);
   }
   Status Write(BlobKey key, ByteSpan bytes) override {
     before_write_();
@@ -51,6 +52,7 @@ class HookedDisk final : public Tier {
   }
 
   std::function<Status(EntryId first)> before_list;
+  std::function<Status()> before_list_tagged;
 
  private:
   std::unique_ptr<Tier> real_;

@@ -20,8 +20,9 @@
 {{- if gt (mul $disk 100) (mul (include "kvtrie.mebibytes" $v.persistence.size) 95) }}
 {{- fail (printf "A persistence.limit of %v does not fit a volume of %v, whose file system needs 5%%. Remove that limit, lower it, or raise persistence.size." $v.persistence.limit $v.persistence.size) }}
 {{- end }}
-{{- if or (lt $disk 8) (lt (mul $disk $v.persistence.drives) $memory) }}
-{{- fail (printf "A cache.memory of %v is too large for the %dMi that the node may use of its volume, since the disk sets its capacity. Raise persistence.size or persistence.limit, lower cache.memory, or turn persistence off." $v.cache.memory (mul $disk $v.persistence.drives)) }}
+{{- $all := mul $disk (include "kvtrie.drives" . | fromJsonArray | len) }}
+{{- if or (lt $disk 8) (lt $all $memory) }}
+{{- fail (printf "A cache.memory of %v is too large for the %dMi that the node may use of its volume, since the disk sets its capacity. Raise persistence.size or persistence.limit, lower cache.memory, or turn persistence off." $v.cache.memory $all) }}
 {{- end }}
 {{- else if $v.persistence.keySecret }}
 {{- fail "persistence.keySecret encrypts the disk tier, which is off. Set persistence.enabled=true, or remove the key." }}

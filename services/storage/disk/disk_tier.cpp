@@ -135,14 +135,8 @@ class DiskTier final : public Tier {
     return entries;
   }
 
-  [[nodiscard]] Result<ListedEntries> ListTagged(uint64_t tag, EntryId first) const override {
-    ListedEntries entries;
-    for (const auto& drive : drives_) {
-      Result<ListedEntries> listed = IsLost(*drive) ? ListedEntries() : drive->ListTagged(tag, first);
-      KVTRIE_RETURN_IF_ERROR(listed.status());
-      entries.merge(*listed);
-    }
-    return entries;
+  Status ListTagged(uint64_t tag, EntryId first, ListedEntries& into) override {
+    return OnEach([&](Drive& drive) { return drive.ListTagged(tag, first, into); });
   }
 
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify) const override {

@@ -54,7 +54,7 @@ class Drive {
   // It then lists no more, and erases the rest when it is mended.
   void GiveUpUnlisted();
 
-  Result<ListedEntries> ListTagged(uint64_t tag, EntryId first);
+  Status ListTagged(uint64_t tag, EntryId first, ListedEntries& into);
   Result<BlobLocation> Locate(BlobKey key);
   Status Read(BlobKey key, std::span<uint8_t> out, Verify verify);
   void ReadAhead(EntryId entry);

@@ -4,7 +4,7 @@
 namespace kvtrie {
 
 Result<ListedEntries> Drive::List(EntryId first, size_t count) {
-  if (gave_up_) return ListedEntries();
+  if (gave_up_ || first > last_entry_) return ListedEntries();
   const std::shared_lock open = AwaitIndex();
   if (!open) return Closed();
   ListedEntries entries;
@@ -12,15 +12,16 @@ Result<ListedEntries> Drive::List(EntryId first, size_t count) {
   return entries;
 }
 
-Result<ListedEntries> Drive::ListTagged(uint64_t tag, EntryId first) {
-  if (gave_up_) return ListedEntries();
+Status Drive::ListTagged(uint64_t tag, EntryId first, ListedEntries& into) {
+  if (gave_up_ || first > last_entry_) return {};
   const std::shared_lock open = UseIndex();
   if (!open) return Closed();
   const Result<std::vector<EntryId>> tagged = index_->Tagged(options_.copies.Stored(tag), first);
   KVTRIE_RETURN_IF_ERROR(NoteIndexRead(tagged.status()));
   ListedEntries entries;
   for (const EntryId entry : *tagged) KVTRIE_RETURN_IF_ERROR(ListInto(entries, entry, entry, SIZE_MAX));
-  return entries;
+  into.merge(entries);
+  return {};
 }
 
 Status Drive::ListInto(ListedEntries& entries, EntryId first, EntryId last, size_t count) {
@@ -29,7 +30,8 @@ Status Drive::ListInto(ListedEntries& entries, EntryId first, EntryId last, size
     if (entries.size() == count && entries.rbegin()->first != key.entry) return false;
     ListedEntry& entry = entries.try_emplace(entries.end(), key.entry)->second;
     MutexLock lock(mutex_);
-    const bool held = regions_.Holds(blob.location);
+    // The copy of a retention record is all that is left of its pins once the one before it is garbage.
+    const bool held = key.index == BlobKey::kRetention || regions_.Holds(blob.location);
     lock.unlock();
     // It may have been moved since the visit began.
     if (const Status found = held ? Status() : LocateHeld(key).status(); !found.ok()) {

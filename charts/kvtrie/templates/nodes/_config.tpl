@@ -57,7 +57,7 @@
 {{/* The mounts of a node's claims. */}}
 {{- define "kvtrie.drives" -}}
 {{- $mounts := list }}
-{{- range $index := until (.Values.persistence.enabled | ternary (int .Values.persistence.drives) 0) }}
+{{- range $index := until (.Values.persistence.enabled | ternary (int (.Values.persistence.drives | default 1)) 0) }}
 {{- $suffix := eq $index 0 | ternary "" (printf "-%d" $index) }}
 {{- $mounts = append $mounts (dict "name" (printf "data%s" $suffix) "mountPath" (printf "/var/lib/kvtrie%s" $suffix)) }}
 {{- end }}
