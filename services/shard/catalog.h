@@ -64,7 +64,7 @@ class Catalog {
   Tenant& TenantNamed(const std::string& name);
 
   // The memory that one more entry would take, and that all of them do.
-  static uint64_t BytesFor(size_t blobs) { return 460 + sizeof(uint32_t) * blobs; }
+  static uint64_t BytesFor(size_t blobs) { return 512 + sizeof(uint32_t) * blobs; }
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
   [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] size_t segments() const { return segments_; }

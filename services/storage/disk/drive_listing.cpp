@@ -41,8 +41,8 @@ Status Drive::ListInto(ListedEntries& entries, EntryId first, EntryId last, size
     entry.sizes.emplace_hint(entry.sizes.end(), key.index, blob.location.size);
     if (!key.is_record()) return true;
     Result<Bytes> record = options_.copies.Open(blob);
-    if (record.ok()) (key.index == BlobKey::kRecord ? entry.record : entry.retention) = *std::move(record);
     if (record.status().code() != Code::kDamaged) opened = record.status();
+    if (record.ok()) (key.index == BlobKey::kRecord ? entry.record : entry.retention) = *std::move(record);
     return opened.ok();
   };
   KVTRIE_RETURN_IF_ERROR(NoteIndexRead(index_->VisitBlobs(first, last, add)));
