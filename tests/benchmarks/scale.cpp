@@ -181,10 +181,19 @@ class LoadedNode {
   std::shared_ptr<Channel> channel_;
 };
 
+// Until RocksDB has compacted what was written.
+void AwaitIdleness() {
+  for (std::clock_t before = 0; std::clock() - before > CLOCKS_PER_SEC / 10;) {
+    before = std::clock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(SizeOf(1000, 1)));
+  }
+}
+
 void Run(uint64_t fewest) {
   std::array<std::unique_ptr<LoadedNode>, 3> nodes;
   for (uint64_t blocks = fewest; auto& node : nodes)
     node = std::make_unique<LoadedNode>(std::exchange(blocks, 10 * blocks));
+  AwaitIdleness();
   // Before the restart, which would put each prompt's entries side by side in memory.
   std::puts("| Blocks | Lookup, µs | Against the fewest blocks | Two threads' rate over one's |");
   for (const auto& node : nodes) {
