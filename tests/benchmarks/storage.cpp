@@ -64,6 +64,7 @@ class DiskReads {
     Must(tier->Flush());
     plain.close();
     DropPageCache(folder_.path());  // So that both come into it in the same way.
+    for (const fs::path& region : RegionsUnder(folder_.path())) ContentsOf(region);  // The tier may read past it.
     store_.emplace(kReadMemoryBytes, std::move(tier), metrics_);
   }
 
