@@ -54,7 +54,7 @@ add_library(kvtrie_services STATIC
   shard/cache_store.cpp
   shard/capacity_manager.cpp
   shard/leases.cpp
-  shard/loader.cpp
+  shard/index_loader.cpp
   shard/pins.cpp
   shard/route.cpp
   shard/shards.cpp

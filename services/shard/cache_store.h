@@ -8,7 +8,7 @@
 
 #include "common/base/mutex.h"
 #include "services/settings.h"
-#include "services/shard/loader.h"
+#include "services/shard/index_loader.h"
 #include "services/shard/pending_writes.h"
 #include "services/shard/tombstones.h"
 #include "services/shard/visits.h"
@@ -162,7 +162,7 @@ class CacheStore {
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
   Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
   int dropping_ KVTRIE_GUARDED_BY(mutex_) = 0;
-  std::unique_ptr<Loader> loader_ KVTRIE_GUARDED_BY(mutex_);
+  std::unique_ptr<IndexLoader> loader_ KVTRIE_GUARDED_BY(mutex_);
   std::condition_variable_any changed_;  // A drop or the load has ended.
   alignas(64) std::atomic<bool> loading_ = false;
   std::atomic<uint64_t> drops_ = 0;

@@ -19,7 +19,7 @@ Status CacheStore::StartLoading(uint64_t entries_before_serving) {
     const auto microseconds = static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count());
     capacity_manager_.StartIdsAt(
         std::max({kIdsOfEntry * microseconds, tombstones_.first_free_entry(), disk.last_entry() + 1}));
-    loader_ = std::make_unique<Loader>(capacity_manager_, tombstones_, disk.last_entry() + 1);
+    loader_ = std::make_unique<IndexLoader>(capacity_manager_, tombstones_, disk.last_entry() + 1);
     loading_ = true;
     metrics_->loading.Set(1);
   }
@@ -49,10 +49,10 @@ void CacheStore::LoadRest(const std::stop_token& stop, EntryId next) {
 }
 
 EntryId CacheStore::LoadInTurn(const ListedEntries& listed) {
-  const std::vector<Loader::Parsed> entries = Loader::Parse(listed);
+  const std::vector<IndexLoader::Parsed> entries = IndexLoader::Parse(listed);
   const bool ends = listed.empty() || listed.rbegin()->first >= tiers_->persistent()->last_entry();
   const MutexLock lock(mutex_);
-  for (const Loader::Parsed& entry : entries) {
+  for (const IndexLoader::Parsed& entry : entries) {
     loader_->LoadInTurn(entry);
     entry.record.ok() ? mutex_.GiveWay() : Pause();
   }
@@ -83,7 +83,7 @@ Status CacheStore::LoadTagged(std::span<const uint64_t> tags, Deadline deadline)
   }
   if (!outcome.ok()) outcome = Error(Code::kExhausted, "the index is still being loaded: ", outcome.message());
   if (listed.empty()) return outcome;
-  const std::vector<Loader::Parsed> entries = Loader::Parse(listed);
+  const std::vector<IndexLoader::Parsed> entries = IndexLoader::Parse(listed);
   lock.lock();
   for (auto entry = entries.begin(); loader_ && entry != entries.end(); ++entry, mutex_.GiveWay())
     loader_->LoadEarly(*entry);

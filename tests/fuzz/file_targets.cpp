@@ -166,8 +166,8 @@ class FolderTarget final : public FuzzTarget {
     capacity_manager.SetShares({{kDefaultTenant, 1}});
     Tombstones tombstones;
     tombstones.Restore(entries[kNoEntry].record);
-    Loader loader(capacity_manager, tombstones, count);
-    for (const Loader::Parsed& entry : Loader::Parse(entries)) loader.LoadInTurn(entry);
+    IndexLoader loader(capacity_manager, tombstones, count);
+    for (const IndexLoader::Parsed& entry : IndexLoader::Parse(entries)) loader.LoadInTurn(entry);
     loader.Finish();
     const size_t listed = capacity_manager.catalog().size();
     for (EntryId id = 1; id < count; ++id) {

@@ -72,3 +72,16 @@ def test_the_index_has_a_compile_command_for_every_source_file(tmp_path):
     listed = {Path(entry["file"]).resolve() for entry in json.loads((tmp_path / "compile_commands.json").read_text())}
     needs_nccl = CHECKOUT / "kernels/cuda/runtime/nccl_collective.cpp"
     assert {path.resolve() for path in sources("*.cpp") if path != needs_nccl} - listed == set()
+
+
+def test_no_two_headers_define_one_name():
+    """The program links the client and the node, and the linker would silently take one's members for the other's."""
+    defined = {}
+    for path in sources("*.h"):
+        text = path.read_text()
+        space = re.search(r"^namespace (\S+) \{", text, re.MULTILINE)
+        pattern = r"^(?:class|struct|enum class) (?:alignas\(\d+\) )?(\w+)(?: final)?(?: :[^;{]*)? \{"
+        for name in re.findall(pattern, text, re.MULTILINE):
+            defined.setdefault((space and space[1], name), set()).add(path)
+    assert len(defined) > 300
+    assert {name: paths for name, paths in defined.items() if len(paths) > 1} == {}

@@ -149,8 +149,9 @@ TEST_F(Policies, WhatOthersDependOnStaysThoughItsOwnKindNeverReturns) {
   Serve(2, 4);
   const std::array touched = {&entries.at(NameAt(2, 3))};
   for (int read = 0; read < 10; ++read) {
+    ASSERT_TRUE(Has(1, 3));
     policy->Shelter(sheltered);
-    policy->Touch(touched);
+    if (Has(2, 3)) policy->Touch(touched);
     TeachThatLongPromptsNeverReturn(10);
   }
   EXPECT_TRUE(Has(1, 3));

@@ -107,7 +107,7 @@ void IndexBatch::Erase(BlobKey key, const IndexedBlob& blob) {
   for (const uint64_t tag : blob.tags) batch_->Delete(TagKey(tag, key));
 }
 
-void IndexBatch::AddGarbage(uint64_t region, Extent extent) {
+void IndexBatch::AddGarbage(uint64_t region, FileExtent extent) {
   if (region != garbage_region_ || extent.offset != garbage_.end()) {
     PutGarbage();
     garbage_region_ = region;
@@ -235,7 +235,7 @@ Result<std::map<uint64_t, RegionRow>> BlobIndex::Regions() const {
 Status BlobIndex::TakeGarbage(uint64_t region, const GarbageTaker& take) const {
   constexpr size_t kAtOnce = 4096;
   for (uint64_t from = 0;;) {
-    std::vector<Extent> garbage;
+    std::vector<FileExtent> garbage;
     IndexBatch batch;
     const RowVisitor note = [&](uint64_t /*same*/, uint64_t offset, ByteSpan value) {
       garbage.push_back({offset, FieldReader(value).Read<uint64_t>()});

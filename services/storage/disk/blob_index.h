@@ -27,7 +27,7 @@ struct BlobLocation {
     return {region, offset, header.version, header.moves, header.size};
   }
 
-  [[nodiscard]] Extent extent() const { return {offset, BlobHeader::StoredBytes(size)}; }
+  [[nodiscard]] FileExtent extent() const { return {offset, BlobHeader::StoredBytes(size)}; }
   bool operator==(const BlobLocation&) const = default;
 };
 
@@ -61,7 +61,7 @@ class IndexBatch {
 
   void Put(BlobKey key, const IndexedBlob& blob);
   void Erase(BlobKey key, const IndexedBlob& blob);
-  void AddGarbage(uint64_t region, Extent extent);
+  void AddGarbage(uint64_t region, FileExtent extent);
   void PutRegion(uint64_t region, const RegionRow& row);
   void EraseRegion(uint64_t region);
 
@@ -72,7 +72,7 @@ class IndexBatch {
 
   std::unique_ptr<rocksdb::WriteBatch> batch_;
   uint64_t garbage_region_ = 0;  // An entry's blobs mostly lie side by side, and then share a row.
-  Extent garbage_;
+  FileExtent garbage_;
 };
 
 // Any thread may call. It fails with kDamaged if it must be made anew, and else with kUnavailable.
@@ -109,7 +109,7 @@ class BlobIndex {
 
   // Hands on a region's garbage that is not wiped, by rising offsets and a few thousand extents at a time. The batch
   // has the erasure of their rows, and is the taker's to apply.
-  using GarbageTaker = std::function<Status(std::span<const Extent>, IndexBatch&)>;
+  using GarbageTaker = std::function<Status(std::span<const FileExtent>, IndexBatch&)>;
   [[nodiscard]] Status TakeGarbage(uint64_t region, const GarbageTaker& take) const;
 
   [[nodiscard]] Status Apply(IndexBatch& batch);

@@ -134,16 +134,16 @@ Status Drive::ReadAt(BlobKey key, const IndexedBlob& blob, std::span<uint8_t> ou
 
 void Drive::ReadAhead(EntryId entry) {
   const std::shared_lock open = UseIndex();
-  std::map<uint64_t, std::vector<Extent>> by_region;
+  std::map<uint64_t, std::vector<FileExtent>> by_region;
   const auto note = [&by_region](BlobKey key, const IndexedBlob& blob) {
     if (!key.is_record()) by_region[blob.location.region].push_back(blob.location.extent());
     return true;
   };
   if (!open || !index_->VisitBlobs(entry, entry, note).ok()) return;
   for (auto& [number, extents] : by_region) {
-    std::ranges::sort(extents, {}, &Extent::offset);
+    std::ranges::sort(extents, {}, &FileExtent::offset);
     const Result<RegionFile> file = RegionFile::Open(options_.folder, number, RegionFile::Access::kRead);
-    for (const Extent& extent : Joined(extents)) {
+    for (const FileExtent& extent : Joined(extents)) {
       if (file.ok()) file->ReadAhead(extent);
     }
   }

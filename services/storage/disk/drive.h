@@ -119,7 +119,7 @@ class Drive {
   Status Delete(uint64_t number);
   bool StepWipe() KVTRIE_REQUIRES(mutex_);
   Status WipeRegion(uint64_t number);
-  Status WipeExtents(uint64_t number, std::span<const Extent> garbage, IndexBatch& batch);
+  Status WipeExtents(uint64_t number, std::span<const FileExtent> garbage, IndexBatch& batch);
 
   const DriveOptions options_;
   NodeMetrics* const metrics_;

@@ -277,15 +277,15 @@ bool Drive::StepWipe() {
 
 Status Drive::WipeRegion(uint64_t number) {
   Status wiped;
-  const Status listed = index_->TakeGarbage(number, [&](std::span<const Extent> garbage, IndexBatch& batch) {
+  const Status listed = index_->TakeGarbage(number, [&](std::span<const FileExtent> garbage, IndexBatch& batch) {
     return wiped = WipeExtents(number, garbage, batch);
   });
   return wiped.ok() ? NoteIndexRead(listed) : wiped;
 }
 
-Status Drive::WipeExtents(uint64_t number, std::span<const Extent> garbage, IndexBatch& batch) {
+Status Drive::WipeExtents(uint64_t number, std::span<const FileExtent> garbage, IndexBatch& batch) {
   uint64_t bytes = 0;
-  for (const Extent& extent : garbage) bytes += extent.bytes;
+  for (const FileExtent& extent : garbage) bytes += extent.bytes;
   // Or a crash could bring back rows whose bytes are gone.
   KVTRIE_RETURN_IF_ERROR(SyncRegions({}));
   const Result<RegionFile> file = RegionFile::Open(options_.folder, number, RegionFile::Access::kChange);

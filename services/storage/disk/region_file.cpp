@@ -25,9 +25,9 @@ Status FileError(std::string_view action, const std::filesystem::path& path, int
 
 }  // namespace
 
-std::vector<Extent> Joined(std::span<const Extent> rising) {
-  std::vector<Extent> joined;
-  for (const Extent& extent : rising) {
+std::vector<FileExtent> Joined(std::span<const FileExtent> rising) {
+  std::vector<FileExtent> joined;
+  for (const FileExtent& extent : rising) {
     if (joined.empty() || joined.back().end() != extent.offset) joined.push_back({extent.offset});
     joined.back().bytes += extent.bytes;
   }
@@ -130,7 +130,7 @@ Result<BlobHeader> RegionFile::ReadBlob(uint64_t offset, std::span<uint8_t> out)
   return Damaged(folder_->PathOf(number_).string(), " has a damaged header");
 }
 
-void RegionFile::ReadAhead(Extent extent) const {
+void RegionFile::ReadAhead(FileExtent extent) const {
   // The kernel cuts a hint down to the device's largest request or its read-ahead. Most take this much.
   constexpr uint64_t kHintBytes = kMiB / 2;
   uint8_t last = 0;
@@ -180,18 +180,18 @@ Status RegionFile::Finish(uint64_t offset, BlobHeader header) const {
 }
 
 // A crash must not leave a header that leads into zeros, so the gaps' own are synced first.
-Status RegionFile::Wipe(std::span<const Extent> extents) const {
-  for (const Extent& extent : extents) {
+Status RegionFile::Wipe(std::span<const FileExtent> extents) const {
+  for (const FileExtent& extent : extents) {
     const auto size = static_cast<uint32_t>(extent.bytes - BlobHeader::kBytes);
     KVTRIE_RETURN_IF_ERROR(WriteHeader(extent.offset, {.entry = BlobHeader::kGap, .size = size}));
   }
   KVTRIE_RETURN_IF_ERROR(Sync());
-  for (const Extent& extent : extents)
+  for (const FileExtent& extent : extents)
     KVTRIE_RETURN_IF_ERROR(Zero({extent.offset + BlobHeader::kBytes, extent.bytes - BlobHeader::kBytes}));
   return fsync(file_.get()) == 0 ? Status() : Failure("sync");
 }
 
-Status RegionFile::Zero(Extent extent) const {
+Status RegionFile::Zero(FileExtent extent) const {
   if (extent.bytes == 0 || fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                                      static_cast<off_t>(extent.offset), static_cast<off_t>(extent.bytes)) == 0)
     return {};

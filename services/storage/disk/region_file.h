@@ -10,7 +10,7 @@
 
 namespace kvtrie {
 
-struct Extent {
+struct FileExtent {
   uint64_t offset = 0;
   uint64_t bytes = 0;
 
@@ -18,7 +18,7 @@ struct Extent {
 };
 
 // Makes one of those that touch.
-std::vector<Extent> Joined(std::span<const Extent> rising);
+std::vector<FileExtent> Joined(std::span<const FileExtent> rising);
 
 // The regions of one drive.
 struct RegionFolder {
@@ -48,7 +48,7 @@ class RegionFile {
   // Reads the header at `offset`, and as much of its blob as `out` has room for. No other thread may be using this.
   [[nodiscard]] Result<BlobHeader> ReadBlob(uint64_t offset, std::span<uint8_t> out = {}) const;
   [[nodiscard]] Status Read(uint64_t offset, std::span<uint8_t> out) const;
-  void ReadAhead(Extent extent) const;
+  void ReadAhead(FileExtent extent) const;
 
   // Visits each header that lies with its blob before `end`, gaps too. It returns where it stopped, which is short of
   // `end` at damage: what it found past that could be a writer's forgery, inside a frame.
@@ -61,7 +61,7 @@ class RegionFile {
   [[nodiscard]] Status Finish(uint64_t offset, BlobHeader header) const;
 
   // Turns each into a gap of zeros, which outlasts a crash. They must begin and end at headers.
-  [[nodiscard]] Status Wipe(std::span<const Extent> extents) const;
+  [[nodiscard]] Status Wipe(std::span<const FileExtent> extents) const;
 
   [[nodiscard]] Status Truncate(uint64_t size) const;
   void StartSync() const;
@@ -78,7 +78,7 @@ class RegionFile {
   [[nodiscard]] bool IsCached(uint64_t offset) const;
   [[nodiscard]] bool ReadDirectly(uint64_t offset, std::span<uint8_t> header, std::span<uint8_t> out) const;
   [[nodiscard]] Status WriteHeader(uint64_t offset, BlobHeader header) const;
-  [[nodiscard]] Status Zero(Extent extent) const;
+  [[nodiscard]] Status Zero(FileExtent extent) const;
   [[nodiscard]] Status Failure(std::string_view action, int error = errno) const;
 
   const RegionFolder* folder_;

@@ -1,4 +1,4 @@
-#include "services/shard/loader.h"
+#include "services/shard/index_loader.h"
 
 #include <spdlog/spdlog.h>
 
@@ -24,7 +24,7 @@ Result<Record> WholeRecordOf(const ListedEntry& entry, const std::shared_ptr<con
 
 }  // namespace
 
-std::vector<Loader::Parsed> Loader::Parse(const ListedEntries& entries) {
+std::vector<IndexLoader::Parsed> IndexLoader::Parse(const ListedEntries& entries) {
   std::vector<Parsed> parsed;
   parsed.reserve(entries.size());
   std::shared_ptr<const ModelLabel> label;
@@ -36,15 +36,15 @@ std::vector<Loader::Parsed> Loader::Parse(const ListedEntries& entries) {
   return parsed;
 }
 
-Loader::Loader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end)
+IndexLoader::IndexLoader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end)
     : capacity_manager_(&capacity_manager), tombstones_(&tombstones), end_(end) {}
 
-void Loader::SetRestAside() {
+void IndexLoader::SetRestAside() {
   const uint64_t unlisted = capacity_manager_->tiers().persistent()->unlisted_bytes();
   capacity_manager_->SetUnloaded(unlisted - std::min(unlisted, early_bytes_));
 }
 
-void Loader::LoadInTurn(const Parsed& entry) {
+void IndexLoader::LoadInTurn(const Parsed& entry) {
   if (entry.id >= end_) return;
   next_ = entry.id + 1;
   if (early_.erase(entry.id) > 0) {
@@ -58,13 +58,13 @@ void Loader::LoadInTurn(const Parsed& entry) {
   capacity_manager_->tiers().Erase(entry.id);
 }
 
-void Loader::LoadEarly(const Parsed& entry) {
+void IndexLoader::LoadEarly(const Parsed& entry) {
   if (entry.id < next_ || entry.id >= end_ || early_.contains(entry.id) || !Load(entry).ok()) return;
   early_.insert(entry.id);
   early_bytes_ += entry.record->bytes();
 }
 
-Status Loader::Load(const Parsed& entry) {
+Status IndexLoader::Load(const Parsed& entry) {
   KVTRIE_RETURN_IF_ERROR(entry.record.status());
   const Record& record = *entry.record;
   if (entry.id < DroppedBelow(record)) return Error(Code::kNotFound, "its model, its tenant or its salt was dropped");
@@ -78,7 +78,7 @@ Status Loader::Load(const Parsed& entry) {
 }
 
 // A drop may have come since the start, or been cut short by a stop, and a rebuilt tier may list erased entries again.
-EntryId Loader::DroppedBelow(const Record& record) {
+EntryId IndexLoader::DroppedBelow(const Record& record) {
   if (drops_ != tombstones_->fingerprint() || dropped_below_.size() > kMostAnswersKept) dropped_below_.clear();
   drops_ = tombstones_->fingerprint();
   if (drops_ == 0) return kNoEntry;
@@ -87,7 +87,7 @@ EntryId Loader::DroppedBelow(const Record& record) {
   return below->second;
 }
 
-void Loader::Finish() {
+void IndexLoader::Finish() {
   for (const auto& [owner, hash] : profiles_) Catalog::ReleaseProfile(*owner, hash);
   capacity_manager_->SetUnloaded(0);
   for (const auto& [first_later, count] : dropped_) tombstones_->NoteRemovedBelow(first_later, count);

@@ -10,7 +10,7 @@ namespace kvtrie {
 // Brings the entries that the persistent tier had at the start into the index, while the node serves. They come in the
 // order of their ids, so that a segment follows its parent, and out of turn when a request needs them. Its owner
 // serialises the calls.
-class Loader {
+class IndexLoader {
  public:
   struct Parsed {
     EntryId id = kNoEntry;
@@ -23,7 +23,7 @@ class Loader {
   static std::vector<Parsed> Parse(const ListedEntries& entries);
 
   // Both must outlive it. The entries from `end` on are of this run.
-  Loader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end);
+  IndexLoader(CapacityManager& capacity_manager, Tombstones& tombstones, EntryId end);
 
   // All before it have had their turn.
   [[nodiscard]] EntryId next() const { return next_; }
