@@ -87,7 +87,9 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   KVTRIE_RETURN_IF_ERROR(shard.status());
   const Result<const Backend*> backend = ChooseBackend(options.backend);
   KVTRIE_RETURN_IF_ERROR(backend.status());
-  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec, !options.profile.empty() && shard->whole());
+  // With a profile, exact predicts all heads at once, and knows no scales.
+  const bool predicts_exactly = !options.profile.empty() && shard->whole() && !options.model.geometry.has_scales();
+  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec, predicts_exactly);
   KVTRIE_RETURN_IF_ERROR(codec.status());
   const Result<std::optional<TurboWidths>> turbo = TurboWidthsOf(options);
   KVTRIE_RETURN_IF_ERROR(turbo.status());

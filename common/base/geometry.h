@@ -34,6 +34,12 @@ struct LayerGeometry {
   Rope rope;
   uint32_t window = 0;  // A token attends to this many at most, itself included. Zero for full attention.
 
+  // An element of an fp8 cache stands for itself times its scale. Other dtypes have scales of 1.
+  float key_scale = 1;
+  float value_scale = 1;
+
+  [[nodiscard]] bool has_scales() const { return key_scale != 1 || value_scale != 1; }
+
   // The values that one token has in this layer.
   [[nodiscard]] uint32_t width() const { return heads * (key_dim + value_dim); }
 
@@ -72,6 +78,8 @@ struct Geometry {
   [[nodiscard]] bool has_rope() const {
     return std::ranges::any_of(layers, [](const LayerGeometry& layer) { return !layer.rope.frequencies.empty(); });
   }
+
+  [[nodiscard]] bool has_scales() const { return std::ranges::any_of(layers, &LayerGeometry::has_scales); }
 
   // Whether a hit needs more than the rows of full attention.
   [[nodiscard]] bool has_state() const { return recurrent || full_layers() < layers.size(); }
@@ -138,6 +146,13 @@ inline Status Validate(const Geometry& geometry) {
     if (!std::ranges::all_of(layer.rope.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
       return Invalid("layer ", index, " has a RoPE frequency that is not finite");
     }
+    // A subnormal scale has no finite reciprocal.
+    for (const float scale : {layer.key_scale, layer.value_scale}) {
+      if (!std::isnormal(scale) || scale < 0)
+        return Invalid("layer ", index, " has a scale of ", scale, ", but scales must be finite and positive");
+    }
+    if (layer.has_scales() && ElementBytes(geometry.dtype) != 1)
+      return Invalid("layer ", index, " has scales, which are only for fp8 and not for ", DTypeName(geometry.dtype));
   }
   return {};
 }

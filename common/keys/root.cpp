@@ -32,7 +32,18 @@ Bytes WindowField(const Geometry& geometry) {
   return field;
 }
 
+Bytes ScaleField(const Geometry& geometry) {
+  Bytes field;
+  for (const LayerGeometry& layer : geometry.layers) AppendField(field, std::array{layer.key_scale, layer.value_scale});
+  return field;
+}
+
 std::string Fingerprint(ByteSpan field) { return Hex(Sha256().Add(field).Finish()).substr(0, 12); }
+
+// The scales have no name of their own among the fields, or every model without them would get another id.
+std::string DescribeDType(const Geometry& geometry) {
+  return Concat(DTypeName(geometry.dtype), geometry.has_scales() ? "/scales-" + Fingerprint(ScaleField(geometry)) : "");
+}
 
 }  // namespace
 
@@ -43,12 +54,16 @@ Digest RootOf(const ModelIdentity& model, Quality quality, std::string_view salt
   const Bytes rope = RopeField(model.geometry);
   const Bytes windows = WindowField(model.geometry);
   Sha256 hash;
+  const auto add = [&hash](ByteSpan field) {
+    const uint64_t size = field.size();
+    hash.Add(BytesOf(std::span(&size, 1))).Add(field);
+  };
   for (const std::string_view field :
        {kKeyVersion, std::string_view(model.weights), std::string_view(model.settings), AsText(shape), AsText(rope),
         AsText(windows), DTypeName(model.geometry.dtype), adapter, salt, QualityName(quality), uncalibrated}) {
-    const uint64_t size = field.size();
-    hash.Add(BytesOf(std::span(&size, 1))).Add(AsBytes(field));
+    add(AsBytes(field));
   }
+  if (model.geometry.has_scales()) add(ScaleField(model.geometry));
   return hash.Finish();
 }
 
@@ -61,7 +76,7 @@ RootFields FieldsOfRoot(const ModelIdentity& model, Quality quality, std::string
           {"shape", Fingerprint(ShapeField(model.geometry))},
           {"rope", Fingerprint(RopeField(model.geometry))},
           {"windows", Fingerprint(WindowField(model.geometry))},
-          {"dtype", std::string(DTypeName(model.geometry.dtype))},
+          {"dtype", DescribeDType(model.geometry)},
           {"adapter", model.adapter.empty() ? "none" : model.adapter},
           {"quality", std::string(QualityName(quality))},
           {"uncalibrated", std::string(uncalibrated.empty() ? "none" : uncalibrated)},

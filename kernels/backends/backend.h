@@ -79,7 +79,7 @@ class Backend {
   [[nodiscard]] virtual const TurboOps& turbo() const = 0;
   [[nodiscard]] virtual const LadderOps& ladder() const = 0;
 
-  // Between a slot's rows from `first` on and floats. RoPE is left as it is.
+  // Between a slot's rows from `first` on and floats. RoPE is left as it is, and the scale is not applied.
   virtual void LoadSlot(const KvRows& kv, const HeadSlot& slot, size_t first, MatrixView<float> rows) const = 0;
   virtual void StoreSlot(MatrixView<const float> rows, const KvRows& kv, const HeadSlot& slot, size_t first) const = 0;
 
@@ -91,12 +91,12 @@ class Backend {
   // The first index at which sums[i] - penalty[i] is largest.
   [[nodiscard]] virtual size_t FindBest(const int32_t* sums, std::span<const int32_t> penalty) const = 0;
 
-  // Undoes RoPE, subtracts the prediction, multiplies by `input_scale`, and rounds each row to integers that
-  // `row_scale` turns back. False if a value is not finite.
+  // Applies each slot's scale, undoes RoPE, subtracts the prediction, multiplies by `input_scale`, and rounds each row
+  // to integers that `row_scale` turns back. False if a value is not finite.
   [[nodiscard]] virtual bool GatherResiduals(const KvRows& kv, const Prediction& prediction, const float* input_scale,
                                              MatrixView<int16_t> out, float* row_scale) const = 0;
 
-  // Adds the prediction, applies RoPE, and stores the rows in the view's dtype.
+  // Adds the prediction, applies RoPE, divides by each slot's scale, and stores the rows in the view's dtype.
   virtual void ScatterRows(const ScaledSums& residuals, const Prediction& prediction, const KvRows& kv) const = 0;
 
   // Turns coefficients, in quarters of each token's step, into symbols, and into the quarters that Dequantise will

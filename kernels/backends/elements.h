@@ -25,6 +25,11 @@ inline void StoreHead(const float* head, size_t first, const KvRows& kv, const H
   }
 }
 
+// Multiplies dimensions [first, slot.dim) of one head.
+inline void ScaleHead(const HeadSlot& slot, float factor, size_t first, float* head) {
+  for (size_t dim = first; dim < slot.dim; ++dim) head[dim] *= factor;
+}
+
 inline constexpr float kApplyRope = 1;
 inline constexpr float kUndoRope = -1;
 

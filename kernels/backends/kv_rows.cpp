@@ -40,27 +40,29 @@ KvRows::KvRows(const Geometry& geometry, const KvView& view, const Part& part, T
     : view_(&view), range_(range) {
   for (uint32_t index = part.layer_begin; index < part.layer_end; ++index) {
     const LayerGeometry& layer = geometry.layers[index];
-    const auto add_heads = [&](const Plane& plane, uint32_t dim, const Rope* rope) {
+    const auto add_heads = [&](const Plane& plane, uint32_t dim, float scale) {
       for (uint32_t head = part.head_begin; dim > 0 && head < std::min(part.head_end, layer.heads); ++head) {
         slots_.push_back({.plane = &plane,
                           .head = head,
                           .dim = dim,
                           .column = width_,
-                          .rope = rope,
+                          .layer = index,
+                          .scale = scale,
                           .holds_keys = &plane == &view.layers[index].keys});
         width_ += dim;
       }
     };
-    add_heads(view.layers[index].keys, layer.key_dim, layer.rope.frequencies.empty() ? nullptr : &layer.rope);
-    add_heads(view.layers[index].values, layer.value_dim, nullptr);
+    add_heads(view.layers[index].keys, layer.key_dim, layer.key_scale);
+    add_heads(view.layers[index].values, layer.value_dim, layer.value_scale);
   }
 }
 
-void KvRows::PrepareRotations() {
+void KvRows::PrepareRotations(const Geometry& with_rope) {
   for (HeadSlot& slot : slots_) {
-    if (slot.rope == nullptr) continue;
-    if (rotations_.empty() || rotations_.back()->rope() != *slot.rope) {
-      rotations_.push_back(std::make_shared<const RotationTable>(*slot.rope, range_));
+    const Rope& rope = with_rope.layers[slot.layer].rope;
+    if (!slot.holds_keys || rope.frequencies.empty()) continue;
+    if (rotations_.empty() || rotations_.back()->rope() != rope) {
+      rotations_.push_back(std::make_shared<const RotationTable>(rope, range_));
     }
     slot.rotation = rotations_.back().get();
   }

@@ -37,7 +37,8 @@ struct HeadSlot {
   uint32_t dim = 0;
   uint32_t column = 0;                      // Where it starts in a row.
   const RotationTable* rotation = nullptr;  // Null for what RoPE leaves alone, and until PrepareRotations.
-  const Rope* rope = nullptr;               // Null for what RoPE leaves alone.
+  uint32_t layer = 0;
+  float scale = 1;  // An element stands for itself times this.
   bool holds_keys = false;
 };
 
@@ -52,8 +53,8 @@ class KvRows {
  public:
   KvRows(const Geometry& geometry, const KvView& view, const Part& part, TokenRange range);
 
-  // Computes each slot's rotation.
-  void PrepareRotations();
+  // Computes each slot's rotation, by the RoPE of a geometry that has the same shape and outlives it.
+  void PrepareRotations(const Geometry& with_rope);
 
   // The slots in columns [begin, end), which then count from zero. It shares this one's rotations.
   [[nodiscard]] KvRows Columns(uint32_t begin, uint32_t end) const;

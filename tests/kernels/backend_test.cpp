@@ -71,7 +71,7 @@ struct RandomRows {
   OwnedKv Scatter(const Backend& backend, const Geometry& geometry, Layout layout) {
     OwnedKv kv(geometry, kRange.end + 2, layout);
     KvRows rows(geometry, kv.view(), geometry.whole(), kRange);
-    rows.PrepareRotations();
+    rows.PrepareRotations(geometry);
     backend.ScatterRows({MatrixOf(sums, kRows), ones.data(), scale.data()}, prediction(), rows);
     return kv;
   }
@@ -216,6 +216,21 @@ TEST_P(Arithmetic, CastsWithTheReferenceRounding) {
   }
 }
 
+TEST_P(Arithmetic, DividesByScalesAndSaturatesAsTheReferenceDoes) {
+  for (const auto& [dtype, format] : {std::pair(DType::kFloat8E4M3, kE4M3), {DType::kFloat8E5M2, kE5M2}}) {
+    const Geometry geometry = ScaledFloat8({dtype, {{2, 35, 64, {}}, {1, 16, 3, {}}}}, dtype);
+    RandomRows rows(geometry.Width(0, 2));
+    rows.mean[0] = 3e38F;
+    rows.mean[34] = -1e5F;
+    const OwnedKv reference = rows.Scatter(ScalarBackend(), geometry, Layout::kHeadsFirst);
+    for (const Layout layout : kAllLayouts)
+      EXPECT_EQ(rows.Scatter(backend(), geometry, layout).Bits(RandomRows::kRange), reference.Bits(RandomRows::kRange));
+    const std::vector<float> row = reference.Row(RandomRows::kRange.begin);
+    EXPECT_EQ(row[0], format.largest * geometry.layers[0].key_scale);
+    EXPECT_EQ(row[34], -row[0]);
+  }
+}
+
 TEST_P(Arithmetic, StoresEveryFloat8ValueAndTieAsTheReferenceDoes) {
   for (const auto& [dtype, format] : {std::pair(DType::kFloat8E4M3, kE4M3), {DType::kFloat8E5M2, kE5M2}}) {
     const Geometry geometry = {dtype, {{1, 1024, 0, {}}}};
@@ -266,7 +281,7 @@ TEST_P(Arithmetic, GathersBackTheResidualsThatWereScattered) {
       RandomRows rows(width);
       const OwnedKv kv = rows.Scatter(ScalarBackend(), geometry, layout);
       KvRows source(geometry, kv.view(), geometry.whole(), RandomRows::kRange);
-      source.PrepareRotations();
+      source.PrepareRotations(geometry);
       std::vector<int16_t> residuals(rows.sums.size());
       std::vector<float> scale(RandomRows::kRows);
       ASSERT_TRUE(backend().GatherResiduals(source, rows.prediction(), rows.ones.data(),

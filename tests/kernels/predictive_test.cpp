@@ -92,6 +92,43 @@ TEST_P(Predictive, EachQualityKeepsItsStepAndCoarserOnesAreSmaller) {
   }
 }
 
+// The twin is float32 KV with the values that the fp8 elements stand for, under the same profile.
+TEST_P(Predictive, ScaledFloat8IsCodedAsWhatItStandsFor) {
+  for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
+    Coded scaled(backend(), {1, 200}, Quality::kHigh, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
+    Coded twin(backend(), scaled.range, Quality::kHigh, ToyModel(DType::kFloat32));
+    for (uint32_t token = 0; token < 200; ++token) twin.kv.SetRow(token, scaled.kv.Row(token));
+    scaled.profile = twin.profile;
+    scaled.unknown_ids = twin.unknown_ids = {{30, 50}};
+    Must(scaled.Encode(backend()));
+    Must(twin.Encode(backend()));
+    EXPECT_EQ(scaled.payloads, twin.payloads);
+
+    const OwnedKv wide = twin.Decode(backend(), 200);
+    OwnedKv rounded(scaled.model.geometry(), 200);
+    for (uint32_t token = 1; token < 200; ++token) rounded.SetRow(token, wide.Row(token));
+    for (const Layout layout : kAllLayouts)
+      EXPECT_LT(RelativeSquaredError(scaled.Decode(backend(), 200, layout), rounded, scaled.range), 1e-6);
+  }
+}
+
+TEST_P(Predictive, ScaledFloat8KeepsItsExactRowsAndIsRefusedIfItOverflows) {
+  Geometry geometry = ScaledFloat8(AwkwardGeometry(DType::kBFloat16));
+  ToyModel model(geometry);
+  for (const char* group : {"group0", "group1", "group2"})
+    model.SetTensor<float>(Concat(group, ".importance_by_distance"), {2}, {1e6, 1});
+  const Coded coded(backend(), {0, 40}, Quality::kHigh, model);
+  const OwnedKv decoded = coded.Decode(backend(), 40);
+  for (const uint32_t token : {0U, 39U}) EXPECT_EQ(decoded.Bits({token, token + 1}), coded.kv.Bits({token, token + 1}));
+
+  geometry.layers[1].value_scale = 3e38F;
+  KvSlice slice = coded.FirstSpan(coded.kv);
+  slice.geometry = &geometry;
+  Bytes payload;
+  EXPECT_TRUE(Fails(PredictiveCodec(backend(), coded.profile, coded.quality).Encode(slice, payload),
+                    Code::kInvalidArgument, "not finite"));
+}
+
 TEST_P(Predictive, AnySegmentWorksAndTheFirstTokenIsExact) {
   for (const TokenRange range : {TokenRange{0, 1}, {0, 2}, {0, 33}, {1, 2}, {100, 103}, {255, 256}, {0, 256}}) {
     const Coded coded(backend(), range);

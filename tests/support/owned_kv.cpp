@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "tests/support/random.h"
 
@@ -37,6 +38,16 @@ Geometry EightHeads() {
 
 Geometry Latents() {
   return {DType::kBFloat16, std::vector<LayerGeometry>(4, {1, 104, 24, RopeOf(8, RopePairing::kNeighbours)})};
+}
+
+Geometry ScaledFloat8(Geometry geometry, DType dtype) {
+  constexpr std::array kScales = {0.037F, 2.9F, 1.0F, 0.11F, 5.3F, 0.06F, 0.4F};
+  geometry.dtype = dtype;
+  for (size_t index = 0; index < geometry.layers.size(); ++index) {
+    geometry.layers[index].key_scale = kScales.at(2 * index % kScales.size());
+    geometry.layers[index].value_scale = kScales.at((2 * index + 1) % kScales.size());
+  }
+  return geometry;
 }
 
 OwnedKv::OwnedKv(Geometry geometry, uint32_t tokens, Layout layout)
@@ -105,47 +116,51 @@ KvView OwnedKv::First(uint32_t tokens) const {
 
 std::vector<float> OwnedKv::Row(uint32_t token) const {
   std::vector<float> row;
-  const Bytes bits = Bits({token, token + 1});
-  for (size_t at = 0; at < bits.size(); at += ElementBytes(view_.dtype))
-    row.push_back(LoadElement(view_.dtype, &bits[at]));
+  ForEachElement(
+      token, [&](const uint8_t* element, float scale) { row.push_back(LoadElement(view_.dtype, element) * scale); });
   return row;
 }
 
 void OwnedKv::SetRow(uint32_t token, const std::vector<float>& row) {
   auto value = row.begin();
-  ForEachElement(token,
-                 [&](uint8_t* element) { StoreElement(value == row.end() ? 0 : *value++, view_.dtype, element); });
+  ForEachElement(token, [&](uint8_t* element, float scale) {
+    StoreElement(value == row.end() ? 0 : *value++ / scale, view_.dtype, element);
+  });
 }
 
 Bytes OwnedKv::Bits(TokenRange range) const {
   Bytes bits;
   for (uint32_t token = range.begin; token < range.end; ++token) {
-    ForEachElement(token, [&](const uint8_t* element) { AppendBytes(bits, {element, ElementBytes(view_.dtype)}); });
+    ForEachElement(token, [&](const uint8_t* element, float /*scale*/) {
+      AppendBytes(bits, {element, ElementBytes(view_.dtype)});
+    });
   }
   return bits;
 }
 
 void OwnedKv::SetBits(uint32_t token, ByteSpan row) {
   FieldReader reader(row);
-  ForEachElement(token, [&](uint8_t* element) { std::ranges::copy(reader.Take(ElementBytes(view_.dtype)), element); });
+  ForEachElement(token, [&](uint8_t* element, float /*scale*/) {
+    std::ranges::copy(reader.Take(ElementBytes(view_.dtype)), element);
+  });
 }
 
 bool OwnedKv::Untouched(TokenRange range) const {
   return std::ranges::all_of(Bits(range), [](uint8_t byte) { return byte == kUntouched; });
 }
 
-void OwnedKv::ForEachElement(uint32_t token, const std::function<void(uint8_t*)>& visit) const {
+void OwnedKv::ForEachElement(uint32_t token, const std::function<void(uint8_t*, float)>& visit) const {
   const int64_t page = view_.pages.empty() ? 0 : view_.pages[token / kPageTokens];
   const int64_t slot = view_.pages.empty() ? token : token % kPageTokens;
   const auto size = static_cast<int64_t>(ElementBytes(view_.dtype));
   for (size_t index = 0; index < view_.layers.size(); ++index) {
     const LayerGeometry& layer = geometry_.layers[index];
-    for (const auto& [plane, dims] :
-         {std::pair(view_.layers[index].keys, layer.key_dim), {view_.layers[index].values, layer.value_dim}}) {
+    for (const auto& [plane, dims, scale] : {std::tuple(view_.layers[index].keys, layer.key_dim, layer.key_scale),
+                                             {view_.layers[index].values, layer.value_dim, layer.value_scale}}) {
       for (int64_t head = 0; head < layer.heads; ++head) {
         const int64_t start = page * plane.page_stride + slot * plane.token_stride + head * plane.head_stride;
         for (int64_t dim = 0; dim < dims; ++dim)
-          visit(static_cast<uint8_t*>(plane.data) + size * (start + dim * plane.dim_stride));
+          visit(static_cast<uint8_t*>(plane.data) + size * (start + dim * plane.dim_stride), scale);
       }
     }
   }

@@ -41,6 +41,9 @@ Geometry AwkwardGeometry(DType dtype);
 Geometry EightHeads();
 Geometry Latents();
 
+// In fp8, with scales that differ by layer and plane, lie on both sides of 1, and are no powers of two.
+Geometry ScaledFloat8(Geometry geometry, DType dtype = DType::kFloat8E4M3);
+
 class OwnedKv {
  public:
   static constexpr uint8_t kUntouched = 0xA5;
@@ -60,7 +63,7 @@ class OwnedKv {
   }
   [[nodiscard]] KvSlice Slice(TokenRange range) const { return Slice(range, geometry_.whole()); }
 
-  // A token's row: for each layer all heads' keys, then all heads' values.
+  // A token's row: for each layer all heads' keys, then all heads' values. Scales are applied.
   [[nodiscard]] std::vector<float> Row(uint32_t token) const;
   void SetRow(uint32_t token, const std::vector<float>& row);
 
@@ -75,7 +78,7 @@ class OwnedKv {
 
  private:
   void AddFusedLayers(Layout layout);
-  void ForEachElement(uint32_t token, const std::function<void(uint8_t*)>& visit) const;
+  void ForEachElement(uint32_t token, const std::function<void(uint8_t* element, float scale)>& visit) const;
 
   Geometry geometry_;
   std::vector<Bytes> memory_;

@@ -34,6 +34,11 @@ class ToyModel : public TensorBuilder {
   // No value is further from its original than this: a pair of keys, each off by 0.62 steps and a little, rotated.
   static float Tolerance(Quality quality) { return Step(quality) + 0.04F; }
 
+  // Rounding what was decoded to fp8 may double its error, since the original is one of the values that it can take.
+  static float Tolerance(Quality quality, DType dtype) {
+    return Tolerance(quality) * (ElementBytes(dtype) == 1 ? 2.0F : 1.0F);
+  }
+
   static std::vector<Token> Text(uint32_t seed, size_t tokens);
 
   // Makes the state depend on the last few dozen tokens, and only faintly on the rest, as in a real model.

@@ -61,7 +61,7 @@ class LocalCodec {
                                    .codec = Checked(ParseCodec(codec)),
                                    .key_bits = key_bits,
                                    .value_bits = value_bits};
-    const CodecId id = Checked(ChooseCodec(options.quality, options.codec, file_.has_value()));
+    const CodecId id = Checked(ChooseCodec(options.quality, options.codec, file_ && !geometry_.has_scales()));
     const FrameEncoder encoder =
         Checked(FrameEncoder::Make(id, options.quality, Checked(TurboWidthsOf(options)), file_, *backend_));
     const FrameEncoder fallback = FrameEncoder::FallbackFor(**FindCodec(id), *backend_);

@@ -101,11 +101,13 @@ void BindModel(nb::module_& module) {
       .def(
           "__init__",
           [](LayerGeometry* self, uint32_t heads, uint32_t key_dim, uint32_t value_dim, std::vector<float> frequencies,
-             bool neighbours, float gain, uint32_t window) {
+             bool neighbours, float gain, uint32_t window, float key_scale, float value_scale) {
             const RopePairing pairing = neighbours ? RopePairing::kNeighbours : RopePairing::kSplitHalves;
-            new (self) LayerGeometry{heads, key_dim, value_dim, {std::move(frequencies), pairing, gain}, window};
+            new (self) LayerGeometry{heads,  key_dim,   value_dim,  {std::move(frequencies), pairing, gain},
+                                     window, key_scale, value_scale};
           },
-          "heads"_a, "key_dim"_a, "value_dim"_a, "frequencies"_a, "neighbours"_a, "gain"_a, "window"_a = 0);
+          "heads"_a, "key_dim"_a, "value_dim"_a, "frequencies"_a, "neighbours"_a, "gain"_a, "window"_a = 0,
+          "key_scale"_a = 1.0, "value_scale"_a = 1.0);
 
   nb::class_<Geometry>(module, "Geometry")
       .def(

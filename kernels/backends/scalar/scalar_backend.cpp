@@ -59,6 +59,7 @@ class Reference final : public Backend {
     for (size_t row = 0; row < kv.rows(); ++row) {
       for (const HeadSlot& slot : kv.slots()) {
         LoadHead(kv, slot, row, 0, &values[slot.column]);
+        ScaleHead(slot, slot.scale, 0, &values[slot.column]);
         if (slot.rotation != nullptr) Rotate(*slot.rotation, row, kUndoRope, 0, &values[slot.column]);
       }
       float energy = 0;
@@ -83,6 +84,7 @@ class Reference final : public Backend {
       }
       for (const HeadSlot& slot : kv.slots()) {
         if (slot.rotation != nullptr) Rotate(*slot.rotation, row, kApplyRope, 0, &values[slot.column]);
+        ScaleHead(slot, 1 / slot.scale, 0, &values[slot.column]);
         StoreHead(&values[slot.column], 0, kv, slot, row);
       }
     }

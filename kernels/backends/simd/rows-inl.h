@@ -1,4 +1,4 @@
-// Between a view's pages and rows of residuals: the cast, RoPE and the token's prediction.
+// Between a view's pages and rows of residuals: the cast, the scale, RoPE and the token's prediction.
 
 HWY_INLINE void Rotate(const RotationTable& table, size_t row, float direction, float* head) {
   const size_t pairs = table.pairs();
@@ -23,6 +23,12 @@ HWY_INLINE void Rotate(const RotationTable& table, size_t row, float direction, 
   if (pair < pairs) scalar::Rotate(table, row, direction, pair, head);
 }
 
+HWY_INLINE void ScaleHead(const HeadSlot& slot, float factor, float* head) {
+  size_t dim = 0;
+  for (; dim + kWidth <= slot.dim; dim += kWidth) Put(Get(head + dim) * Splat(factor), head + dim);
+  scalar::ScaleHead(slot, factor, dim, head);
+}
+
 HWY_INLINE FloatVector Predicted(const Prediction& prediction, const int32_t* sums, size_t column) {
   return hn::MulAdd(ToFloats(Get(sums + column)), Get(prediction.scale + column), Get(prediction.mean + column));
 }
@@ -36,6 +42,7 @@ inline void LoadTile(const KvRows& kv, size_t first, MatrixView<float> tile) {
     for (size_t row = first; row < first + tile.rows; ++row) {
       float* head = tile.Row(row - first) + slot.column;
       LoadHead(kv, slot, row, head);
+      if (slot.scale != 1) ScaleHead(slot, slot.scale, head);
       if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kUndoRope, head);
     }
   }
@@ -46,6 +53,7 @@ inline void StoreTile(MatrixView<float> tile, const KvRows& kv, size_t first) {
     for (size_t row = first; row < first + tile.rows; ++row) {
       float* head = tile.Row(row - first) + slot.column;
       if (slot.rotation != nullptr) Rotate(*slot.rotation, row, scalar::kApplyRope, head);
+      if (slot.scale != 1) ScaleHead(slot, 1 / slot.scale, head);
       StoreHead(head, kv, slot, row);
     }
   }

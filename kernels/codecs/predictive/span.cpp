@@ -44,12 +44,12 @@ MatrixView<int16_t> ShapeSymbols(const Coding& coding, size_t group, std::span<c
 
 Span::Span(const Coding& coding, const KvSlice& slice, TokenRange coded, std::span<const Token> ids)
     : coding_(coding),
-      kv_(coding.profile->WithRope(*slice.geometry), *slice.view, slice.part, coded),
+      kv_(*slice.geometry, *slice.view, slice.part, coded),
       first_column_(coding.groups() + 1),
       first_chained_(coding.groups() + 1),
       plans_(ids.size()),
       row_of_token_(ids.size()) {
-  kv_.PrepareRotations();
+  kv_.PrepareRotations(coding.profile->WithRope(*slice.geometry));
   for (size_t group = 0; group < coding.groups(); ++group) {
     first_column_[group + 1] = first_column_[group] + static_cast<uint32_t>(coding.model(group).mean.size());
     first_chained_[group + 1] = first_chained_[group] + coding.model(group).chained_columns;

@@ -15,9 +15,8 @@ constexpr size_t kScoredAtOnce = 30;
 Result<MatrixView<int16_t>> Signatures(const Coding& coding, const KvSlice& slice, std::span<const StandIn> stand_ins,
                                        MatrixBuffer<int16_t>& buffer) {
   const GroupModel& model = coding.model(0);
-  KvRows kv(coding.profile->WithRope(*slice.geometry), *slice.view, coding.PartOf(0, *slice.geometry),
-            Coded(slice.range));
-  kv.PrepareRotations();
+  KvRows kv(*slice.geometry, *slice.view, coding.PartOf(0, *slice.geometry), Coded(slice.range));
+  kv.PrepareRotations(coding.profile->WithRope(*slice.geometry));
   const std::vector<int32_t> no_sums(kv.width());
   const std::vector<uint32_t> first_row(kv.rows());
   const Prediction mean = {{no_sums.data(), 1, kv.width()}, first_row.data(), model.mean.data(), model.mean.data()};

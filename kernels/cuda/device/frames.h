@@ -27,6 +27,7 @@ struct Slot {
   int64_t dim_stride = 0;
   uint32_t dim = 0;
   uint32_t column = 0;  // Where it starts in a row of the frame.
+  float scale = 1;      // An element stands for itself times this. Only predictive applies it.
   uint16_t table = 0;
   bool holds_keys = false;
   bool has_octets = false;  // Each eight dimensions lie side by side, aligned for the widest load.

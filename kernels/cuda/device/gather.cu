@@ -29,6 +29,7 @@ __device__ void GatherOctet(const EncodeArgs& args, const Frame& frame, const Oc
           ElementAt(tile.slot, PlaceOf(frame, tile.slot, SkippedRows(frame) + row), tile.column.dim);
       values[ahead] = TurnOctet(tile.column, args.turns + RowIndex(row) * args.span.pairs, -1,
                                 [&](int32_t apart) { return LoadValues<Type>(own + apart * tile.slot.dim_stride); });
+      values[ahead] = ScaleOctet<Type>(values[ahead], tile.slot.scale);
     }
 #pragma unroll
     for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
@@ -51,8 +52,8 @@ __device__ void GatherColumn(const EncodeArgs& args, const Frame& frame, const O
   for (uint32_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
     const uint8_t* const element = ElementAt(slot, PlaceOf(frame, slot, SkippedRows(frame) + row), column.dim);
     const Turn turn = column.apart == 0 ? Turn() : args.turns[RowIndex(row) * args.span.pairs + column.pair];
-    const float value = TurnValue(column, turn, -1, LoadValue(args.batch, element),
-                                  LoadValue(args.batch, element + column.apart * slot.dim_stride));
+    const float value = slot.scale * TurnValue(column, turn, -1, LoadValue(args.batch, element),
+                                               LoadValue(args.batch, element + column.apart * slot.dim_stride));
     const size_t at = RowIndex(row) * group.own_stride + index;
     args.residuals[at] =
         BFloatBits(ResidualOf(value, args.predicted == nullptr ? 0 : args.predicted[at], analysis.mean[index],

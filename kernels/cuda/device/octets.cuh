@@ -52,6 +52,16 @@ __device__ void StoreValues(const Eight<float>& values, void* first) {
   *static_cast<AdjacentElements<kBytes>*>(first) = elements;
 }
 
+// Only fp8 has scales.
+template <DType Type>
+__device__ Eight<float> ScaleOctet(Eight<float> values, float factor) {
+  if constexpr (ElementBytes(Type) == 1) {
+#pragma unroll
+    for (uint32_t index = 0; index < 8; ++index) values.at[index] *= factor;
+  }
+  return values;
+}
+
 // TurnValue for a regular octet that begins with `column`. `load(apart)` gives the octet that lies so far from it.
 template <typename Load>
 __device__ Eight<float> TurnOctet(const Column& column, const Turn* turns, float direction, const Load& load) {

@@ -15,6 +15,7 @@ template <DType Type>
 __device__ uint32_t ScatterOctet(const DecodeArgs& args, const Frame& frame, const OctetTile& tile) {
   constexpr uint32_t kRowsAhead = 4;
   const uint32_t stride = args.span.groups[args.group].own_stride;
+  const float inverse_scale = 1 / tile.slot.scale;
   uint32_t exact_rows = 0;
   for (uint32_t first = 0; first < tile.rows; first += kRowsAhead) {
     // The compiler may not move a load past a store to the pages, so several rows are loaded first.
@@ -33,8 +34,10 @@ __device__ uint32_t ScatterOctet(const DecodeArgs& args, const Frame& frame, con
     }
 #pragma unroll
     for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
-      if (first + ahead < tile.rows && places[ahead].page != kNoPage && (exact_rows >> (first + ahead) & 1) == 0)
-        StoreValues<Type>(values[ahead], ElementAt(tile.slot, places[ahead], tile.column.dim));
+      if (first + ahead < tile.rows && places[ahead].page != kNoPage && (exact_rows >> (first + ahead) & 1) == 0) {
+        StoreValues<Type>(ScaleOctet<Type>(values[ahead], inverse_scale),
+                          ElementAt(tile.slot, places[ahead], tile.column.dim));
+      }
     }
   }
   return exact_rows;
@@ -47,6 +50,7 @@ __device__ void ScatterColumn(const DecodeArgs& args, const Frame& frame, uint32
   const GroupTables& group = args.span.groups[args.group];
   const Column column = group.own[own_column];
   const Slot slot = frame.slots[column.slot];
+  const float inverse_scale = 1 / slot.scale;
   const size_t in_span = size_t{slot.column + column.dim} * batch.element_bytes;
   const size_t in_group = in_span - size_t{group.first_column} * batch.element_bytes;
   if (first_token && PlaceOf(frame, slot, 0).page != kNoPage) {
@@ -65,7 +69,7 @@ __device__ void ScatterColumn(const DecodeArgs& args, const Frame& frame, uint32
     }
     const float* const own = args.values + size_t{args.positions[index]} * group.own_stride + own_column;
     const Turn turn = column.apart == 0 ? Turn() : args.turns[RowIndex(row) * args.span.pairs + column.pair];
-    StoreValue(batch, element, TurnValue(column, turn, 1, *own, own[column.apart]));
+    StoreValue(batch, element, TurnValue(column, turn, 1, *own, own[column.apart]) * inverse_scale);
   }
 }
 

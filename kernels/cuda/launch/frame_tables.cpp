@@ -38,6 +38,7 @@ SlotRun AppendSlots(const KvSlice& slice, std::span<const Part> own, std::vector
            ++head) {
         Slot& slot = slots.emplace_back(SlotOf(*slice.view, plane, head, dim, HasHead(own, index, head)));
         slot.column = run.width;
+        slot.scale = keys ? layer.key_scale : layer.value_scale;
         slot.holds_keys = keys;
         run.width += dim;
         ++run.count;
