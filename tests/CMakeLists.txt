@@ -21,6 +21,7 @@ kvtrie_add_test(service_test
     client/pages_test.cpp
     client/profiles_test.cpp
     client/ranks_test.cpp
+    client/scales_test.cpp
     client/state_test.cpp
     client/turbo_test.cpp
     cluster/failures_test.cpp

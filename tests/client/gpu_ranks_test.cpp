@@ -119,6 +119,17 @@ TEST_P(GpuRanks, WriteOnePredictiveFrameTogetherAndFetchEachOnce) {
   EXPECT_EQ(bytes, Get(*alone, tokens).bytes);
 }
 
+TEST_P(GpuRanks, ShareScaledFloat8WithAReaderOnTheHost) {
+  UseModel(ToyModel(ScaledFloat8(EightHeads())));
+  tokens.resize(60);
+  const OwnedKv whole = model.Prefill(tokens);
+  Form(Quality::kHigh, true);
+  WhileStepping([&](uint32_t rank) { EXPECT_EQ(PutShare(rank, whole, 1).tokens, 60); });
+  EXPECT_EQ(CounterValue(*clients[0], "kvtrie_client_fallback_frames_total"), 0);
+  ExpectHit(*ConnectReader(Quality::kHigh), tokens, 60);
+  WhileStepping([&](uint32_t rank) { EXPECT_EQ(GetShare(rank, whole, 2, 2 * kTolerance).tokens, 60); });
+}
+
 TEST_P(GpuRanks, SendByHeadsWhatTheCodecCannotHoldOrHasDecoded) {
   tokens.resize(60);
   OwnedKv whole = model.Prefill(tokens);

@@ -90,6 +90,21 @@ TEST(Keys, EveryFieldOfTheModelChangesTheRoot) {
   EXPECT_EQ(roots.size(), 4 * changes.size());
 }
 
+TEST(Keys, ScalesChangeTheRootAndWhatIsSaidOfTheDtype) {
+  std::set<Digest> roots;
+  std::set<std::string> lines;
+  for (const auto& [keys, values] : {std::pair(1.0F, 1.0F), {0.5F, 1.0F}, {1.0F, 0.5F}, {0.5F, 0.5F}}) {
+    ModelIdentity model = {.geometry = AwkwardGeometry(DType::kFloat8E4M3)};
+    model.geometry.layers[2].key_scale = keys;
+    model.geometry.layers[2].value_scale = values;
+    roots.insert(RootOf(model, Quality::kHigh, ""));
+    EXPECT_THAT(*lines.insert(DescribeRoot(model, Quality::kHigh)).first,
+                testing::HasSubstr(keys * values == 1 ? "dtype=float8_e4m3fn " : "dtype=float8_e4m3fn/scales-"));
+  }
+  EXPECT_EQ(roots.size(), 4);
+  EXPECT_EQ(lines.size(), 4);
+}
+
 TEST(Keys, TextCannotMoveFromOneFieldToAnother) {
   const auto root = [](const char* adapter, const char* salt) {
     ModelIdentity model = Identity();

@@ -12,7 +12,8 @@
 namespace kvtrie {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rope, frequencies, pairing, gain)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LayerGeometry, heads, key_dim, value_dim, rope, window)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LayerGeometry, heads, key_dim, value_dim, rope, window, key_scale,
+                                                value_scale)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Geometry, dtype, layers, recurrent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenRange, begin, end)
 
@@ -50,6 +51,8 @@ struct GoldenPrompt {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GoldenPrompt, name, geometry, quality, codec, tokens, media, salt, state, frames)
 
 inline std::filesystem::path GoldenFolder(int format) { return Concat(KVTRIE_TESTS_DIR "/golden/format-", format); }
+
+inline std::filesystem::path GoldenScalesFolder() { return GoldenFolder(1) += "-scales"; }
 
 // The archives are coded under these for every token.
 inline std::vector<float> GoldenLogits() {

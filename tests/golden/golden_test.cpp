@@ -4,6 +4,7 @@
 #include <set>
 
 #include "client/extensions/replay/archive.h"
+#include "client/profiles/profile_file.h"
 #include "kernels/backends/choice.h"
 #include "services/shard/cache_store.h"
 #include "services/storage/disk/data_folder.h"
@@ -22,7 +23,7 @@ class Golden : public Rig, public testing::WithParamInterface<const char*> {
     if (data.filename() == "encrypted") settings.disk_key = data.parent_path() / "disk.key";
   }
 
-  [[nodiscard]] Bytes File(const std::string& name) const {
+  [[nodiscard]] Bytes File(const std::filesystem::path& name) const {
     std::ifstream file(files / name);
     return {std::istreambuf_iterator(file), {}};
   }
@@ -90,6 +91,25 @@ TEST_P(Golden, ItsProfileStillServesAWriter) {
   Put(*client, tokens);
   EXPECT_EQ(CounterValue(*client, "kvtrie_client_fallback_frames_total"), 0);
   ExpectHit(*client, tokens, 40);
+}
+
+TEST_P(Golden, ItsProfileDecodesTheFramesOfScaledFloat8) {
+  const GoldenPrompt golden = nlohmann::json::parse(File(GoldenScalesFolder() / "prompts.json")).front();
+  const Digest root = RootOf(golden.ReaderAt("").model, golden.quality, golden.salt);
+  const KeyChain keys = Must(KeyChain::Make(root, golden.tokens));
+  const std::shared_ptr<const Profile> profile = Must(ReadProfile(files / "toy.kvprofile")).profile;
+  for (const Backend* backend : AvailableBackends()) {
+    const auto codec = Must(MakeCodec(CodecId::kPredictive, golden.quality, profile, *backend));
+    const OwnedKv read(golden.geometry, keys.size());
+    for (size_t index = 0; index < golden.frames; ++index) {
+      const Bytes bytes = File(GoldenScalesFolder() / golden.FrameName(index));
+      const VerifiedFrame frame = Must(VerifiedFrame::Verify(bytes, keys, keys.size()));
+      KvSlice slice = read.Slice({0, keys.size()}, frame.header().part);
+      slice.prompt = golden.tokens;
+      Must(codec->Decode(frame.payload(), slice, keys.size()));
+    }
+    EXPECT_TRUE(AlmostSame(read, File(GoldenScalesFolder() / (golden.name + ".rows")))) << backend->name();
+  }
 }
 
 TEST_P(Golden, ItsArchivesGiveTheirTokens) {

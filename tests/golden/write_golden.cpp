@@ -16,7 +16,10 @@ class GoldenWriter : public Rig {
 
   // A prompt is stored in two segments if `first_turn` is set.
   void Add(GoldenPrompt golden, DType dtype, bool with_profile, uint32_t first_turn = 0) {
-    ToyModel toy(dtype);
+    Add(std::move(golden), ToyModel(dtype), with_profile, first_turn);
+  }
+
+  void Add(GoldenPrompt golden, ToyModel toy, bool with_profile, uint32_t first_turn = 0) {
     toy.Forget();
     golden.geometry = toy.geometry();
     golden.geometry.recurrent = !golden.state.empty();
@@ -24,7 +27,7 @@ class GoldenWriter : public Rig {
     OwnedKv kv = toy.Prefill(golden.tokens);
     if (golden.salt == golden.name) AddOddValues(kv);
     ClientOptions options = golden.ReaderAt(settings.listen);
-    if (with_profile) options.profile = out / "toy.kvprofile";
+    if (with_profile) options.profile = GoldenFolder(kFrameVersion) / "toy.kvprofile";
     options.near_duplicates = golden.salt == "near";
     const auto writer = Must(Client::Connect(options));
     Prompt turn = golden.prompt();
@@ -71,7 +74,7 @@ class GoldenWriter : public Rig {
     Save("token_ids.archive", Must(WriteArchive("toy", ids, {})));
   }
 
-  const std::filesystem::path out = GoldenFolder(kFrameVersion);
+  std::filesystem::path out = GoldenFolder(kFrameVersion);
   std::vector<GoldenPrompt> prompts;
 };
 
@@ -105,6 +108,16 @@ TEST_F(GoldenWriter, DISABLED_WritesTheFilesOfThisFormat) {
   node->store().Drop(drop);
   StopNode();
   std::filesystem::copy(settings.data_dirs[0], out / "data", std::filesystem::copy_options::recursive);
+}
+
+TEST_F(GoldenWriter, DISABLED_WritesTheFramesOfScaledFloat8) {
+  out = GoldenScalesFolder();
+  ASSERT_TRUE(std::filesystem::create_directory(out)) << "golden files are never written twice";
+  const ToyModel toy(ScaledFloat8(AwkwardGeometry(DType::kBFloat16)));
+  const std::vector<Token> text = ToyModel::Text(1, 96);
+  Add({"scaled", {}, Quality::kHigh, "", text, {}, "near"}, toy, true);
+  Add({"scaled-residual", {}, Quality::kHigh, "", Edited(text, 2, 3, 6), {}, "near"}, toy, true);
+  std::ofstream(out / "prompts.json") << nlohmann::json(prompts).dump() << '\n';
 }
 
 // For a format that changes only the data folder. Beside the first format's entries it has a new one, and a gap.

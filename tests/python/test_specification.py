@@ -14,12 +14,16 @@ from spec_decoder.reader import FormatError
 
 TESTS = Path(__file__).parents[1]
 GOLDEN = TESTS / "golden" / "format-1"
-ENTRIES = {entry["name"]: entry for entry in json.loads((GOLDEN / "prompts.json").read_text())}
+ENTRIES = {
+    entry["name"]: entry | {"folder": folder}
+    for folder in (GOLDEN, TESTS / "golden" / "format-1-scales")
+    for entry in json.loads((folder / "prompts.json").read_text())
+}
 TURBO_BY_QUALITY = {1: "turbo-4-4", 2: "turbo-3-3", 3: "turbo-2-2"}
 
 
-def golden(name):
-    return (GOLDEN / name).read_bytes()
+def golden(name, folder=GOLDEN):
+    return (folder / name).read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +52,7 @@ class Fetched:
     def __init__(self, name):
         self.rows, self.state, self.addresses, self.bases = [], [], [], {}
         for index in range(ENTRIES[name]["frames"]):
-            data = golden(f"{name}-{index}.frame")
+            data = golden(f"{name}-{index}.frame", ENTRIES[name]["folder"])
             if data.startswith(b"KVTT"):
                 self.addresses += cards.parse_tie(data)
                 continue
@@ -73,14 +77,16 @@ def test_frames_have_the_prompts_links_and_decode_to_its_rows(name, profile):
     asked, fetched = prompt_of(name), Fetched(name)
     dtype = asked.geometry.dtype
     rows = prompt.decode(asked, fetched.rows, profile, fetched.base)
-    expected = np.frombuffer(golden(f"{name}.rows"), dtype.element).reshape(rows.shape)
+    expected = np.frombuffer(golden(f"{name}.rows", ENTRIES[name]["folder"]), dtype.element).reshape(rows.shape)
 
     assert not fetched.bases, "a base went unused"
     if asked.quality == 0:
         np.testing.assert_array_equal(rows, expected)
     else:
         values, expected = dtype.values(rows), dtype.values(expected)
-        assert (np.abs(values - expected) <= 0.01 * np.maximum(np.abs(expected), 1)).all()
+        errors = np.abs(values - expected) / np.maximum(np.abs(expected), 1)
+        assert errors.max() <= (0.125 if dtype.size == 1 else 0.01)
+        assert (errors > 0.01).mean() < 1e-4
     state = prompt.decode_state(asked, fetched.state, "text") if fetched.state else b""
     assert state.decode() == ENTRIES[name]["state"]
 

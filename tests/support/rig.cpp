@@ -174,7 +174,8 @@ void Rig::ExpectHit(Client& client, const std::vector<Token>& tokens, uint32_t l
   if (hit.provenance.quality == Quality::kExact) {
     EXPECT_TRUE(hit.kv.Bits({0, length}) == truth.Bits({0, length}));
   } else {
-    EXPECT_LT(LargestError(hit.kv, truth, {0, length}), ToyModel::Tolerance(hit.provenance.quality));
+    EXPECT_LT(LargestError(hit.kv, truth, {0, length}),
+              ToyModel::Tolerance(hit.provenance.quality, model.geometry().dtype));
   }
 }
 

@@ -110,6 +110,28 @@ TEST(GpuPredictive, IsTheScalarCodecsTwinInEveryDtype) {
   }
 }
 
+// Heads that fill octets, and heads whose columns go one by one.
+TEST(GpuPredictive, IsTheScalarCodecsTwinInScaledFloat8) {
+  for (const auto& [dtype, layout] :
+       {std::pair(DType::kFloat8E4M3, Layout::kPagedFused), {DType::kFloat8E5M2, Layout::kPagedKeysTransposed}}) {
+    SCOPED_TRACE(DTypeName(dtype));
+    Prompted prompt(ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)), 70);
+    prompt.unknown_ids = {{20, 30}};
+    const std::vector<Bytes> payloads = prompt.ExpectTwins({0, 70}, 64, layout);
+    EXPECT_THAT(prompt.exact_on_gpu, testing::Contains(0));
+    EXPECT_LT(LargestError(prompt.DecodeBoth(payloads, {0, 70}, 70), prompt.kv, {0, 70}),
+              ToyModel::Tolerance(Quality::kHigh, dtype));
+  }
+}
+
+TEST(GpuPredictive, WhatIsTooLargeForItsScaleSaturatesAsOnTheCpu) {
+  const std::vector<Bytes> payloads = Prompted(ToyModel(), 30).Encode({1, 30}, false);
+  Geometry geometry = AwkwardGeometry(DType::kFloat8E4M3);
+  for (LayerGeometry& layer : geometry.layers) layer.key_scale = layer.value_scale = 1e-3F;
+  const std::vector<float> row = Prompted(ToyModel(geometry), 30).DecodeBoth(payloads, {1, 30}, 30).Row(29);
+  EXPECT_EQ(std::ranges::max(row), kE4M3.largest * 1e-3F);
+}
+
 // Its octets turn by halves, by neighbours, in part and not at all, and the last layer's lie across heads.
 TEST(GpuPredictive, MovesEightColumnsAtOnceUnderEveryKindOfRope) {
   for (size_t index = 0; index < kAllDTypes.size(); ++index) {

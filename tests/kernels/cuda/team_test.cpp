@@ -108,10 +108,13 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
       return kv;
     };
     const OwnedKv source = Prefill();
-    EXPECT_LT(LargestError(decode_on_cpu(), source, {0, kTokens}), ToyModel::Tolerance(Quality::kHigh));
+    const DType dtype = model.geometry().dtype;
+    EXPECT_LT(LargestError(decode_on_cpu(), source, {0, kTokens}), ToyModel::Tolerance(Quality::kHigh, dtype));
+    // The huge row saturates unevenly under scales. The CPU rounds its lesser planes away, and the GPU codes them.
+    const double slack = model.geometry().has_scales() ? 0.05 : 0.03;
     for (size_t index = 0; const KvSlice& slice : Slices(source.view())) {
       const auto size = static_cast<double>(EncodeOnCpu(*codec, slice).size());
-      EXPECT_NEAR(static_cast<double>(encoded[0][index].out.size()), size, 0.03 * size);
+      EXPECT_NEAR(static_cast<double>(encoded[0][index].out.size()), size, slack * size);
       EXPECT_EQ(encoded.back()[index].out, encoded[0][index].out);
       ++index;
     }
@@ -128,7 +131,9 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
       const Prepared prepared = Must(ranks[rank].gpu->Prepare(codec->spec(), Direction::kDecode, Patiently()));
       ranks[rank].team->Decode(jobs);
       for (const DecodeJob& job : jobs) Must(job.status);
-      EXPECT_LT(LargestError(kv.Read(), Only(decode_on_cpu(), ranks[rank].options.held), {0, kTokens}), 0.04);
+      // An element may be rounded the other way.
+      EXPECT_LT(LargestError(kv.Read(), Only(decode_on_cpu(), ranks[rank].options.held), {0, kTokens}),
+                ElementBytes(dtype) == 1 ? 0.4 : 0.04);
     });
   }
 
@@ -175,6 +180,12 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
 };
 
 TEST_P(GpuTeam, SumsItsTransformsAndEachRankRebuildsOnlyItsOwnHeads) {
+  Form();
+  ExpectRoundTrip();
+}
+
+TEST_P(GpuTeam, DoesSoInScaledFloat8) {
+  model = ToyModel(ScaledFloat8(EightHeads()));
   Form();
   ExpectRoundTrip();
 }

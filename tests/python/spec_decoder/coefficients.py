@@ -119,7 +119,9 @@ class Span:
 
     def rows(self, ids, coefficients, first_row, exact_rows):
         elements = [
-            self.geometry.dtype.elements(self.rotate_keys(group.values(ids, own), group.part))
+            self.geometry.dtype.elements(
+                self.rotate_keys(group.values(ids, own), group.part) / self.geometry.scales(group.part)
+            )
             for group, own in zip(self.groups, coefficients, strict=True)
         ]
         for group, row, exact in exact_rows:

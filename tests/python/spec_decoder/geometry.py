@@ -28,6 +28,8 @@ class Layer:
     value_dim: int
     rope: Rope
     window: int
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class Part(NamedTuple):
@@ -68,6 +70,12 @@ class Geometry:
 
     def width(self, part):
         return sum(head.dimension for head in self.heads(part))
+
+    def scales(self, part):
+        """That of each column in the part's row."""
+        heads = self.heads(part)
+        scales = [getattr(self.layers[head.layer], "key_scale" if head.is_key else "value_scale") for head in heads]
+        return np.repeat(np.array(scales, np.float32), [head.dimension for head in heads])
 
     def columns(self, part):
         """Where the part's row lies in that of the whole model."""

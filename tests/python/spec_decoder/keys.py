@@ -31,6 +31,9 @@ def root(geometry, weights, settings, adapter, salt, quality, uncalibrated_codec
     windows = bytes([geometry.recurrent]) + u32s([layer.window for layer in layers])
     names = (geometry.dtype.name, adapter, salt, QUALITIES[quality], uncalibrated_codec)
     fields = [b"kvtrie root 1", weights.encode(), settings.encode(), shape, rope, windows, *map(str.encode, names)]
+    scales = [scale for layer in layers for scale in (layer.key_scale, layer.value_scale)]
+    if any(scale != 1 for scale in scales):
+        fields.append(struct.pack(f"<{len(scales)}f", *scales))
     return sha256(b"".join(struct.pack("<Q", len(field)) + field for field in fields))
 
 
