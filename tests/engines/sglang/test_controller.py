@@ -1,30 +1,29 @@
 """Drives the backend through SGLang's own controller, its threads, its factory and its host pools."""
 
-import json
 import shutil
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from launching import attached, extra_config, launched
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
-from sglang.srt.mem_cache.pool_host import common
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.utils import get_storage_hash_str
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context
 
-from kvtrie.sglang import storage
+from kvtrie.sglang import launch
 
-PROCESS_START = storage._process_start()
+PROCESS_START = launch.process_start()
 SLOTS = 4096
 TOKENS = list(range(1000, 1000 + SLOTS))
 MHA = {"head_num": 2, "head_dim": 64}
@@ -92,30 +91,13 @@ class Rank:
 
 @pytest.fixture
 def rank(node, checkpoint, monkeypatch):
-    monkeypatch.setattr(storage, "_process_start", time.time_ns)
+    monkeypatch.setattr(launch, "process_start", time.time_ns)
 
     @contextmanager
     def start(
         shape=MHA, *, page=16, dtype=torch.bfloat16, tensor=(0, 1), settings=None, extra=None, pools=(), **arguments
     ):
-        text = json.dumps(
-            {"backend_name": "kvtrie", "module_path": "kvtrie.sglang", "class_name": "KvtrieStorage"}
-            | {"interface_v1": 1, "hicache_storage_pass_prefix_keys": True}
-            | {"kvtrie": {"address": node.address} | (settings or {})}
-            | (extra or {})
-        )
-        arguments = {
-            "model_path": str(checkpoint),
-            "hicache_storage_backend": "dynamic",
-            "hicache_storage_backend_extra_config": text,
-            "hicache_mem_layout": "page_first",
-            "hicache_ratio": 2.0,
-            "tp_size": tensor[1],
-        } | arguments
-        with ExitStack() as stack:
-            stack.enter_context(get_context().override_server_args(**arguments))
-            stack.enter_context(get_parallel().override(tp_rank=tensor[0], pp_rank=0, attn_dcp_rank=0))
-            stack.enter_context(mock.patch.object(common, "_cuda_host_register"))  # It needs a GPU.
+        with launched(checkpoint, extra_config(node.address, settings, extra), tensor, arguments):
             kind = MLATokenToKVPool if shape is MLA else MHATokenToKVPool
             device = kind(SLOTS, page, dtype, layer_num=3, device="cpu", enable_memory_saver=False, **shape)
             entries = [
@@ -130,11 +112,8 @@ def rank(node, checkpoint, monkeypatch):
                 load_cache_event=threading.Event(),
                 model_name="served-name",
             )
-            stack.callback(controller.detach_storage_backend)
-            given = HybridCacheController.parse_storage_backend_extra_config(text)[0]
-            controller.attach_storage_backend("dynamic", 16, "served-name", given, entries)
-            yield Rank(controller)
-            assert controller.dead_storage_workers() == []
+            with attached(controller):
+                yield Rank(controller)
 
     return start
 
@@ -255,14 +234,19 @@ def test_a_node_that_dies_between_the_lookup_and_the_load_misses(rank, node):
         assert one.back_up(TOKENS[64:128]) == []
 
 
+def weight_manager(runner):
+    manager = object.__new__(weight_updater.SchedulerWeightUpdaterManager)
+    manager.tp_worker, manager.scheduler = mock.Mock(weight_update_runners=lambda: [("target", runner)]), mock.Mock()
+    manager.draft_worker = manager.metrics_collector = None
+    return manager
+
+
 def update_in_place(fails):
     """Through SGLang's own handler, with no version and no flush."""
     runner = mock.Mock()
     runner.weight_updater.load_rejection.return_value = None
     runner.weight_updater.update_weights_from_disk.return_value = not fails, ""
-    manager = object.__new__(SchedulerWeightUpdaterManager)
-    manager.tp_worker, manager.scheduler = mock.Mock(weight_update_runners=lambda: [("target", runner)]), mock.Mock()
-    manager.draft_worker = manager.metrics_collector = None
+    manager = weight_manager(runner)
     assert manager.update_weights_from_disk(mock.Mock(weight_version=None, flush_cache=False)).success != fails
 
 
@@ -290,10 +274,38 @@ def test_after_an_update_of_the_weights_and_a_flush_a_server_has_keys_of_its_own
         assert same(other.prefetch(TOKENS[:64]), before)
 
 
+def test_after_an_update_each_rank_of_an_mla_model_stores_a_latent_for_itself(rank):
+    with rank(MLA, tensor=(1, 2)) as second:
+        assert second.back_up(TOKENS[:64]) == []
+        update_in_place(fails=False)
+        second.controller.reset()
+        assert second.prefetch(TOKENS[:64]) == []
+        after = second.back_up(TOKENS[:64])
+        assert same(second.prefetch(TOKENS[:64]), after)
+
+
+@pytest.mark.parametrize(
+    ("tags", "has_copy", "keeps_keys"),
+    [(["kv_cache"], False, True), (None, True, True), (None, False, False), (["weights"], False, False)],
+)
+def test_a_server_that_slept_keeps_its_keys_only_if_it_kept_its_weights(rank, monkeypatch, tags, has_copy, keeps_keys):
+    monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
+    monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda mine: [mine])
+    with rank(enable_memory_saver=True, enable_weights_cpu_backup=has_copy) as one:
+        assert one.back_up(TOKENS[:64])
+        manager = weight_manager(mock.MagicMock())
+        manager.scheduler, manager.offload_tags, manager.memory_saver_adapter = None, set(), mock.Mock(enabled=True)
+        manager.is_fully_idle, manager.flush_cache = mock.Mock(), one.controller.reset
+        manager.tp_worker.model_runner.model = torch.nn.Linear(1, 1)
+        assert manager.release_memory_occupation(mock.Mock(tags=tags)).success
+        manager.resume_memory_occupation(mock.Mock(tags=tags))
+        assert bool(one.prefetch(TOKENS[:64])) == bool(one.back_up(TOKENS[64:128])) == keeps_keys
+
+
 def test_a_server_whose_weights_were_rewritten_after_it_began_has_keys_of_its_own(rank, monkeypatch):
     with rank() as writer:
         assert writer.back_up(TOKENS[:64])
-    monkeypatch.setattr(storage, "_process_start", lambda: PROCESS_START)
+    monkeypatch.setattr(launch, "process_start", lambda: PROCESS_START)
     with rank() as reader:
         assert reader.prefetch(TOKENS[:64]) == []
 
@@ -325,7 +337,7 @@ def test_wrong_indices_miss_instead_of_raising(rank):
         ({"extra": {"interface_v1": 0}}, "interface_v1"),
         ({"extra": {"kvtrie": None}}, "needs its settings"),
         ({"hicache_storage_backend": None}, "named at launch"),
-        ({"pools": [PoolName.SWA]}, "also needs 'swa'"),
+        ({"settings": {"quality": "high", "profile": "any"}, "pools": [PoolName.SWA]}, "in one host pool"),
         ({"load_format": "dummy"}, "give a 'weights_id'"),
         ({"settings": {"quality": "high"}}, "needs a 'profile'"),
         ({"settings": {"quality": "high", "profile": "any"}, "tensor": (0, 2)}, "on one rank"),

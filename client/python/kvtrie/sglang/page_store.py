@@ -1,8 +1,9 @@
-"""Stores chains of SGLang's pages as prompts whose tokens are hidden."""
+"""Stores SGLang's pages as prompts whose tokens are hidden."""
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,19 +15,24 @@ from kvtrie.engine.lossy_keys import LossyKeys
 from kvtrie.engine.settings import Settings
 from kvtrie.sglang.host_pool import HostPool
 
+CALLS_AT_ONCE = 32
+
 
 class PageStore:
     """Calls block, and any thread may make them.
 
-    Each takes the keys of all earlier pages of the prompt as `prefix`, and returns how many of the leading `keys` it
-    served. `slots` has the pool's index of every token of `keys`.
+    `count`, `load` and `save` treat a chain of pages as one prompt. They take the keys of all earlier pages as
+    `prefix`, and return how many of the leading `keys` they served. The calls that end in `_each` serve pools of which
+    SGLang keeps only some pages, so each page is a prompt of its own. `slots` has the pool's `page_slots` indices of
+    every page of `keys`.
     """
 
-    def __init__(self, settings: Settings, model: ModelFacts, pool: HostPool) -> None:
+    def __init__(self, settings: Settings, model: ModelFacts, pool: HostPool, page_slots: int | None = None) -> None:
         if settings.quality != "exact" and pool.is_opaque:
             raise ValueError("kvtrie cannot read this pool's bytes as numbers, so it offers only the quality exact")
         self._settings = settings
         self._page_tokens = pool.page_tokens
+        self._page_slots = page_slots or pool.page_tokens
         self._client = connect(settings, model, pool.geometry())
         layers = list(zip(pool.keys, pool.values, strict=True))
         self._pages = _native.Pages(self._client, layers, [0] * len(layers), 1)
@@ -34,6 +40,10 @@ class PageStore:
         self._salt = "" if model.is_certain else secrets.token_hex()
         self._has_other_weights_than_profile = False
         forward_log(self._client)
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self._salt)
 
     def count(self, prefix: Sequence[str], keys: Sequence[str]) -> int:
         return self._served(self._client.lookup(self._prompt([*prefix, *keys]), self._settings.timeout), prefix)
@@ -46,14 +56,27 @@ class PageStore:
         return loaded
 
     def save(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> int:
-        chain, settings = [*prefix, *keys], self._settings
-        exact_pages = len(chain) if self._has_other_weights_than_profile else self._lossy.reach(chain)
-        provenance = _native.Provenance(settings.quality, exact_pages * self._page_tokens)
-        table = self._table(prefix, keys, slots)
-        call = self._client.put(
-            self._prompt(chain), self._pages, table, provenance, settings.timeout, ttl=settings.ttl or 0
-        )
+        chain = [*prefix, *keys]
+        call = self._put(self._prompt(chain), chain, self._table(prefix, keys, slots), self._settings.timeout)
         return self._served(call, prefix)
+
+    def find_each(self, keys: Sequence[str], deadline: float) -> list[bool]:
+        return self._each(keys, deadline, lambda _, prompt, seconds: self._client.lookup(prompt, seconds))
+
+    def load_each(self, keys: Sequence[str], slots: torch.Tensor, deadline: float) -> list[bool]:
+        table = self._table([], keys, slots)
+        loaded = self._each(
+            keys, deadline, lambda at, prompt, seconds: self._client.get(prompt, self._pages, table[[at]], seconds)
+        )
+        if self._settings.quality != "exact":
+            self._lossy.add(key for key, is_loaded in zip(keys, loaded, strict=True) if is_loaded)
+        return loaded
+
+    def save_each(self, keys: Sequence[str], slots: torch.Tensor, deadline: float) -> list[bool]:
+        table = self._table([], keys, slots)
+        return self._each(
+            keys, deadline, lambda at, prompt, seconds: self._put(prompt, [keys[at]], table[[at]], seconds)
+        )
 
     def part_with_others(self) -> None:
         """From now on, finds only what it stores itself."""
@@ -64,13 +87,34 @@ class PageStore:
         self._has_other_weights_than_profile = self._settings.is_predictive
         self.part_with_others()
 
+    def _put(
+        self, prompt: _native.Prompt, chain: Sequence[str], table: NDArray[np.uint32], seconds: float
+    ) -> _native.Call:
+        exact_pages = len(chain) if self._has_other_weights_than_profile else self._lossy.reach(chain)
+        provenance = _native.Provenance(self._settings.quality, exact_pages * self._page_tokens)
+        return self._client.put(prompt, self._pages, table, provenance, seconds, ttl=self._settings.ttl or 0)
+
+    def _each(
+        self, keys: Sequence[str], deadline: float, start: Callable[[int, _native.Prompt, float], _native.Call]
+    ) -> list[bool]:
+        served: list[bool] = []
+        tokens = np.zeros(self._page_tokens, np.uint32)
+        while len(served) < len(keys) and (seconds := deadline - time.monotonic()) > 0:
+            # The key is the salt, not a digest of media: under one root, only the newest 64 short prompts are found.
+            calls = [
+                start(at, _native.Prompt(tokens, f"{self._salt}/{keys[at]}", salt_tag=_native.UNKNOWN_SALT), seconds)
+                for at in range(len(served), min(len(served) + CALLS_AT_ONCE, len(keys)))
+            ]
+            served += [self._served(call, []) == 1 for call in calls]
+        return served + [False] * (len(keys) - len(served))
+
     def _prompt(self, chain: Sequence[str]) -> _native.Prompt:
         size = self._page_tokens
         media = [(at * size, (at + 1) * size, hashlib.sha256(key.encode()).digest()) for at, key in enumerate(chain)]
         return _native.Prompt(np.zeros(len(chain) * size, np.uint32), self._salt, media, salt_tag=_native.UNKNOWN_SALT)
 
     def _table(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> NDArray[np.uint32]:
-        size, given = self._page_tokens, slots.numpy(force=True)
+        size, given = self._page_slots, slots.numpy(force=True)
         pages = given[::size] // size
         whole = (pages[:, None] * size + np.arange(size)).ravel()
         if len(pages) != len(keys) or not np.array_equal(given, whole) or (pages < 0).any():

@@ -1,27 +1,29 @@
 """The class that SGLang calls."""
 
 import logging
-from collections.abc import Callable
-from importlib.metadata import version
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil
 import torch
 from sglang.srt import runtime_context
-from sglang.srt.arg_groups.fields.model import Model
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransfer, PoolTransferResult
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.settings import Settings
-from kvtrie.sglang.host_pool import view_pool
-from kvtrie.sglang.identity import Launch, kv_dtype, model_facts
+from kvtrie.sglang.hits import restorable_prefixes
+from kvtrie.sglang.identity import ANCHOR, Identity
+from kvtrie.sglang.launch import read_launch
 from kvtrie.sglang.page_store import PageStore
+from kvtrie.sglang.pool_store import PoolStore
 from kvtrie.sglang.updates import updates
 
 
 class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
     """Start-up raises ValueError for what it cannot serve. After that, all trouble is a miss."""
+
+    rank_keyed_mha_drafts = True  # Beside a latent that one rank writes for all, each writes its own heads of a draft.
 
     def __init__(self, config: Any, _arguments: Any = None) -> None:
         given = config.extra_config or {}
@@ -32,30 +34,51 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         self._settings = Settings.parse(given["kvtrie"])
         self._updates = updates()
         self._weights = self._updates.weights
-        self._store: PageStore | None = None
+        self._identity: Identity | None = None
+        self._pools: dict[str, Any] = {}
+        self._stores: dict[str, PoolStore] = {}
         self._contained = Containment("a call from SGLang misses")
 
+    @property
+    def requires_rank_local_backup(self) -> bool:
+        """Ranks with keys of their own cannot read the one copy of a latent."""
+        return any(part.is_private for part in self._parts())
+
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
-        super().register_mem_pool_host(mem_pool_host)
-        pool = view_pool(mem_pool_host, kv_dtype(self._config))
-        model = model_facts(self._settings, _launch(), self._config, mem_pool_host)
-        self._store = PageStore(self._settings, model, pool)
+        self._pools[ANCHOR] = mem_pool_host
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
-        if host_pool_name != PoolName.KV:
-            raise ValueError(f"kvtrie stores only SGLang's pool 'kv', and this model also needs '{host_pool_name}'")
-        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        name = str(host_pool_name)
+        self._pools[name] = host_pool
+        if self._identity:  # A draft's pools come after the model's.
+            self._stores = self._stores | {name: PoolStore(self._settings, self._identity, name, host_pool)}
+
+    def on_host_pools_registered(self) -> None:
+        self._identity = identity = Identity(self._settings, read_launch(), self._config, self._pools)
+        self._stores = {name: PoolStore(self._settings, identity, name, pool) for name, pool in self._pools.items()}
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        return self._serve(PageStore.count, keys, extra_info)
+        return int(self.batch_exists_v2(keys, None, extra_info).kv_hit_pages)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: Any = None
+    ) -> PoolTransferResult:
+        with self._contained:
+            self._follow_weights()
+            return self._find(_prefix(extra_info), keys, [PoolTransfer(ANCHOR), *(pool_transfers or ())])
+        return PoolTransferResult(0, {}, [])
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        loaded = self._serve(PageStore.load, keys, extra_info, host_indices)
-        return [index < loaded for index in range(len(keys))]
+        return self.batch_get_v2([PoolTransfer(ANCHOR, host_indices, keys=keys)], extra_info)[ANCHOR]
 
     def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        saved = self._serve(PageStore.save, keys, extra_info, host_indices)
-        return [index < saved for index in range(len(keys))]
+        return self.batch_set_v2([PoolTransfer(ANCHOR, host_indices, keys=keys)], extra_info)[ANCHOR]
+
+    def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        return {one.name: self._move(one, extra_info, PoolStore.load, PoolStore.load_each) for one in transfers}
+
+    def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        return {one.name: self._move(one, extra_info, PoolStore.save, PoolStore.save_each) for one in transfers}
 
     def exists(self, key: str) -> bool:
         """Without its prefix, only a prompt's first page can be found."""
@@ -75,31 +98,75 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         return False
 
     def clear(self) -> None:
-        if store := self._store:
-            store.part_with_others()
-            logging.getLogger("kvtrie").warning(
-                "this server shares no more KV until it restarts; `kvtrie drop` empties the cluster itself"
-            )
+        for part in self._parts():
+            part.part_with_others()
+        logging.getLogger("kvtrie").warning(
+            "this server shares no more KV until it restarts; `kvtrie drop` empties the cluster itself"
+        )
 
     def close(self) -> None:
-        self._store = None
+        self._stores = {}
 
-    def _serve(self, call: Callable[..., int], keys: list[str], extra_info: Any, *slots: torch.Tensor) -> int:
-        served = 0
+    def _parts(self) -> list[PageStore]:
+        return [part for store in self._stores.values() for part in store.parts]
+
+    def _store(self, name: str) -> PoolStore:
+        if name not in self._stores:
+            raise ValueError(f"SGLang has not registered the pool '{name}'")
+        return self._stores[name]
+
+    def _find(self, prefix: Sequence[str], keys: list[str], transfers: list[Any]) -> PoolTransferResult:
+        if not any(self._store(one.name).parts for one in transfers):
+            raise ValueError("SGLang asks only for pools that hold no KV")
+        hits, pages, trailing = {}, len(keys), []
+        for one in transfers:
+            if _is_trailing(one):
+                trailing.append(one)
+            else:
+                hits[one.name] = pages = self._store(one.name).count(prefix, keys[:pages])
+        lengths = list(range(1, pages + 1))
+        if trailing:
+            needs = [(self._store(one.name), len(one.keys or ()) or 1) for one in trailing]
+            lengths = restorable_prefixes(keys[:pages], needs, time.monotonic() + self._settings.timeout)
+        longest = max(lengths, default=0)
+        if not self._store(ANCHOR).parts:
+            hits[ANCHOR] = pages  # SGLang does not write again what it believes stored.
+        return PoolTransferResult(longest, hits | {one.name: longest for one in trailing}, lengths)
+
+    def _move(
+        self, transfer: Any, extra_info: Any, chain: Callable[..., int], each: Callable[..., list[bool]]
+    ) -> list[bool]:
+        keys = transfer.keys or []
+        served = [False] * len(keys)
         with self._contained:
-            if keys and (store := self._store):
-                self._follow_weights(store)
-                # SGLang passes None for an empty prefix.
-                served = call(store, (extra_info and extra_info.prefix_keys) or [], keys, *slots)
+            self._follow_weights()
+            store = self._store(transfer.name)
+            if keys and _is_trailing(transfer):
+                served = each(store, keys, transfer.host_indices, time.monotonic() + self._settings.timeout)
+            elif keys:
+                count = chain(store, _prefix(extra_info), keys, transfer.host_indices)
+                served = [index < count for index in range(len(keys))]
         return served
 
-    def _follow_weights(self, store: PageStore) -> None:
+    def _follow_weights(self) -> None:
         if (weights := self._updates.weights) == self._weights:
             return
         if weights != self._updates.at_last_flush:
             raise ValueError("the weights were updated, and SGLang may hold KV of the old ones until /flush_cache")
-        store.take_up_new_weights()
+        for part in self._parts():
+            part.take_up_new_weights()
         self._weights = weights
+
+
+def _prefix(extra_info: Any) -> list[str]:
+    """SGLang passes None for an empty one."""
+    return (extra_info and extra_info.prefix_keys) or []
+
+
+def _is_trailing(transfer: Any) -> bool:
+    if transfer.hit_policy not in (PoolHitPolicy.ALL_PAGES, PoolHitPolicy.TRAILING_PAGES):
+        raise ValueError(f"kvtrie does not serve the hit policy {transfer.hit_policy} of the pool '{transfer.name}'")
+    return bool(transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES)
 
 
 def _check_interface(given: dict[str, Any]) -> None:
@@ -114,19 +181,3 @@ def _check_interface(given: dict[str, Any]) -> None:
         raise ValueError(
             'kvtrie needs "interface_v1": 1 and "hicache_storage_pass_prefix_keys": true in the extra config'
         )
-
-
-def _process_start() -> int:
-    return int(psutil.Process().create_time() * 1e9)
-
-
-def _launch() -> Launch:
-    model, diffusion = runtime_context.get_model(), runtime_context.get_exec().dllm
-    options = {name: getattr(model, name) for name in Model.__struct_fields__}
-    options |= {
-        "mm_process_config": runtime_context.get_mm().mm_process_config,
-        "dllm_algorithm": diffusion.dllm_algorithm,
-        "dllm_algorithm_config": diffusion.dllm_algorithm_config,
-    }
-    adapters = {adapter.lora_name: adapter.lora_path for adapter in runtime_context.get_lora().lora_paths or ()}
-    return Launch(version("sglang"), options, adapters, _process_start())
