@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, WINDOW
+from architectures import ARCHITECTURES, RELATIVES, WINDOW
 from support import prefill, prompt, relative_error
 from transformers import DynamicCache, QuantizedCache
 
@@ -80,8 +80,21 @@ def test_a_conversation_hits_where_each_turn_ended_and_goes_on_under_generate(op
 
     # A prompt that parts from the conversation at token 70.
     architecture, branch = ARCHITECTURES[name], store.get(TOKENS[:70] + prompt(20, seed=1))
-    assert branch.tokens == (48 if architecture.recurrent or architecture.windowed else 64)
+    assert branch.tokens == (48 if architecture.recurrent or architecture.windowed or architecture.pooled else 64)
     assert_carries_on(model, branch.cache)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_a_relative_hits_in_its_second_turn_and_carries_on(open_store, name):
+    model = RELATIVES[name].model()
+    store = open_store(model)
+    store.put(TOKENS[:19], prefill(model, TOKENS[:19]))
+    cache = prefill(model, TOKENS[:61], store.get(TOKENS[:61]).cache)
+    store.put(TOKENS[:61], cache)
+    hit = store.get(TOKENS)
+    assert hit.tokens == 61
+    assert torch.equal(logits_after(model, hit.cache), logits_after(model, cache))
+    assert_carries_on(model, hit.cache)
 
 
 @pytest.mark.parametrize("kv_dtype", [None, "float8_e4m3fn"])
@@ -106,7 +119,7 @@ def _recording(model):
 
 
 @pytest.mark.parametrize("start", [_recording, lambda model: DynamicCache()])
-@each(lambda x: x.windowed)
+@each(lambda x: x.windowed and not x.pooled)
 def test_windowed_layers_that_kept_every_row_hit_at_any_prefix(open_store, name, start):
     model = ARCHITECTURES[name].model()
     store = open_store(model)
@@ -121,7 +134,7 @@ def test_windowed_layers_that_kept_every_row_hit_at_any_prefix(open_store, name,
 
 
 @pytest.mark.parametrize("length", [2, 40])
-@each(lambda x: x.recurrent)
+@each(lambda x: x.recurrent or x.pooled)
 def test_a_recurrent_cache_that_records_its_past_is_stored_at_its_end(open_store, name, length):
     model = ARCHITECTURES[name].model()
     store = open_store(model)
@@ -137,6 +150,7 @@ def test_a_recurrent_cache_that_records_its_past_is_stored_at_its_end(open_store
     [
         ("mamba", lambda model: prefill(model, TOKENS[:41]), "holds 41 tokens, but there are 40"),
         ("lfm2", lambda model: prefill(ARCHITECTURES["llama"].model(), TOKENS[:40]), "lacks its recurrent state"),
+        ("glm-5", lambda model: prefill(ARCHITECTURES["deepseek-v3"].model(), TOKENS[:40]), "lacks its indexer's"),
         ("llama", lambda model: prefill(ARCHITECTURES["mistral"].model(), TOKENS[:40]), "attention window"),
         ("mistral", lambda model: prefill(model.half(), TOKENS[:40]), "float16, but the model's has .* torch.float32"),
         ("llama", lambda model: QuantizedCache("fp8", model.config), "for fp8 the store's own new_cache"),
@@ -150,7 +164,7 @@ def test_a_cache_of_another_kind_or_position_is_refused(open_store, name, other,
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("name", ["llama", "deepseek-v3", "gemma-3", "falcon-h1"])
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3", "deepseek-v3.2", "gemma-3", "falcon-h1"])
 def test_an_fp8_cache_comes_back_bit_for_bit(open_store, name, kv_dtype):
     model = ARCHITECTURES[name].model()
     store = open_store(model, kv_dtype=kv_dtype, kv_scales=[(0.5, 0.02), (0.1, 1), (2, 0.3)])

@@ -109,19 +109,7 @@ def test_a_model_with_dropout_switched_on_is_refused(model_folder):
         connect("127.0.0.1:1", load(model_folder, attention_dropout=0.1).train())
 
 
-@pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "dynamic", "factor": 2.0},
-        {
-            "rope_type": "longrope",
-            "factor": 2.0,
-            "short_factor": [1.0] * 12,
-            "long_factor": [2.0] * 12,
-            "original_max_position_embeddings": 384,
-        },
-    ],
-)
-def test_a_position_scheme_that_depends_on_length_is_refused(model_folder, rope):
-    with pytest.raises(ValueError, match=f"{rope['rope_type']} RoPE.*unsafe to reuse"):
-        connect("127.0.0.1:1", load(model_folder, rope_parameters=rope | {"rope_theta": 10000.0}))
+def test_a_position_scheme_that_changes_at_every_length_is_refused(model_folder):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    with pytest.raises(ValueError, match=r"dynamic RoPE.*unsafe to reuse"):
+        connect("127.0.0.1:1", load(model_folder, rope_parameters=rope))

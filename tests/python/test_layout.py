@@ -20,6 +20,7 @@ def test_the_probe_finds_each_layers_kind(architecture, dtype):
     assert {x.rope.neighbours for x in layout.layers if x.rope.frequencies} <= {architecture.neighbours}
     assert [layer.window for layer in layout.layers] == [0] * layout.full_layers + [WINDOW] * architecture.windowed
     assert bool(layout.states) == architecture.recurrent
+    assert (len(layout.index), len(layout.pooled)) == (architecture.indexed, architecture.pooled)
 
 
 @pytest.mark.parametrize("name", [name for name, x in ARCHITECTURES.items() if any(x.pairs)])
@@ -48,7 +49,10 @@ def test_the_runner_carries_on_from_any_prefix_of_its_rows(architecture):
     if runner.layout.layers:
         (gradient,) = torch.autograd.grad(chosen[:, 5].sum(), kv)
         for layer, planes in zip(runner.layout.layers, runner.layers(gradient), strict=True):
-            assert all(plane[:, -1].any() and plane[:, 0].any() == (not layer.window) for plane in planes)
+            if architecture.indexed or architecture.pooled:  # The model chooses which rows it reads.
+                assert planes[0].any()
+            else:
+                assert all(plane[:, -1].any() and plane[:, 0].any() == (not layer.window) for plane in planes)
 
 
 def test_the_runner_needs_the_ids_behind_a_recurrent_state():
@@ -60,7 +64,6 @@ def test_the_runner_needs_the_ids_behind_a_recurrent_state():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (tiny_config(transformers.Qwen2Config, layer_types=["indexed_attention"] * 3), "DynamicCompressedLayer"),
         (tiny_config(transformers.MiniMaxConfig, num_local_experts=2), "cache of its own"),
         (tiny_config(transformers.BertConfig), "not causal"),
         (tiny_config(transformers.Gemma3TextConfig, head_dim=24, use_bidirectional_attention=True), "not causal"),

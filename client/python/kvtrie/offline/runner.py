@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kvtrie import _native
+from kvtrie.transformers import streams
 from kvtrie.transformers.caches import cache_of, states_of, tensors_of
 from kvtrie.transformers.layout import LayerTensors, probe, split_rows
 from kvtrie.transformers.releases import with_cache
@@ -17,8 +18,9 @@ from kvtrie.transformers.releases import with_cache
 # KV is kept and coded in this type, whatever the model computes in.
 STORED_DTYPE = torch.bfloat16
 
-# The memory for the recurrent states of prefixes that were seen lately.
+# The memory for the recurrent states and the indexes of prefixes that were seen lately, and their usual length.
 _REMEMBERED_STATE_BYTES = 1 << 30
+_USUAL_PREFIX = 1024
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.layout = probe(model)
-        state_bytes = sum(math.prod(state.shape) * state.dtype.itemsize for state in self.layout.states)
+        shapes = [(state.shape, state.dtype) for state in self.layout.states]
+        shapes += [shape for x in (*self.layout.pooled, *self.layout.index) for shape in x.shapes(_USUAL_PREFIX)]
+        self._keeps_more = bool(shapes)  # Than its rows. No codec changes that, so it is computed from the ids.
+        state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
         self._states_after = functools.lru_cache(_REMEMBERED_STATE_BYTES // max(1, state_bytes))(self._compute_states)
 
     @functools.cached_property
@@ -73,15 +78,17 @@ class Runner:
         """What the model predicts after each of `tokens`, when they follow the KV in `rows`.
 
         Args:
-            prefix: the ids of those rows, and any that follow. A model with recurrent layers needs them.
+            prefix: the ids of those rows, and any that follow. A model with recurrent layers or an index needs them.
             positions: the places in `tokens` to predict after, in place of all.
         """
         states: list[torch.Tensor] = []
-        if self.layout.states and len(rows) > 0:
+        index: list[torch.Tensor] = []
+        if self._keeps_more and len(rows) > 0:
             if prefix is None or len(prefix) < len(rows):
-                raise ValueError(f"this model has recurrent layers, so it needs the ids of all {len(rows)} rows")
-            states = self._states_after(tuple(prefix[: len(rows)]))
-        cache = cache_of(self.model.config, self.layout, self.layers(rows.to(self.layout.dtype)), len(rows), states)
+                raise ValueError(f"this model has states or an index, so it needs the ids of all {len(rows)} rows")
+            states, index = self._states_after(tuple(prefix[: len(rows)]))
+        layers = self.layers(rows.to(self.layout.dtype))
+        cache = cache_of(self.model.config, self.layout, layers, len(rows), states, index)
         # On the CPU, an index serves hidden states on any device.
         chosen = {} if positions is None else {"logits_to_keep": torch.tensor(positions, dtype=torch.long)}
         with self._saving_copies() if self.layout.states else contextlib.nullcontext():
@@ -116,8 +123,10 @@ class Runner:
 
         return torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved)
 
-    def _compute_states(self, prefix: tuple[int, ...]) -> list[torch.Tensor]:
-        return [state.cpu() for state in states_of(self._prefilled(prefix), self.layout)]
+    def _compute_states(self, prefix: tuple[int, ...]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        cache = self._prefilled(prefix)
+        states, index = states_of(cache, self.layout), streams.tensors_of(cache, self.layout.index)
+        return [x.cpu() for x in states], [x.cpu() for x in index]
 
 
 def divergence(reference: torch.Tensor, other: torch.Tensor) -> float:

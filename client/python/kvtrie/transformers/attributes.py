@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kvtrie.transformers.longrope import tables_in_use
 from kvtrie.transformers.positions import POSITION_OFFSET
 
 # None of these decides the KV, unless by dropout, which is refused.
@@ -14,7 +15,8 @@ _IGNORED = ("training", "gradient_checkpointing", "config", "forward", POSITION_
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """Its class, its public attributes, and the buffers that no checkpoint holds."""
     public = {name: x for name, x in vars(module).items() if not name.startswith("_") and name not in _IGNORED}
-    buffers = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+    unsaved = sorted(module._non_persistent_buffers_set.difference(tables_in_use(module)))
+    buffers = {name: module._buffers.get(name) for name in unsaved}
     return {name: _plain(value) for name, value in {"__class__": type(module), **public, **buffers}.items()}
 
 

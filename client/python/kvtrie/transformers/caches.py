@@ -11,6 +11,7 @@ import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from kvtrie import _native
+from kvtrie.transformers import streams
 from kvtrie.transformers.adapted_cache import AdaptedCache
 from kvtrie.transformers.layout import KNOWN_LAYERS, Layer, LayerTensors, Layout, split_rows
 from kvtrie.transformers.place import HOST
@@ -66,6 +67,8 @@ def check(cache: Any, layout: Layout, layers: int, tokens: int) -> None:
         if (tensor := _slots(held, state.convolution).get(state.slot)) is None:
             raise ValueError(f"layer {state.index} of the cache lacks its recurrent state")
         _check_extent(state.index, int(held.cumulative_length_linear), tokens, tensor)
+    for stream in (*layout.index, *layout.pooled):
+        stream.check(cache, tokens)
 
 
 def check_like(index: int, held: torch.Tensor, wanted: torch.Tensor) -> None:
@@ -104,13 +107,14 @@ def tensors_of(cache: Any, layout: Layout) -> LayerTensors:
 
 
 def states_of(cache: Any, layout: Layout) -> list[torch.Tensor]:
+    """The recurrent states, and then the tensors of the pooled streams."""
     tensors = []
     for state in layout.states:
         tensor = _slots(cache.layers[state.index], state.convolution)[state.slot].detach()[0]
         if state.convolution:  # A cache that records its past holds an input for each token, however many or few.
             tensor = torch.nn.functional.pad(tensor, (state.shape[-1] - tensor.shape[-1], 0))
         tensors.append(tensor)
-    return tensors
+    return tensors + streams.tensors_of(cache, layout.pooled)
 
 
 def allocate(layout: Layout, tokens: int, device: torch.device = HOST) -> LayerTensors:
@@ -136,12 +140,17 @@ def allocate(layout: Layout, tokens: int, device: torch.device = HOST) -> LayerT
 
 
 def cache_of(
-    config: Any, layout: Layout, tensors: LayerTensors, tokens: int, states: Sequence[torch.Tensor] = ()
+    config: Any,
+    layout: Layout,
+    tensors: LayerTensors,
+    tokens: int,
+    states: Sequence[torch.Tensor] = (),
+    index: Sequence[torch.Tensor] = (),
 ) -> Any:
     adapted = layout.float8 or layout.stepwise
     cache = AdaptedCache(config, layout.float8, layout.stepwise) if adapted else DynamicCache(config=config)
     mark_text_only(cache)
-    return fill(cache, layout, tensors, tokens, states)
+    return fill(cache, layout, tensors, tokens, states, index)
 
 
 def copy_if_plain(empty: Any) -> Any:
@@ -153,8 +162,15 @@ def copy_if_plain(empty: Any) -> Any:
     return cache
 
 
-def fill(cache: Any, layout: Layout, tensors: LayerTensors, tokens: int, states: Sequence[torch.Tensor] = ()) -> Any:
-    """Gives an empty cache the first `tokens` rows. On their own device it shares their memory, but not `states`'.
+def fill(
+    cache: Any,
+    layout: Layout,
+    tensors: LayerTensors,
+    tokens: int,
+    states: Sequence[torch.Tensor] = (),
+    index: Sequence[torch.Tensor] = (),
+) -> Any:
+    """Gives an empty cache the first `tokens` rows. On their own device it shares the memory of `tensors` alone.
 
     The tensors of a windowed layer may instead hold just the rows that it needs.
     """
@@ -170,12 +186,15 @@ def fill(cache: Any, layout: Layout, tensors: LayerTensors, tokens: int, states:
         held.keys, held.values = rows
         if layer.window:
             held.cumulative_length = tokens
-    for state, tensor in zip(layout.states, states, strict=True):
+    for state, tensor in zip(layout.states, states[: len(layout.states)], strict=True):
         held = cache.layers[state.index]
         update = held.update_conv_state if state.convolution else held.update_recurrent_state
         update(tensor[None].to(state.device), state.slot)
         held.has_previous_state[state.slot] = True
         held.cumulative_length_linear.fill_(tokens)
+    of_streams = itertools.chain(states[len(layout.states) :], index)
+    for stream in (*layout.pooled, *layout.index):
+        stream.fill(cache, tokens, of_streams)
     return cache
 
 

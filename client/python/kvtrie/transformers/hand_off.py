@@ -35,7 +35,7 @@ class Relay:
         self._tokens = tokens
         keeps_rows = cache.get_seq_length() == 0 and any(getattr(x, "record_past", False) for x in cache.layers)
         cropped = not keeps_rows and any(layer.needed_rows(tokens) < tokens for layer in layout.layers)
-        self._state = np.empty(states.size(layout, tokens), np.uint8) if layout.states or cropped else None
+        self._state = np.empty(states.size(layout, tokens), np.uint8) if layout.always_has_state or cropped else None
         self._rows = caches.allocate(
             layout if self._state is None else replace(layout, layers=layout.layers[: layout.full_layers]),
             tokens,

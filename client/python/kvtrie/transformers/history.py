@@ -23,10 +23,15 @@ class History:
 
     tokens: list[int]
     epochs: frozenset[Epoch]  # In which parts of it were computed or loaded.
+    tables: frozenset[bool]  # For each RoPE table that a part was computed with, whether it is the long one.
     is_checked: bool = True  # Whether its last pass had a thorough check of the model.
 
-    def vouches_for(self, tokens: list[int], identity: Identity) -> bool:
-        return all(x.identity == identity for x in self.epochs) and self.tokens[: len(tokens)] == tokens
+    def vouches_for(self, tokens: list[int], identity: Identity, is_long: bool) -> bool:
+        is_of_model = all(x.identity == identity for x in self.epochs)
+        return is_of_model and not self.has_other_table(is_long) and self.tokens[: len(tokens)] == tokens
+
+    def has_other_table(self, is_long: bool) -> bool:
+        return (not is_long) in self.tables
 
     def is_stale(self, identity: Identity) -> bool:
         return any(x.identity not in (None, identity) for x in self.epochs)
@@ -57,6 +62,8 @@ def _stamps(layers: list[Any]) -> list[tuple[Any, ...]]:
         tensors += held.get("keys"), held.get("values")
         if "conv_states" in held:
             tensors += *held["conv_states"].values(), *held["recurrent_states"].values()
+        if "compressed_states" in held:
+            tensors += *held["compressed_states"].values(), *held["compression_tails"].values()
     return [
         (weakref.ref(x.untyped_storage()), x.storage_offset(), x.stride(), x.is_inference() or x._version)
         for x in tensors
@@ -127,7 +134,7 @@ class Recorder:
 
     def _history_after(self, inputs: dict[str, Any], cache: Any) -> History | None:
         past = 0 if cache is None else int(cache.get_seq_length())
-        before = history_of(cache) if past else History([], frozenset())
+        before = history_of(cache) if past else History([], frozenset(), frozenset())
         if before is None or len(before.tokens) < past or (tokens := plain_tokens(inputs, past)) is None:
             return None
         if self._stepwise and past and len(tokens) > 1 and not getattr(cache, "stepwise", False):
@@ -137,7 +144,8 @@ class Recorder:
             return None
         is_prefill = len(tokens) > 1  # A thorough check would slow each step of decoding.
         epoch = self.watch.epoch(tokens, is_thorough=is_prefill)
-        return History(before.tokens[:past] + tokens, before.epochs | {epoch}, is_prefill)
+        tables = before.tables | {epoch.is_past_switch(past + len(tokens))}
+        return History(before.tokens[:past] + tokens, before.epochs | {epoch}, tables, is_prefill)
 
 
 def _is_cache(value: Any) -> bool:

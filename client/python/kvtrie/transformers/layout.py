@@ -1,6 +1,7 @@
 """What a model keeps in its cache, found by running the model."""
 
 import copy
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from transformers import DynamicCache, cache_utils
 
 from kvtrie import _native
 from kvtrie.transformers.adapted_cache import AdaptedCache, Float8
-from kvtrie.transformers.releases import COUNTS_RECURRENT_TOKENS, EMPTY_LAYERS, with_cache
+from kvtrie.transformers.releases import COMPRESSED_LAYERS, COUNTS_RECURRENT_TOKENS, EMPTY_LAYERS, with_cache
 from kvtrie.transformers.rope import PROBE_POSITION, Rope, candidate_ropes, matching_rope, refuse_unsafe_positions
+from kvtrie.transformers.streams import Stream, streams_of
 
 __all__ = ["KNOWN_LAYERS", "Layer", "LayerTensors", "Layout", "Rope", "State", "probe", "refuse_dropout", "split_rows"]
 
@@ -26,6 +28,7 @@ KNOWN_LAYERS = (
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    *COMPRESSED_LAYERS,
     *EMPTY_LAYERS,
 )
 
@@ -74,6 +77,12 @@ class Layout:
     states: tuple[State, ...] = ()
     stepwise: bool = False  # The model carries on from its states only when it takes one token at a time.
     float8: Float8 | None = None
+    index: tuple[Stream, ...] = ()  # The streams with a row for each token, which are stored apart from the KV.
+    pooled: tuple[Stream, ...] = ()  # The others, which are stored with the states.
+
+    @property
+    def always_has_state(self) -> bool:
+        return bool(self.states or self.pooled)
 
     @property
     def width(self) -> int:
@@ -90,7 +99,7 @@ class Layout:
             )
             for x in self.layers
         ]
-        return _native.Geometry(str(self.dtype).removeprefix("torch."), layers, recurrent=bool(self.states))
+        return _native.Geometry(str(self.dtype).removeprefix("torch."), layers, recurrent=self.always_has_state)
 
 
 def split_rows(layers: Sequence[Layer], rows: torch.Tensor) -> LayerTensors:
@@ -123,7 +132,12 @@ def probe(model: Any) -> Layout:
     keys = [cache.layers[layer.index].keys for layer in layers]
     states = tuple(itertools.chain.from_iterable(_states(index, x) for index, x in used))
     dtype = keys[0].dtype if keys else model.dtype
-    return Layout(dtype, tuple(layers), tuple(x.device for x in keys), states, _needs_steps(model, cache, states))
+    streams = [stream for index, x in used for stream in streams_of(index, x, cache.groups)]
+    index, pooled = (tuple(x for x in streams if x.is_pooled == is_pooled) for is_pooled in (False, True))
+    if len({stream.dtype for stream in index}) > 1:
+        raise ValueError("this model's layers keep their indexes in different dtypes")
+    devices, stepwise = tuple(x.device for x in keys), _needs_steps(model, cache, states)
+    return Layout(dtype, tuple(layers), devices, states, stepwise, index=index, pooled=pooled)
 
 
 def refuse_dropout(model: Any) -> None:
@@ -135,18 +149,33 @@ def refuse_dropout(model: Any) -> None:
         raise ValueError("this model is in training mode, where dropout makes its KV random: call model.eval()")
 
 
-def _empty_cache(model: Any) -> AdaptedCache:
+class _ProbeCache(AdaptedCache):
+    """Notes how many tokens each stream pools into a row, which a cache is told and does not keep."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.groups: dict[tuple[int, str], int] = {}
+
+    def update_compressed_states(self, *args: Any, **kwargs: Any) -> Any:
+        update = super().update_compressed_states
+        call = inspect.signature(update).bind(*args, **kwargs)
+        call.apply_defaults()
+        self.groups[call.arguments["layer_idx"], call.arguments["name"]] = call.arguments["group_size"]
+        return update(*args, **kwargs)
+
+
+def _empty_cache(model: Any) -> _ProbeCache:
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise ValueError("this model keeps its state in a cache of its own, and only a DynamicCache is supported")
     try:
-        cache = AdaptedCache(model.config)
+        cache = _ProbeCache(model.config)
     except KeyError as kind:
         raise ValueError(f"this model has layers of the kind {kind}, which a DynamicCache cannot hold") from None
     for index, layer in enumerate(cache.layers):
         if type(layer) not in KNOWN_LAYERS:
             raise ValueError(
                 f"layer {index} of this model keeps a {type(layer).__name__}: only full, sliding-window and chunked "
-                "attention, convolutions and recurrences are supported"
+                "attention, convolutions and recurrences are supported, and sparse attention from transformers 5.27"
             )
         if isinstance(layer, cache_utils.LinearAttentionLayer) and not COUNTS_RECURRENT_TOKENS:
             raise ValueError(f"layer {index} of this model is recurrent, which needs transformers 5.25 or later")
@@ -164,7 +193,8 @@ def _refuse_looking_ahead(model: Any, layers: Sequence[Layer]) -> None:
     if index := min((layer.index for layer in layers if layer.index > 0), default=0):
         cache = AdaptedCache(model.config)
         _feed(model, cache, [[0, 1], [0, 2]], [[0, 1], [0, 1]])
-        one, other = cache.layers[index].values[:, :, 0].float()
+        held = cache.layers[index]  # A latent without RoPE has no values.
+        one, other = (held.values if held.values.numel() else held.keys)[:, :, 0].float()
         if (one - other).norm() > _CAUSAL_TOLERANCE * one.norm():
             raise ValueError("this model's attention is not causal, so the KV of a prefix depends on what follows it")
 

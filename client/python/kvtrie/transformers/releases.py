@@ -10,6 +10,11 @@ _RELEASE = tuple(int(number) for number in transformers.__version__.split(".")[:
 # Stands in a cache for a layer that keeps nothing.
 EMPTY_LAYERS: tuple[type, ...] = (cache_utils.DummyLayer,) if _RELEASE >= (5, 23) else ()
 
+# Those of sparse attention. Earlier releases keep its index in other ways.
+COMPRESSED_LAYERS: tuple[type, ...] = (
+    (cache_utils.DynamicCompressedLayer, cache_utils.DynamicSlidingWindowCompressedLayer) if _RELEASE >= (5, 27) else ()
+)
+
 # Without a count, nothing says after which token a recurrent state was taken.
 COUNTS_RECURRENT_TOKENS = _RELEASE >= (5, 25)
 

@@ -10,6 +10,7 @@ import numpy as np
 from kvtrie import _native
 from kvtrie.transformers import caches
 from kvtrie.transformers.layout import LayerTensors, Layout
+from kvtrie.transformers.longrope import switches_of
 from kvtrie.transformers.odds import Odds, Predictor, feeding, unknown_odds
 from kvtrie.transformers.releases import with_cache
 from kvtrie.transformers.results import Hit
@@ -33,8 +34,13 @@ class Replayer:
         self._predictor = Predictor(model, layout) if codec == "tokens" else None
 
     def predict(self, tokens: list[int]) -> tuple[Odds, Any]:
-        """As `Predictor.predict`. Packed ids need no pass."""
-        return self._predictor.predict(tokens) if self._predictor else (unknown_odds(len(tokens)), None)
+        """As `Predictor.predict`. Packed ids need no pass.
+
+        Past LongRoPE's switch they are all that serves: the odds of a token would depend on how many follow it.
+        """
+        if self._predictor is None or any(len(tokens) > switch for switch in switches_of(self._model)):
+            return unknown_odds(len(tokens)), None
+        return self._predictor.predict(tokens)
 
     def prefill(self, tokens: list[int]) -> Any:
         cache = caches.cache_of(self._model.config, self._layout, [], 0)

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from kvtrie.transformers.longrope import switches_of
+
 PROBE_POSITION = 11
 
-# Others, such as dynamic and longrope, change their frequencies as a sequence grows. Axial is for images' patches.
-_FIXED_SCHEMES = ("default", "linear", "yarn", "llama3", "proportional", "axial")
+# Others, such as dynamic, may have other frequencies at each length of a sequence. Axial is for images' patches.
+_KNOWN_SCHEMES = ("default", "linear", "yarn", "llama3", "proportional", "axial", "longrope")
 
 # What a rotation may leave unexplained of the keys' energy. bfloat16 leaves under 1%, and a wrong one over 10%.
 _TOLERANCE = 0.04
@@ -37,11 +39,15 @@ def refuse_unsafe_positions(model: Any) -> None:
     for module in model.modules():
         named = vars(module).get("rope_type", {})
         for rope_type in named.values() if isinstance(named, dict) else [named]:
-            if rope_type not in _FIXED_SCHEMES:
+            if rope_type not in _KNOWN_SCHEMES:
                 raise ValueError(
                     f"this model's position scheme, {rope_type} RoPE, may change with the length of the sequence, "
                     "so the KV of a prefix is unsafe to reuse"
                 )
+    if len(switches := switches_of(model)) > 1:
+        raise ValueError(f"this model's layers switch their RoPE tables at several lengths, {sorted(switches)}")
+    if any(switch <= PROBE_POSITION for switch in switches):
+        raise ValueError(f"this model switches its RoPE table within its first {PROBE_POSITION + 1} tokens")
 
 
 def candidate_ropes(model: Any) -> list[Rope]:

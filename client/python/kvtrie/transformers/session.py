@@ -12,9 +12,11 @@ import torch
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts, client_options, forward_log
 from kvtrie.engine.settings import Settings
-from kvtrie.transformers import adapters, caches, identity, place, positions, replay, states
+from kvtrie.transformers import adapters, caches, exposition, identity, longrope, place, positions, replay, states
 from kvtrie.transformers.adapted_cache import Float8, Scales
-from kvtrie.transformers.history import Recorder, history_of
+from kvtrie.transformers.attributes import tensor_digest
+from kvtrie.transformers.history import History, Recorder, history_of
+from kvtrie.transformers.index import IndexClient, settings_without_loss
 from kvtrie.transformers.layout import Layout, probe
 from kvtrie.transformers.watch import Epoch, Identity
 
@@ -40,6 +42,32 @@ class Session:
     empty: Any  # A cache that is only ever copied.
     placeholders: frozenset[int]
     keeps_offset: bool  # Such a model places an image rightly only in a pass that starts from an empty cache.
+    index: IndexClient | None
+    is_long: bool = False  # It is for the sequences past LongRoPE's switch.
+    long: "Session | None" = None  # The one that is.
+
+    @property
+    def clients(self) -> list[_native.Client]:
+        return [self.client, self.index.native] if self.index else [self.client]
+
+    def for_length(self, tokens: int) -> "Session":
+        if self.long and self.epoch.is_past_switch(tokens):
+            return replace(self.long, epoch=self.epoch, identity=self.identity)
+        return self
+
+    def may_give(self, tokens: int) -> bool:
+        """A hit under the long table must itself pass the switch, or the next pass might go on with the short one."""
+        return self.is_long == self.epoch.is_past_switch(tokens)
+
+    def history_for(self, tokens: list[int]) -> History:
+        return History(tokens, frozenset([self.epoch]), frozenset([self.is_long]))
+
+    def is_vouched_by(self, history: History | None, tokens: list[int]) -> bool:
+        return history is not None and history.vouches_for(tokens, self.identity, self.is_long)
+
+    def forward_log(self) -> None:
+        for client in self.clients:
+            forward_log(client)
 
     def new_cache(self) -> Any:
         cache = caches.copy_if_plain(self.empty)
@@ -76,8 +104,8 @@ class Sessions:
         self.last = self._open(self.recorder.watch.epoch([]), layout, settings)
         self._first = self.last.identity
 
-    def current(self, tokens: list[int]) -> Session | str:
-        """Or the reason why nothing can be stored or loaded now."""
+    def current(self, tokens: list[int], following: int = 0) -> Session | str:
+        """For a sequence of these tokens and `following` more. Or the reason why nothing can be stored or loaded."""
         if _native.forked_after_first_call():
             return self._refuse("stale", "this process was forked from one that had used kvtrie: start it with spawn")
         with self._lock:
@@ -95,20 +123,23 @@ class Sessions:
             cure = "remove it, or connect with a weights_id that names what it does"
             return self._refuse("unsupported", f"a hook or a new forward of {hooks[0][0]} may change the KV: {cure}")
         self.trouble = ""
-        return session
+        return session.for_length(len(tokens) + following)
 
     def that_computed(self, tokens: list[int], cache: Any) -> Session | None:
         """Its keys are right for the cache whatever has become of the model, which then needs no check."""
-        session = self.last
+        session = self.last.for_length(len(tokens))
         if self.trouble or session.identity.hooks or session.replayer or _native.forked_after_first_call():
             return None
         history = history_of(cache)
         if not (history and history.is_checked and session.placeholders.isdisjoint(tokens)):
             return None
-        return session if history.vouches_for(tokens, session.identity) else None
+        return session if session.is_vouched_by(history, tokens) else None
 
     def metrics(self) -> str:
-        return self.last.client.metrics()
+        short, long = self.last, self.last.long
+        parts = dict(zip(("index",), short.clients[1:], strict=False))
+        parts |= zip(("long_rope", "long_rope_index"), long.clients if long else (), strict=False)
+        return exposition.merged(short.client.metrics(), {part: x.metrics() for part, x in parts.items()})
 
     def _refuse(self, reason: str, trouble: str) -> str:
         if trouble != self.trouble:
@@ -136,8 +167,17 @@ class Sessions:
         return session
 
     def _open(self, epoch: Epoch, layout: Layout, settings: Settings) -> Session:
+        short = self._open_table(epoch, layout, settings, "")
+        if epoch.switch is None:
+            return short
+        if settings.profile and settings.codec != "turbo":  # A profile knows the KV of the short table alone.
+            settings = settings_without_loss(settings)
+        table = f" long RoPE {list(map(tensor_digest, longrope.long_tables(self.model)))}"
+        return replace(short, long=replace(self._open_table(epoch, layout, settings, table), is_long=True))
+
+    def _open_table(self, epoch: Epoch, layout: Layout, settings: Settings, table: str) -> Session:
         model, drawn = self.model, self.recorder.watch.identify(epoch)
-        described, empty = drawn.settings, caches.cache_of(model.config, layout, [], 0)
+        described, empty = drawn.settings + table, caches.cache_of(model.config, layout, [], 0)
         if self._kv_dtype is not None:
             float8 = Float8.parse(self._kv_dtype, self._kv_scales, len(empty.layers))
             if float8.is_scaled and settings.quality != "exact" and settings.codec in (None, "predictive"):
@@ -153,4 +193,7 @@ class Sessions:
         device = place.HOST if replayer else place.choose(client, layout.devices)
         forward_log(client)
         placeholders = identity.media_placeholders(model.config)
-        return Session(model, epoch, drawn, client, layout, device, replayer, empty, placeholders, self._keeps_offset)
+        index = IndexClient(settings, facts, layout) if layout.index and not replayer else None
+        return Session(
+            model, epoch, drawn, client, layout, device, replayer, empty, placeholders, self._keeps_offset, index
+        )

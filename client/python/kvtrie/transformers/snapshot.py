@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from kvtrie import _native
 from kvtrie.transformers.hooks import GLOBAL_HOOKS
+from kvtrie.transformers.longrope import tables_in_use
 from kvtrie.transformers.positions import POSITION_OFFSET
 
 # What PyTorch keeps on every module for backward passes and state dicts.
@@ -44,7 +45,8 @@ class Snapshot:
         self._containers: list[Any] = []
         self._objects: list[tuple[Any, ...]] = []
         self._tensors: list[torch.Tensor] = []
-        self._visit([root, *GLOBAL_HOOKS], set())
+        rewritten = {id(getattr(module, name)) for module in root.modules() for name in tables_in_use(module)}
+        self._visit([root, *GLOBAL_HOOKS], rewritten)
         self._classes = list({type(module) for module in root.modules()})
         self._forwards = list(map(_forward_of, self._classes))
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]

@@ -1,4 +1,4 @@
-"""Packs what windowed and recurrent layers hold into the opaque state that the native client stores."""
+"""Packs what windowed, recurrent and pooled layers hold into the opaque state that the native client stores."""
 
 import math
 from collections.abc import Sequence
@@ -11,15 +11,19 @@ from kvtrie.transformers.layout import LayerTensors, Layout
 _VERSION = 1
 _ALIGNMENT = 16
 
+# What the native client takes.
+MAX_BYTES = 4 << 30
+
 
 def format_of(layout: Layout) -> str:
     """Names the packing. The root already holds the shapes of the windowed layers."""
     states = [f"{x.index} {x.slot} {int(x.convolution)} {list(x.shape)} {x.dtype}" for x in layout.states]
-    return "; ".join([f"transformers {_VERSION}", *states])
+    pooled = [f"{x.index} {x.name} {x.group} {x.dim} {x.dtype} {x.tail}" for x in layout.pooled]
+    return "; ".join([f"transformers {_VERSION}", *states, *pooled])
 
 
 def is_needed(layout: Layout, tensors: LayerTensors, tokens: int) -> bool:
-    return bool(layout.states) or any(keys.shape[1] < tokens for keys, _ in tensors[layout.full_layers :])
+    return layout.always_has_state or any(keys.shape[1] < tokens for keys, _ in tensors[layout.full_layers :])
 
 
 def pack(layout: Layout, tensors: LayerTensors, states: Sequence[torch.Tensor], tokens: int) -> Any:
@@ -33,7 +37,7 @@ def pack(layout: Layout, tensors: LayerTensors, states: Sequence[torch.Tensor], 
     for place, tensor in zip(_places(layout, packed, tokens), [*tails, *states], strict=True):
         if (tensor.shape, tensor.dtype) != (place.shape, place.dtype):
             raise ValueError(
-                f"a windowed or recurrent layer of the cache holds {list(tensor.shape)} of {tensor.dtype}, "
+                f"a windowed, recurrent or pooled layer of the cache holds {list(tensor.shape)} of {tensor.dtype}, "
                 f"but the model's needs {list(place.shape)} of {place.dtype}"
             )
         place.copy_(tensor)
@@ -45,7 +49,7 @@ def unpack(layout: Layout, packed: Any, tokens: int) -> tuple[LayerTensors, list
     if len(packed) != size(layout, tokens):
         return None
     places = _places(layout, torch.from_numpy(packed), tokens)
-    planes = len(places) - len(layout.states)
+    planes = 2 * (len(layout.layers) - layout.full_layers)
     return list(zip(places[:planes:2], places[1:planes:2], strict=True)), places[planes:]
 
 
@@ -55,7 +59,8 @@ def _contents(layout: Layout, tokens: int) -> list[tuple[tuple[int, ...], torch.
         for layer in layout.layers[layout.full_layers :]
         for dim in (layer.key_dim, layer.value_dim)
     ]
-    return [*tails, *((state.shape, state.dtype) for state in layout.states)]
+    pooled = [shape for stream in layout.pooled for shape in stream.shapes(tokens)]
+    return [*tails, *((state.shape, state.dtype) for state in layout.states), *pooled]
 
 
 def _padded_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

@@ -3,19 +3,18 @@
 import logging
 import math
 import operator
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from kvtrie import _native
-from kvtrie.engine.connection import forward_log
-from kvtrie.transformers import caches, information, place, states
+from kvtrie.transformers import caches, information, loading, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
-from kvtrie.transformers.history import History, remember
+from kvtrie.transformers.index import IndexRelay
+from kvtrie.transformers.replay import TokenRelay
 from kvtrie.transformers.results import Explanation, Hit, Kept, Nearness, Neighbour, Sent, SharedRun
 from kvtrie.transformers.session import Session, Sessions
 from kvtrie.transformers.verification import Verifier
@@ -57,6 +56,20 @@ def _checked_log_probs(log_probs: Sequence[float] | None, tokens: int) -> list[f
     return values.tolist()
 
 
+def _sent(outcomes: Sequence[_native.Outcome]) -> Sent:
+    """KV is of no use without its index, so the shorter counts."""
+    shortest = min(outcomes, key=lambda outcome: (outcome.tokens, outcome.reason == "ok"))
+    return Sent(shortest.tokens, sum(outcome.bytes for outcome in outcomes), shortest.reason)
+
+
+def _has_too_large_a_state(session: Session, tokens: list[int]) -> bool:
+    """Pooled KV grows with the prompt."""
+    if session.replayer or not session.layout.pooled or states.size(session.layout, len(tokens)) <= states.MAX_BYTES:
+        return False
+    logger.warning("the pooled KV of %d tokens is past the limit of a state, so it is not stored", len(tokens))
+    return True
+
+
 class Store:
     """Made by `connect`. Trouble in the cache never raises: it shortens a hit or a put, and is counted and logged."""
 
@@ -96,10 +109,14 @@ class Store:
         if session.replayer:
             session.check(cache, len(tokens))
             outcome = session.replayer.put(client, tokens, salt, self._timeout, ttl)
-            forward_log(client)
-            return Sent(outcome.tokens, outcome.bytes, outcome.reason)
+            session.forward_log()
+            return _sent([outcome])
+        if _has_too_large_a_state(session, tokens):
+            return Sent(0, 0, "exhausted")
         if seen or verify is False:
             session.check(cache, len(tokens))
+            if not seen and self._verifier.has_other_table(session, cache):
+                return Sent(0, 0, "mismatch")
         elif isinstance(cache := self._verifier.verified(session, tokens, cache), str):
             return Sent(0, 0, cache)
         tensors, state = caches.tensors_of(cache, layout), None
@@ -108,9 +125,11 @@ class Store:
             tensors = tensors[: layout.full_layers]
         rows = [(keys.to(session.device), values.to(session.device)) for keys, values in tensors]
         provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(session.device)
-        outcome = client.put(tokens, salt, rows, provenance, self._timeout, state, ttl, stream, prior)
-        forward_log(client)
-        return Sent(outcome.tokens, outcome.bytes, outcome.reason)
+        outcomes = [client.put(tokens, salt, rows, provenance, self._timeout, state, ttl, stream, prior)]
+        if session.index and outcomes[0].tokens:
+            outcomes.append(session.index.put(tokens, salt, cache, self._timeout - outcomes[0].seconds, ttl, prior))
+        session.forward_log()
+        return _sent(outcomes)
 
     @contextmanager
     def hand_off(
@@ -128,6 +147,9 @@ class Store:
         if not tokens:
             yield HandOff(True, Sent(0, 0, "ok"))
             return
+        if _has_too_large_a_state(session, tokens):
+            yield HandOff(False, Sent(0, 0, "exhausted"))
+            return
         client, salt = session.client, session.salted(salt)
         provenance, stream = caches.provenance_of(cache, tokens), place.stream_of(session.device)
         replayed = session.replayer.relay(client, tokens, salt, self._timeout, ttl) if session.replayer else None
@@ -139,24 +161,31 @@ class Store:
             lambda rows, state: client.hand_off(tokens, salt, rows, provenance, self._timeout, state, ttl, stream),
         )
 
+        relays: list[Relay | TokenRelay | IndexRelay] = [relay]
+
         def is_vouched_for() -> bool:
-            history = self._sessions.recorder.history_in_pass(cache)
-            return history is not None and history.vouches_for(tokens, session.identity)
+            return session.is_vouched_by(self._sessions.recorder.history_in_pass(cache), tokens)
 
         try:
-            hand_off = HandOff(relay.native.announced())
-            with relay.watching(cache, is_vouched_for):
+            if session.index:
+                relays.append(session.index.relay(tokens, salt, self._timeout, ttl))
+            hand_off = HandOff(all(x.native.announced() for x in relays))
+            with ExitStack() as watches:
+                for each in relays:
+                    watches.enter_context(each.watching(cache, is_vouched_for))
                 yield hand_off
-            if not relay.has_sent_all:
-                if isinstance(rest := self._rest_of_hand_off(session, tokens, cache, relay.has_withheld), str):
+            if unfinished := [x for x in relays if not x.has_sent_all]:
+                withheld = any(x.has_withheld for x in relays)
+                if isinstance(rest := self._rest_of_hand_off(session, tokens, cache, withheld), str):
                     hand_off.sent = Sent(0, 0, rest)
                     return
-                relay.send_rest(rest)
-            outcome = relay.native.wait()
-            hand_off.sent = Sent(outcome.tokens, outcome.bytes, outcome.reason)
+                for each in unfinished:
+                    each.send_rest(rest)
+            hand_off.sent = _sent([x.native.wait() for x in relays])
         finally:
-            relay.native.cancel()
-            forward_log(client)
+            for each in relays:
+                each.native.cancel()
+            session.forward_log()
 
     def get(self, token_ids: Sequence[int], *, salt: str | None = None, wait: bool = False) -> Hit:
         """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last.
@@ -164,14 +193,16 @@ class Store:
         With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        if isinstance(session := self._sessions.current(tokens), str):
+        if isinstance(session := self._sessions.current(tokens, following=1), str):
             return Hit(0, self.new_cache(), 0, session)
         text = session.text_before_media(tokens)
         if session.replayer:
             hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
         else:
-            hit = self._load(session, text, session.salted(salt), wait)
-        forward_log(session.client)
+            hit = loading.load(session, text, session.salted(salt), self._timeout, wait)
+        session.forward_log()
+        if hit.tokens and not session.may_give(hit.tokens):
+            hit = Hit(0, session.new_cache(), hit.bytes, "not_found" if hit.reason == "ok" else hit.reason)
         return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
 
     def pin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
@@ -184,10 +215,18 @@ class Store:
     def explain(self, token_ids: Sequence[int], *, salt: str | None = None) -> Explanation:
         """Says why the prompt does not hit in full. It asks every node, so it is not for each request."""
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
-        if isinstance(session := self._sessions.current(tokens), str):
+        if isinstance(session := self._sessions.current(tokens, following=1), str):
             return Explanation(0, session, (), f"Nothing is stored or loaded, because {self._sessions.trouble}.")
         text = session.text_before_media(tokens)
         found = session.client.explain(text, session.salted(salt), self._timeout)
+        if session.index and found.tokens:
+            indexed = session.index.native.explain(text, session.salted(salt), self._timeout)
+            if indexed.tokens < found.tokens:
+                lacking = f"The KV of {found.tokens} tokens is stored, but not all of its index. {indexed.text}"
+                return Explanation(indexed.tokens, indexed.cause, tuple(indexed.fields), lacking)
+        if found.tokens and not session.may_give(found.tokens):
+            needed = f"Under the long RoPE table a hit must pass token {session.epoch.switch}."
+            return Explanation(0, "rope_table", (), f"{needed} Only {found.tokens} tokens are stored.")
         if found.cause == "none" and len(text) < len(tokens):
             return Explanation(len(text), "media", (), f"Media is never stored, so a hit ends at token {len(text)}.")
         return Explanation(found.tokens, found.cause, tuple(found.fields), found.text)
@@ -224,27 +263,6 @@ class Store:
         """This store's counters, in Prometheus's text format."""
         return self._sessions.metrics()
 
-    def _load(self, session: Session, tokens: list[int], salt: str, wait: bool) -> Hit:
-        client, layout, deadline = session.client, session.layout, time.monotonic() + self._timeout
-        found = loaded = client.lookup(tokens, salt, self._timeout, wait)
-        tensors: caches.LayerTensors = []
-        if found.tokens > 0:
-            # A GPU would have to hold the rows that have left a window, which on the host are never touched.
-            outgrown = any(0 < layer.window < found.tokens for layer in layout.layers)
-            device = place.HOST if outgrown else session.device
-            tensors, left = caches.allocate(layout, found.tokens, device), deadline - time.monotonic()
-            loaded = client.get(tokens[: found.tokens], salt, tensors, found, left, place.stream_of(device))
-        recurrent: list[torch.Tensor] = []
-        if len(loaded.state) > 0:
-            if (unpacked := states.unpack(layout, loaded.state, loaded.tokens)) is None:
-                logger.warning("the state after token %d does not have this model's size", loaded.tokens)
-                return Hit(0, session.new_cache(), loaded.bytes, "damaged")
-            tensors[layout.full_layers :], recurrent = unpacked
-        cache = caches.fill(session.new_cache(), layout, tensors, loaded.tokens, recurrent)
-        caches.remember_provenance(cache, loaded.provenance, tokens)
-        remember(cache, History(tokens[: loaded.tokens], frozenset([session.epoch])))
-        return Hit(loaded.tokens, cache, loaded.bytes, found.reason if loaded.reason == "ok" else loaded.reason)
-
     def _rest_of_hand_off(self, session: Session, tokens: list[int], cache: Any, withheld: bool) -> Any:
         """The cache to send the remaining layers from, or the reason why there is none."""
         if session.replayer:
@@ -260,9 +278,9 @@ class Store:
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
         if isinstance(session := self._session_for(tokens), str):
             return Kept(0, session)
-        outcome = call(session.client, tokens, session.salted(salt), self._timeout)
-        forward_log(session.client)
-        return Kept(outcome.tokens, outcome.reason)
+        kept = _sent([call(client, tokens, session.salted(salt), self._timeout) for client in session.clients])
+        session.forward_log()
+        return Kept(kept.tokens, kept.reason)
 
     def _session_for(self, tokens: list[int]) -> Session | str:
         """Or the reason why these tokens cannot be stored."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kvtrie.transformers import caches
-from kvtrie.transformers.history import History, history_of, remember
+from kvtrie.transformers import caches, streams
+from kvtrie.transformers.history import history_of, remember
 from kvtrie.transformers.odds import feeding
 from kvtrie.transformers.releases import with_cache
 from kvtrie.transformers.session import Session
@@ -27,8 +27,10 @@ class Verifier:
         """
         session.check(cache, len(tokens))
         history = history_of(cache)
-        if history and history.vouches_for(tokens, session.identity):
+        if session.is_vouched_by(history, tokens):
             return cache
+        if self.has_other_table(session, cache):
+            return "mismatch"
         if history and history.is_stale(session.identity):
             self._warn("a cache was computed before the model changed, so it is not stored")
             return "stale"
@@ -43,8 +45,16 @@ class Verifier:
             self._warn("a cache is not what the model computes from its tokens alone, so it is not stored")
             return "mismatch"
         if error == 0:
-            remember(cache, History(tokens, frozenset([session.epoch])))
+            remember(cache, session.history_for(tokens))
         return own
+
+    def has_other_table(self, session: Session, cache: Any) -> bool:
+        """As where `generate` went on past the switch, or a long sequence was cropped to a short one."""
+        history = history_of(cache)
+        if not (history and history.has_other_table(session.is_long)):
+            return False
+        self._warn("a cache was computed with the RoPE table of another length of sequence, so it is not stored")
+        return True
 
     def _warn(self, text: str) -> None:
         if text not in self._logged:
@@ -64,7 +74,7 @@ def _prefill(session: Session, tokens: list[int], cache: Any) -> Any:
 
 
 def _largest_error(session: Session, cache: Any, own: Any) -> float:
-    """Of any token over all layers, or of any recurrent state. It is NaN if either holds one."""
+    """Of any token over all layers, or of any state or index. It is NaN if either holds one."""
     layout, tokens = session.layout, int(own.get_seq_length())
     errors, norms = torch.zeros(tokens), torch.zeros(tokens)
     for layer in layout.layers:
@@ -73,9 +83,10 @@ def _largest_error(session: Session, cache: Any, own: Any) -> float:
             error, norm = _squares(layer.index, given[:, -rows:], wanted[:, -rows:])
             errors[-rows:] += error.sum((0, 2)).cpu()
             norms[-rows:] += norm.sum((0, 2)).cpu()
-    pairs = zip(layout.states, caches.states_of(cache, layout), caches.states_of(own, layout), strict=True)
-    for state, given, wanted in pairs:
-        error, norm = _squares(state.index, given, wanted)
+    places = [x.index for x in layout.states] + [x.index for x in (*layout.pooled, *layout.index) for _ in x.shapes(0)]
+    others = (caches.states_of(x, layout) + streams.tensors_of(x, layout.index) for x in (cache, own))
+    for index, given, wanted in zip(places, *others, strict=True):
+        error, norm = _squares(index, given, wanted)
         errors, norms = torch.cat([errors, error.sum().cpu()[None]]), torch.cat([norms, norm.sum().cpu()[None]])
     return float((errors / norms.clamp(min=torch.finfo().tiny)).max().sqrt())
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kvtrie.engine.containment import Containment
-from kvtrie.transformers import adapters, hooks, identity
+from kvtrie.transformers import adapters, hooks, identity, longrope
 from kvtrie.transformers.attributes import plain_attributes, tensor_digest
 from kvtrie.transformers.layout import refuse_dropout
 from kvtrie.transformers.snapshot import Snapshot, stamp
@@ -31,7 +31,11 @@ class Identity:
 class Epoch:
     """A time in which the model did not change."""
 
+    switch: int | None = None  # A pass that ends past this many tokens uses the long RoPE table.
     identity: Identity | None = None  # Drawn only when a store is called, since a training step must not pay for it.
+
+    def is_past_switch(self, tokens: int) -> bool:
+        return self.switch is not None and tokens > self.switch
 
 
 class ModelWatch:
@@ -66,7 +70,8 @@ class ModelWatch:
         return epoch.identity
 
     def _begin_epoch(self) -> tuple[Snapshot, Epoch]:
-        return Snapshot(self._model.base_model, self._model.get_input_embeddings().weight), Epoch()
+        epoch = Epoch(min(longrope.switches_of(self._model), default=None))
+        return Snapshot(self._model.base_model, self._model.get_input_embeddings().weight), epoch
 
     def _checkpoint_digest(self) -> str:
         column = self._model.get_input_embeddings().weight.detach()[:, 0].contiguous()
