@@ -19,6 +19,7 @@ from kvtrie.evaluation import command, intervals
 from kvtrie.evaluation.baselines import BASELINES, Kvtc
 from kvtrie.evaluation.command import run
 from kvtrie.evaluation.documents import Document, read_documents, read_fitting_windows
+from kvtrie.evaluation.float8 import Float8Runner, measure_scales, parse_float8
 from kvtrie.evaluation.frontier import bytes_at, share_at_equal_kl
 from kvtrie.evaluation.plot import plot
 from kvtrie.evaluation.request import Request
@@ -181,6 +182,55 @@ def test_a_short_model_of_any_kind_samples_its_own_text(quick, architecture, mod
     assert report["skipped"].keys() == {"recall", "kvtc"} | ({"gear"} if architecture == "deepseek-v3" else set())
 
 
+@pytest.mark.parametrize(("dtype", "scales"), [("float8_e4m3fn", "max"), ("float8_e5m2", "0.3")])
+def test_an_fp8_cache_is_scored_against_itself_and_against_bf16(quick, profile, report, dtype, scales, tmp_path):
+    asked = {"codecs": ("exact-profile", "low"), "baselines": ("fp8", "turboquant"), "plot": tmp_path / "plot.svg"}
+    narrow = run(replace(quick, profile=profile, kv_dtype=dtype, kv_scales=scales, **asked))
+    rows, wide = by_name(narrow["rows"]), by_name(report["rows"])
+    assert [rows["original"][name]["value"] for name in ("bytes", "ratio", "bits_a_value", "kl")] == [
+        640 * 288,
+        1,
+        8,
+        0,
+    ]
+    assert rows["exact-profile"]["bit_exact"]
+    assert 0 < rows["original"]["bf16_kl"]["value"] < rows["low"]["bf16_kl"]["value"]
+    assert rows["low"]["fallback_frames"] == 0
+    assert rows["low"]["kl"]["value"] == pytest.approx(wide["low"]["kl"]["value"], rel=0.6)
+    assert rows["low"]["ratio"]["value"] == pytest.approx(wide["low"]["ratio"]["value"] / 2, rel=0.4)
+    assert narrow["skipped"].keys() == {"fp8"}
+    assert "against fp8" in tables(narrow)
+    assert "smaller than fp8" in asked["plot"].read_text()
+
+
+def test_scales_come_back_from_a_report_and_others_reuse_no_row(quick, tmp_path):
+    quick = replace(quick, baselines=(), kv_dtype="float8_e4m3fn", keep_work=True)
+    measured = run(replace(quick, kv_scales="max"))
+    file = tmp_path / "scales.json"
+    file.write_text(json.dumps(measured["float8"]["scales"]))
+    assert run(replace(quick, kv_scales=str(file))) == measured
+    saturated = run(replace(quick, kv_scales="1e-5"))
+    assert saturated["rows"][0]["bf16_kl"]["value"] > 10 * measured["rows"][0]["bf16_kl"]["value"]
+    file.write_text("[[1, 2]]")
+    with pytest.raises(ValueError, match="--kv-scales has 1 pairs"):
+        run(replace(quick, kv_scales=str(file)))
+
+
+@pytest.mark.parametrize("architecture", ["deepseek-v3", "gemma-3", "lfm2"])
+@torch.no_grad()
+def test_measured_scales_fill_the_range_of_each_plane_and_rows_keep_their_elements(architecture):
+    wide, tokens = Runner(ARCHITECTURES[architecture].model()), prompt(40)
+    scales = measure_scales(wide, torch.float8_e4m3fn, [tokens])
+    runner = Float8Runner(wide, parse_float8("float8_e4m3fn", scales))
+    rows = runner.prefill(tokens)
+    elements = runner.elements(rows)
+    assert all(300 < plane.float().abs().max() <= 448 for plane in runner.planes(elements))
+    assert torch.equal(runner.values(elements), rows)
+    assert (rows - wide.prefill(tokens)).float().norm() < 0.2 * rows.float().norm()
+    whole = runner.log_probs(rows[:0], tokens)[30:]
+    assert divergence(whole, runner.log_probs(rows[:30], tokens[30:], prefix=tokens)) < 1e-6
+
+
 def test_bad_input_is_named_before_the_weights_are_loaded(quick, scored, tmp_path, monkeypatch):
     monkeypatch.setattr(command, "load_model", pytest.fail)
     (tmp_path / "short.txt").write_text(words(700))
@@ -198,6 +248,11 @@ def test_bad_input_is_named_before_the_weights_are_loaded(quick, scored, tmp_pat
         ({"baselines": ("zip",)}, "--baselines has no 'zip'"),
         ({"baselines": ("kvtc",), "baseline_text": scored}, "less any scored documents: too little"),
         ({"baselines": ("kvtc",), "baseline_text": scored, "baseline_tokens": 9}, "--baseline-tokens"),
+        ({"kv_dtype": "int8"}, "--kv-dtype is float8_e4m3fn or"),
+        ({"kv_scales": "2"}, "--kv-scales needs --kv-dtype"),
+        ({"kv_dtype": "float8_e5m2", "kv_scales": "nan"}, "--kv-scales must be positive and finite"),
+        ({"kv_dtype": "float8_e5m2", "kv_scales": str(scored)}, "--kv-scales is max, a number or a JSON file"),
+        ({"kv_dtype": "float8_e5m2", "kv_scales": "max", "text": None}, "--kv-scales max needs --text"),
         ({"documents": 0}, "--documents"),
         ({"lengths": (8, 0)}, "--lengths"),
         ({"json": tmp_path / "absent" / "a.json"}, "cannot write"),

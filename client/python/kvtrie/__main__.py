@@ -83,6 +83,13 @@ def _add_evaluate(command: argparse.ArgumentParser) -> None:
     )
     add("--baseline-tokens", type=int, metavar="N", help="how much of it to use, at most (default: 120000)")
     add("--lengths", type=_lengths, metavar="A,B", help="prompt lengths to compare, or none (default: 256,1024,8000)")
+    add("--kv-dtype", metavar="TYPE", help="score a model whose cache is float8_e4m3fn or float8_e5m2")
+    add(
+        "--kv-scales",
+        metavar="SCALES",
+        help="that cache's scales: a number, a JSON file with a pair for each layer, or max to fit them to --text "
+        "(default: 1)",
+    )
     add("--json", type=Path, metavar="FILE", help="also write every figure as JSON")
     add("--plot", type=Path, metavar="FILE", help="also plot size against quality, as .svg or .png")
     add("--keep-work", action="store_true", default=None, help="keep each row's results, for later runs to reuse")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kvtrie import _native
+from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.rows import Coded, Row, Source
 from kvtrie.offline.promises import CAPS, QUALITY_OF_BITS
 from kvtrie.offline.runner import Runner, Sample
@@ -68,8 +69,10 @@ class Codecs(Source):
         return self._build, self._profile_digest if row.settings.profile else None
 
     def code(self, sample: Sample, rows: Sequence[Row]) -> Iterator[Coded]:
+        runner = self._runner
+        elements = runner.elements(sample.rows) if isinstance(runner, Float8Runner) else sample.rows
         # Each head lies in one piece, as in a transformers cache, since the layout bears on the speed.
-        source = [(keys.contiguous(), values.contiguous()) for keys, values in self._runner.layers(sample.rows.cpu())]
+        source = [(keys.contiguous(), values.contiguous()) for keys, values in runner.layers(elements.cpu())]
         for row in rows:
             choice: Choice = row.settings
             codec = self._with_profile if choice.profile else self._without_profile
@@ -78,5 +81,7 @@ class Codecs(Source):
             options = {name: getattr(choice, name) for name in ("key_bits", "value_bits", "hide_tokens")}
             trip = codec.round_trip(str(row.quality), choice.codec, sample.prefix, source, destination, **options)
             decoded = torch.cat([plane.transpose(0, 1).flatten(1) for layer in destination for plane in layer], dim=1)
+            if isinstance(runner, Float8Runner):
+                decoded = runner.values(decoded)
             counters = ("encode_seconds", "decode_seconds", "frames", "refined_frames", "fallback_frames")
             yield Coded(decoded.to(sample.rows.device), trip.bytes, {name: getattr(trip, name) for name in counters})

@@ -1,5 +1,6 @@
 """`kvtrie evaluate`."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,15 @@ from kvtrie.evaluation.documents import Document, read_documents, read_fitting_w
 from kvtrie.evaluation.estimate import estimate
 from kvtrie.evaluation.expected_kv import PROMPTS, measure_expected_kv
 from kvtrie.evaluation.fitting import fit_baselines, fitting_stage
+from kvtrie.evaluation.float8 import (
+    MEASURED_PROMPTS,
+    MEASURED_SCALES,
+    Float8Runner,
+    cache_layers,
+    given_scales,
+    measure_scales,
+    parse_float8,
+)
 from kvtrie.evaluation.intervals import CONFIDENCE
 from kvtrie.evaluation.report_files import write_json
 from kvtrie.evaluation.request import EXPECTED_KV, Request
@@ -54,11 +64,23 @@ def run(request: Request) -> Figures:
 
     with Work("evaluate", model_fingerprint(request.model, placement), keep=request.keep_work) as work:
         runner = Runner(load_model(request.model, placement))
+        runner = _with_cache_of(request, work, runner, [document.tokens[: shape.prefix] for document in documents])
         plan = selection.plan(runner, request.profile.read_bytes() if request.profile else None, windows)
         report = _Evaluation(request, work, runner, tokenizer, shape, selection).report(plan, documents, windows)
         print(tables(report))
         _write(request, report)
     return report
+
+
+def _with_cache_of(request: Request, work: Work, wide: Runner, prompts: Sequence[list[int]]) -> Runner:
+    if request.kv_dtype is None:
+        return wide
+    if request.kv_scales == MEASURED_SCALES:
+        dtype, spread = parse_float8(request.kv_dtype, 1).dtype, prompts[:: math.ceil(len(prompts) / MEASURED_PROMPTS)]
+        scales = work.stage("scales", __version__, str(dtype), spread).json(lambda: measure_scales(wide, dtype, spread))
+    else:
+        scales = given_scales(request.kv_scales or "1")
+    return Float8Runner(wide, parse_float8(request.kv_dtype, scales, cache_layers(wide)))
 
 
 def _write(request: Request, report: Figures) -> None:
@@ -77,6 +99,7 @@ class _Evaluation:
         self._request = request
         self._work = work
         self._runner = runner
+        self._wide = runner.wide if isinstance(runner, Float8Runner) else runner
         self._tokenizer = tokenizer
         self._shape = shape
         self._selection = selection
@@ -87,6 +110,7 @@ class _Evaluation:
         return {
             "kvtrie": __version__,
             "model": self._request.model,
+            "float8": self._float8(),
             "documents": len(documents),
             "prefix_tokens": self._shape.prefix,
             "continuation_tokens": self._shape.continuation,
@@ -100,12 +124,17 @@ class _Evaluation:
             "skipped": self._selection.skipped,
         }
 
+    def _float8(self) -> Figures | None:
+        if not isinstance(self._runner, Float8Runner):
+            return None
+        return {"dtype": self._request.kv_dtype, "scales": list(map(list, self._runner.float8.scales))}
+
     def _sampled_documents(self) -> list[Document]:
         count, shape = self._request.documents, self._shape
 
         def sample() -> list[list[int]]:
             torch.manual_seed(0)
-            samples = sample_documents(self._runner, self._tokenizer, shape, count * shape.tokens)
+            samples = sample_documents(self._wide, self._tokenizer, shape, count * shape.tokens)
             return list(cut_windows(samples, self._tokenizer, shape))[:count]
 
         return [Document("sampled", tokens) for tokens in self._work.stage("text", __version__, count).json(sample)]
@@ -114,10 +143,10 @@ class _Evaluation:
         trials = document_trials(documents, self._tokenizer, self._shape)
         if not trials[0].planted:
             self._selection.skipped["recall"] = f"a prefix of {self._shape.prefix} tokens is too short for the codes"
-        sheet = Scoresheet(self._work, trials, plan)
+        sheet = Scoresheet(self._work, self._runner, trials, plan)
         stages = {source: fitting_stage(self._work, source) for source in plan if isinstance(source, FittedBaseline)}
-        fit_baselines(self._runner, {x: stage for x, stage in stages.items() if sheet.unfinished(x)}, windows)
-        return sheet.fill(self._runner)
+        fit_baselines(self._wide, {x: stage for x, stage in stages.items() if sheet.unfinished(x)}, windows)
+        return sheet.fill()
 
     def _lengths(self, plan: Plan, documents: Sequence[Document], scored: Records) -> list[Figures]:
         chosen = {source: list(filter(Selection.at_other_lengths, rows)) for source, rows in plan.items()}
@@ -133,7 +162,7 @@ class _Evaluation:
             if length == self._shape.prefix:
                 records = {row: scored[row] for rows in chosen.values() for row in rows}
             else:
-                records = dict(Scoresheet(self._work, trials, chosen).fill(self._runner))
+                records = dict(Scoresheet(self._work, self._runner, trials, chosen).fill())
             summaries.append({"tokens": length, "prompts": len(trials), "rows": summarise(records)})
         return summaries
 
@@ -141,7 +170,7 @@ class _Evaluation:
         prompts = [document.tokens[: self._shape.prefix] for document in documents[:PROMPTS]]
         try:
             stage = self._work.stage(EXPECTED_KV, __version__, prompts)
-            return stage.json(lambda: measure_expected_kv(self._runner, prompts))
+            return stage.json(lambda: measure_expected_kv(self._wide, prompts))
         except NotApplicableError as reason:
             self._selection.skipped[EXPECTED_KV] = str(reason)
             return None

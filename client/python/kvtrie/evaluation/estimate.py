@@ -45,6 +45,8 @@ def estimate(
         return forward(length) + passes * forward(read, length, read) + coding * length * size.kv_width
 
     document = prompt(shape.prefix, shape.continuation, rows, cut=True) + prompt(shape.prefix, _QUESTION_TOKENS, rows)
+    if request.kv_dtype:
+        document += forward(shape.prefix) + forward(shape.continuation, shape.prefix, shape.continuation)
     seconds = request.documents * document
     for length in set(selection.lengths) - {shape.prefix}:
         prompts = request.documents if length < shape.prefix else MAX_LONG_PROMPTS

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from kvtrie.evaluation.summary import Figures
-from kvtrie.evaluation.wording import printable
+from kvtrie.evaluation.wording import cache_name, printable
 from kvtrie.offline.promises import CAPS
 
 _OURS, _MUTED = "#d1342f", "#6b7280"
@@ -110,7 +110,7 @@ def _draw_frame(axes: Any, report: Figures) -> None:
         axis.set_minor_formatter(NullFormatter())
     axes.grid(color="#eceef1", linewidth=0.8)
     axes.set_axisbelow(True)
-    axes.set_xlabel("Times smaller than bf16, every byte counted (further right is better)")
+    axes.set_xlabel(f"Times smaller than {cache_name(report)}, every byte counted (further right is better)")
     axes.set_ylabel("KL divergence of the next tokens, nats (lower is better)")
     axes.set_title(f"KV cache size against quality: {printable(report['model'])}", loc="left", weight="bold", pad=22)
     method = (

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from kvtrie import _native
 from kvtrie.evaluation.baselines import BASELINES
 from kvtrie.evaluation.codecs import DEFAULT_CODECS, codec_rows
+from kvtrie.evaluation.float8 import MEASURED_SCALES, given_scales, parse_float8
 from kvtrie.evaluation.report_files import check_writable
 from kvtrie.offline.text import text_files
 
@@ -32,6 +33,8 @@ class Request:
     plot: Path | None = None
     device: str | None = None
     keep_work: bool = False
+    kv_dtype: str | None = None
+    kv_scales: str | None = None
 
     def check(self) -> None:
         codec_rows(self.codecs)
@@ -46,7 +49,19 @@ class Request:
             text_files(text)
         if self.profile:
             _check_profile(self.profile)
+        self._check_float8()
         self._check_outputs()
+
+    def _check_float8(self) -> None:
+        if self.kv_dtype is None:
+            if self.kv_scales is not None:
+                raise ValueError("--kv-scales needs --kv-dtype")
+        elif self.kv_scales != MEASURED_SCALES:
+            parse_float8(self.kv_dtype, given_scales(self.kv_scales or "1"))
+        elif self.text:
+            parse_float8(self.kv_dtype, 1)
+        else:
+            raise ValueError(f"--kv-scales {MEASURED_SCALES} needs --text")
 
     def _check_outputs(self) -> None:
         check_writable((self.json, self.plot), inputs=(self.profile, self.text, self.baseline_text))

@@ -44,5 +44,8 @@ ORIGINAL = Row("original", "original")
 
 
 class Original(Source):
+    def __init__(self, element_bytes: int) -> None:
+        self._element_bytes = element_bytes
+
     def code(self, sample: Sample, rows: Sequence[Row]) -> Iterator[Coded]:
-        yield Coded(sample.rows, sample.rows.nbytes)
+        yield Coded(sample.rows, sample.rows.numel() * self._element_bytes)

@@ -7,6 +7,7 @@ import torch
 from tqdm import tqdm
 
 from kvtrie import __version__
+from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.rows import Coded, Row, Source
 from kvtrie.evaluation.trials import Planted, Trial
 from kvtrie.offline.promises import CAPS
@@ -20,10 +21,13 @@ Plan = Mapping[Source, Sequence[Row]]
 class Scoresheet:
     """Saves each row's records by themselves after every trial, so that any later run reuses what it can."""
 
-    def __init__(self, work: Work, trials: Sequence[Trial], plan: Plan) -> None:
+    def __init__(self, work: Work, runner: Runner, trials: Sequence[Trial], plan: Plan) -> None:
+        self._runner = runner
         self._trials = trials
         self._plan = plan
         text = fingerprint([asdict(trial) for trial in trials])
+        if isinstance(runner, Float8Runner):
+            text = fingerprint(text, repr(runner.float8))
         self._stages = {
             row: work.stage("row", __version__, text, repr(row), source.inputs(row))
             for source, rows in plan.items()
@@ -34,7 +38,7 @@ class Scoresheet:
     def unfinished(self, source: Source) -> bool:
         return any(len(self._records[row]) < len(self._trials) for row in self._plan[source])
 
-    def fill(self, runner: Runner) -> dict[Row, list[Record]]:
+    def fill(self) -> dict[Row, list[Record]]:
         description = f"Scoring {self._trials[0].prefix:,} tokens"
         for index, trial in enumerate(tqdm(self._trials, desc=description, unit="prompt")):
             due = {
@@ -42,7 +46,7 @@ class Scoresheet:
                 for source, rows in self._plan.items()
                 if (waiting := [row for row in rows if len(self._records[row]) == index])
             }
-            for row, record in _score(runner, trial, due).items() if due else ():
+            for row, record in _score(self._runner, trial, due).items() if due else ():
                 self._records[row].append(record)
                 self._stages[row].write_json(self._records[row])
         return self._records
@@ -67,13 +71,16 @@ def _score_hits(runner: Runner, trial: Trial, plan: Plan) -> Iterator[tuple[Row,
     sample = Sample(trial.tokens, runner.prefill(trial.tokens[: trial.prefix]))
     continuation = trial.tokens[trial.prefix :]
 
-    def after(kv: torch.Tensor, end: int) -> torch.Tensor:
-        return runner.log_probs(kv[:end], trial.tokens[end : end + len(continuation)], prefix=trial.tokens)
+    def after(kv: torch.Tensor, end: int, reader: Runner = runner) -> torch.Tensor:
+        return reader.log_probs(kv[:end], trial.tokens[end : end + len(continuation)], prefix=trial.tokens)
 
     cut = trial.cut if any(row.quality in CAPS for rows in plan.values() for row in rows) else None
     reference = after(sample.rows, trial.prefix)
     cut_reference = after(sample.rows, cut) if cut else reference
     likeliest = reference.argmax(-1)
+    wide_reference = None
+    if isinstance(runner, Float8Runner):
+        wide_reference = after(runner.wide.prefill(sample.prefix), trial.prefix, runner.wide)
     for row, coded, identical in _coded(sample, plan):
         predicted = reference if identical else after(coded.kv, trial.prefix)
         record = coded.counters | {
@@ -84,6 +91,9 @@ def _score_hits(runner: Runner, trial: Trial, plan: Plan) -> Iterator[tuple[Row,
             "top1": float((predicted.argmax(-1) == likeliest).float().mean()),
             "loss": float(_losses(predicted[:-1], continuation[1:]).mean()),
         }
+        if wide_reference is not None:
+            record |= {"raw_bytes": sample.rows.numel(), "bf16_bytes": sample.rows.nbytes}
+            record["bf16_kl"] = divergence(wide_reference, predicted)
         if cut and row.quality in CAPS:
             record["cut_kl"] = divergence(cut_reference, after(coded.kv, cut))
         yield row, record

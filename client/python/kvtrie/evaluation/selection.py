@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from kvtrie.evaluation.baselines import BASELINES, Baseline, FittedBaseline, TurboQuant
+from kvtrie.evaluation.baselines import BASELINES, Baseline, FittedBaseline, Fp8, TurboQuant
 from kvtrie.evaluation.codecs import Codecs, codec_rows
+from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.request import Request
 from kvtrie.evaluation.rows import ORIGINAL, NotApplicableError, Original, Row, Source
-from kvtrie.offline.runner import Runner
+from kvtrie.offline.runner import STORED_DTYPE, Runner
 from kvtrie.offline.windows import WindowShape
 
 
@@ -24,6 +25,8 @@ class Selection:
         for name, baseline in BASELINES.items():
             if name in request.baselines and issubclass(baseline, FittedBaseline) and not request.baseline_text:
                 self.skipped[name] = "it needs --baseline-text to be fitted on"
+            elif name in request.baselines and baseline is Fp8 and request.kv_dtype:
+                self.skipped[name] = "with --kv-dtype, that is the row original"
             elif name in request.baselines:
                 self.baselines.append(baseline)
         for length in sorted(set(request.lengths)):
@@ -48,10 +51,11 @@ class Selection:
         return row in (ORIGINAL, TurboQuant.rows[0])
 
     def plan(self, runner: Runner, profile: bytes | None, windows: Sequence[list[int]]) -> dict[Source, Sequence[Row]]:
-        plan: dict[Source, Sequence[Row]] = {Original(): [ORIGINAL], Codecs(runner, profile): self.codecs}
+        wide, element_bytes = (runner.wide, 1) if isinstance(runner, Float8Runner) else (runner, STORED_DTYPE.itemsize)
+        plan: dict[Source, Sequence[Row]] = {Original(element_bytes): [ORIGINAL], Codecs(runner, profile): self.codecs}
         for baseline in self.baselines:
             try:
-                source = baseline(runner, windows) if issubclass(baseline, FittedBaseline) else baseline(runner)
+                source = baseline(wide, windows) if issubclass(baseline, FittedBaseline) else baseline(wide)
                 plan[source] = baseline.rows
             except NotApplicableError as reason:
                 self.skipped[baseline.name] = str(reason)

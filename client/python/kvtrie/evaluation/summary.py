@@ -15,7 +15,7 @@ from kvtrie.offline.promises import CAPS
 Records = Mapping[Row, Sequence[Record]]
 Figures = dict[str, Any]
 
-_BITS_A_RAW_VALUE = 16
+_BITS_A_BF16_VALUE = 16
 
 
 def summarise(records: Records) -> list[Figures]:
@@ -51,6 +51,7 @@ def _columns(records: Sequence[Record]) -> dict[str, list[float]]:
 def _figures(row: Row, records: Records) -> Figures:
     own, original = _columns(records[row]), _columns(records[ORIGINAL])
     added_loss = [loss - before for loss, before in zip(own["loss"], original["loss"], strict=True)]
+    bf16_bytes = own.get("bf16_bytes", own["raw_bytes"])
     figures: Figures = {
         "name": row.name,
         "curve": row.curve,
@@ -58,11 +59,11 @@ def _figures(row: Row, records: Records) -> Figures:
         "quality": row.quality,
         "bytes": intervals.mean(own["bytes"]),
         "ratio": intervals.ratio(own["raw_bytes"], own["bytes"]),
-        "bits_a_value": intervals.ratio([_BITS_A_RAW_VALUE * size for size in own["bytes"]], own["raw_bytes"]),
+        "bits_a_value": intervals.ratio([_BITS_A_BF16_VALUE * size for size in own["bytes"]], bf16_bytes),
         "perplexity": intervals.exponential(intervals.mean(own["loss"])),
         "perplexity_over_original": intervals.exponential(intervals.mean(added_loss, lowest=-math.inf)),
     }
-    figures |= {name: intervals.mean(own[name]) for name in ("kl", "cut_kl", "recall_loss") if name in own}
+    figures |= {name: intervals.mean(own[name]) for name in ("kl", "cut_kl", "bf16_kl", "recall_loss") if name in own}
     figures |= {name: intervals.mean(own[name], highest=1) for name in ("top1", "recall") if name in own}
     if row.quality == "exact":
         figures["bit_exact"] = all(own["identical"])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from kvtrie.evaluation.summary import Figures
-from kvtrie.evaluation.wording import printable, with_margin
+from kvtrie.evaluation.wording import cache_name, printable, with_margin
 
 Column = tuple[str, Callable[[Figures], str]]
 
@@ -37,6 +37,7 @@ _QUALITY = (
     _RATIO,
     _KL,
     _CUT_KL,
+    _column("KL from bf16", "bf16_kl", 4),
     _column("top-1", "top1", 3),
     _column("perplexity", "perplexity", 2),
     _column("/ original's", "perplexity_over_original", 3),
@@ -75,7 +76,7 @@ def tables(report: Figures) -> str:
 def _sections(report: Figures) -> Iterator[str]:
     yield _table(
         f"{printable(report['model'])}: {report['documents']} documents, {report['prefix_tokens']:,} tokens coded and "
-        f"{report['continuation_tokens']} read. Ratios are against bf16, KL is in nats, and ± is a "
+        f"{report['continuation_tokens']} read. Ratios are against {cache_name(report)}, KL is in nats, and ± is a "
         f"{report['confidence']:.0%} confidence interval.",
         _QUALITY,
         report["rows"],

@@ -1,6 +1,14 @@
 """How a figure or a user's text is shown."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from kvtrie.evaluation.intervals import Interval
+
+
+def cache_name(report: Mapping[str, Any]) -> str:
+    """What the report's ratios are against."""
+    return "fp8" if report["float8"] else "bf16"
 
 
 def printable(text: str) -> str:
