@@ -24,16 +24,20 @@ _LOGGED_BYTES = 1 << 30
 
 
 def weight_files(
-    name: str, revision: str | None = None, cache: str | None = None, marker: str = "config.json"
+    name: str,
+    revision: str | None = None,
+    cache: str | None = None,
+    marker: str = "config.json",
+    pattern: str = "*.safetensors",
 ) -> list[Path]:
-    """The safetensors files of a folder, or those beside the `marker` of a model in a Hugging Face cache."""
+    """The weights' files in a folder, or those beside the `marker` of a model in a Hugging Face cache."""
     if name and Path(name).is_dir():
-        return list(Path(name).glob("*.safetensors"))
+        return list(Path(name).glob(pattern))
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # Not the name of a repository either.
         if isinstance(config := try_to_load_from_cache(name, marker, cache, revision), str):
-            return list(Path(config).parent.glob("*.safetensors"))
+            return list(Path(config).parent.glob(pattern))
     return []
 
 
