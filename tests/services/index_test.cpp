@@ -42,9 +42,22 @@ class NumberedTrie {
     auto node = std::make_unique<Node>();
     node->id = id;
     Result<bool> inserted = trie_.Insert(*node, kTenant, key, overlap);
-    if (inserted.ok() && *inserted) nodes_[id] = std::move(node);
+    if (inserted.ok() && *inserted) links_.Add(*(nodes_[id] = std::move(node)));
     return inserted;
   }
+
+  // Of all that the trie keeps of a key.
+  void ExpectKey(EntryId id, const SegmentKey& key) const {
+    const Node& node = *nodes_.at(id);
+    EXPECT_EQ(std::tie(node.placement_key, node.range.begin, node.range.end),
+              std::tie(key.path.placement_key, key.begin, key.path.range.end));
+    EXPECT_EQ(node.placement_link, key.path.range.begin % kBlockTokens / kLinkTokens);
+    EXPECT_EQ(node.before, TagOfLink(key.path.FullLinkAt(key.begin)));
+    EXPECT_TRUE(
+        std::ranges::equal(std::span(node.links).first(node.range.links()), key.own_links(), {}, {}, TagOfLink));
+  }
+
+  [[nodiscard]] uint32_t BranchesAfter(const Link& link) const { return links_.BranchesAfter(kTenant, link); }
 
   uint32_t Walk(const BlockPath& path, std::vector<Step>& steps) const {
     std::vector<PrefixTrie::Step> found;
@@ -63,6 +76,7 @@ class NumberedTrie {
     std::vector<EntryId> ids;
     for (auto nodes = PrefixTrie::Subtree(*nodes_.at(top)); !nodes.empty(); nodes.pop_back()) {
       EXPECT_EQ(nodes.back()->first_child(), nullptr);
+      links_.Remove(*nodes.back());
       trie_.Remove(*nodes.back());
       nodes_.erase(ids.emplace_back(IdOf(nodes.back())));
     }
@@ -79,6 +93,7 @@ class NumberedTrie {
   static EntryId IdOf(const TrieNode* node) { return static_cast<const Node*>(node)->id; }
 
   PrefixTrie trie_;
+  LinkTable links_;
   std::map<EntryId, std::unique_ptr<Node>> nodes_;
 };
 
@@ -197,9 +212,28 @@ class TrieAndList : public testing::Test {
     for (const EntryId id : trie.Remove(top)) ASSERT_EQ(list.erase(id), 1);
   }
 
-  // As a restart does, and a node that is handed the segments.
+  // A segment that is stored alone along an earlier one's path shows any count that the trie has kept there.
+  void ExpectNoBranchAlong(const Listed& gone) {
+    const KeyChain keys = ChainOf(gone.tokens);
+    const uint32_t begin = gone.key.path.range.begin;
+    for (uint32_t end = begin; end < keys.size(); end += kLinkTokens) {
+      EXPECT_EQ(trie.BranchesAfter(keys.At(end)), 0);
+      if (end == begin) continue;
+      Must(trie.Insert(last_id + 1, SegmentOn(PathOf(gone.placement, keys, end), keys, begin), Overlap::kRefused));
+      const BlockMatch match = trie.Match(PathOf(gone.placement, keys, keys.size()));
+      EXPECT_EQ(std::tuple(match.end, match.branches, match.short_links.size()), std::tuple(end, 0, 0));
+      trie.Remove(last_id + 1);
+    }
+  }
+
+  // Empties the trie, and fills it as a restart does, and a node that is handed the segments.
   void Rebuild() {
-    trie = {};
+    const std::map<EntryId, Listed> kept = list;
+    for (const auto& [id, listed] : kept) trie.ExpectKey(id, listed.key);
+    EXPECT_GT(trie.BranchesAfter(ChainOf({}).At(0)), 0);
+    while (!list.empty()) RemoveSubtree(list.begin()->first);
+    for (const auto& [id, listed] : kept) ExpectNoBranchAlong(listed);
+    list = kept;
     for (const auto& [id, listed] : list) ASSERT_TRUE(Must(trie.Insert(id, listed.key, Overlap::kAllowed)));
   }
 
