@@ -90,6 +90,24 @@ TEST_P(Loading, WhatIsAskedForIsFoundAtOnceAndCountedOnce) {
   }
 }
 
+TEST_P(Loading, WhatIsNotLoadedCountsAsStoredButForTheRoomThatWritersMayBorrow) {
+  MadeUpWriter large(*store, 1, 17'000);
+  for (uint64_t prompt = kPrompts; prompt < kPrompts + 1500; ++prompt) large.Write(prompt, 0);
+  const double stored = metrics.stored_bytes.Value();
+  for (const bool index_is_lost : {false, true}) {
+    store.reset();
+    if (index_is_lost) std::filesystem::remove_all(DriveIn(settings.data_dirs[0]) / "index");
+    Restart();
+    ASSERT_LT(metrics.segments.Value(), kPrompts * kBlocks);  // So none of the large ones is loaded.
+    // The estimate lacks what the entries take in the disk's index.
+    const double estimate = metrics.stored_bytes.Value() + metrics.capacity_bytes.Value() / 8;
+    EXPECT_GT(estimate, 0.85 * stored);
+    EXPECT_LE(estimate, stored);
+    FinishLoading();
+    EXPECT_EQ(metrics.stored_bytes.Value(), stored);
+  }
+}
+
 TEST_P(Loading, WhatCannotBeLoadedIsAMissForAReaderAndNotForAWriter) {
   Restart();
   tags_fail = true;
