@@ -167,8 +167,12 @@ class FolderTarget final : public FuzzTarget {
     Tombstones tombstones;
     tombstones.Restore(entries[kNoEntry].record);
     IndexLoader loader(capacity_manager, tombstones, count);
-    for (const IndexLoader::Parsed& entry : IndexLoader::Parse(entries)) loader.LoadInTurn(entry);
+    const std::vector<IndexLoader::Parsed> parsed = IndexLoader::Parse(entries);
+    for (const IndexLoader::Parsed& entry : parsed) loader.LoadInTurn(entry);
     loader.Finish();
+    for (const auto& [id, record, record_size, retention_size] : parsed) {
+      if (const Entry* const entry = capacity_manager.catalog().Find(id)) RequireRoundTrip(*record, *entry);
+    }
     const size_t listed = capacity_manager.catalog().size();
     for (EntryId id = 1; id < count; ++id) {
       if (Entry* const entry = capacity_manager.catalog().Find(id)) capacity_manager.Remove(*entry, v1::FATE_DROPPED);
@@ -178,6 +182,15 @@ class FolderTarget final : public FuzzTarget {
   }
 
  private:
+  // The index keeps only a part of a record, and only its blobs can be had back from there.
+  static void RequireRoundTrip(const Record& loaded, const Entry& entry) {
+    Record rebuilt = loaded;
+    rebuilt.blobs = Catalog::BlobsOf(entry);
+    const std::string written = rebuilt.Serialise();
+    Require(written == loaded.Serialise(), "the index gives back the blobs of a record");
+    Require(Must(Record::Parse(AsBytes(written))).Serialise() == written, "a loaded record can be written and read");
+  }
+
   static bool ReadRows(ByteSpan bytes) {
     std::istringstream file{std::string(AsText(bytes))};
     uint64_t end = 0;
