@@ -10,7 +10,7 @@ from kvtrie.evaluation.baselines.kvsharer import KvSharer
 from kvtrie.evaluation.baselines.kvtc import Kvtc
 from kvtrie.evaluation.baselines.turboquant import TurboQuant
 
-__all__ = ["BASELINES", "Baseline", "FittedBaseline", "Kvtc", "TurboQuant"]
+__all__ = ["BASELINES", "Baseline", "FittedBaseline", "Fp8", "Kvtc", "TurboQuant"]
 
 BASELINES: dict[str, type[Baseline]] = {
     baseline.name: baseline for baseline in (Fp8, TurboQuant, Kivi, Gear, KvSharer, CommVq, CacheGen, Kvtc)
