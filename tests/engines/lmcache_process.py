@@ -3,12 +3,14 @@
 import json
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from kvtrie.node_process import PROGRAM, free_addresses
+from kvtrie.node_process import free_addresses
 
-LMCACHE = PROGRAM.with_name("lmcache")
+LMCACHE = Path(sys.executable).with_name("lmcache")
 
 
 def listens(port):

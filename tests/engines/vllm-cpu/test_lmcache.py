@@ -4,9 +4,13 @@ import pytest
 import torch
 from engine_process import Engine
 from engine_support import prompt, save_model
+from huggingface_hub import snapshot_download
 from lmcache_process import lmcache_server
 from test_models import assert_alike, save_adapter
+from transformers import AutoTokenizer
 from vllm.lora.request import LoRARequest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def connector(url):
@@ -14,6 +18,22 @@ def connector(url):
     settings = {"lmcache.mp.host": host, "lmcache.mp.port": int(port), "lmcache.mp.mp_transfer_mode": "engine_driven"}
     module = {"kv_connector": "KvtrieLMCacheConnector", "kv_connector_module_path": "kvtrie.lmcache"}
     return {"kv_role": "kv_both", "kv_connector_extra_config": settings} | module
+
+
+def test_after_a_restart_of_both_a_real_model_hits_and_gives_the_same_answer(node):
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    text = " ".join(f"Crate {number} holds {number * 37 % 101} apples." for number in range(120))
+    tokens = AutoTokenizer.from_pretrained(model).encode(text)[:1100]
+    answers = []
+    for _ in range(2):
+        with (
+            lmcache_server({"address": node.address, "model": model}) as url,
+            Engine(model, connector(url), kv_cache_memory_bytes=128 << 20) as engine,
+        ):
+            answers.append(engine.generate(tokens, new_tokens=16))
+    first, second = answers
+    assert (first.cached, second.cached, len(tokens)) == (0, 1024, 1100)  # LMCache stores whole chunks of 256 tokens.
+    assert_alike(second, first)
 
 
 def test_adapters_and_embeddings_share_no_kv_with_the_base_model_or_each_other(node, tmp_path):
