@@ -31,6 +31,7 @@ _QWEN4 = (
 )
 _VISION = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 96}
 _VISION |= {"num_heads": 2, "num_attention_heads": 2, "projection_intermediate_size": 32}
+_MULTIMODAL_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [1, 1, 1]}}
 _NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 16, "heads_per_ngram": 2, "ngram_vocab_size_base": 500}
 _NGRAMS |= {"split_ngram_parts": 2, "num_experts": 4, "shared_expert_intermediate_size": 32}
 
@@ -47,16 +48,16 @@ class Architecture:
     pooled: int = 0  # How many streams have a row for each group of tokens.
     inside: str = ""  # The configuration of a vision-language model, of which this is the text model.
 
-    def config(self):
-        text = tiny_config(getattr(transformers, self.config_name), **self.changes)
+    def config(self, **changes):
+        text = tiny_config(getattr(transformers, self.config_name), **self.changes | changes)
         if not self.inside:
             return text
         return getattr(transformers, self.inside)(text_config=text.to_dict(), vision_config=dict(_VISION))
 
-    def model(self, dtype=torch.float32):
+    def model(self, dtype=torch.float32, **changes):
         torch.manual_seed(0)
         kind = transformers.AutoModelForImageTextToText if self.inside else transformers.AutoModelForCausalLM
-        return kind.from_config(self.config(), dtype=dtype).eval()
+        return kind.from_config(self.config(**changes), dtype=dtype).eval()
 
 
 ARCHITECTURES = {
@@ -191,8 +192,10 @@ RELATIVES = {
     "qwen4-exp": Architecture("Qwen4ExpTextConfig", _QWEN4 | _EXPERTS | _NGRAMS),
     "qwen3.5": Architecture(
         "Qwen3_5TextConfig",
-        _DELTA_NET | {"layer_types": ["linear_attention", "full_attention", "full_attention"]},
+        _DELTA_NET | _MULTIMODAL_ROPE | {"layer_types": ["linear_attention", "full_attention", "full_attention"]},
+        inside="Qwen3_5Config",
     ),
+    "qwen3-vl": Architecture("Qwen3VLTextConfig", _MULTIMODAL_ROPE | {"head_dim": 24}, inside="Qwen3VLConfig"),
     "nemotron-h": Architecture(
         "NemotronHConfig",
         {"layers_block_type": ["mamba", "attention", "mlp", "attention"], "num_hidden_layers": 4, "head_dim": 24}

@@ -230,7 +230,6 @@ def test_other_bad_arguments_name_their_cause(node, model):
         ({"kv_scales": 2}, "needs a kv_dtype"),
         ({"kv_dtype": "float8_e5m2", "kv_scales": 0}, "positive and finite"),
         ({"kv_dtype": "float8_e5m2", "kv_scales": [(1, 1)]}, "1 pairs, but the model has 3 layers"),
-        ({"kv_dtype": "float8_e5m2", "kv_scales": 2, "quality": "high"}, "KV without scales"),
         ({"key_bits": 4}, "only for the codec turbo"),
         ({"codec": "turbo"}, "turbo is lossy"),
         ({"codec": "turbo", "quality": "low", "key_bits": 260}, "2, 3 or 4, not 260 and 2"),

@@ -10,6 +10,7 @@ from kvtrie import __version__
 from kvtrie.calibration.estimate import estimate
 from kvtrie.calibration.grouping import group_layers
 from kvtrie.calibration.procedure import Measured, calibrate
+from kvtrie.checkpoint import files_digest, weight_files
 from kvtrie.files import write_whole
 from kvtrie.offline.cost import ModelSize, matmul_rate
 from kvtrie.offline.loading import choose_placement, load_config, load_model, load_tokenizer, model_fingerprint
@@ -19,6 +20,7 @@ from kvtrie.offline.sampling import sample_documents
 from kvtrie.offline.text import read_pieces, text_files
 from kvtrie.offline.windows import WindowShape, cut_windows, draw_split, tokenise
 from kvtrie.offline.work import Work
+from kvtrie.transformers.identity import checkpoint_digest
 
 _DEFAULT_TEXT_TOKENS = 300_000
 _DEFAULT_SAMPLED_TOKENS = 60_000
@@ -49,14 +51,18 @@ def run(name: str, text: Path | None, output: Path, device: str | None, max_toke
     print(expected, "" if text else "Sampling the text comes on top.", file=sys.stderr)
 
     source = [split.fitting, split.held_out] if split else max_tokens
-    with Work("calibrate", __version__, model_fingerprint(name, placement), source) as work:
+    with Work("calibrate", __version__, before := model_fingerprint(name, placement), source) as work:
         runner = Runner(load_model(name, placement, gradients=True))
+        # The files name it, whatever loading has made of their tensors.
+        checkpoint = files_digest(weights) if (weights := weight_files(name)) else checkpoint_digest(runner.model)
+        if model_fingerprint(name, placement) != before:
+            raise ValueError(f"the files of {name} changed while they were read: run the command again")
         if split is None:
             torch.manual_seed(0)
             sampled = work.stage("text").json(lambda: list(sample_documents(runner, tokenizer, shape, max_tokens)))
             split = draw_split(cut_windows(sampled, tokenizer, shape), shape, max_tokens)
         groups = group_layers(runner.layout.layers, size.active_parameters)
-        profile, measured = calibrate(runner, groups, shape, split, work)
+        profile, measured = calibrate(runner, checkpoint, groups, shape, split, work)
         write_whole(output, profile)
     print(f"Wrote {output} ({len(profile) / 2**20:.1f} MiB), fitted on {len(split.fitting) * shape.tokens:,} tokens.")
     print(

@@ -70,8 +70,9 @@ def _fit_plane(
     width = layer.heads * (layer.key_dim if keys else layer.value_dim)
     context = len(covariance) - width
     mean, deviation = predictor.mean[columns][context:], covariance.diagonal()[context:].clamp(min=1e-30).sqrt()
-    reach = (mean.abs() + _DEVIATIONS * deviation).view(layer.heads, -1)
-    exponent = (reach.amax(1, keepdim=True) / _USUAL_RANGE).log2().ceil().expand_as(reach).flatten()
+    reach = (mean.abs() + _DEVIATIONS * deviation).view(layer.heads, width // layer.heads)
+    farthest = reach.amax(1, keepdim=True) if width else reach  # A latent without RoPE has no second plane.
+    exponent = (farthest / _USUAL_RANGE).log2().ceil().expand_as(reach).flatten()
     exponent = exponent.clamp(-_native.LADDER_MAX_UNIT_EXPONENT, _native.LADDER_MAX_UNIT_EXPONENT)
     unit = 2**exponent
     shrink = (_CONTEXT_DEVIATION * unit / deviation * _ONE).round().clamp(1, _ONE - 1)
@@ -92,7 +93,7 @@ def _fit_plane(
     real = rounded.real().double()
     left = (joint.diagonal()[known:] + (real * (inputs @ real - 2 * targets)).sum(0)).clamp(min=1).float()
     frequencies = torch.tensor(layer.rope.frequencies if keys else (), dtype=torch.float64)
-    _average_pairs(left.view(layer.heads, -1), len(frequencies), layer.rope.neighbours)
+    _average_pairs(left.view_as(reach), len(frequencies), layer.rope.neighbours)
     return {
         "weights": pack(rounded.weights),
         "unit": exponent.int(),

@@ -21,7 +21,6 @@ from kvtrie.offline.runner import STORED_DTYPE, Runner, Sample
 from kvtrie.offline.turboquant import quantise_rows
 from kvtrie.offline.windows import Split, WindowShape
 from kvtrie.offline.work import Tensors, Work, fingerprint
-from kvtrie.transformers.identity import checkpoint_digest, profile_owner
 
 # Taps and deviations need no more windows than this.
 TAP_SAMPLES = 12
@@ -40,13 +39,13 @@ class Measured:
 
 @torch.no_grad()
 def calibrate(
-    runner: Runner, groups: Sequence[Group], shape: WindowShape, split: Split, work: Work
+    runner: Runner, checkpoint: str, groups: Sequence[Group], shape: WindowShape, split: Split, work: Work
 ) -> tuple[bytes, dict[str, Measured]]:
     """Returns the profile's bytes, and what each quality measured."""
     held_out = _samples(runner, shape, split.held_out, work, "held-out")
     tap_samples = _samples(runner, shape, split.fitting[:TAP_SAMPLES], work, "taps")
     tensors = _shared_tensors(runner, groups, shape, split, tap_samples, held_out, work)
-    draft = Draft(runner.geometry, profile_owner(checkpoint_digest(runner.model)), tensors)
+    draft = Draft(runner.geometry, checkpoint, tensors)
 
     scorer = _SavedScores(Scorer(runner, held_out), work)
     bounds = {

@@ -36,6 +36,13 @@ def pack(weights: torch.Tensor) -> torch.Tensor:
     return (quads.permute(2, 0, 3, 1).flatten(1) + _native.WEIGHT_BIAS).to("cpu", torch.uint8)
 
 
+def unpack(packed: torch.Tensor) -> torch.Tensor:
+    """Undoes `pack`, but for its padding."""
+    quads = packed.unflatten(1, (-1, _native.PANEL_COLUMNS, _native.QUAD_ROWS)).permute(1, 3, 0, 2)
+    weights: torch.Tensor = quads.flatten(0, 1).flatten(1).to(torch.int8) - _native.WEIGHT_BIAS
+    return weights
+
+
 def round_nearest(matrix: torch.Tensor, fitted_rows: int | None = None) -> SevenBit:
     """The scale fits the first `fitted_rows` rows, or all. Later rows are clipped."""
     scale = scale_of(matrix[:fitted_rows])

@@ -36,7 +36,7 @@ from kvtrie.offline.cost import ModelSize, matmul_rate
 from kvtrie.offline.loading import choose_placement, load_config, load_model, load_tokenizer, model_fingerprint
 from kvtrie.offline.runner import Runner
 from kvtrie.offline.sampling import sample_documents
-from kvtrie.offline.windows import WindowShape, cut_windows
+from kvtrie.offline.windows import WindowShape, context_of, cut_windows
 from kvtrie.offline.work import Work
 
 
@@ -50,7 +50,7 @@ def run(request: Request) -> Figures:
         raise ValueError(f"the model {request.model} has no attention layer, so it keeps no KV to code")
     text_config = config.get_text_config(decoder=True)
     shape = WindowShape.for_model(text_config)
-    selection = Selection(request, shape, getattr(text_config, "max_position_embeddings", None))
+    selection = Selection(request, shape, context_of(text_config))
     if selection.needs_fitting:
         shape.require(max(request.baseline_tokens, 0) // shape.tokens, "--baseline-tokens")
     rate = matmul_rate(placement.device, placement.dtype)

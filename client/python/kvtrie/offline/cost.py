@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
-from kvtrie.offline.loading import Placement, is_fp8
+from kvtrie.offline.loading import Placement, is_fp8, layer_configs, model_class
 
 # A whole model reaches about this share of the rate of one large product.
 _EFFICIENCY = 0.6
 
 _MEASURING_SECONDS = 0.1
 _LAYERS_WITHOUT_KV = ("linear_attention", "mamba", "conv", "mlp", "moe")
+_LAYERS_WITH_POOLED_KV = ("compressed_sparse_attention", "heavily_compressed_attention")
 
 
 @dataclass(frozen=True)
@@ -30,29 +30,18 @@ class ModelSize:
 
     @classmethod
     def of(cls, config: Any) -> "ModelSize":
-        try:
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-        except ValueError:
-            raise ValueError(f"a model of the type {config.model_type} is not a causal language model") from None
+        with torch.device("meta"):
+            model = model_class(config).from_config(copy.deepcopy(config))
         text = config.get_text_config(decoder=True)
-        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        layers = sum(kind not in _LAYERS_WITHOUT_KV for kind in kinds)
-        heads = getattr(text, "num_attention_heads", 0)
-        if getattr(text, "kv_lora_rank", None):
-            head_dim = text.qk_nope_head_dim + text.qk_rope_head_dim
-            layer_width = text.kv_lora_rank + text.qk_rope_head_dim
-        else:
-            head_dim = getattr(text, "head_dim", None) or text.hidden_size // max(heads, 1)
-            layer_width = 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_dim
+        widths = [_widths(layer) for layer in _layers_with_kv(text)]
         return cls(
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             active_parameters=_active_parameters(model, getattr(text, "num_experts_per_tok", None) or 1),
             output_parameters=text.vocab_size * text.hidden_size,
             vocabulary=text.vocab_size,
-            layers=layers,
-            kv_width=layers * layer_width,
-            query_width=layers * heads * head_dim,
+            layers=len(widths),
+            kv_width=sum(kv for kv, _ in widths),
+            query_width=sum(queries for _, queries in widths),
             fp8=is_fp8(config),
         )
 
@@ -101,10 +90,35 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
 
 
+def _layers_with_kv(text: Any) -> list[Any]:
+    """The configuration of each layer that keeps KV of its own. They may differ in any size."""
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    if any(kind in _LAYERS_WITH_POOLED_KV for kind in kinds):
+        raise ValueError(
+            f"a model of the type {text.model_type} pools its KV over tokens, and no lossy codec takes that"
+        )
+    sharing = getattr(text, "kv_sharing_modes", None) or [""] * len(kinds)
+    own = len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)
+    layers = zip(layer_configs(text), kinds[:own], sharing, strict=False)
+    return [layer for layer, kind, mode in layers if kind not in _LAYERS_WITHOUT_KV and mode != "reuse"]
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    """The values that a token has in its KV, and in its queries."""
+    heads = getattr(layer, "num_attention_heads", 0)
+    if getattr(layer, "kv_lora_rank", None):
+        return layer.kv_lora_rank + layer.qk_rope_head_dim, heads * (layer.qk_nope_head_dim + layer.qk_rope_head_dim)
+    head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // max(heads, 1)
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim, heads * head_dim
+
+
 def _active_parameters(model: Any, chosen_experts: int) -> int:
+    """Text passes no vision tower."""
+    is_multimodal = model.config.get_text_config(decoder=True) is not model.config
+    decoder = model.get_decoder() if is_multimodal else model.base_model
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    active = sum(parameter.numel() for parameter in model.base_model.parameters() if id(parameter) not in tables)
-    for name, module in model.named_modules():
+    active = sum(parameter.numel() for parameter in decoder.parameters() if id(parameter) not in tables)
+    for name, module in decoder.named_modules():
         if name.endswith(".experts"):
             parameters = list(module.parameters())
             experts = len(module) if isinstance(module, torch.nn.ModuleList) else len(parameters[0])

@@ -10,7 +10,14 @@ from unittest import mock
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from kvtrie.files import cache_folder
@@ -65,8 +72,23 @@ def load_model(name: str, placement: Placement, *, gradients: bool = False, dtyp
         config.quantization_config["dequantize"] = gradients or not placement.runs_fp8
     with _loading(name), _allowing_partial_blocks(config) if fp8 else contextlib.nullcontext():
         where = _spread_over_devices() if placement.spread else {"device_map": placement.device}
-        model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype or placement.dtype, **where)
+        model = model_class(config).from_pretrained(name, config=config, dtype=dtype or placement.dtype, **where)
     return model.eval().requires_grad_(False)
+
+
+def model_class(config: Any) -> Any:
+    """A vision-language checkpoint loads as its text model if transformers offers that, and otherwise whole."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText
+    raise ValueError(f"a model of the type {config.model_type} is not a causal language model")
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer of the text model. Where layers differ in a size, only these can be asked for it."""
+    text = config.get_text_config(decoder=True)
+    return list(getattr(text, "per_layer_config", None) or [text] * text.num_hidden_layers)
 
 
 def is_fp8(config: Any) -> bool:

@@ -29,7 +29,7 @@ class WindowShape:
 
     @classmethod
     def for_model(cls, config: Any) -> "WindowShape":
-        positions = getattr(config, "max_position_embeddings", None) or _PREFIX + _CONTINUATION
+        positions = context_of(config) or _PREFIX + _CONTINUATION
         if positions < 4 * _native.LINK_TOKENS:
             raise ValueError(f"the model takes only {positions} tokens, which is too few to calibrate on")
         continuation = min(_CONTINUATION, positions // 4)
@@ -43,6 +43,17 @@ class WindowShape:
             )
 
 
+def context_of(config: Any) -> int | None:
+    """The longest sequence that a profile serves, which under LongRoPE is the longest that has the short table."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    schemes = [x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") == "longrope"]
+    limits = [
+        getattr(config, "max_position_embeddings", None),
+        *(x["original_max_position_embeddings"] for x in schemes),
+    ]
+    return min(filter(None, limits), default=None)
+
+
 def tokenise(pieces: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
     return (tokenizer(piece, add_special_tokens=False, verbose=False).input_ids for piece in pieces)
 
@@ -50,7 +61,7 @@ def tokenise(pieces: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
 def cut_windows(documents: Iterable[list[int]], tokenizer: Any, shape: WindowShape) -> Iterator[list[int]]:
     """A window lies inside one document where it can. What is left over is joined into further windows."""
     bos = tokenizer.bos_token_id
-    opening = [bos] if tokenizer("a").input_ids[0] == bos else []
+    opening = [bos] if tokenizer("a").input_ids[:1] == [bos] else []
     size = shape.tokens - len(opening)
     left_over: list[int] = []
     for tokens in documents:

@@ -39,10 +39,6 @@ class Float8:
             raise ValueError("each of kv_scales must be positive and finite")
         return cls(_FLOAT8_TYPES[name], checked)
 
-    @property
-    def is_scaled(self) -> bool:
-        return any(pair != (1, 1) for pair in self.scales)
-
     def narrow(self, states: torch.Tensor, scale: float) -> torch.Tensor:
         largest = torch.finfo(self.dtype).max
         return (states.float() / scale).clamp(-largest, largest).to(self.dtype)

@@ -32,7 +32,7 @@ class Archiver:
         self._replayer = Replayer(model, self._layout, codec)
         self._vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self._placeholders = identity.media_placeholders(model.config)
-        self._checkpoint = identity.profile_owner(identity.checkpoint_digest(model))
+        self._checkpoint = identity.leading_digest(identity.checkpoint_digest(model))
 
     def pack(self, token_ids: Sequence[int]) -> bytes:
         tokens = checked_tokens(token_ids, self._vocabulary)

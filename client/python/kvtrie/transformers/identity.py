@@ -41,8 +41,8 @@ def checkpoint_digest(model: Any) -> str:
     return "+".join([*digests, digest.hexdigest()] if tensors else digests)
 
 
-def profile_owner(digest: str) -> str:
-    """The part of a checkpoint's digest that a profile names, which an engine can tell from the files alone."""
+def leading_digest(digest: str) -> str:
+    """Of the files if they vouch for any tensor by its name, and otherwise of all tensors."""
     return digest.partition("+")[0]
 
 
@@ -56,24 +56,24 @@ def settings(model: Any) -> str:
     return json.dumps(values, sort_keys=True, default=str)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     """Neither offloaded nor quantised."""
     return not tensor.is_meta and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
     """Weights that are here, plain or quantised. Wider integers are indices and counts."""
-    return _is_plain(tensor) or (not tensor.is_meta and (tensor.element_size() == 1 or tensor.dtype == torch.int32))
+    return is_plain(tensor) or (not tensor.is_meta and (tensor.element_size() == 1 or tensor.dtype == torch.int32))
 
 
 def _shortened(tensor: torch.Tensor, is_large: bool) -> torch.Tensor:
     """Rounding keeps it the same in float32. Sums of the bits, by row and by column, are far quicker than a hash."""
-    if _is_plain(tensor) and not is_large:
+    if is_plain(tensor) and not is_large:
         return tensor.bfloat16().cpu().float()
     rows = tensor.reshape(-1, tensor.shape[-1])
     sums: list[torch.Tensor] = []
     for piece in rows.split(max(1, _SUMMED_ELEMENTS // rows.shape[1])):
-        bits = piece.bfloat16().view(torch.int16) if _is_plain(piece) else piece.contiguous().view(torch.uint8)
+        bits = piece.bfloat16().view(torch.int16) if is_plain(piece) else piece.contiguous().view(torch.uint8)
         wide = bits.int()
         sums += wide.sum(0, dtype=torch.int32), wide.sum(1, dtype=torch.int32)
     return torch.cat(sums).cpu()
@@ -87,7 +87,7 @@ def _confirmed_by(files: list[Path], tensors: dict[str, torch.Tensor], prefix: s
             with safe_open(file, "pt") as stored:
                 for stored_name in stored.keys():  # noqa: SIM118 - it is not a mapping.
                     name = stored_name.removeprefix(f"{prefix}.")
-                    if name not in tensors or not _is_plain(loaded := tensors[name]):
+                    if name not in tensors or not is_plain(loaded := tensors[name]):
                         continue
                     saved = torch.atleast_1d(stored.get_tensor(stored_name))
                     if saved.shape != loaded.shape or not saved.to(loaded.dtype).equal(loaded.cpu()):

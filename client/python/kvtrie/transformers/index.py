@@ -110,8 +110,8 @@ class IndexRelay:
 
 
 def settings_without_loss(settings: Settings) -> Settings:
-    codec = "raw" if settings.codec == "raw" else "exact"
-    return replace(settings, codec=codec, profile=None, key_bits=None, value_bits=None, near_duplicates=False)
+    plain = replace(settings, profile=None, key_bits=None, value_bits=None, near_duplicates=False)
+    return plain if settings.codec == "raw" else replace(plain, codec="exact")
 
 
 def _as_keys(tensors: Sequence[torch.Tensor]) -> LayerTensors:

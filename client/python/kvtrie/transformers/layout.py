@@ -92,13 +92,13 @@ class Layout:
     def full_layers(self) -> int:
         return sum(not layer.window for layer in self.layers)
 
-    def geometry(self) -> _native.Geometry:
-        layers = [
-            _native.LayerGeometry(
-                x.heads, x.key_dim, x.value_dim, x.rope.frequencies, x.rope.neighbours, x.rope.gain, x.window
-            )
-            for x in self.layers
-        ]
+    def geometry(self, with_scales: bool = False) -> _native.Geometry:
+        layers = []
+        for x in self.layers:
+            scales = self.float8.scales[x.index] if self.float8 and with_scales else (1.0, 1.0)
+            rope = x.rope.frequencies, x.rope.neighbours, x.rope.gain
+            scales = scales[::-1] if x.swapped else scales
+            layers.append(_native.LayerGeometry(x.heads, x.key_dim, x.value_dim, *rope, x.window, *scales))
         return _native.Geometry(str(self.dtype).removeprefix("torch."), layers, recurrent=self.always_has_state)
 
 

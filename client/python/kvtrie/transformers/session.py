@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,18 @@ import torch
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts, client_options, forward_log
 from kvtrie.engine.settings import Settings
-from kvtrie.transformers import adapters, caches, exposition, identity, longrope, place, positions, replay, states
+from kvtrie.transformers import (
+    adapters,
+    caches,
+    exposition,
+    identity,
+    longrope,
+    ownership,
+    place,
+    positions,
+    replay,
+    states,
+)
 from kvtrie.transformers.adapted_cache import Float8, Scales
 from kvtrie.transformers.attributes import tensor_digest
 from kvtrie.transformers.history import History, Recorder, history_of
@@ -101,8 +113,12 @@ class Sessions:
         layout = probe(model)
         self.recorder = Recorder.of(model, layout.stepwise)
         self._placement = self._placement_now()
-        self.last = self._open(self.recorder.watch.epoch([]), layout, settings)
-        self._first = self.last.identity
+        epoch = self.recorder.watch.epoch([])
+        self._first = self.recorder.watch.identify(epoch)
+        if (fitted := self._with_own_profile(self._first)) is None:
+            raise ValueError(f"the profile is for another checkpoint than this model ({self._first.checkpoint})")
+        self._first_settings = fitted
+        self.last = self._open(epoch, layout, fitted)
 
     def current(self, tokens: list[int], following: int = 0) -> Session | str:
         """For a sequence of these tokens and `following` more. Or the reason why nothing can be stored or loaded."""
@@ -156,15 +172,20 @@ class Sessions:
         if (now.checkpoint, now.settings, placement) == (before.checkpoint, before.settings, self._placement):
             return replace(self.last, epoch=epoch, identity=now)
         logger.info("the model has changed, so its KV has new keys")
-        settings = self._settings
-        if settings.profile and identity.profile_owner(now.checkpoint) != identity.profile_owner(
-            self._first.checkpoint
-        ):
+        settings = self._first_settings if now.checkpoint == self._first.checkpoint else self._with_own_profile(now)
+        if settings is None:
             logger.warning("the profile is for the weights as they were, so KV is now stored without loss")
-            settings = replace(settings, profile=None, codec="exact", near_duplicates=False)
+            settings = replace(self._settings, profile=None, codec="exact", near_duplicates=False)
         session = self._open(epoch, probe(self.model), settings)
         self._placement = placement
         return session
+
+    def _with_own_profile(self, drawn: Identity) -> Settings | None:
+        """None if the profile belongs to other weights."""
+        if self._settings.profile is None:
+            return self._settings
+        profile = ownership.profile_for(self.model, drawn.checkpoint, Path(self._settings.profile))
+        return None if profile is None else replace(self._settings, profile=str(profile))
 
     def _open(self, epoch: Epoch, layout: Layout, settings: Settings) -> Session:
         short = self._open_table(epoch, layout, settings, "")
@@ -180,14 +201,14 @@ class Sessions:
         described, empty = drawn.settings + table, caches.cache_of(model.config, layout, [], 0)
         if self._kv_dtype is not None:
             float8 = Float8.parse(self._kv_dtype, self._kv_scales, len(empty.layers))
-            if float8.is_scaled and settings.quality != "exact" and settings.codec in (None, "predictive"):
-                raise ValueError("a profile describes KV without scales: leave kv_scales at 1, or use exact or turbo")
             layout = replace(layout, dtype=float8.dtype, float8=float8)
             empty = caches.cache_of(model.config, layout, [], 0)
             described += f" computed in {model.dtype}, kv_scales {float8.scales}"
         facts = ModelFacts(str(model.config.name_or_path), drawn.checkpoint, described, states.format_of(layout))
-        options = client_options(settings, facts, layout.geometry())
-        options.checkpoint = identity.profile_owner(drawn.checkpoint)
+        # Only `predictive` reads the scales. For any other codec `described` has them, under keys that must stay.
+        geometry = layout.geometry(self._settings.quality != "exact" and self._settings.codec in (None, "predictive"))
+        options = client_options(settings, facts, geometry)
+        options.checkpoint = identity.leading_digest(drawn.checkpoint)
         client = _native.Client(options)
         replayer = replay.Replayer(model, layout, settings.codec) if settings.codec in replay.CODECS else None
         device = place.HOST if replayer else place.choose(client, layout.devices)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from kvtrie.evaluation.rows import NotApplicableError, Row, Source
+from kvtrie.offline.loading import layer_configs
 from kvtrie.offline.runner import Runner, Sample
 from kvtrie.offline.work import Tensors, fingerprint
 
@@ -54,7 +55,7 @@ class FittedBaseline(Baseline):
 
 
 def require_keys_and_values(runner: Runner) -> None:
-    if getattr(runner.model.config.get_text_config(decoder=True), "kv_lora_rank", None):
+    if any(getattr(layer, "kv_lora_rank", None) for layer in layer_configs(runner.model.config)):
         raise NotApplicableError("it treats keys and values apart, and latent attention (MLA) caches neither")
 
 
