@@ -17,7 +17,7 @@ class Scales : public Rig {
 TEST_F(Scales, EachQualityHitsAndAReaderWithOtherScalesMisses) {
   for (const Quality quality : kLossyQualities) {
     const auto writer = Connect(quality);
-    EXPECT_LT(Put(*writer, tokens).bytes, model.geometry().BytesOf(model.geometry().whole(), 300) / 2);
+    EXPECT_LT(Put(*writer, tokens).bytes, model.geometry().BytesOf(model.geometry().whole(), 300) * 6 / 10);
     EXPECT_EQ(Fallbacks(*writer), 0);
     ExpectHit(*ConnectReader(quality), tokens, 300);
 

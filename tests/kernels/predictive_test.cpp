@@ -95,8 +95,8 @@ TEST_P(Predictive, EachQualityKeepsItsStepAndCoarserOnesAreSmaller) {
 // The twin is float32 KV with the values that the fp8 elements stand for, under the same profile.
 TEST_P(Predictive, ScaledFloat8IsCodedAsWhatItStandsFor) {
   for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
-    Coded scaled(backend(), {1, 200}, Quality::kHigh, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
-    Coded twin(backend(), scaled.range, Quality::kHigh, ToyModel(DType::kFloat32));
+    Coded scaled(backend(), {1, 200}, Quality::kMedium, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
+    Coded twin(backend(), scaled.range, scaled.quality, ToyModel(DType::kFloat32));
     for (uint32_t token = 0; token < 200; ++token) twin.kv.SetRow(token, scaled.kv.Row(token));
     scaled.profile = twin.profile;
     scaled.unknown_ids = twin.unknown_ids = {{30, 50}};
@@ -172,6 +172,22 @@ TEST_P(Predictive, TokensThatCostMoreGetFinerSteps) {
   EXPECT_EQ(finest.level, predictive::kUnitLevel + 1);
   EXPECT_GE(headers.back().level, predictive::kUnitLevel + 2);
   EXPECT_FALSE(fields.refined);
+}
+
+TEST_P(Predictive, Float8GetsTheNextFinerLevelAtHighAlone) {
+  for (const Quality quality : kLossyQualities) {
+    const auto levels = [&](DType dtype) {
+      std::vector<int> all;
+      for (const auto& group : Coded(backend(), {1, 60}, quality, ToyModel(dtype)).Fields(backend()).groups) {
+        for (const predictive::TokenHeader& header : group.headers) all.push_back(header.level);
+      }
+      return all;
+    };
+    std::vector<int> expected = levels(DType::kBFloat16);
+    for (int& level : expected) level += quality == Quality::kHigh ? 1 : 0;
+    EXPECT_EQ(levels(DType::kFloat8E4M3), expected);
+    EXPECT_EQ(levels(DType::kFloat8E5M2), expected);
+  }
 }
 
 TEST_P(Predictive, ARowWhoseErrorWouldCostTooMuchIsStoredAsItIs) {

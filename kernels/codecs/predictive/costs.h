@@ -3,6 +3,9 @@
 
 #include <cstdint>
 
+#include "common/base/dtype.h"
+#include "common/base/quality.h"
+
 namespace kvtrie::predictive {
 
 // What is dropped is lost alike from all tokens of a kind, so attention cannot average it away as it does rounding.
@@ -23,6 +26,13 @@ inline constexpr float kVarianceFloor = 0.25F;
 
 // The bound on the logarithm of a token's cost.
 inline constexpr int kMostOctaves = 16;
+
+// Profiles are calibrated on 16-bit KV. An fp8 cache rounds what is decoded, and rounds later tokens differently for
+// it, which about doubles the KL of `high`. So every token gets the next finer level there. The coarser qualities'
+// own error hides that rounding.
+constexpr float CostFactor(Quality quality, DType dtype) {
+  return quality == Quality::kHigh && ElementBytes(dtype) == 1 ? 2 : 1;
+}
 
 // With more rows stored as they are, little is left to save, and the estimate of the others is not to be trusted.
 constexpr uint32_t MostExactRows(uint32_t groups, uint32_t tokens) { return groups * tokens / 8; }

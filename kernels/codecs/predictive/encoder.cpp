@@ -54,7 +54,7 @@ class Encoder {
         guard_(&guard),
         element_bits_(8 * ElementBytes(slice.view->dtype)),
         span_(coding, slice, Coded(slice.range), ids),
-        importance_(coding, span_, Coded(slice.range), static_cast<uint32_t>(slice.prompt.size())),
+        importance_(coding, span_, Coded(slice.range), static_cast<uint32_t>(slice.prompt.size()), slice.view->dtype),
         row_scale_(ids.size()) {}
 
   Status AddGroup(size_t group, const Observer& observe) {

@@ -9,8 +9,11 @@
 
 namespace kvtrie::predictive {
 
-Importance::Importance(const Coding& coding, const Span& span, TokenRange coded, uint32_t prompt_length)
-    : coding_(coding), first_distance_(prompt_length - 1 - coded.begin), hidden_(coded.size()) {
+Importance::Importance(const Coding& coding, const Span& span, TokenRange coded, uint32_t prompt_length, DType dtype)
+    : coding_(coding),
+      factor_(CostFactor(coding.promised, dtype)),
+      first_distance_(prompt_length - 1 - coded.begin),
+      hidden_(coded.size()) {
   const ScaledMatrix& by_token = coding.span->token_importance;
   MatrixBuffer<int32_t> buffer;
   const MatrixView<int32_t> sums = ShapeSums(buffer, span.features().rows, by_token.weights);
@@ -34,7 +37,7 @@ std::vector<float> Importance::Weigh(size_t group, const ScaledSums& survey) {
       hidden_[row][unit] += scalar::Scaled(survey, row, unit) + energy * model.energy[unit] + model.bias[unit];
       octaves += std::max(hidden_[row][unit], 0.0F) * model.output[unit];
     }
-    costs[row] = (std::exp2(scalar::Bounded(octaves, kMostOctaves)) + model.floor) *
+    costs[row] = factor_ * (std::exp2(scalar::Bounded(octaves, kMostOctaves)) + model.floor) *
                  model.by_distance[std::min(first_distance_ - row, model.by_distance.size() - 1)];
   }
   return costs;

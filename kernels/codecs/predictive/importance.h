@@ -10,7 +10,7 @@ namespace kvtrie::predictive {
 
 class Importance {
  public:
-  Importance(const Coding& coding, const Span& span, TokenRange coded, uint32_t prompt_length);
+  Importance(const Coding& coding, const Span& span, TokenRange coded, uint32_t prompt_length, DType dtype);
 
   // Groups come in order, since each adds to what those before it have shown. A token that costs 1 gets the
   // quality's own step.
@@ -18,6 +18,7 @@ class Importance {
 
  private:
   Coding coding_;
+  float factor_;
   uint32_t first_distance_;  // From the first coded token to the prompt's last.
   std::vector<std::array<float, kHiddenUnits>> hidden_;
 };

@@ -48,7 +48,7 @@ bool PredictiveCodec::WasRefined(ByteSpan payload) const { return predictive::Sa
 Result<predictive::Coding> PredictiveCodec::CodingOf(const Part& part) const {
   const Result<const SpanModel*> span = profile_->SpanOf(part);
   KVTRIE_RETURN_IF_ERROR(span.status());
-  return predictive::Coding{backend_, profile_.get(), *span, &profile_->tuning(quality_)};
+  return predictive::Coding{backend_, profile_.get(), *span, &profile_->tuning(quality_), quality_};
 }
 
 CodecInfo PredictiveCodecInfo() {

@@ -16,6 +16,7 @@ struct Coding {
   const Profile* profile = nullptr;
   const SpanModel* span = nullptr;
   const QualityTuning* quality = nullptr;
+  Quality promised = Quality::kHigh;  // Whose tuning that is.
 
   [[nodiscard]] size_t groups() const { return span->group_end - span->group_begin; }
 

@@ -57,6 +57,7 @@ __global__ void WeighTokens(EncodeArgs args) {
   if (row >= CodedRows(frame)) return;
   const uint32_t token = frame.first_token + SkippedRows(frame) + row;
   const float position = log2f(static_cast<float>(Min(token, predictive::kLastWeighedPosition)));
+  const float factor = predictive::CostFactor(static_cast<Quality>(args.span.quality), args.batch.dtype);
   std::array<float, kUnitsPerLane> hidden{};
 #pragma unroll
   for (uint32_t index = 0; index < kUnitsPerLane; ++index) {
@@ -80,8 +81,8 @@ __global__ void WeighTokens(EncodeArgs args) {
     }
     octaves = Clamp<float>(WarpSum(octaves) + model.offset, -predictive::kMostOctaves, predictive::kMostOctaves);
     const uint32_t distance = Min(args.terms[blockIdx.y].first_distance - row, model.distances - 1);
-    if (Lane() == 0)
-      args.costs[PlanIndex(args.span, group, row)] = (exp2f(octaves) + model.floor) * model.by_distance[distance];
+    const float cost = factor * (exp2f(octaves) + model.floor) * model.by_distance[distance];
+    if (Lane() == 0) args.costs[PlanIndex(args.span, group, row)] = cost;
   }
 }
 
