@@ -25,21 +25,14 @@ class Float8Runner(Runner):
         self.wide = wide
         self.float8 = float8
         self.layout = replace(self.layout, dtype=float8.dtype, float8=float8)
-        self._scales = [float8.scales[x.index][:: -1 if x.swapped else 1] for x in self.layout.layers]
         self._column_scales = torch.empty(1, self.layout.width)
-        for planes, scales in zip(self.layers(self._column_scales), self._scales, strict=True):
-            for plane, scale in zip(planes, scales, strict=True):
+        for layer, planes in zip(self.layout.layers, self.layers(self._column_scales), strict=True):
+            for plane, scale in zip(planes[::-1] if layer.swapped else planes, float8.scales[layer.index], strict=True):
                 plane.fill_(scale)
 
     @property
     def geometry(self) -> _native.Geometry:
-        layers = [
-            _native.LayerGeometry(
-                x.heads, x.key_dim, x.value_dim, x.rope.frequencies, x.rope.neighbours, x.rope.gain, x.window, *scales
-            )
-            for x, scales in zip(self.layout.layers, self._scales, strict=True)
-        ]
-        return _native.Geometry(str(self.float8.dtype).removeprefix("torch."), layers, bool(self.layout.states))
+        return self.layout.geometry(with_scales=True)
 
     def elements(self, rows: torch.Tensor) -> torch.Tensor:
         return self.float8.narrow(rows / self._column_scales.to(rows.device), 1.0)
