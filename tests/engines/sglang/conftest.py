@@ -3,7 +3,7 @@ import sysconfig
 
 import pytest
 
-os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+os.environ["DO_NOT_TRACK"] = "1"
 os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]  # SGLang runs ninja.
 
 

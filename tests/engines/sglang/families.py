@@ -1,6 +1,6 @@
 """Shrunk device pools of model families. SGLang's own strategies give them their host pools and controller."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
 from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
@@ -47,7 +48,7 @@ def windowed(dtype=torch.bfloat16):
     return Model(SWAKVPool(SLOTS, SLOTS, 64, dtype, **HEADS, **layers, **HERE), {"swa": 2})
 
 
-def recurrent(**attention):
+def recurrent(kind=memory_pool.HybridLinearKVPool, **attention):
     shape = Mamba2StateShape.create(
         tp_world_size=1, intermediate_size=256, n_groups=1, num_heads=4, head_dim=64, state_size=32, conv_kernel=4
     )
@@ -59,10 +60,26 @@ def recurrent(**attention):
         mamba_layer_ids=[0, 1, 2],
         **HERE,
     )
-    pool = memory_pool.HybridLinearKVPool(
-        SLOTS, torch.bfloat16, 64, full_attention_layer_ids=[3], mamba_pool=states, **HEADS, **attention, **HERE
+    pool = kind(
+        size=SLOTS,
+        dtype=torch.bfloat16,
+        page_size=64,
+        full_attention_layer_ids=[3],
+        mamba_pool=states,
+        **HEADS,
+        **attention,
+        **HERE,
     )
     return Model(pool, {"mamba": 1})
+
+
+def sparse_recurrent():
+    """With compressed index keys, and a further state of integers in each slot."""
+    index = {"qsa_index_kv_heads": 1, "qsa_index_head_dim": 128, "qsa_compress_ratio": 4, "qsa_token_topk": 64}
+    model = recurrent(QSATokenToKVPool, num_request_slots=4, **index)
+    entries = [("context", torch.zeros(17, 3, dtype=torch.int64), None, None)]
+    model.pool.mamba_pool.register_slot_state(mock.Mock(iter_transfer_state_entries=lambda: entries))
+    return model
 
 
 def minimax(kind=memory_pool.MiniMaxSparseKVPool, dtype=torch.bfloat16, dense=(0,)):
@@ -72,12 +89,12 @@ def minimax(kind=memory_pool.MiniMaxSparseKVPool, dtype=torch.bfloat16, dense=(0
     return Model(kind(size=SLOTS, page_size=128, dtype=dtype, **shape, **layers, **HERE))
 
 
-def deepseek_v4():
+def deepseek_v4(ratios=(0, 4, 128, 4)):
     sizes = {"max_num_reqs": 4, "swa_size": SLOTS, "c4_size": SLOTS // 4, "c128_size": SLOTS // 128}
     sizes |= {"c4_state_pool_size": SLOTS // 32, "c128_state_pool_size": SLOTS // 2}
     dtypes = {"dtype": torch.float8_e4m3fn, "c4_state_dtype": torch.float32, "c128_state_dtype": torch.float32}
     shape = {"qk_nope_head_dim": 448, "qk_rope_head_dim": 64, "indexer_head_dim": 128}
-    layers = {"layer_num": 4, "compression_ratios": [0, 4, 128, 4]}
+    layers = {"layer_num": len(ratios), "compression_ratios": list(ratios)}
     pool = DeepSeekV4TokenToKVPool(page_size=256, swa_page_size=256, **sizes, **dtypes, **shape, **layers, **HERE)
     return Model(pool, {"swa": 1})
 
@@ -91,6 +108,7 @@ FAMILIES = {
     "gpt-oss": windowed,
     "gemma in fp8": lambda: windowed(torch.float8_e4m3fn),
     "qwen3.5": recurrent,
+    "qwen with qsa": sparse_recurrent,
     "kimi linear": lambda: recurrent(use_mla=True, **LATENT),
     "deepseek v3.2": lambda: Model(dsa()),
     "glm-5 with mtp": lambda: Model(dsa(dtype=torch.bfloat16), packed_draft=dsa(1, torch.bfloat16)),
@@ -99,6 +117,7 @@ FAMILIES = {
     "minimax m3": minimax,
     "minimax m3 in nvfp4": lambda: minimax(MiniMaxM3Nvfp4KVPool, torch.float4_e2m1fn_x2, dense=()),
     "mxfp8": mxfp8,
+    "deepseek v4 with mtp": lambda: replace(deepseek_v4(), packed_draft=deepseek_v4([0]).pool),
     "mtp": lambda: Model(mha(), packed_draft=mha(1)),
     "eagle": lambda: Model(mha(), draft=mha(1, head_num=4)),
     "kimi k2 with eagle": lambda: Model(mla(), draft=mha(1)),

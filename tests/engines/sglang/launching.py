@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
-from sglang.srt.mem_cache.pool_host import common
+from sglang.srt.mem_cache.pool_host import base, common
 from sglang.srt.runtime_context import get_context, get_memory, get_parallel
 
 
@@ -32,6 +32,7 @@ def launched(checkpoint, config, tensor, arguments):
         get_context().override_server_args(**arguments),
         get_parallel().override(tp_rank=tensor[0], pp_rank=0, attn_dcp_rank=0),
         mock.patch.object(common, "_cuda_host_register"),  # It needs a GPU.
+        mock.patch.object(base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0),
     ):
         yield
 

@@ -289,6 +289,7 @@ def test_after_an_update_each_rank_of_an_mla_model_stores_a_latent_for_itself(ra
     [(["kv_cache"], False, True), (None, True, True), (None, False, False), (["weights"], False, False)],
 )
 def test_a_server_that_slept_keeps_its_keys_only_if_it_kept_its_weights(rank, monkeypatch, tags, has_copy, keeps_keys):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
     monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda mine: [mine])
     with rank(enable_memory_saver=True, enable_weights_cpu_backup=has_copy) as one:

@@ -174,6 +174,7 @@ def joined(*nodes, trailing=()):
 
 ONLY_LAYOUTS = {
     "qwen3.5": ("page_first", "page_first_direct"),
+    "qwen with qsa": ("page_first", "page_first_direct"),
     "kimi linear": ("page_first", "page_first_direct"),
     "mxfp8": ("page_first",),
 }

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ class PageStore:
         self._page_tokens = pool.page_tokens
         self._page_slots = page_slots or pool.page_tokens
         self._client = connect(settings, model, pool.geometry())
-        layers = list(zip(pool.keys, pool.values, strict=True))
+        layers: list[Any] = list(zip(pool.keys, pool.values, strict=True))
         self._pages = _native.Pages(self._client, layers, [0] * len(layers), 1)
         self._lossy = LossyKeys()
         self._salt = "" if model.is_certain else secrets.token_hex()

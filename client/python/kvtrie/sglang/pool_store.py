@@ -23,8 +23,7 @@ class PoolStore:
             raise ValueError("kvtrie cannot read this pool's bytes as numbers, so it offers only the quality exact")
         self.parts: list[PageStore] = []
         for part, view in parts.items():
-            is_own_kv = part == ROWS and not is_draft(name) and (name == ANCHOR or not view.is_opaque)
-            chosen = settings if is_own_kv and (name == ANCHOR or settings.codec == "turbo") else _lossless(settings)
+            chosen = settings if _takes_users_codec(settings, name, part, view) else _lossless(settings)
             self.parts.append(PageStore(chosen, identity.facts(name, pool, part, view), view, pool.page_size))
             logging.getLogger("kvtrie").info(
                 "kvtrie stores the pool '%s' (%s), part '%s', as %s",
@@ -61,6 +60,13 @@ class PoolStore:
 
 def _in_all(answers: list[list[bool]], pages: int) -> list[bool]:
     return [all(answer[page] for answer in answers) for page in range(pages)]
+
+
+def _takes_users_codec(settings: Settings, name: str, part: str, view: HostPool) -> bool:
+    """A profile knows only the anchor's rows, and `turbo` any of the model's own."""
+    if part != ROWS or is_draft(name):
+        return False
+    return name == ANCHOR or (settings.codec == "turbo" and not view.is_opaque)
 
 
 def _lossless(settings: Settings) -> Settings:
