@@ -284,7 +284,9 @@ Result<PromptKeys> Session::KeysOf(Prompt prompt) const {
   const Digest root = RootFor(prompt.salt, prompt.adapter);
   Result<KeyChain> full = KeyChain::Make(root, std::move(prompt.tokens), prompt.media);
   KVTRIE_RETURN_IF_ERROR(full.status());
-  PromptKeys keys = {.full = *std::move(full), .salt_tag = prompt.salt_tag.value_or(TagOfSalt(prompt.salt))};
+  PromptKeys keys = {.full = *std::move(full),
+                     .salt_tag = prompt.salt_tag.value_or(TagOfSalt(prompt.salt)),
+                     .weights_label = std::move(prompt.weights_label)};
   if (geometry.has_state() && !geometry.recurrent) {
     const std::span<const Token> tokens = keys.full.tokens();
     keys.windowed = *KeyChain::Make(WindowedRoot(root), {tokens.begin(), tokens.end()}, std::move(prompt.media));

@@ -16,6 +16,7 @@ struct PromptKeys {
   KeyChain full;                     // States are named from these too.
   std::optional<KeyChain> windowed;  // Only for a model whose windowed layers can be stored as rows.
   SaltTag salt_tag = kUnknownSalt;
+  std::string weights_label;
 };
 
 // The rows of a run of layers, under keys of their own.

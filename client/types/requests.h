@@ -29,6 +29,10 @@ struct Prompt {
 
   // What `kvtrie drop --salt` finds it by, if that is not the salt above. With kUnknownSalt, any such drop takes it.
   std::optional<SaltTag> salt_tag;
+
+  // Unless it is empty, `kvtrie status` shows it, and `kvtrie drop --model` takes it, in place of the model's weights.
+  // It has no part in the keys, so `adapter` must tell such weights apart.
+  std::string weights_label;
 };
 
 // Where KV came from. Keep it with the KV of a hit, and with all that is computed on top of that.

@@ -6,6 +6,7 @@
 #include "client/core/extension.h"
 #include "common/async/spawn.h"
 #include "common/base/random_id.h"
+#include "common/keys/model_label.h"
 
 namespace kvtrie {
 namespace {
@@ -46,7 +47,12 @@ class Writer {
   }
 
  private:
-  [[nodiscard]] v1::WriteTerms Terms() const { return TermsOf(*context_, lookup_options_.ttl, write_->keys->salt_tag); }
+  [[nodiscard]] v1::WriteTerms Terms() const {
+    const PromptKeys& keys = *write_->keys;
+    v1::WriteTerms terms = TermsOf(*context_, lookup_options_.ttl, keys.salt_tag);
+    if (!keys.weights_label.empty()) SetField(*terms.mutable_model(), "weights", keys.weights_label);
+    return terms;
+  }
 
   Task<> LookUp() {
     found_ = co_await ClaimWithExtensions(*context_, *write_->keys, lookup_options_, deadline_);

@@ -47,8 +47,16 @@ struct KvView {
   std::optional<GpuPlace> gpu;  // Empty for the host's memory.
   uint32_t tables = 1;          // An engine may page each group of layers by itself.
 
+  // Empty, or for each table the tokens in one of its pages, a multiple of page_tokens. A table of larger pages names
+  // each as many times in a row.
+  std::vector<uint32_t> page_sizes;
+
   [[nodiscard]] uint32_t PageOf(const Plane& plane, uint32_t token) const {
     return page_tokens == 0 ? 0 : pages[size_t{token / page_tokens} * tables + plane.table];
+  }
+
+  [[nodiscard]] uint32_t RowInPage(const Plane& plane, uint32_t token) const {
+    return page_tokens == 0 ? token : token % (page_sizes.empty() ? page_tokens : page_sizes[plane.table]);
   }
 
   // The first of these tokens for which a plane of the part has a page, or lacks one. Or else the end of the range.
@@ -57,9 +65,7 @@ struct KvView {
 
   // The address of one head's first dimension.
   [[nodiscard]] uint8_t* At(const Plane& plane, uint32_t token, uint32_t head) const {
-    const int64_t in_sequence =
-        page_tokens == 0 ? token * plane.token_stride
-                         : PageOf(plane, token) * plane.page_stride + token % page_tokens * plane.token_stride;
+    const int64_t in_sequence = PageOf(plane, token) * plane.page_stride + RowInPage(plane, token) * plane.token_stride;
     return static_cast<uint8_t*>(plane.data) +
            (in_sequence + (head - plane.first_head) * plane.head_stride) * static_cast<int64_t>(ElementBytes(dtype));
   }
@@ -88,6 +94,13 @@ inline Status Validate(const KvView& view, const Geometry& geometry) {
   if (const size_t pages = view.pages.size() / view.tables;
       view.page_tokens != 0 && pages * view.page_tokens < view.tokens) {
     return Invalid(pages, " pages of ", view.page_tokens, " tokens cannot hold ", view.tokens, " tokens");
+  }
+  const auto is_multiple = [&](uint32_t size) {
+    return view.page_tokens > 0 && size > 0 && size % view.page_tokens == 0;
+  };
+  if (!view.page_sizes.empty() &&
+      (view.page_sizes.size() != view.tables || !std::ranges::all_of(view.page_sizes, is_multiple))) {
+    return Invalid("page_sizes must have a multiple of page_tokens for each table");
   }
   for (size_t index = 0; index < view.layers.size() && view.tokens > 0; ++index) {
     const LayerView& layer = view.layers[index];

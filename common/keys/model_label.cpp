@@ -40,6 +40,12 @@ std::string FieldOf(const v1::Model& model, std::string_view name) {
   return field == model.fields().end() ? "" : field->value();
 }
 
+void SetField(v1::Model& model, std::string_view name, const std::string& value) {
+  for (v1::Model::Field& field : *model.mutable_fields()) {
+    if (field.name() == name) field.set_value(Shortened(value));
+  }
+}
+
 bool IsNamed(const v1::Model& model, const std::string& text) {
   return Shortened(text) == model.name() || Shortened(text) == FieldOf(model, "weights") || text == ModelId(model);
 }

@@ -18,6 +18,8 @@ std::string ModelId(const v1::Model& model);
 // Empty if it has none of that name.
 std::string FieldOf(const v1::Model& model, std::string_view name);
 
+void SetField(v1::Model& model, std::string_view name, const std::string& value);
+
 // Whether `text` is its id, its name or its weights.
 bool IsNamed(const v1::Model& model, const std::string& text);
 

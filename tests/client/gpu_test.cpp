@@ -62,6 +62,17 @@ TEST_F(GpuClient, FramesCrossBetweenGpuAndCpuClientsInEveryCodec) {
   }
 }
 
+TEST_F(GpuClient, TablesMayHavePagesOfDifferentSizes) {
+  const auto client = Must(Client::Connect(OptionsFor(CodecId::kExact)));
+  tokens = ToyModel::Text(1, 300);
+  GpuKv source(model.Prefill(tokens, Layout::kPagedFused));
+  GpuKv target(OwnedKv(model.geometry(), 300, Layout::kPagedFused));
+  EXPECT_EQ(Must(client->Put({{{tokens}, WithPagesOfTwoSizes(source.view())}}, Soon()).get()[0]).tokens, 300);
+  EXPECT_EQ(Get(*client, tokens).kv.Bits({0, 300}), source.Read().Bits({0, 300}));
+  EXPECT_EQ(Must(client->Get({{{tokens}, WithPagesOfTwoSizes(target.view())}}, Soon()).get()[0]).tokens, 300);
+  EXPECT_EQ(target.Read().Bits({0, 300}), source.Read().Bits({0, 300}));
+}
+
 TEST_F(GpuClient, EveryCodecFollowsTwoPageTablesAndLeavesRowsWithoutPagesAlone) {
   uint32_t seed = 0;
   for (const CodecId codec : {CodecId::kRaw, CodecId::kExact, CodecId::kTurbo, CodecId::kPredictive}) {

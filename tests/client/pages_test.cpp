@@ -39,6 +39,20 @@ TEST_F(PageTables, APutNeedsOnlyTheRowsThatTheClusterLacks) {
   EXPECT_EQ(Get(*client, tokens).kv.Bits({0, 600}), kv.Bits({0, 600}));
 }
 
+TEST_F(PageTables, TablesMayHavePagesOfDifferentSizes) {
+  const auto client = Must(Client::Connect(Options(Quality::kExact)));
+  const OwnedKv kv = model.Prefill(tokens, Layout::kPagedFused);
+  EXPECT_EQ(Must(client->Put({{{tokens}, WithPagesOfTwoSizes(kv.view())}}, Soon()).get()[0]).tokens, 600);
+  EXPECT_EQ(Get(*client, tokens).kv.Bits({0, 600}), kv.Bits({0, 600}));
+
+  const OwnedKv back(model.geometry(), 600, Layout::kPagedFused);
+  KvView view = WithPagesOfTwoSizes(back.view());
+  EXPECT_EQ(Must(client->Get({{{tokens}, view}}, Soon()).get()[0]).tokens, 600);
+  EXPECT_EQ(back.Bits({0, 600}), kv.Bits({0, 600}));
+  ++view.page_sizes[1];
+  EXPECT_EQ(client->Get({{{tokens}, view}}, Soon()).get()[0].status().code(), Code::kInvalidArgument);
+}
+
 TEST_F(PageTables, AnEngineThatStatesNoRopeGetsTheProfiles) {
   ClientOptions options = Options(Quality::kHigh);
   const uint64_t usual = Put(*Must(Client::Connect(options)), tokens).bytes;

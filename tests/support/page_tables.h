@@ -22,6 +22,24 @@ inline KvView WithTwoTables(KvView view) {
   return view;
 }
 
+// The first table's pages are cut in two, which needs pages whose rows are evenly spaced from one to the next.
+// The second's stay whole.
+inline KvView WithPagesOfTwoSizes(KvView view) {
+  const uint32_t whole = view.page_tokens;
+  std::vector<uint32_t> both;
+  const Plane first = view.layers[0].keys;
+  const auto halves = static_cast<uint32_t>(first.page_stride / (first.token_stride * whole / 2));
+  for (const uint32_t page : view.pages) both.insert(both.end(), {page * halves, page, page * halves + 1, page});
+  view.pages = both;
+  view.tables = 2;
+  view.page_tokens = whole / 2;
+  view.page_sizes = {whole / 2, whole};
+  view.layers[0].keys.page_stride = view.layers[0].values.page_stride = first.page_stride / halves;
+  for (size_t layer = 1; layer < view.layers.size(); ++layer)
+    view.layers[layer].keys.table = view.layers[layer].values.table = 1;
+  return view;
+}
+
 inline KvView WithoutFirst(uint32_t tokens, KvView view) {
   std::fill_n(view.pages.begin(), tokens / view.page_tokens * view.tables, kNoPage);
   return view;

@@ -39,7 +39,7 @@ T Checked(Result<T> result) {
 KvView ViewOf(const LayerTensors& layers, const Geometry& geometry, size_t tokens,
               std::optional<uintptr_t> stream = std::nullopt);
 
-// The same for tensors [page, head, token, dim], which all have the same pages. Its tokens and tables are left unset.
+// The same for tensors [page, head, token, dim]. Its tokens, tables and sizes of pages are left unset.
 KvView PagedViewOf(const LayerTensors& layers, const Geometry& geometry);
 
 void BindModel(nb::module_& module);

@@ -17,17 +17,15 @@ nb::dlpack::dtype DlpackType(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * ElementBytes(dtype)), 1};
 }
 
-// `pages` is zero for a tensor without that axis.
-Plane PlaneOf(const Tensor& tensor, const std::string& name, DType dtype, std::array<size_t, 4> shape) {
-  const auto [pages, heads, tokens, dim] = shape;
-  const size_t first = pages > 0 ? 1 : 0;
+// `tokens` is empty for pages, which have an axis more and may be of any size.
+Plane PlaneOf(const Tensor& tensor, const std::string& name, DType dtype, size_t heads, std::optional<size_t> tokens,
+              size_t dim) {
+  const size_t first = tokens ? 0 : 1;
   if (tensor.dtype() != DlpackType(dtype)) Check(Invalid(name, " are not ", DTypeName(dtype), ", as the model's are"));
   if (tensor.ndim() != first + 3)
     Check(Invalid(name, " are not shaped [", first > 0 ? "page, " : "", "head, token, dim]"));
-  if (pages > 0 && (tensor.shape(0) != pages || tensor.shape(2) != tokens))
-    Check(Invalid(name, " do not have ", pages, " pages of ", tokens, " tokens, as the first layer's keys do"));
-  if (tensor.shape(first + 1) != tokens) {
-    Check(Invalid("the cache holds ", tensor.shape(1), " tokens in ", name, ", but there are ", tokens, " token ids"));
+  if (tokens && tensor.shape(1) != *tokens) {
+    Check(Invalid("the cache holds ", tensor.shape(1), " tokens in ", name, ", but there are ", *tokens, " token ids"));
   }
   if (tensor.shape(first) != heads || tensor.shape(first + 2) != dim) {
     Check(Invalid(name, " have a shape of ", tensor.shape(first), " heads by ", tensor.shape(first + 2),
@@ -37,7 +35,7 @@ Plane PlaneOf(const Tensor& tensor, const std::string& name, DType dtype, std::a
           .token_stride = tensor.stride(first + 1),
           .head_stride = tensor.stride(first),
           .dim_stride = tensor.stride(first + 2),
-          .page_stride = pages > 0 ? tensor.stride(0) : 0};
+          .page_stride = tokens ? 0 : tensor.stride(0)};
 }
 
 std::optional<GpuPlace> GpuOf(const LayerTensors& layers, std::optional<uintptr_t> stream) {
@@ -56,7 +54,7 @@ std::optional<GpuPlace> GpuOf(const LayerTensors& layers, std::optional<uintptr_
   return GpuPlace{ordinal, reinterpret_cast<void*>(stream.value_or(0))};  // NOLINT(performance-no-int-to-ptr)
 }
 
-std::vector<LayerView> PlanesOf(const LayerTensors& layers, const Geometry& geometry, size_t pages, size_t tokens) {
+std::vector<LayerView> PlanesOf(const LayerTensors& layers, const Geometry& geometry, std::optional<size_t> tokens) {
   if (layers.size() != geometry.layers.size()) {
     Check(Invalid("the cache has ", layers.size(), " layers, but the model has ", geometry.layers.size()));
   }
@@ -64,10 +62,10 @@ std::vector<LayerView> PlanesOf(const LayerTensors& layers, const Geometry& geom
   for (size_t index = 0; index < layers.size(); ++index) {
     const LayerGeometry& layer = geometry.layers[index];
     planes.push_back({
-        PlaneOf(layers[index].first, Concat("the keys of layer ", index), geometry.dtype,
-                {pages, layer.heads, tokens, layer.key_dim}),
-        PlaneOf(layers[index].second, Concat("the values of layer ", index), geometry.dtype,
-                {pages, layer.heads, tokens, layer.value_dim}),
+        PlaneOf(layers[index].first, Concat("the keys of layer ", index), geometry.dtype, layer.heads, tokens,
+                layer.key_dim),
+        PlaneOf(layers[index].second, Concat("the values of layer ", index), geometry.dtype, layer.heads, tokens,
+                layer.value_dim),
     });
   }
   return planes;
@@ -78,18 +76,12 @@ std::vector<LayerView> PlanesOf(const LayerTensors& layers, const Geometry& geom
 KvView ViewOf(const LayerTensors& layers, const Geometry& geometry, size_t tokens, std::optional<uintptr_t> stream) {
   return {.dtype = geometry.dtype,
           .tokens = static_cast<uint32_t>(tokens),
-          .layers = PlanesOf(layers, geometry, 0, tokens),
+          .layers = PlanesOf(layers, geometry, tokens),
           .gpu = GpuOf(layers, stream)};
 }
 
 KvView PagedViewOf(const LayerTensors& layers, const Geometry& geometry) {
-  if (layers.empty()) return {.dtype = geometry.dtype, .layers = PlanesOf(layers, geometry, 0, 0), .page_tokens = 1};
-  const Tensor& first = layers.front().first;
-  if (first.ndim() != 4 || first.size() == 0) Check(Invalid("the pages are empty, or not [page, head, token, dim]"));
-  return {.dtype = geometry.dtype,
-          .layers = PlanesOf(layers, geometry, first.shape(0), first.shape(2)),
-          .page_tokens = static_cast<uint32_t>(first.shape(2)),
-          .gpu = GpuOf(layers, 0)};
+  return {.dtype = geometry.dtype, .layers = PlanesOf(layers, geometry, std::nullopt), .gpu = GpuOf(layers, 0)};
 }
 
 void BindModel(nb::module_& module) {

@@ -2,6 +2,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
+#include <numeric>
+
 #include "client/python/bindings/hosted_client.h"
 #include "common/base/fork.h"
 
@@ -27,20 +29,29 @@ Prompt PromptOf(const Words& tokens, std::string salt, const NamedMedia& media, 
 class Pages {
  public:
   Pages(const HostedClient& client, LayerTensors layers, const std::vector<uint32_t>& table_of_layer, uint32_t tables)
-      : layers_(std::move(layers)), view_(PagedViewOf(layers_, client.geometry())) {
+      : layers_(std::move(layers)), view_(PagedViewOf(layers_, client.geometry())), pools_(tables) {
     if (table_of_layer.size() != layers_.size()) Check(Invalid("each layer must name its page table"));
     view_.tables = tables;
-    for (size_t index = 0; index < layers_.size(); ++index)
-      view_.layers[index].keys.table = view_.layers[index].values.table = table_of_layer[index];
+    view_.page_sizes.resize(tables);
+    for (size_t index = 0; index < layers_.size(); ++index) {
+      const uint32_t table = table_of_layer[index];
+      if (table >= tables) Check(Invalid("there is no page table ", table));
+      view_.layers[index].keys.table = view_.layers[index].values.table = table;
+      Follow(layers_[index].first, table);
+      Follow(layers_[index].second, table);
+    }
   }
+
+  [[nodiscard]] uint32_t page_tokens() const { return view_.page_tokens; }
 
   [[nodiscard]] KvView View(const Prompt& prompt, const Words& table, uintptr_t stream) const {
     KvView view = view_;
     view.tokens = static_cast<uint32_t>(prompt.tokens.size());
     if (layers_.empty()) return {view.dtype, view.tokens};
     view.pages.assign(table.data(), table.data() + table.size());
-    const size_t pool = layers_.front().first.shape(0);
-    for (const uint32_t page : view.pages) {
+    for (size_t index = 0; index < view.pages.size(); ++index) {
+      const uint32_t page = view.pages[index];
+      const size_t pool = pools_[index % view.tables];
       if (page >= pool && page != kNoPage) Check(Invalid("there is no page ", page, " in a pool of ", pool));
     }
     if (view.gpu) view.gpu->stream = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
@@ -48,8 +59,20 @@ class Pages {
   }
 
  private:
+  void Follow(const Tensor& tensor, uint32_t table) {
+    const size_t pool = tensor.shape(0);
+    const auto tokens = static_cast<uint32_t>(tensor.shape(2));
+    if (pool == 0 || tokens == 0) Check(Invalid("the pages are empty"));
+    if (pools_[table] > 0 && (pools_[table] != pool || view_.page_sizes[table] != tokens))
+      Check(Invalid("the layers of page table ", table, " differ in the number or the size of their pages"));
+    pools_[table] = pool;
+    view_.page_sizes[table] = tokens;
+    view_.page_tokens = std::gcd(view_.page_tokens, tokens);
+  }
+
   LayerTensors layers_;
   KvView view_;
+  std::vector<size_t> pools_;  // The pages of each table.
 };
 
 // A call under way. Its end waits until the client has let go of the memory.
@@ -94,6 +117,13 @@ class PagedClient : public HostedClient {
     return Call(client().Lookup({prompt}, In(seconds), Waiting(wait)));
   }
 
+  [[nodiscard]] std::vector<Outcome> LookupEach(std::vector<Prompt> prompts, double seconds) const {
+    std::vector<Outcome> outcomes;
+    for (Result<Outcome>& outcome : client().Lookup(std::move(prompts), In(seconds)).get())
+      outcomes.push_back(Checked(std::move(outcome)));
+    return outcomes;
+  }
+
   [[nodiscard]] Call Get(const Prompt& prompt, const Pages& pages, const Words& table, double seconds, bool wait,
                          uintptr_t stream, uint64_t read_id) const {
     return Call(
@@ -135,25 +165,29 @@ void BindPagedClient(nb::module_& module) {
       .def(
           "__init__",
           [](Prompt* self, const Words& tokens, std::string salt, const NamedMedia& media, std::string adapter,
-             std::optional<SaltTag> salt_tag) {
+             std::optional<SaltTag> salt_tag, std::string weights_label) {
             new (self) Prompt(PromptOf(tokens, std::move(salt), media, std::move(adapter)));
             self->salt_tag = salt_tag;
+            self->weights_label = std::move(weights_label);
           },
           "tokens"_a, "salt"_a = "", "media"_a = NamedMedia(), "adapter"_a = "", "salt_tag"_a = nb::none(),
-          "Media are (begin, end, digest of 32 bytes), in order.");
+          "weights_label"_a = "", "Media are (begin, end, digest of 32 bytes), in order.");
   module.attr("UNKNOWN_SALT") = kUnknownSalt;
   module.def("tag_of_salt", [](const nb::bytes& salt) { return TagOfSalt({salt.c_str(), salt.size()}); }, "salt"_a);
 
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<const HostedClient&, LayerTensors, const std::vector<uint32_t>&, uint32_t>(), "client"_a,
            "layers"_a.noconvert(), "table_of_layer"_a, "tables"_a,
-           "Each of the rank's layers has keys and values as [page, head, token, dim], with any strides.");
+           "Each of the rank's layers has keys and values as [page, head, token, dim], with any strides.")
+      .def_prop_ro("page_tokens", &Pages::page_tokens,
+                   "What an entry of a call's table stands for: it divides every page.");
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<PagedClient, HostedClient>(module, "PagedClient",
                                         "A call's `table` is [page][table], with NO_PAGE for rows that it leaves out.")
       .def(nb::init<ClientOptions>(), "options"_a)
       .def("lookup", &PagedClient::Lookup, "prompt"_a, "seconds"_a, "wait"_a = false, nb::keep_alive<0, 1>())
+      .def("lookup_each", &PagedClient::LookupEach, "prompts"_a, "seconds"_a, unlocked, "It waits, for one round trip.")
       .def("get", &PagedClient::Get, "prompt"_a, "pages"_a, "table"_a, "seconds"_a, "wait"_a = false, "stream"_a = 0,
            "read_id"_a = 0, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
       .def("put", &PagedClient::Put, "prompt"_a, "pages"_a, "table"_a, "provenance"_a, "seconds"_a,

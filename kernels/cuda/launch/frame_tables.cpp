@@ -51,8 +51,7 @@ SlotRun AppendSlots(const KvSlice& slice, std::span<const Part> own, std::vector
 void AppendPlaces(const KvView& view, TokenRange range, std::vector<RowPlace>& places) {
   for (uint32_t token = range.begin; token < range.end; ++token) {
     for (uint32_t table = 0; table < view.tables; ++table)
-      places.push_back(
-          {view.PageOf({.table = table}, token), view.page_tokens == 0 ? token : token % view.page_tokens});
+      places.push_back({view.PageOf({.table = table}, token), view.RowInPage({.table = table}, token)});
   }
 }
 
