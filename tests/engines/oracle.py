@@ -1,11 +1,9 @@
-"""A stand-in for a model. Its KV follows from all that real KV depends on, and it checks the rows that it reads."""
+"""Requests for a model's stand-in, whose KV follows from all that real KV does. block_oracle.py has its layers."""
 
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-import torch
 from engine_support import VOCABULARY
 
 from kvtrie.vllm.request_params import MEDIA_ARE_HASHED
@@ -34,7 +32,7 @@ class Run:
         shift = (self.params or {}).get("mrope_position_delta") or self.xargs.get("steer") or 0
         state = zlib.crc32(weights + repr((self.salt, self.weights, float(shift))).encode())
         self.tokens, self.states, self.ends = list(self.prompt), [], {}
-        for position in range(len(self.prompt) + self.new_tokens + 2):
+        for position in range(len(self.prompt) + self.new_tokens + 16):  # Drafts reach past the end.
             if position == len(self.tokens):
                 self.tokens.append(3 + state % (VOCABULARY - 3))
             shown = [self.pixels or name for first, length, name in self.images if 0 <= position - first < length]
@@ -49,37 +47,6 @@ class Run:
     @property
     def conversation(self):
         return self.tokens[: len(self.prompt) + self.new_tokens]
-
-
-@dataclass(frozen=True)
-class OracleLayer:
-    name: str
-    pages: torch.Tensor  # [page, head, token, keys and values], as on a GPU.
-    group: int
-    window: int
-    first_head: int = 0
-
-    def attend(self, run, begin, end, blocks):
-        """Checks the rows before `begin`, and writes those up to `end`."""
-        is_routine = end == begin + 1 and run.ends.get(id(self.pages)) == begin and begin % 32
-        if not is_routine:
-            where, rows = self._places(run, max(begin - self.window + 1, 0) if self.window else 0, begin, blocks)
-            assert torch.equal(self.pages[where], rows), f"{self.name} has wrong KV before token {begin}"
-        run.ends[id(self.pages)] = end
-        self.write(run, begin, end, blocks)
-
-    def write(self, run, begin, end, blocks):
-        where, rows = self._places(run, begin, end, blocks)
-        self.pages[where] = rows
-
-    def _places(self, run, begin, end, blocks):
-        _, heads, page_tokens, width = self.pages.shape
-        positions = np.arange(begin, end)
-        where = np.array(blocks[self.group])[positions // page_tokens], slice(None), positions % page_tokens
-        columns = np.arange(self.first_head * width, (self.first_head + heads) * width).reshape(heads, width)
-        states = np.array(run.states[begin:end], np.int64).reshape(-1, 1, 1)
-        rows = states * (zlib.crc32(self.name.encode()) % 1000 + columns + 1) % 251
-        return where, torch.tensor(rows, dtype=self.pages.dtype)
 
 
 class OracleEngine:

@@ -1,7 +1,9 @@
 """Ways to wrong KV, to a lost opt-out or to a dead engine. These need the fixtures `start` and `checkpoints`."""
 
 import signal
+import subprocess
 import time
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -9,10 +11,11 @@ from connector_cases import HAND_OFF
 from engine_support import make_clients_patient, prompt
 from oracle import Run
 
-from kvtrie.vllm import costs, saves
+from kvtrie.node_process import PROGRAM
+from kvtrie.vllm import costs, held_blocks
 from kvtrie.vllm.inheritance import Inheritance
 from kvtrie.vllm.loads import Loads
-from kvtrie.vllm.pages import RowPages
+from kvtrie.vllm.pages import SectionPages
 from kvtrie.vllm.saves import Saves
 
 LOSSY = {"quality": "high", "codec": "turbo"}
@@ -196,6 +199,64 @@ def test_nothing_is_stored_of_a_request_that_ran_across_an_update_nor_from_its_b
     assert start(node.address).ask(across.conversation).computed == 400 - 96
 
 
+def transfer_weights(engine, version=None, step=1):
+    """As a trainer does. It checks that nothing reads the parameters meanwhile."""
+    worker, model = engine.worker, engine.worker.get_model()
+    worker.weight_transfer_engine = Mock(update_weights=lambda _: [overwrite(model) for _ in range(step)])
+    engine.reset()
+    worker.start_weight_update()
+    with patch("kvtrie.vllm.weights.checksum_of", side_effect=SystemExit):
+        engine.step()
+        worker.update_weights({})
+        engine.step()
+    worker.finish_weight_update()
+    if version:
+        engine.set_weight_version(version)
+
+
+def test_servers_share_the_kv_of_a_trainers_version_only_if_they_have_its_name_and_its_weights(start, node):
+    def computed(version, step):
+        engine = start(node.address)
+        engine.ask(prompt(300))
+        transfer_weights(engine, version, step)
+        return engine.ask(prompt(300), weights=f"step {step}").computed
+
+    assert [computed("1", 1), computed("1", 1), computed("1", 2), computed("2", 1)] == [300, 12, 300, 300]
+    assert [computed(None, 1), computed(None, 1)] == [300, 300]
+
+
+def test_the_kv_of_one_version_can_be_dropped(start, node, checkpoints):
+    def computed(version):
+        engine = start(node.address)
+        if version:
+            transfer_weights(engine, version, int(version))
+        return engine.ask(prompt(300), weights=version).computed
+
+    assert [computed(version) for version in ("", "1", "2")] == [300, 300, 300]
+    subprocess.run([PROGRAM, "drop", node.address, "--model", f"{checkpoints[0]}@1"], check=True)
+    assert [computed(version) for version in ("", "1", "2")] == [12, 300, 12]
+
+
+@pytest.mark.parametrize("loses_weights", [False, True])
+def test_a_server_that_sleeps_touches_no_memory_and_stores_none_of_what_it_wakes_to(start, node, loses_weights):
+    engine = start(node.address)
+    engine.ask(prompt(300))
+    unsaved = engine.run_to_end(Run(prompt(300, 1), new_tokens=100))  # The save of its reply is still to be sent.
+    engine.reset()
+    engine.worker.sleep(1 + loses_weights)
+    for pages in engine.pages:
+        pages.zero_()
+    if loses_weights:
+        overwrite(engine.worker.get_model())
+    with patch("kvtrie.vllm.weights.checksum_of", side_effect=SystemExit):
+        engine.step()
+        engine.worker.wake_up(["kv_cache"])
+        engine.step()
+    engine.worker.wake_up(["weights"])
+    assert engine.ask(prompt(300), weights="lost" * loses_weights).computed == (300 if loses_weights else 12)
+    assert start(node.address).ask(unsaved.conversation).computed >= 400 - 288
+
+
 def test_a_reset_succeeds_while_saves_hold_blocks_and_loses_no_hit(start, node, monkeypatch):
     make_clients_patient(monkeypatch)
     engine = start(node.address, caching=True, timeout=60)
@@ -217,7 +278,7 @@ def test_a_reset_succeeds_while_saves_hold_blocks_and_loses_no_hit(start, node, 
 
 def test_no_request_is_preempted_for_blocks_that_a_save_is_about_to_free(start, node, monkeypatch):
     make_clients_patient(monkeypatch)
-    monkeypatch.setattr(saves, "_PATIENCE_SECONDS", 60.0)
+    monkeypatch.setattr(held_blocks, "_PATIENCE_SECONDS", 60.0)
     monkeypatch.setattr(costs, "_LOOKUP_SECONDS", (0.01, 0.01))
     engine = start(node.address, blocks=52, timeout=60)
     engine.ask(prompt(20))
@@ -243,8 +304,8 @@ def test_no_request_is_preempted_for_blocks_that_a_save_is_about_to_free(start, 
         (Saves, "advance"),
         (Saves, "finish"),
         (costs.Costs, "load_ended"),
-        (RowPages, "load"),
-        (RowPages, "save"),
+        (SectionPages, "load"),
+        (SectionPages, "save"),
     ],
 )
 def test_an_exception_in_a_hook_fails_no_request_and_keeps_no_block(start, node, monkeypatch, caplog, owner, name):

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace as Record
 
 import torch
-from oracle import OracleEngine, OracleLayer
+from block_oracle import AttentionOracle, StateOracle
+from oracle import OracleEngine
 
 from kvtrie.vllm.identity import Engine
 from kvtrie.vllm.messages import Report
@@ -21,6 +22,8 @@ from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.start import Place, start_worker
 
 BLOCK, HEADS, DIM, CHUNK = 32, 2, 8, 384
+RECURRENT = 2  # A recurrent layer needs its last block alone, as a window of this size does.
+_OTHER_WIDTHS = ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class FullAttentionSpec:
     sliding_window: int = 0
     block_size = BLOCK
     head_size = head_size_v = DIM
+    dcp_sharded, prefix_cacheable, extra_retained_tokens, max_tp_shards = True, True, 0, None
     kv_quant_mode = Record(name="NONE")
 
 
@@ -36,11 +40,15 @@ class SlidingWindowSpec(FullAttentionSpec):
     pass
 
 
+class MambaSpec(FullAttentionSpec):
+    shapes, dtypes, mamba_type, tp_replicated = ((BLOCK, 2 * DIM),), (torch.bfloat16,), "MAMBA2", False
+
+
 class Attention(torch.nn.Module):
-    attn_type = "decoder"
+    attn_type, backend = "decoder", "FLASH_ATTN"
 
     def get_attn_backend(self):
-        return Record(get_name=lambda: "FLASH_ATTN")
+        return Record(get_name=lambda: self.backend)
 
 
 class Model(torch.nn.Module):
@@ -70,6 +78,17 @@ class Worker:
 
     def get_model(self):
         return self._model
+
+    def get_draft_model(self):
+        return self._model.draft[0]
+
+    def update_weights(self, update_info):
+        self.weight_transfer_engine.update_weights(update_info)
+
+    def _nothing(self, *_, **__):
+        pass
+
+    sleep = wake_up = discard = start_weight_update = start_draft_weight_update = finish_weight_update = _nothing
 
     def reload_weights(self, weights_iterator=None, weights_path=None):
         self.model_runner.reload_weights(weights_iterator, weights_path)
@@ -141,14 +160,23 @@ def lora_request(name, number, path):
     return Record(lora_name=name, lora_int_id=number, lora_path=path, is_3d_lora_weight=False)
 
 
-def describe(folder, windows, width, heads=(HEADS,) * 3):
+def describe(folder, windows, width, heads=(HEADS,) * 3, blocks=2, backend="FLASH_ATTN", has_draft=False):
     """A VllmConfig, a KVCacheConfig and a model. Layer n is in group n modulo their number."""
     own_heads = max(abs(heads[0]) // width, 1)
-    specs = [(SlidingWindowSpec if window else FullAttentionSpec)(own_heads, window) for window in windows]
+    kinds = {0: FullAttentionSpec, RECURRENT: MambaSpec}
+    specs = [kinds.get(window, SlidingWindowSpec)(own_heads, window) for window in windows]
     module = Model(heads)
     attention = {name: one for name, one in module.named_modules() if name.endswith("attn")}
     names = list(attention)
-    groups = [Record(layer_names=names[at :: len(specs)], kv_cache_spec=spec) for at, spec in enumerate(specs)]
+    for one in attention.values():
+        one.backend = backend
+    if has_draft:
+        module.draft = [Model(())]  # In a list, it is no part of the target.
+        module.draft[0].layers.append(module.layers.pop(len(heads) - 1))
+    groups = [
+        Record(layer_names=names[at :: len(specs)], kv_cache_spec=spec, enable_kv_transfer=True)
+        for at, spec in enumerate(specs)
+    ]
     unset = ("revision", "model_weights", "quantization", "quantization_config", "multimodal_config")
     model = Record(**dict.fromkeys((*unset, "disable_sliding_window", "model_class_overrides", "trust_remote_code")))
     model.model = model.served_model_name = str(folder)
@@ -159,10 +187,22 @@ def describe(folder, windows, width, heads=(HEADS,) * 3):
         instance_id=f"{time.time_ns()}_dp0",
         lora_config=Record(),
         load_config=Record(load_format="auto", download_dir=None),
-        parallel_config=Record(tensor_parallel_size=width, worker_extension_cls=""),
+        parallel_config=Record(tensor_parallel_size=width, worker_extension_cls="", **dict.fromkeys(_OTHER_WIDTHS, 1)),
+        cache_config=Record(enable_prefix_caching=RECURRENT in windows, cache_dtype="auto"),
+        speculative_config=Record(method="mtp", draft_model_config=model) if has_draft else None,
+        num_prefill_lookahead_tokens=int(has_draft),
+        attention_config=Record(),
+        device_config=Record(device_type="cpu"),
         compilation_config=Record(static_forward_context=attention),
     )
-    return config, Record(kv_cache_groups=groups), module
+    return config, Record(kv_cache_groups=groups, num_blocks=blocks, cache_hit_alignment_tokens=BLOCK), module
+
+
+def oracle_of(name, pages, group, window, first_head, has_draft):
+    if window == RECURRENT:
+        return StateOracle(name, {"state": (pages, first_head)}, group, BLOCK), pages
+    lookahead = int(has_draft and name == "layers.2.attn")
+    return AttentionOracle(name, pages, group, BLOCK, first_head, window=window, lookahead=lookahead), pages
 
 
 class MiniVllm(OracleEngine):
@@ -176,19 +216,22 @@ class MiniVllm(OracleEngine):
         other_connector=False,
         width=1,
         heads=(HEADS,) * 3,
+        backend="FLASH_ATTN",
+        has_draft=False,
         **more,
     ):
         settings = ConnectorSettings.parse({"address": address} | more)
-        self._windows = {"full": [0], "windows": [70, 0, 70]}[model]
+        self._windows = {"full": [0], "windows": [70, 0, 70], "hybrid": [0, RECURRENT]}[model]
+        self.coordinator = Record(single_type_managers=[Record(block_size=BLOCK)] * len(self._windows))
         self.block_pool, self._caching, self._requests, self._count = Pool(blocks), caching, [], 0
         self.before_load, self.preemptions, self.workers = None, 0, []
         self._side = SchedulerSide(settings, 128, self, lambda *_: None, {})
         self.counts: Counter[str] = self._side.counts
-        self._workers = {}
+        self._workers, self.pages = {}, []
         for rank in range(width):
-            config, cache_config, module = describe(folder, self._windows, width, heads)
+            config, cache_config, module = describe(folder, self._windows, width, heads, blocks, backend, has_draft)
             layers = [
-                OracleLayer(name, pages, number, self._windows[number], rank * whole // width)
+                oracle_of(name, pages, number, self._windows[number], rank * whole // width, has_draft)
                 for number, group in enumerate(cache_config.kv_cache_groups)
                 for name in group.layer_names
                 for whole in [abs(heads[int(name.split(".")[1])])]
@@ -196,13 +239,18 @@ class MiniVllm(OracleEngine):
             ]
             self.workers.append(Worker(config, module))
             engine = Engine("mini", has_other_connectors=other_connector)
-            place = Place(0, rank, lambda own: [own], None, self.workers[-1], engine)
-            tensors = {layer.name: layer.pages for layer in layers}
-            self._workers[start_worker(settings, config, cache_config, tensors, place)] = layers
+            place = Place(0, rank, lambda own: [own], None, None, self.workers[-1], engine)
+            tensors = {layer.name: pages for layer, pages in layers}
+            self._workers[start_worker(settings, config, cache_config, tensors, place)] = [one for one, _ in layers]
+            self.pages += tensors.values()
         self.worker = self.workers[0]
 
     def reset(self):
         return self.reset_prefix_cache()
+
+    def set_weight_version(self, version):
+        for worker in self.workers:
+            worker.kvtrie_weights.announce(version)
 
     def reset_prefix_cache(self):
         if self.blocks_in_use == 0:
@@ -266,8 +314,6 @@ class MiniVllm(OracleEngine):
             for layer in layers:
                 for request, end in ends.items():
                     blocks = [[block.block_id for block in own] for own in request.blocks]
-                    if request.num_computed_tokens == (request.run.params or {}).get("remote_tokens"):
-                        layer.write(request.run, 0, request.num_computed_tokens, blocks)
                     layer.attend(request.run, request.num_computed_tokens, end, blocks)
                 worker.layer_computed(layer.name)
             worker.end_step()
@@ -287,6 +333,9 @@ class MiniVllm(OracleEngine):
             if not was_running and request.num_computed_tokens == 0 and not self._admit(request):
                 continue
             count = min(request.num_tokens - request.num_computed_tokens, CHUNK)
+            last = (request.num_tokens - 1) // BLOCK * BLOCK  # vLLM ends a chunk there, to keep the state.
+            if RECURRENT in self._windows and request.num_computed_tokens < last:
+                count = min(count, last - request.num_computed_tokens)
             before = [len(own) for own in request.blocks]
             while not (fits := self._grow(request, request.num_computed_tokens + count)) and request.is_running:
                 if self._side.will_free_blocks:

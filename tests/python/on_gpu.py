@@ -5,8 +5,10 @@ import time
 
 import pytest
 import torch
+from mini_vllm import RECURRENT
 from support import prefill, prompt, relative_error, same_bits, series, values
 from transformers import AutoModelForCausalLM, LlamaConfig
+from vllm_workers import Workers
 
 from kvtrie.calibration.command import run
 from kvtrie.node_process import NodeProcess
@@ -48,6 +50,46 @@ def test_a_change_of_weights_on_the_gpu_is_noticed(node, model):
     model.model.layers[0].mlp.up_proj.weight.data[7].mul_(2)
     assert checksum_of(model) != before
     assert store.get(tokens).tokens == 0
+
+
+def random_pages(count, shape, dtype):
+    return [torch.randn(shape, device="cuda").to(dtype) for _ in range(count)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("width", [1, 2])
+def test_the_vllm_connector_moves_opaque_pages_on_the_gpu(model_folder, dtype, width):
+    layers, tokens = random_pages(8, (257, 8, 32, 256), dtype), prompt(8192)
+    back = [torch.zeros_like(pages) for pages in layers]
+    traits = {"backend": "ROCM_ATTN", "_k_scale_float": 1.0, "_v_scale_float": 1.0}
+    with NodeProcess("--memory", "4GiB") as node:
+        writer, reader = (Workers(model_folder, node.address, one, width, traits=traits) for one in (layers, back))
+        sent, hit = writer.save(tokens), reader.load(tokens)
+    assert (sent.tokens, hit.tokens) == (8192, 8192)
+    assert all(
+        same_bits(one[1:].view(torch.int16), other[1:].view(torch.int16))
+        for one, other in zip(back, layers, strict=True)
+    )
+    assert sum(side.count("kvtrie_client_host_frames_total") for side in (writer, reader)) == 0
+    print(f"{dtype}, {width} ranks: {sum(pages[1:].nbytes for pages in layers) / sent.bytes:.2f}x smaller")
+
+
+def test_the_vllm_connector_moves_a_state_beside_the_engines_work(model_folder):
+    layers, tokens = random_pages(45, (3, 1, 32, 8192), torch.bfloat16), prompt(64)
+    back, busy = [torch.zeros_like(pages) for pages in layers], torch.randn(8192, 8192, device="cuda")
+    with NodeProcess("--memory", "4GiB") as node:
+        writer, reader = (Workers(model_folder, node.address, one, windows=(RECURRENT,)) for one in (layers, back))
+        for _ in range(20):
+            busy @ busy
+        for pages in layers:  # The save must wait for this, though the engine's thread does not.
+            pages.neg_()
+        assert (writer.save_state(tokens).tokens, reader.load(tokens).tokens) == (64, 64)
+        assert all(same_bits(one[2], other[2]) for one, other in zip(back, layers, strict=True))
+        saves = [(writer.save_state([turn] * 64).seconds, writer.blocked_seconds) for turn in range(5)]
+        loads = [reader.load([turn] * 64).seconds for turn in range(5)]
+    save, blocked, load = (1e3 * statistics.median(times) for times in (*zip(*saves, strict=True), loads))
+    print(f"{45 * layers[0][2].nbytes} bytes of state: save {save:.0f} ms, load {load:.0f} ms")
+    print(f"the save keeps the engine's thread for {blocked:.2f} ms")
 
 
 def milliseconds(work):

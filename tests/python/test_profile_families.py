@@ -10,6 +10,7 @@ from architectures import ARCHITECTURES, RELATIVES, WINDOW
 from checkpoints import calibrate, letters, save
 from support import prefill, relative_error, series
 from transformers import AutoTokenizer
+from vllm_workers import Workers, paged
 
 from kvtrie import _native
 from kvtrie.calibration.pairing import with_neighbours
@@ -126,6 +127,21 @@ def test_a_profile_with_neighbours_codes_the_checkpoints_order_as_well_as_its_ow
     assert cost(paired, neighbours) == pytest.approx(cost(profile, halves), rel=0.01)
     assert cost(profile, neighbours)[0] > 1.02 * cost(profile, halves)[0]
     assert (with_neighbours(paired, range(3)), with_neighbours(profile, [])) == (paired, profile)
+
+
+def test_the_vllm_connector_stores_a_latent_by_its_profile(calibrated, address):
+    folder, profile, model, tokens = calibrated("deepseek-v3")
+    runner, tokens, rotary = Runner(model), tokens[:96], torch.nn.Module()
+    halves = runner.layers(runner.prefill(tokens))
+    layers = [paged(latent, torch.stack(rotated.chunk(2, -1), -1).flatten(-2)) for rotated, latent in halves]
+    traits, sizes = {"kv_lora_rank": halves[0][1].shape[-1], "rotary_emb": rotary}, []
+    for rotary.is_neox_style in (True, False):
+        options = {"traits": traits, "quality": "high", "weights_id": str(rotary.is_neox_style)}
+        sizes.append(Workers(folder, address, layers, profile=str(profile), **options).save(tokens).bytes)
+    assert sizes[1] < sizes[0] / 1.02
+    back = [torch.zeros_like(pages) for pages in layers]
+    assert Workers(folder, address, back, **options).load(tokens).tokens == 96
+    assert 0 < relative_error(torch.stack(back), torch.stack(layers)) < 0.3
 
 
 def test_the_checkpoints_order_is_that_with_neighbours(calibrated):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import threading
 import time
 from array import array
 from pathlib import Path
@@ -21,15 +22,19 @@ from support import wait_until
 
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts
-from kvtrie.vllm import identity, releases
+from kvtrie.vllm import identity, lookups, releases
 from kvtrie.vllm.caches import read_caches
 from kvtrie.vllm.costs import Costs
-from kvtrie.vllm.identity import Engine, make_kv_layout
-from kvtrie.vllm.kv_layout import Group, KVCacheLayout, Layer
+from kvtrie.vllm.groups import read_groups
+from kvtrie.vllm.identity import Engine
+from kvtrie.vllm.keys import keyed
+from kvtrie.vllm.kv_layout import Layer, Section
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.messages import Prompt
+from kvtrie.vllm.paths import choose_paths, draw_sections
 from kvtrie.vllm.request_params import RequestParams
 from kvtrie.vllm.settings import ConnectorSettings
+from kvtrie.vllm.state_pages import StatePages
 from kvtrie.vllm.tracked import Tracked
 
 prefill_seconds = Costs.prefill_seconds
@@ -73,6 +78,74 @@ def test_layers_may_differ_in_heads_where_each_rank_holds_one(start, node, heads
     assert start(node.address, width=4, heads=heads).ask(prompt(600)).computed == 8
 
 
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "ROCM_ATTN"},
+        {"backend": "ROCM_ATTN", "model": "windows"},
+        {"backend": "ROCM_ATTN", "has_draft": True},
+        {"model": "hybrid"},
+        {"model": "hybrid", "has_draft": True},
+    ],
+    ids=str,
+)
+def test_opaque_pages_and_states_serve_a_hand_off_and_the_next_turn(start, node, options, width):
+    prefill, decode = (start(node.address, width=width, **options) for _ in range(2))
+    first = decode.ask(prompt(600), params=prefill.ask(prompt(600), params=HAND_OFF).reply, new_tokens=100)
+    assert first.computed == 699 - 576
+    assert prefill.ask(first.conversation + prompt(30, 1)).computed == 730 - 672
+    assert prefill.counts["failed_saves"] + decode.counts["failed_saves"] + decode.counts["dropped_states"] == 0
+    assert start(node.address, width=3 - width, **options).ask(prompt(600)).computed == 600
+
+
+@pytest.mark.parametrize(("backend", "step"), [("FLASH_ATTN", 16), ("ROCM_ATTN", 32)])
+def test_a_drafts_kv_is_keyed_by_the_token_and_the_image_that_follow(start, node, backend, step):
+    engine = start(node.address, backend=backend, has_draft=True)
+    engine.ask(prompt(600), images=[(416, 50, "cat")])
+    hits = [600 - engine.ask(prompt(shared) + prompt(600 - shared, shared)).computed for shared in (320, 321)]
+    assert hits == [320 - step, 320]
+    assert engine.ask(prompt(600), images=[(416, 50, "dog")]).computed == 600 - 416 + step
+    assert engine.ask([2, *prompt(600)[1:]]).computed == 600
+
+
+def test_a_state_is_keyed_by_the_images_before_it(start, node):
+    engine = start(node.address, "hybrid")
+    computed = [engine.ask(prompt(300), images=[(100, 50, name)]).computed for name in ("cat", "dog", "cat", "dog")]
+    assert computed == [300, 300, 12, 12]
+
+
+def test_a_state_far_behind_the_stored_rows_is_found_and_the_rows_past_it_are_counted(start, node, monkeypatch):
+    monkeypatch.setattr(lookups, "_FIRST_STATES", 2)
+    engine = start(node.address, "hybrid")
+    engine.ask(prompt(100))
+    engine.ask(prompt(900))
+    assert engine.ask(prompt(800) + prompt(100, 1)).computed == 900 - 96
+    assert engine.counts["stateless_tokens"] == 800 - 96
+
+
+def test_no_state_is_copied_on_the_engines_thread(start, node, monkeypatch):
+    threads, pieces = set(), StatePages._pieces
+    monkeypatch.setattr(StatePages, "_pieces", lambda *given: threads.add(threading.get_ident()) or pieces(*given))
+    engine = start(node.address, "hybrid")
+    assert [engine.ask(prompt(300)).computed for _ in range(2)] == [300, 12]
+    assert threads
+    assert threading.get_ident() not in threads
+
+
+def test_windowed_rows_that_are_given_up_are_counted(start, node):
+    engine = start(node.address, "windows", blocks=45)
+    engine.ask(prompt(380))
+    assert engine.counts["dropped_windows"] == 1
+
+
+def test_the_log_says_which_path_each_group_takes(start, node, caplog):
+    caplog.set_level("INFO")
+    start(node.address, "hybrid", backend="ROCM_ATTN")
+    assert "2 layers of cache group 0 as opaque pages, at exact, since its backend is ROCM_ATTN" in caplog.text
+    assert "1 layers of cache group 1 as states" in caplog.text
+
+
 def test_a_change_on_one_rank_keeps_every_rank_from_storing_under_the_old_keys(start, node):
     engine = start(node.address, width=2)
     engine.ask(prompt(10))
@@ -111,22 +184,29 @@ def test_an_engine_whose_checkpoint_was_rewritten_after_it_began_has_keys_of_its
     assert "may have changed since the engine started" in caplog.text
 
 
+def paths_of(config, cache_config, model, pages):
+    tensors = dict.fromkeys(config.compilation_config.static_forward_context, pages)
+    caches = read_caches(config, cache_config, read_groups(config, cache_config), tensors, model)
+    return choose_paths(config, caches, 1, False, lambda own: [own])
+
+
 def test_a_kind_of_attention_that_is_not_known_to_be_causal_is_refused(tmp_path):
     config, cache_config, model = describe(tmp_path, [0], 1)
     model.layers[1].attn.__class__ = type("PrefillPrefixLMAttention", (type(model.layers[1].attn),), {})
-    tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.zeros(2, 2, 32, 16))
     with pytest.raises(ValueError, match="does not know a PrefillPrefixLMAttention to be causal"):
-        read_caches(config, cache_config, tensors, model)
+        paths_of(config, cache_config, model, torch.zeros(2, 2, 32, 16))
 
 
 class TestIdentity:
     def draw(self, folder, engine=None, **changes):
         config, cache_config, model = describe(folder, [0], 1)
         vars(config.model_config).update(changes)
-        tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.zeros(2, 2, 32, 16))
-        caches, settings = read_caches(config, cache_config, tensors, model), ConnectorSettings(address="a:1")
-        summaries = [rows.summary for rows in caches.rows]
-        return make_kv_layout(config, settings, caches.groups, summaries, [""], engine or Engine("0.36.0"))
+        paths, settings = (
+            paths_of(config, cache_config, model, torch.zeros(2, 2, 32, 16)),
+            ConnectorSettings(address="a:1"),
+        )
+        _, media, (rows,) = draw_sections(config, settings, engine or Engine("0.36.0"), paths, lambda own: [own])
+        return SimpleNamespace(model=rows.model, media_settings=media)
 
     def test_a_usual_server_has_the_keys_of_the_first_release(self, checkpoints):
         facts = self.draw(checkpoints[0]).model
@@ -183,13 +263,12 @@ def test_every_attribute_that_is_read_with_a_default_is_one_that_each_release_is
 
 
 def test_images_one_bit_apart_share_only_the_text_before_them(node):
-    layer = Layer("attn", 0, 1, 2, 2)
-    kv_layout = KVCacheLayout(ModelFacts("m", "weights", ""), "float32", (Group(48),), (layer,), ("",), 1, False)
-    client = kv_layout.connect_rows(ConnectorSettings(address=node.address))
+    section = Section("rows", ModelFacts("m", "weights", ""), "float32", (Layer("attn", 0, 1, 2, 2),))
+    client = section.connect(ConnectorSettings(address=node.address))
     pages = _native.Pages(client, [(torch.ones(1, 1, 48, 2), torch.ones(1, 1, 48, 2))], [0], 1)
 
     def showing(digest):
-        return Prompt(array("I", range(48)), "", [(20, 30, digest.to_bytes(32))]).native()
+        return keyed(section, Prompt(array("I", range(48)), "", [(20, 30, digest.to_bytes(32))]))
 
     stored = int.from_bytes(bytes(range(32)))
     assert client.put(showing(stored), pages, array("I", [0]), _native.Provenance("exact", 0), 30).wait().tokens == 48
@@ -203,14 +282,13 @@ def test_a_cpus_keys_are_read_transposed(tmp_path):
     config, cache_config, model = describe(tmp_path, [0], 1)
     module = model.layers[0].attn
     module.get_attn_backend, module.isa = lambda: SimpleNamespace(get_name=lambda: "CPU_ATTN"), "vec"
-    tensors = dict.fromkeys(config.compilation_config.static_forward_context, torch.arange(2048.0).view(2, 2, 32, 16))
-    rows = read_caches(config, cache_config, tensors, model).rows[0]
+    pages = torch.arange(2048.0).view(2, 2, 32, 16)
+    rows = paths_of(config, cache_config, model, pages).rows["layers.0.attn"]
     page, head, token, dim = 1, 1, 5, 3
     assert rows.keys[page, head, token, dim] == 1024 + 512 + dim * 32 + token
     assert rows.values[page, head, token, dim] == 1024 + 512 + 256 + token * 8 + dim
     module.isa = "amx"
-    with pytest.raises(ValueError, match="packed for amx"):
-        read_caches(config, cache_config, tensors, model)
+    assert list(paths_of(config, cache_config, model, pages).blocks) == ["layers.0.attn"]
 
 
 def test_a_hit_inherits_the_worst_of_its_blocks():

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import traceback
+from collections import Counter
 from dataclasses import dataclass
 
 import engine_support
@@ -83,6 +84,11 @@ class Engine:
 
     def generate(self, token_ids, wish="on", **more):
         return self.call(None, token_ids, wish if isinstance(wish, dict) else {"kvtrie": wish}, **more)
+
+    def counters(self):
+        """It needs `disable_log_stats=False`."""
+        metrics = self.call("get_metrics")
+        return Counter({one.name.removeprefix("vllm:"): one.value for one in metrics if hasattr(one, "value")})
 
     def call(self, name, *arguments, **more):
         """A method of vLLM's LLM. Any exception but a ValueError ends the engine."""

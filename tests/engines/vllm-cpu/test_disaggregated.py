@@ -11,12 +11,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from engine_process import Engine
 from engine_support import cluster, connector
 from huggingface_hub import snapshot_download
 from servers import NAME, Server
 from transformers import AutoTokenizer
 
-from kvtrie.node_process import PROGRAM
+from kvtrie.node_process import PROGRAM, NodeProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[3] / "LICENSE"
@@ -115,3 +116,14 @@ def test_at_high_the_predictive_codec_does_the_work(model, tokens, tmp_path):
         scored = subprocess.run([*evaluate, "--max-kl", "0.03", "--json", tmp_path / "score.json"])
         print(f"{ratio:.1f}x smaller than float32", json.loads((tmp_path / "score.json").read_text()), file=sys.stderr)
         assert scored.returncode == 0
+
+    # SmolLM2 has three KV heads.
+    options, text = {"quality": "high", "profile": profile}, tokens[100:900]
+    with NodeProcess() as node:
+        with Engine(model, connector(node.address, **options), tensor_parallel_size=3) as ranks:
+            handed = ranks.generate(text, {"do_remote_decode": True}, new_tokens=1).params
+        with Engine(model, connector(node.address, **options), disable_log_stats=False) as single:
+            hit, local = single.generate(text, handed), single.generate(text, "off")
+            assert hit.loaded == 799
+            assert 799 * RAW_BYTES_OF_TOKEN / single.counters()["kvtrie_loaded_bytes"] > 15
+            assert (hit.tokens[0], hit.logprobs[0]) == (local.tokens[0], pytest.approx(local.logprobs[0], abs=0.3))

@@ -1,13 +1,15 @@
 """vLLM's own engine core, scheduler, page layouts and connector hooks, with the oracle in place of the kernels."""
 
+import functools
 import gc
 import time
 from collections import Counter
 from types import SimpleNamespace
 
 import torch
+from block_oracle import AttentionOracle
 from engine_support import connector
-from oracle import OracleEngine, OracleLayer
+from oracle import OracleEngine
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
@@ -92,6 +94,13 @@ class OracleVllm(OracleEngine):
     @property
     def worker(self):
         return self.core.model_executor.driver_worker.worker
+
+    @property
+    def pages(self):
+        return list(self._tensors.values())
+
+    def set_weight_version(self, version):
+        self.core.set_weight_version(version)
 
     def reset(self):
         return self.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
@@ -190,20 +199,21 @@ class OracleVllm(OracleEngine):
             work.append((run, end - count, end, self.core.scheduler.kv_cache_manager.get_block_ids(name)))
             sampled.append([] if self.core.scheduler.requests[name].is_prefill_chunk else [run.tokens[end]])
             run.computed += count
-        for layer in self._layers():
+        for layer in self._layers:
             for run, begin, end, blocks in work:
-                if begin == (run.params or {}).get("remote_tokens"):
-                    layer.write(run, 0, begin, blocks)
                 layer.attend(run, begin, end, blocks)
-            get_kv_transfer_group().save_kv_layer(layer.name, layer.pages, None)
+            get_kv_transfer_group().save_kv_layer(layer.name, None, None)
         self._output = ModelRunnerOutput(list(scheduled.num_scheduled_tokens), sampled_token_ids=sampled)
         self._output.kv_connector_output = hooks.post_forward(scheduled.finished_req_ids)
         if take_results := hooks.transfer_results_taker():
             take_results(self._output)
         return None
 
+    @functools.cached_property
     def _layers(self):
         modules = self.config.compilation_config.static_forward_context
-        for number, group in enumerate(self.core.scheduler.kv_cache_config.kv_cache_groups):
-            for name in group.layer_names:
-                yield OracleLayer(name, self._tensors[name], number, modules[name].sliding_window or 0)
+        return [
+            AttentionOracle(name, self._tensors[name], number, group.block_size, window=modules[name].sliding_window)
+            for number, group in enumerate(self.core.scheduler.kv_cache_config.kv_cache_groups)
+            for name in group.layer_names
+        ]

@@ -118,7 +118,6 @@ def test_beside_another_connector_it_hands_off_and_reports(start, node):
         ({"qualty": "high"}, "did you mean 'quality'"),
         ({"quality": "high"}, "without a profile"),
         ({"quality": "high", "profile": "/no/such/file"}, "/no/such/file"),
-        ({"engine": {"backend": "ROCM_ATTN"}}, "attention backend ROCM_ATTN"),
         ({"engine": {"load_format": "dummy"}}, "weights_id"),
         ({"other_connector": True, "engine": {"policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),
         ({"other_connector": True} | LOSSY, "share_lossy_kv"),
@@ -136,10 +135,10 @@ def test_a_model_whose_prompt_attends_to_its_own_end_is_refused(start, node, tmp
 
 
 def test_a_layer_says_how_many_heads_it_has(start, node):
-    from kvtrie.vllm.caches import _heads_of
+    from kvtrie.vllm.rows import heads_of
 
     layer = start(node.address).worker.get_model().model.layers[0].self_attn
-    assert [_heads_of(layer, 1, width) for width in (2, 8)] == [2, 2]
+    assert [heads_of(layer, 1, width) for width in (2, 8)] == [2, 2]
 
 
 def test_a_step_that_fails_stores_nothing(start, node, monkeypatch):

@@ -26,6 +26,10 @@ class KvtrieLMCacheConnector(LMCacheMPConnector):  # type: ignore[misc]
         if faults := releases.probe():
             raise ValueError(f"kvtrie cannot key the KV of vLLM {releases.version()}: {'; '.join(faults)}")
         check_model(vllm_config)
+        if vllm_config.weight_transfer_config is not None or vllm_config.model_config.enable_sleep_mode:
+            raise UnsupportedError(
+                "weight transfer or sleep mode behind LMCache", "it could not tell when the weights change"
+            )
         if extension_methods(vllm_config):
             raise UnsupportedError("--worker-extension-cls behind LMCache", "it could not tell when the weights change")
         if role == KVConnectorRole.SCHEDULER:

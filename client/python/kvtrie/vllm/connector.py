@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.platforms import current_platform
 
 from kvtrie.engine.containment import Containment
 from kvtrie.vllm import register, releases
@@ -28,7 +29,7 @@ from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.start import Place, start_worker
 from kvtrie.vllm.stats import Metrics, Stats
 from kvtrie.vllm.support import check_engine, check_neighbours
-from kvtrie.vllm.weights import announce_callables, calling_worker
+from kvtrie.vllm.weights import calling_worker, follow_engine_core
 from kvtrie.vllm.worker import Arrivals, WorkerSide
 
 register()
@@ -45,7 +46,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             with self._starting():
                 check_engine(vllm_config, self._settings)
                 if role == KVConnectorRole.SCHEDULER:
-                    announce_callables()
+                    follow_engine_core()
         # The default fails a request whose load fails. The scheduler reads it after it has made its connector.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self._worker: WorkerSide | None = None
@@ -134,6 +135,10 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     request_finished_all_groups = request_finished
 
+    def register_finished_partial_tail(self, request: Any, block_ids: Any, partial_tail_offloads: Any) -> bool:
+        self._scheduler.take_offers(request.request_id, partial_tail_offloads)
+        return False
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work
 
@@ -171,9 +176,19 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         def gather_stages(own: Any) -> list[Any]:
             return [stages.broadcast_object(own, stage) for stage in range(stages.world_size)]
 
-        engine = Engine(releases.version(), releases.is_tested(), envs.VLLM_BATCH_INVARIANT, outermost is not self)
-        rank = ranks.rank_in_group
-        return Place(stages.rank_in_group, rank, gather_stages, ranks.broadcast_object, calling_worker(), engine)
+        def gather_ranks(own: Any) -> list[Any] | None:
+            gathered = [None] * ranks.world_size if ranks.rank_in_group == 0 else None
+            torch.distributed.gather_object(own, gathered, ranks.first_rank, ranks.cpu_group)
+            return gathered
+
+        device = f"{current_platform.device_name} {current_platform.get_device_capability()}"
+        engine = Engine(
+            releases.version(), releases.is_tested(), envs.VLLM_BATCH_INVARIANT, outermost is not self, device
+        )
+        rank = get_pcp_group().rank_in_group * ranks.world_size + ranks.rank_in_group
+        return Place(
+            stages.rank_in_group, rank, gather_stages, gather_ranks, ranks.broadcast_object, calling_worker(), engine
+        )
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)

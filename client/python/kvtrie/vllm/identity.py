@@ -1,6 +1,9 @@
 """Names the model that a vLLM serves by what decides its KV."""
 
 import json
+import os
+import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +11,12 @@ from typing import Any
 
 from kvtrie.checkpoint import IGNORED_SETTINGS, are_unchanged, files_digest, has_changed, weight_files
 from kvtrie.engine.connection import ModelFacts
-from kvtrie.engine.settings import Settings
-from kvtrie.vllm.caches import Summary
-from kvtrie.vllm.kv_layout import Group, KVCacheLayout
 from kvtrie.vllm.support import UnsupportedError
 
 # These read the safetensors files of the model's own folder.
 _PLAIN_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 _UNREAD = "unread"
+_LAYOUT_VARIABLES = re.compile("VLLM_.*(LAYOUT|E8M0|AITER|MLA|ATTN|FP4|FP8)")
 
 _MODEL_OPTIONS = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_class_overrides")
 _LORA_OPTIONS = (
@@ -37,50 +38,38 @@ class Engine:
     is_tested: bool = True
     is_batch_invariant: bool = False
     has_other_connectors: bool = False
-
-
-def make_kv_layout(
-    config: Any,
-    settings: Settings,
-    groups: Sequence[Group],
-    summaries: Sequence[Summary],
-    state_shares: Sequence[str],
-    engine: Engine,
-) -> KVCacheLayout:
-    """`summaries` has the layers of all pipeline stages."""
-    summaries = sorted(summaries, key=lambda summary: summary.order)
-    dtypes = {summary.dtype for summary in summaries} or {"float32"}
-    if len(dtypes) > 1:
-        raise UnsupportedError("layers whose KV differs in dtype", f"there is {' and '.join(sorted(dtypes))}")
-    scales = [summary.scales for summary in summaries]
-    if settings.is_predictive and set(scales) - {(1.0, 1.0)}:
-        raise UnsupportedError("scaled fp8 KV by the codec predictive", "use the quality exact, or the codec turbo")
-    model, media_settings = describe_model(config, settings.weights_id, engine, scales)
-    return KVCacheLayout(
-        model,
-        dtypes.pop(),
-        tuple(groups),
-        tuple(summary.layer for summary in summaries),
-        tuple(state_shares),
-        config.parallel_config.tensor_parallel_size,
-        engine.has_other_connectors,
-        describe_adapters(config),
-        media_settings,
-    )
+    device: str = ""  # Its kind and generation.
 
 
 def describe_model(
-    config: Any, weights_id: str | None, engine: Engine, scales: list[tuple[float, float]]
+    config: Any, weights_id: str | None, engine: Engine, scales: list[tuple[float, float]], variants: Sequence[str] = ()
 ) -> tuple[ModelFacts, str]:
-    """Also gives what decides an image's KV, beside its contents."""
+    """Also gives what decides an image's KV, beside its contents. `variants` are modules with kernels of their own."""
     model = config.model_config
-    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-    files = weight_files(model.model_weights or model.model, revision, config.load_config.download_dir)
+    files = _files_of(model, config)
     folder = files[0].parent if files else Path(model.model)
-    checkpoint, settings = _checkpoint(config, weights_id, files), _describe(model, scales, engine, folder)
+    checkpoint, settings = _checkpoint(config, weights_id, files), _describe(model, scales, variants, engine, folder)
     is_certain = checkpoint == _UNREAD or are_unchanged(files, start_of(config))
     facts = ModelFacts(str(model.served_model_name), checkpoint, settings, is_certain=is_certain)
     return facts, _describe_media(model, folder)
+
+
+def describe_draft(config: Any, weights_id: str | None) -> str:
+    speculative = config.speculative_config
+    draft = speculative.draft_model_config
+    files = _files_of(draft, config) or _files_of(draft, config, "*.bin")  # As many EAGLE heads are published.
+    if not files and not weights_id:
+        raise UnsupportedError(f"the draft model {draft.model}", "it has no files to name it by, so give a weights_id")
+    checkpoint = files_digest(files) if are_unchanged(files, start_of(config)) else secrets.token_hex()
+    facts = {name: getattr(draft, name) for name in _MODEL_OPTIONS}
+    facts |= {"method": speculative.method, "checkpoint": checkpoint, "config": _kept(draft.hf_config.to_dict())}
+    return json.dumps(facts, sort_keys=True, default=str)
+
+
+def describe_kernels(config: Any, engine: Engine) -> str:
+    """What may decide how opaque pages are laid out, beside their specs."""
+    variables = sorted(item for item in os.environ.items() if _LAYOUT_VARIABLES.match(item[0]))
+    return repr((engine.version, engine.device, config.cache_config.cache_dtype, config.attention_config, variables))
 
 
 def start_of(config: Any) -> int:
@@ -100,6 +89,11 @@ def reloaded_checkpoint(config: Any, began: int) -> str | None:
         return None
     digest = files_digest(files)
     return None if any(has_changed(file, began) for file in files) else digest
+
+
+def _files_of(model: Any, config: Any, pattern: str = "*.safetensors") -> list[Path]:
+    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+    return weight_files(model.model_weights or model.model, revision, config.load_config.download_dir, pattern=pattern)
 
 
 def _checkpoint(config: Any, weights_id: str | None, files: list[Path]) -> str:
@@ -129,18 +123,21 @@ def _is_usual(architecture: str, model_type: str) -> bool:
     return any(table.get(model_type) == architecture for table in tables)
 
 
-def _describe(model: Any, scales: list[tuple[float, float]], engine: Engine, folder: Path) -> str:
+def _kept(values: Any) -> Any:
+    """Of a configuration, what may change the KV."""
+    if not isinstance(values, dict):
+        return values
+    ignored = {name for name in values if str(name).startswith("_")} | IGNORED_SETTINGS
+    return {str(name): _kept(value) for name, value in values.items() if name not in ignored}
+
+
+def _describe(
+    model: Any, scales: list[tuple[float, float]], variants: Sequence[str], engine: Engine, folder: Path
+) -> str:
     """A fact that most servers agree on is left out where it has its usual value."""
-
-    def kept(values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        ignored = {name for name in values if str(name).startswith("_")} | IGNORED_SETTINGS
-        return {str(name): kept(value) for name, value in values.items() if name not in ignored}
-
     facts = {name: getattr(model, name) for name in _MODEL_OPTIONS}
     facts |= {name: getattr(model.multimodal_config, name, None) for name in _MEDIA_OPTIONS}
-    facts |= {"engine": "vllm", "config": kept(model.hf_config.to_dict()), "scales": scales}
+    facts |= {"engine": "vllm", "config": _kept(model.hf_config.to_dict()), "scales": scales}
     # Another implementation may order a head's dimensions otherwise.
     facts["in_transformers"] = model.using_transformers_backend()
     # vLLM fixes the frequencies of these schemes by the longest sequence that it serves.
@@ -150,6 +147,8 @@ def _describe(model: Any, scales: list[tuple[float, float]], engine: Engine, fol
         facts["code"] = files_digest(folder.glob("*.py"))
     if not facts["in_transformers"] and not _is_usual(model.architecture, model.hf_config.model_type):
         facts["architecture"] = model.architecture
+    if variants:
+        facts["modules"] = list(variants)
     if engine.is_batch_invariant:
         facts["batch_invariant"] = True
     if not engine.is_tested:

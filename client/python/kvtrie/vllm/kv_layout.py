@@ -1,76 +1,173 @@
 """The whole model's KV, as every process of an engine must agree on it."""
 
-import hashlib
+import math
+import pathlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from kvtrie import _native
+from kvtrie.calibration.pairing import with_neighbours
 from kvtrie.engine.connection import ModelFacts, Rank, connect
 from kvtrie.engine.settings import Settings
+
+# docs/models.md describes each.
+Path = Literal["rows", "draft rows", "opaque pages", "states"]
+
+# Beside rows, each other section on a GPU gets this share of `gpu_memory`, since it needs no room for a profile.
+_EXACT_SHARE = 8
 
 
 @dataclass(frozen=True)
 class Group:
     """Layers that share a table of blocks."""
 
-    block_tokens: int
+    block_tokens: int  # Under decode context parallelism, those of all ranks.
     window: int = 0  # Unless it is zero, vLLM frees the blocks that have left it.
     recurrent: bool = False
+    is_cached: bool = True  # If not, vLLM rebuilds what it holds after a hit.
+    is_chunked: bool = False  # The window starts anew at each multiple of its size.
+    is_lazy: bool = False  # A draft's, which has blocks only near the end of its prompt.
+
+    @property
+    def state_blocks(self) -> int:
+        """How many the token after a block's end depends on, in a window or a recurrent group."""
+        return max(-(-(self.window - 1) // self.block_tokens), 1)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One that keeps a row for each token."""
+    """As the codecs see it."""
 
     name: str
     group: int
     heads: int  # Of the whole model.
     key_dim: int
     value_dim: int
+    window: int = 0
+    scales: tuple[float, float] = (1.0, 1.0)
+    pairs_neighbours: bool = False  # In a latent's RoPE, where transformers pairs halves.
 
 
 @dataclass(frozen=True)
-class KVCacheLayout:
+class Section:
+    """The layers that take one path. They are stored as a model of their own, and a hit needs every section."""
+
+    path: Path
     model: ModelFacts
     dtype: str
-    groups: tuple[Group, ...]
     layers: tuple[Layer, ...]  # Those of full attention first, as profiles have them.
-    state_shares: tuple[str, ...]  # Names the recurrent state of each worker, or is empty for one that has none.
-    tensor_width: int
-    shares_engine: bool  # With other connectors.
-    adapter_settings: str = ""  # What decides, beside an adapter's files, how it changes the KV.
-    media_settings: str = ""  # Likewise for an image, beside its contents.
-
-    @property
-    def workers(self) -> int:
-        return len(self.state_shares)
+    lookahead: int = 0  # A draft's KV depends on this many tokens after its own.
+    tokens: int = 1  # Opaque pages: so many tokens are stored as `rows` rows.
+    rows: int = 1  # States: each is stored as so many.
 
     @cached_property
-    def recurrent_groups(self) -> list[int]:
-        return [index for index, group in enumerate(self.groups) if group.recurrent]
+    def groups(self) -> list[int]:
+        return sorted({layer.group for layer in self.layers})
 
-    @cached_property
-    def windowed_groups(self) -> list[int]:
-        return [index for index, group in enumerate(self.groups) if group.window]
-
-    @property
-    def resumes_loads(self) -> bool:
-        """Whether vLLM can keep the first blocks of a load that fell short."""
-        return len(self.groups) == 1 and not self.windowed_groups and not self.recurrent_groups
-
-    def connect_rows(self, settings: Settings, rank: Rank | None = None) -> _native.PagedClient:
+    def connect(self, settings: Settings, rank: Rank | None = None) -> _native.PagedClient:
         """vLLM does not tell a connector its RoPE, so the codecs take the profile's."""
+        if self.path != "rows":
+            codec: Literal["raw", "exact"] = "raw" if settings.codec == "raw" else "exact"
+            settings = replace(settings, codec=codec, profile=None, key_bits=None, value_bits=None)
+            settings = replace(settings, near_duplicates=False)
+        neighbours = [number for number, layer in enumerate(self.layers) if layer.pairs_neighbours]
+        if settings.profile is not None and neighbours:
+            settings = replace(settings, profile=str(with_neighbours(pathlib.Path(settings.profile), neighbours)))
         layers = [
             _native.LayerGeometry(
-                layer.heads, layer.key_dim, layer.value_dim, [], False, 1.0, self.groups[layer.group].window
+                *(layer.heads, layer.key_dim, layer.value_dim, [], False, 1.0, layer.window),
+                *(layer.scales if settings.is_predictive else (1.0, 1.0)),
             )
             for layer in self.layers
         ]
         return connect(settings, self.model, _native.Geometry(self.dtype, layers), rank)
 
-    def connect_states(self, settings: Settings, share: str) -> _native.PagedClient:
-        """A state is opaque, so each worker's is stored as that of a model of its own."""
-        codec = f"{settings.key_bits}/{settings.value_bits}" if settings.codec == "turbo" else "calibrated"
-        model = replace(self.model, state_format=hashlib.sha256(f"{share} {codec}".encode()).hexdigest())
-        opaque = replace(settings, codec="raw", profile=None, key_bits=None, value_bits=None)
-        return connect(opaque, model, _native.Geometry(self.dtype, [], recurrent=True))
+
+@dataclass(frozen=True)
+class KVCacheLayout:
+    model: ModelFacts
+    groups: tuple[Group, ...]
+    sections: tuple[Section, ...]
+    workers: int
+    shares_engine: bool  # With other connectors.
+    checkpoint_tokens: int = _native.LINK_TOKENS  # vLLM offers recurrent states at multiples of this.
+    adapter_settings: str = ""  # What decides, beside an adapter's files, how it changes the KV.
+    media_settings: str = ""  # Likewise for an image, beside its contents.
+    least_computed: int = 0  # Tokens that a hit must leave to the engine, if that is more than one.
+
+    @cached_property
+    def paged(self) -> list[Section]:
+        """The sections that have something for every token."""
+        return [section for section in self.sections if section.path != "states"]
+
+    @cached_property
+    def states(self) -> Section | None:
+        return next((section for section in self.sections if section.path == "states"), None)
+
+    @cached_property
+    def paged_groups(self) -> list[int]:
+        return sorted({group for section in self.paged for group in section.groups})
+
+    @cached_property
+    def windowed_groups(self) -> list[int]:
+        """Those whose rows are stored."""
+        return [index for index in self.paged_groups if self.groups[index].window]
+
+    @cached_property
+    def state_groups(self) -> list[int]:
+        return self.states.groups if self.states else []
+
+    @cached_property
+    def recurrent_groups(self) -> list[int]:
+        return [index for index in self.state_groups if self.groups[index].recurrent]
+
+    @cached_property
+    def lookahead(self) -> int:
+        """A prefix is stored and loaded only if so many tokens follow it."""
+        return max(self.least_computed, *(section.lookahead for section in self.sections))
+
+    @cached_property
+    def hit_tokens(self) -> int:
+        """Every hit is a multiple of this. Opaque blocks move whole, and vLLM rebuilds groups after whole ones."""
+        whole = {group for section in self.sections if section.path == "opaque pages" for group in section.groups}
+        whole |= set(self.state_groups) - set(self.recurrent_groups)
+        if not all(group.is_cached for group in self.groups):
+            whole |= {index for index, group in enumerate(self.groups) if group.is_cached}
+        return math.lcm(_native.LINK_TOKENS, *(self.groups[index].block_tokens for index in whole)) if whole else 1
+
+    @cached_property
+    def link_tokens(self) -> int:
+        """A prefix that longer prompts are to hit is a multiple of this."""
+        return math.lcm(self.hit_tokens, _native.LINK_TOKENS)
+
+    @cached_property
+    def state_tokens(self) -> int:
+        """Every state ends on a multiple of this."""
+        return math.lcm(self.link_tokens, self.checkpoint_tokens if self.recurrent_groups else 1)
+
+    @cached_property
+    def boundary_tokens(self) -> int:
+        """At a multiple of this, a block ends in every group of the state."""
+        return math.lcm(self.link_tokens, *(self.groups[index].block_tokens for index in self.state_groups))
+
+    @property
+    def resumes_loads(self) -> bool:
+        """Whether vLLM can keep the first blocks of a load that fell short."""
+        return len(self.groups) == 1 and not self.windowed_groups and not self.states
+
+    def longest(self, tokens: int, known: int, step: int = 1) -> int:
+        """The longest prefix of `tokens` that can be keyed once `known` are known, as a multiple of `step`."""
+        most = max(min(tokens, known - self.lookahead), 0)
+        return most - most % math.lcm(self.hit_tokens, step)
+
+    def first_rewritten(self, group: int, stored: int) -> int:
+        """A save that extends `stored` tokens reads the group from here on, since ranks send whole blocks of rows."""
+        sizes = [_native.BLOCK_TOKENS // one.rows * one.tokens for one in self.paged if group in one.groups]
+        return min(stored - stored % size for size in sizes)
+
+    def gpu_memory_of(self, section: Section, total: int) -> int:
+        others = sum(one.path != "rows" for one in self.paged)
+        if others == len(self.paged):
+            return total // others
+        return total - others * (total // _EXACT_SHARE) if section.path == "rows" else total // _EXACT_SHARE

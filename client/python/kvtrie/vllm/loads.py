@@ -1,5 +1,6 @@
 """Decides what of a request to load, and orders that from the workers."""
 
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -39,9 +40,9 @@ class Loads:
             return 0
         if params.awaited_tokens is not None or not params.is_decode or kv_layout.shares_engine:
             return min(params.awaited_tokens or 0, params.most_loaded)
-        tokens: int = tracked.request.num_prompt_tokens - 1
-        unit = max((kv_layout.groups[index].block_tokens for index in kv_layout.recurrent_groups), default=1)
-        return tokens - tokens % unit if tokens <= params.most_loaded else 0
+        tokens: int = tracked.request.num_prompt_tokens
+        promised = kv_layout.longest(tokens - 1, tokens, kv_layout.boundary_tokens if kv_layout.states else 1)
+        return promised if tokens - 1 <= params.most_loaded else 0
 
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
@@ -56,13 +57,14 @@ class Loads:
             tracked.asked_at = tracked.asked_at or time.monotonic()
             patience = 3 * ANNOUNCEMENT_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
             return None if time.monotonic() - tracked.asked_at < patience else 0
-        end = tracked.lookup.result().tokens
-        if end > last:  # The request asks for less, or another connector has shortened its prompt.
-            end = 0 if self._kv_layout.recurrent_groups else last - last % _native.LINK_TOKENS
-        if self._kv_layout.shares_engine and tracked.params.is_decode and end < tracked.request.num_tokens - 1:
+        end, kv_layout = tracked.lookup.result().tokens, self._kv_layout
+        # The request may ask for less, and another connector may have shortened its prompt.
+        if end > kv_layout.longest(last, tracked.request.num_tokens):
+            end = 0 if kv_layout.states else kv_layout.longest(last, tracked.request.num_tokens, _native.LINK_TOKENS)
+        if kv_layout.shares_engine and tracked.params.is_decode and end < tracked.request.num_tokens - 1:
             return 0  # vLLM takes the first connector's hit, and another has the whole prompt.
         if end > begin and not insists:
-            unit = None if self._kv_layout.recurrent_groups else _native.LINK_TOKENS
+            unit = None if kv_layout.states else kv_layout.link_tokens
             backlog = sum(self._under_way.values())
             end = self._costs.worth_loading(begin, self._extensible(end), backlog, step_seconds, unit)
         if end <= begin:
@@ -75,7 +77,7 @@ class Loads:
         tables = tuple(
             [
                 _native.NO_PAGE if block.is_null or index < begin // group.block_tokens else block.block_id
-                for index, block in enumerate(own[: -(-end // group.block_tokens)])
+                for index, block in enumerate(own[: -(-end // group.block_tokens)] if group.is_cached else ())
             ]
             for group, own in zip(self._kv_layout.groups, blocks.blocks, strict=True)
         )
@@ -112,9 +114,14 @@ class Loads:
 
     def _extensible(self, end: int) -> int:
         """Ranks extend a stored block from its start, so they need its windowed rows from there."""
-        windows = [self._kv_layout.groups[index].window for index in self._kv_layout.windowed_groups]
-        lacks_rows = self._kv_layout.workers > 1 and min(windows, default=end + 1) <= end % _native.BLOCK_TOKENS
-        return end - end % _native.BLOCK_TOKENS if lacks_rows and not self._kv_layout.recurrent_groups else end
+        kv_layout = self._kv_layout
+        windows = [kv_layout.groups[index].window for index in kv_layout.windowed_groups]
+        lacks_rows = kv_layout.workers > 1 and min(windows, default=end + 1) <= end % _native.BLOCK_TOKENS
+        return (
+            end - end % math.lcm(_native.BLOCK_TOKENS, kv_layout.hit_tokens)
+            if lacks_rows and not kv_layout.states
+            else end
+        )
 
 
 def _insists(tracked: Tracked) -> bool:

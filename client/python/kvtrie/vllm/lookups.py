@@ -5,11 +5,13 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
+from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
 from kvtrie.vllm.adapters import read_adapter
-from kvtrie.vllm.kv_layout import KVCacheLayout
+from kvtrie.vllm.keys import keyed, keyed_states
+from kvtrie.vllm.kv_layout import KVCacheLayout, Section
 from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Found, Tracked
@@ -20,24 +22,22 @@ logger = logging.getLogger("vllm.kvtrie")
 ANNOUNCEMENT_SECONDS = 1.0
 _RETRY_SECONDS = 0.005
 _THREADS = 64
+_FIRST_STATES = 64  # The longest lengths are asked for first, and four times as many each time after.
 
 
 class Lookups:
     def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout) -> None:
         reader = replace(settings, profile=None, threads=1)
-        share = next(filter(None, kv_layout.state_shares), None)
-        self._rows = kv_layout.connect_rows(reader) if kv_layout.layers else None
-        self._states = kv_layout.connect_states(reader, share) if share else None
-        self.counters = CounterTap((self._rows, self._states))
-        self._timeout = settings.timeout
-        self._adapter_settings = kv_layout.adapter_settings
+        self._clients = {section.path: section.connect(reader) for section in kv_layout.sections}
+        self.counters = CounterTap(self._clients.values())
+        self._timeout, self._kv_layout = settings.timeout, kv_layout
         self._guard = Containment("kvtrie leaves a request out")
         self._threads = ThreadPoolExecutor(_THREADS, "kvtrie-lookup")
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""
-        params = tracked.params
-        length = min(tracked.request.num_tokens - 1, max(params.most_loaded, params.most_stored))
+        known = min(tracked.request.num_tokens, max(tracked.params.most_loaded, tracked.params.most_stored))
+        length = self._kv_layout.longest(tracked.request.num_tokens - 1, known)
         return self._threads.submit(self._find, tracked, tracked.prompt(length))
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class Lookups:
             if (lora := tracked.request.lora_request) is not None and tracked.adapter is None:
                 if (files := read_adapter(lora)) is None:
                     raise ValueError(f"it cannot read the files of the adapter {lora.lora_name!r}")
-                settings = f"{self._adapter_settings} {lora.is_3d_lora_weight}"
+                settings = f"{self._kv_layout.adapter_settings} {lora.is_3d_lora_weight}"
                 tracked.adapter = Adapter(lora.lora_int_id, files.digest, settings)
             tracked.is_keyed = True
             prompt = replace(prompt, adapter=tracked.adapter)
@@ -64,10 +64,30 @@ class Lookups:
 
     def _ask(self, prompt: Prompt, wait: bool) -> tuple[Found, bool]:
         """Also says whether the cluster answered."""
-        outcomes = []
-        for client in filter(None, (self._rows, self._states)):
-            outcomes.append(client.lookup(prompt.native(), self._timeout, wait).wait())
-            prompt = prompt.first(outcomes[-1].tokens)
+        paged = self._kv_layout.paged
+        calls = [self._clients[one.path].lookup(keyed(one, prompt), self._timeout, wait) for one in paged]
+        outcomes = [call.wait() for call in calls]
+        found = {outcome.tokens // one.rows * one.tokens for one, outcome in zip(paged, outcomes, strict=True)}
+        rows = tokens = min(found, default=len(prompt.tokens))
+        if len(found) > 1 or rows % self._kv_layout.hit_tokens:  # A longer prefix has no link that ends there.
+            rows = tokens = rows - rows % self._kv_layout.link_tokens
+        if self._kv_layout.states:
+            tokens = self._last_state(self._kv_layout.states, prompt.first(rows), outcomes)
+        for client in self._clients.values():
             forward_log(client, logger)
         is_sure = all(outcome.reason in ("ok", "not_found") for outcome in outcomes)
-        return Found(outcomes[-1].tokens, outcomes[0].tokens, tuple(outcomes)), is_sure
+        return Found(tokens, rows if paged else tokens, tuple(outcomes)), is_sure
+
+    def _last_state(self, section: Section, prompt: Prompt, outcomes: list[_native.Outcome]) -> int:
+        """Adds the outcome that ended the search."""
+        step, count = self._kv_layout.state_tokens, _FIRST_STATES
+        lengths = range(step, len(prompt.tokens) + 1, step)
+        while lengths:
+            lengths, asked, count = lengths[:-count], lengths[-count:], 4 * count
+            answers = self._clients[section.path].lookup_each(keyed_states(section, prompt, asked), self._timeout)
+            found = [(length, one) for length, one in zip(asked, answers, strict=True) if one.tokens == section.rows]
+            if found or all(one.reason != "not_found" for one in answers):
+                length, outcome = found[-1] if found else (0, answers[-1])
+                outcomes.append(outcome)
+                return length
+        return 0

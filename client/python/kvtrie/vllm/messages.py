@@ -2,13 +2,14 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from kvtrie import _native
 from kvtrie.vllm.kv_layout import KVCacheLayout
 
 # For each group its blocks by position, with NO_PAGE for those that a transfer leaves out.
 Tables = tuple[list[int], ...]
+Media = list[tuple[int, int, bytes]]  # The first token of each, the one after its last, and its digest.
 
 
 @dataclass(frozen=True)
@@ -24,24 +25,28 @@ class Weights:
 
     updates: int = 0
     version: str = ""  # Empty for those of the start.
+    label: str = ""  # What `kvtrie drop --model` knows a later version by.
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: "array[int]"
     salt: str
-    media: list[tuple[int, int, bytes]]
+    media: Media
     adapter: Adapter | None = None
     weights: Weights = Weights()
     salt_tag: int = _native.UNKNOWN_SALT
+    following: "array[int]" = field(default_factory=lambda: array("I"))  # The next tokens, which a draft reads.
 
     def first(self, count: int) -> Self:
-        return replace(self, tokens=self.tokens[:count])
+        following = (self.tokens[count : count + len(self.following)] + self.following)[: len(self.following)]
+        return replace(self, tokens=self.tokens[:count], following=following)
 
-    def native(self) -> _native.Prompt:
+    def native(self, tokens: Any, media: Media, prefix: str = "") -> _native.Prompt:
+        """With these tokens and media in place of its own, after a `prefix` that has no rows."""
         adapter = f"{self.adapter.files} {self.adapter.settings}" if self.adapter else ""
         changes = f"{self.weights.version}/{adapter}" if self.weights.version else adapter
-        return _native.Prompt(self.tokens, self.salt, self.media, changes, self.salt_tag)  # type: ignore[arg-type]
+        return _native.Prompt(tokens, self.salt, media, prefix + changes, self.salt_tag, self.weights.label)
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Load:
     job: int
     request_id: str
     prompt: Prompt
-    tables: Tables  # The last block of a recurrent group takes its state.
+    tables: Tables  # The last blocks of a group take its state.
     seconds: float
     awaits_hand_off: bool
 
@@ -68,7 +73,8 @@ class Save:
 class StateSave:
     job: int
     prompt: Prompt
-    blocks: dict[int, int]  # For each recurrent group, the one that has the state once the step is computed.
+    blocks: dict[int, list[int]]  # For each group, those that have the state once the step is computed.
+    hands_off: bool
 
 
 @dataclass
@@ -106,6 +112,7 @@ class Report:
     kv_layout: KVCacheLayout | None = None  # In each worker's first.
     rises: tuple[dict[str, float], ...] = ()  # Of the clients' counters.
     versions: dict[int, str] = field(default_factory=dict)  # Of the workers whose weights or adapters have changed.
+    trainer_version: str = ""  # The trainer's name for those weights, if it has given one.
     is_off: bool = False
 
     def aggregate(self, other: "Report") -> "Report":
@@ -116,5 +123,6 @@ class Report:
             self.kv_layout or other.kv_layout,
             self.rises + other.rises,
             self.versions | other.versions,
+            (other if other.versions else self).trainer_version,
             self.is_off or other.is_off,
         )

@@ -18,8 +18,8 @@ _LAYERS = "model_executor.layers.attention"
 # By module and class, in every tested release.
 _READS = {
     "config:VllmConfig": "attention_config cache_config compilation_config device_config instance_id"
-    " kv_transfer_config load_config lora_config model_config parallel_config scheduler_config speculative_config"
-    " weight_transfer_config",
+    " kv_transfer_config load_config lora_config model_config num_prefill_lookahead_tokens parallel_config"
+    " scheduler_config speculative_config weight_transfer_config",
     "config:AttentionConfig": "backend use_non_causal",
     "config:CacheConfig": "block_size cache_dtype enable_prefix_caching",
     "config:CompilationConfig": "static_forward_context",
@@ -34,14 +34,15 @@ _READS = {
     " using_transformers_backend",
     "config:MultiModalConfig": "media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_processor_kwargs"
     " video_pruning_method video_pruning_rate",
-    "config:ParallelConfig": "decode_context_parallel_size distributed_executor_backend enable_fault_tolerance"
-    " prefill_context_parallel_size tensor_parallel_size use_ubatching worker_extension_cls",
+    "config:ParallelConfig": "cp_kv_cache_interleave_size decode_context_parallel_size distributed_executor_backend"
+    " enable_fault_tolerance pipeline_parallel_size prefill_context_parallel_size"
+    " tensor_parallel_size use_ubatching worker_extension_cls",
     "config:SchedulerConfig": "scheduler_cls",
-    "config:SpeculativeConfig": "method",
+    "config:SpeculativeConfig": "draft_model_config method",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "bind_connector_metadata bind_kv_cache_manager build_connector_meta"
     " build_connector_worker_meta get_block_ids_with_load_errors get_num_new_matched_tokens get_transfer_results"
     " has_pending_block_frees has_pending_push_work on_new_request register_kv_caches request_finished save_kv_layer"
-    " update_connector_output update_state_after_alloc wait_for_save",
+    " register_finished_partial_tail update_connector_output update_state_after_alloc wait_for_save",
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving finished_recving",
     "entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": _BEAM_FIELDS,
     "entrypoints.openai.completion.protocol:CompletionRequest": _BEAM_FIELDS,
@@ -56,33 +57,37 @@ _READS = {
     "multimodal.inputs:PlaceholderRange": "length offset",
     "renderers.base:BaseRenderer": "_process_mm_uuids _process_multimodal config",
     "sampling_params:SamplingParams": "extra_args skip_reading_prefix_cache",
-    "v1.core.block_pool:BlockPool": "enable_kv_cache_events free_blocks get_num_free_blocks hash_block_size"
+    "v1.core.block_pool:BlockPool": "blocks enable_kv_cache_events free_blocks get_num_free_blocks hash_block_size"
     " num_gpu_blocks touch",
-    "v1.core.kv_cache_manager:KVCacheManager": "block_pool evict_blocks get_blocks reset_prefix_cache",
+    "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator evict_blocks get_blocks reset_prefix_cache",
+    "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
+    "v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "block_size",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id is_null",
     "v1.core.sched.output:CachedRequestData": "new_block_ids req_ids",
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens preempted_req_ids"
     " scheduled_cached_reqs",
-    "v1.engine.core:EngineCore": "collective_rpc model_executor",
+    "v1.engine.core:EngineCore": "collective_rpc model_executor set_weight_version",
     "v1.engine.input_processor:InputProcessor": "process_inputs vllm_config",
-    "v1.kv_cache_interface:AttentionSpec": "head_size kv_quant_mode num_kv_heads",
-    "v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
+    "v1.kv_cache_interface:AttentionSpec": "dcp_sharded head_size kv_quant_mode max_tp_shards num_kv_heads",
+    "v1.kv_cache_interface:KVCacheConfig": "cache_hit_alignment_tokens kv_cache_groups num_blocks",
+    "v1.kv_cache_interface:MambaSpec": "dtypes mamba_type shapes tp_replicated",
     "v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
     "v1.request:Request": "all_token_ids arrival_time block_hashes cache_salt kv_transfer_params lora_request"
     " max_tokens mm_features"
     " num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds"
     " request_id resumable sampling_params status update_block_hashes",
     "v1.worker.gpu.model_runner:GPUModelRunner": "reload_weights",
-    "v1.worker.gpu_worker:Worker": "apply_model get_model model_runner reset_weights vllm_config",
+    "v1.worker.gpu_worker:Worker": "apply_model discard finish_weight_update get_draft_model get_model model_runner"
+    " reset_weights sleep start_draft_weight_update start_weight_update update_weights vllm_config wake_up",
 }
 
 # Release 0.35 moved a group's way of keeping blocks from its spec to its manager.
 _READS_BEFORE_35 = {
     "v1.kv_cache_interface:ChunkedLocalAttentionSpec": "attention_chunk_size",
-    "v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec layer_names",
-    "v1.kv_cache_interface:SlidingWindowSpec": "sliding_window",
-    "v1.kv_cache_interface:SlidingWindowMLASpec": "bounded_replay",
+    "v1.kv_cache_interface:KVCacheGroupSpec": "enable_kv_transfer kv_cache_spec layer_names",
+    "v1.kv_cache_interface:KVCacheSpec": "block_size dcp_sharded prefix_cacheable",
+    "v1.kv_cache_interface:SlidingWindowSpec": "extra_retained_tokens sliding_window",
     "v1.kv_cache_interface:UniformTypeKVCacheSpecs": "kv_cache_specs",
 }
 _READS_SINCE_35 = {
@@ -90,11 +95,16 @@ _READS_SINCE_35 = {
     "config.kv_transfer:KVCacheAccess": "LEGACY_IPC",
     "lora.request:_TensorLoRARequest": "_lora_tensors",
     "v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.Params": "attention_chunk_size",
-    "v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": "bounded_replay sliding_window",
-    "v1.kv_cache_interface:KVCacheGroup": "block_size kv_cache_specs layer_names manager_cls manager_config",
+    "v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": "extra_retained_tokens sliding_window",
+    "v1.kv_cache_interface:KVCacheGroup": "block_size dcp_sharded enable_kv_transfer kv_cache_specs layer_names"
+    " manager_cls manager_config prefix_cacheable",
     "v1.kv_cache_interface:ManagerConfig": "params",
 }
-_READS_SINCE_36 = {"renderers.online_renderer": "_OFFLOAD_ONLY_CONNECTORS"}
+_READS_SINCE_36 = {
+    "renderers.online_renderer": "_OFFLOAD_ONLY_CONNECTORS",
+    "v1.kv_cache_interface:ComponentSpec": "max_tp_shards",
+    "v1.kv_cache_interface:MambaSpec": "component_specs components slice_for_tp_transfer",
+}
 
 # The arguments of Request. Each is in the keys, leaves its request out, or has no part in the KV.
 _KNOWN_ARGUMENTS = frozenset(

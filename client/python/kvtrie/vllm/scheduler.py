@@ -11,6 +11,7 @@ from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
 from kvtrie.vllm.admission import Admission
 from kvtrie.vllm.costs import Costs
+from kvtrie.vllm.held_blocks import HeldBlocks
 from kvtrie.vllm.inheritance import Inheritance
 from kvtrie.vllm.jobs import Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
@@ -20,6 +21,7 @@ from kvtrie.vllm.messages import Report, Step
 from kvtrie.vllm.request_params import RequestParams
 from kvtrie.vllm.saves import Saves
 from kvtrie.vllm.settings import ConnectorSettings
+from kvtrie.vllm.state_saves import StateSaves
 from kvtrie.vllm.trace import Trace
 from kvtrie.vllm.tracked import Tracked
 from kvtrie.vllm.versions import Versions
@@ -59,7 +61,7 @@ class SchedulerSide:
 
     @property
     def will_free_blocks(self) -> bool:
-        return self._kv_layout is not None and self._saves.will_free_blocks
+        return self._kv_layout is not None and self._held.will_free_blocks
 
     def add(self, request: Any) -> None:
         with self._guard:
@@ -92,7 +94,7 @@ class SchedulerSide:
             if not self._is_off:
                 self._inheritance.admit(tracked, external_tokens if tracked.is_being_admitted else None)
             if tracked.is_being_admitted:
-                tracked.is_being_admitted = False
+                tracked.is_being_admitted, tracked.prefill_tokens = False, request.num_tokens
                 self._hear_lookup(tracked)
                 if external_tokens > 0:
                     self._loads.order(tracked, blocks, external_tokens)
@@ -107,10 +109,11 @@ class SchedulerSide:
         step = Step(next(self._steps), weights=self._versions.weights, heard=self._versions.heard)
         with self._guard:
             if not self._is_off:
-                self._costs.step_began(step.number, self._follow(scheduled))
+                self._costs.step_began(step.number, self._follow(scheduled, self._kv_layout))
         step.checks_weights = self._versions.orders_check(step.number)
-        step.loads, step.state_saves = self._loads.take(), self._saves.take_states()
-        step.saves = [] if self._versions.is_in_doubt else self._saves.take()  # The workers would refuse them now.
+        step.loads = self._loads.take()
+        if not self._versions.is_in_doubt:  # The workers would refuse them now.
+            step.saves, step.state_saves = self._saves.take(), self._state_saves.take()
         step.has_team_work = len(self._jobs if self._settings.is_predictive else self._loads) > 0
         step.unordered_loads, self._unordered_loads = self._unordered_loads, []
         return step
@@ -142,6 +145,13 @@ class SchedulerSide:
         self._rises.clear()
         return taken
 
+    def take_offers(self, request_id: str, offers: list[tuple[int, int, int]]) -> None:
+        """Of recurrent states, each as a group, its block and the tokens that it sums up."""
+        with self._guard:
+            tracked = self._requests.get(request_id)
+            if tracked is not None and self._kv_layout is not None and self._stores(tracked):
+                self._state_saves.take_offers(tracked, offers)
+
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Before vLLM frees the request's blocks. Returns the reply's `kv_transfer_params`."""
         if (tracked := self._requests.pop(request.request_id, None)) is None:
@@ -156,8 +166,11 @@ class SchedulerSide:
             if tracked in self._running and self._stores(tracked) and request.status.name != "FINISHED_ERROR":
                 computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
                 self._saves.finish(tracked, computed)
+                if self._kv_layout.states:
+                    self._state_saves.finish(tracked, computed)
         with self._guard:
-            self._saves.leave(tracked)
+            self._forget(tracked)
+            self._held.leave(tracked)
         self._running.discard(tracked)
         tracked.lookup = None
         return self._reply(tracked, self._kv_layout) if request.kv_transfer_params else None
@@ -172,11 +185,16 @@ class SchedulerSide:
         self._is_off = True
 
     def _connect(self, kv_layout: KVCacheLayout) -> None:
-        self._jobs, self._versions = Jobs(kv_layout.workers), Versions(kv_layout.workers)
+        sizes = [manager.block_size for manager in self._manager.coordinator.single_type_managers]
+        if sizes != [group.block_tokens for group in kv_layout.groups]:
+            raise ValueError(f"vLLM's scheduler has blocks of {sizes} tokens, and its workers have others")
+        self._jobs, self._versions = Jobs(kv_layout.workers), Versions(kv_layout.workers, kv_layout.model.name)
         self._inheritance = Inheritance(kv_layout, self._manager, is_lossy=self._settings.quality != "exact")
         self._lookups = Lookups(self._settings, kv_layout)
         self._loads = Loads(self._settings, kv_layout, self._lookups, self._costs, self._jobs, self.counts)
-        self._saves = Saves(self._settings, kv_layout, self._manager, self._jobs, self.counts, self._on_stored)
+        self._held = HeldBlocks(self._manager.block_pool)
+        shared = kv_layout, self._manager, self._held, self._jobs, self.counts
+        self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
         self._kv_layout = kv_layout
         for tracked in self._requests.values():
@@ -186,7 +204,7 @@ class SchedulerSide:
     def _resetting(self) -> Iterator[None]:
         """Whoever changes the weights, in whatever way, must reset the prefix cache too."""
         self._versions.doubt()
-        with self._saves.blocks_returned():
+        with self._held.returned():
             yield
 
     def _take_up_new_weights(self) -> None:
@@ -195,18 +213,18 @@ class SchedulerSide:
             if tracked in self._running or tracked.has_tried:
                 tracked.params = replace(tracked.params, loads=False, stores=False)
                 tracked.lineage = tracked.lineage._replace(is_foreign=True)
-                self._saves.forget(tracked)
+                self._forget(tracked)
             else:
                 self._requests[request_id] = Tracked(tracked.request, tracked.params, tracked.salt)
                 self._look_up(self._requests[request_id])
 
-    def _follow(self, scheduled: Any) -> list[tuple[int, int]]:
+    def _follow(self, scheduled: Any, kv_layout: KVCacheLayout) -> list[tuple[int, int]]:
         """Orders the step's saves, and returns the ranges of tokens that it computes."""
         for tracked in filter(None, map(self._requests.get, scheduled.preempted_req_ids or ())):
             tracked.lookup = tracked.asked_at = None
             tracked.has_tried = False
             self._running.discard(tracked)
-            self._saves.forget(tracked)
+            self._forget(tracked)
         self._inheritance.follow(scheduled.scheduled_cached_reqs, self._requests)
         ranges = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
@@ -216,17 +234,23 @@ class SchedulerSide:
             ranges.append((begin, begin + count))
             if self._stores(tracked):
                 # Drafted tokens, and those that a step under way is still to sample, are not in the request yet.
-                self._saves.advance(tracked, min(begin + count, tracked.request.num_tokens))
+                end = min(begin + count, tracked.request.num_tokens)
+                self._saves.advance(tracked, end)
+                if kv_layout.states:
+                    self._state_saves.advance(tracked, begin, end)
         for request_id, offers in scheduled.kv_connector_block_state.boundary_state_offloads.items():
-            if request_id in self._requests and self._stores(self._requests[request_id]):
-                self._saves.save_states(self._requests[request_id], offers)
+            self.take_offers(request_id, offers)
         return ranges
+
+    def _forget(self, tracked: Tracked) -> None:
+        self._saves.forget(tracked)
+        self._state_saves.forget(tracked)
 
     def _look_up(self, tracked: Tracked) -> None:
         if self._kv_layout is None or self._is_off or not tracked.params.loads:
             return
         tracked.weights, tracked.media_settings = self._versions.weights, self._kv_layout.media_settings
-        tracked.is_keyed = tracked.request.lora_request is None
+        tracked.lookahead, tracked.is_keyed = self._kv_layout.lookahead, tracked.request.lora_request is None
         tracked.promised_tokens = self._loads.promised_tokens(tracked)
         with self._request_guard:
             tracked.lookup = self._lookups.start(tracked)
@@ -236,7 +260,7 @@ class SchedulerSide:
     def _hear_lookup(self, tracked: Tracked) -> None:
         if tracked.lookup is not None and tracked.lookup.done() and not tracked.has_tried:
             found = tracked.lookup.result()
-            tracked.stored_tokens = tracked.sent_tokens = found.rows
+            tracked.stored_tokens = tracked.sent_tokens = tracked.branch_tokens = found.rows
             tracked.sent_state = found.tokens
 
     def _stores(self, tracked: Tracked) -> bool:
@@ -247,8 +271,9 @@ class SchedulerSide:
         if tracked.lookup is None or not tracked.lookup.done():
             return
         asked = max(tracked.request.num_prompt_tokens - tracked.local_tokens, 0)
-        found = min(max(tracked.lookup.result().tokens - tracked.local_tokens, 0), asked)
-        self.counts.update(asked_tokens=asked, found_tokens=found)
+        result = tracked.lookup.result()
+        found, rows = (min(max(end - tracked.local_tokens, 0), asked) for end in (result.tokens, result.rows))
+        self.counts.update(asked_tokens=asked, found_tokens=found, stateless_tokens=rows - found)
         self._costs.lookup_ended(asked, found)
 
     def _reply(self, tracked: Tracked, kv_layout: KVCacheLayout) -> dict[str, Any]:
@@ -256,7 +281,7 @@ class SchedulerSide:
         reply["kvtrie_loaded_tokens"] = tracked.loaded_tokens
         if tracked.params.hands_off:
             reply |= tracked.params.opt_out
-            reply["kvtrie_tokens"] = tracked.sent_state if kv_layout.recurrent_groups else tracked.sent_tokens
+            reply["kvtrie_tokens"] = tracked.sent_state if kv_layout.states else tracked.sent_tokens
             # MultiConnector fails on a key that two of its connectors give.
             if not kv_layout.shares_engine:
                 reply |= {"do_remote_prefill": True, "do_remote_decode": False}

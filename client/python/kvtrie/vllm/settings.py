@@ -21,6 +21,10 @@ class ConnectorSettings(Settings, RequestSettings):
     trace: str | None = None
     share_lossy_kv: bool = False
 
+    def ttl_of(self, hands_off: bool) -> float:
+        """Zero leaves it to the nodes."""
+        return (self.hand_off_ttl if hands_off else None) or self.ttl or 0.0
+
     @property
     def loads(self) -> bool:
         return self.mode in ("read_only", "on")

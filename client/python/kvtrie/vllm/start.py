@@ -8,10 +8,16 @@ from typing import Any
 import torch
 
 from kvtrie import _native
+from kvtrie.engine.connection import Rank
 from kvtrie.vllm.caches import read_caches
-from kvtrie.vllm.identity import Engine, make_kv_layout, reloaded_checkpoint
-from kvtrie.vllm.pages import RowPages, StatePages
+from kvtrie.vllm.gathered_pages import GatheredPages, GatherRanks
+from kvtrie.vllm.groups import read_groups
+from kvtrie.vllm.identity import Engine, describe_adapters, reloaded_checkpoint
+from kvtrie.vllm.kv_layout import KVCacheLayout, Section
+from kvtrie.vllm.pages import Planes, SectionPages
+from kvtrie.vllm.paths import GatherStages, choose_paths, draw_sections
 from kvtrie.vllm.settings import ConnectorSettings
+from kvtrie.vllm.state_pages import StatePages
 from kvtrie.vllm.weights import WeightWatch
 from kvtrie.vllm.worker import WorkerSide
 
@@ -23,8 +29,9 @@ class Place:
     """A worker's, in its engine."""
 
     stage: int
-    tensor_rank: int
-    gather_stages: Callable[[Any], list[Any]]  # What each pipeline stage gives.
+    rank: int  # In its stage, counting those of tensor and of prefill context parallelism.
+    gather_stages: GatherStages
+    gather_ranks: GatherRanks
     from_first_rank: Callable[[Any], Any]  # What tensor rank 0 of this stage gives.
     worker: Any  # vLLM's.
     engine: Engine
@@ -34,22 +41,44 @@ def start_worker(
     settings: ConnectorSettings, config: Any, cache_config: Any, tensors: dict[str, torch.Tensor], place: Place
 ) -> WorkerSide:
     """Raises ValueError for what it cannot serve. No node need be up."""
-    caches = read_caches(config, cache_config, tensors, place.worker.get_model())
-    stages = place.gather_stages(([rows.summary for rows in caches.rows], caches.state_layout))
-    width = config.parallel_config.tensor_parallel_size
-    shares = [
-        layout and f"vLLM {place.engine.version} on {config.device_config.device_type} {rank}/{width} {layout}"
-        for _, layout in stages
-        for rank in range(width)
-    ]
-    summaries = [summary for own, _ in stages for summary in own]
-    kv_layout = make_kv_layout(config, settings, caches.groups, summaries, shares, place.engine)
+    parallel = config.parallel_config
+    rank = Rank(place.rank, parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
+    groups = read_groups(config, cache_config)
+    caches = read_caches(config, cache_config, groups, tensors, place.worker.get_model())
+    paths = choose_paths(config, caches, rank.tensor_width, settings.is_predictive, place.gather_stages)
+    model, media_settings, sections = draw_sections(config, settings, place.engine, paths, place.gather_stages)
+    kv_layout = KVCacheLayout(
+        model,
+        tuple(groups),
+        tuple(sections),
+        parallel.pipeline_parallel_size * rank.tensor_width,
+        place.engine.has_other_connectors,
+        cache_config.cache_hit_alignment_tokens or _native.LINK_TOKENS,
+        describe_adapters(config),
+        media_settings,
+        # A CPU pads a last step of one token with drafts that are not there, and then answers wrongly.
+        least_computed=2 if config.speculative_config and place.engine.device.startswith("cpu") else 0,
+    )
+    if place.rank == 0:
+        paths.log(len(groups), settings.quality)
 
-    rows = RowPages(settings, kv_layout, caches, place.tensor_rank) if caches.rows else None
-    if rows is not None and rows.needs_team:
-        team = place.from_first_rank(_native.PagedClient.new_team_id() if place.tensor_rank == 0 else None)
-        rows.client.join_team(rows.device.index, team, _TEAM_SECONDS)
-    number = place.stage * width + place.tensor_rank
-    states = StatePages(settings, kv_layout, caches, shares[number]) if shares[number] else None
-    watch = WeightWatch(place.worker, kv_layout.model, partial(reloaded_checkpoint, config))
-    return WorkerSide(number, kv_layout, rows, states, watch)
+    owned = [(section, planes) for section in kv_layout.paged if (planes := paths.planes_of(section))]
+    pages = [_open(settings, kv_layout, section, planes, rank, place) for section, planes in owned]
+    has_states = kv_layout.states is not None and paths.states
+    states = StatePages(settings, kv_layout, sections[-1], paths.states, rank) if has_states else None
+    watch = WeightWatch(place.worker, model, partial(reloaded_checkpoint, config))
+    return WorkerSide(place.stage * rank.tensor_width + place.rank, kv_layout, pages, states, watch)
+
+
+def _open(
+    settings: ConnectorSettings, kv_layout: KVCacheLayout, section: Section, planes: Planes, rank: Rank, place: Place
+) -> SectionPages:
+    splits_heads = rank.tensor_width > 1 and any(layer.heads > 1 for layer in section.layers)
+    is_on_cpu = all(keys.is_cpu for keys, _ in planes.values())
+    if section.path == "rows" and settings.is_predictive and settings.stores and splits_heads and is_on_cpu:
+        return GatheredPages(settings, kv_layout, section, planes, rank, place.gather_ranks)
+    pages = SectionPages(settings, kv_layout, section, planes, rank)
+    if pages.needs_team:
+        team = place.from_first_rank(_native.PagedClient.new_team_id() if place.rank == 0 else None)
+        pages.client.join_team(pages.device.index, team, _TEAM_SECONDS)
+    return pages

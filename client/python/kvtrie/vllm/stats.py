@@ -25,6 +25,11 @@ _COUNTERS = {
     "saves": "Saves that have ended.",
     "failed_saves": "Saves that fell short.",
     "dropped_saves": "Saves that were not begun, because too many were under way.",
+    "dropped_windows": "Requests whose windowed rows were given up, after a preemption or for want of free blocks.",
+    "saved_states": "States that the cluster took.",
+    "saved_state_bytes": "Their part of the bytes that were sent.",
+    "dropped_states": "States that were given up, for want of their blocks or of room, or as too fine for a page.",
+    "stateless_tokens": "Prompt tokens that the cluster had, but past the last state, so that they could not hit.",
 }
 
 

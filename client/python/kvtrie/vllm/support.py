@@ -5,7 +5,6 @@ from typing import Any
 from kvtrie.vllm.releases import assigned_names
 from kvtrie.vllm.settings import ConnectorSettings
 
-_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 _PLAIN_SCHEDULERS = ("vllm.v1.core.sched.scheduler.Scheduler", "vllm.v1.core.sched.async_scheduler.AsyncScheduler")
 
 
@@ -21,12 +20,10 @@ def check_engine(config: Any, settings: ConnectorSettings) -> None:
     """`config` is a VllmConfig."""
     parallel, speculative = config.parallel_config, config.speculative_config
     check_model(config)
-    if speculative is not None and speculative.method not in _DRAFTS_WITHOUT_KV:
+    if speculative is not None and speculative.method == "extract_hidden_states":
         raise UnsupportedError(
-            f"speculative decoding by {speculative.method}", "the draft's KV is not stored; ngram and suffix work"
+            "the method extract_hidden_states", "its cache holds states that another connector takes"
         )
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UnsupportedError("context parallelism", "it deals a prompt's tokens out among the ranks")
     if parallel.distributed_executor_backend == "external_launcher":
         raise UnsupportedError("the executor external_launcher", "its ranks' schedulers would see different hits")
     if parallel.enable_fault_tolerance:
@@ -60,8 +57,6 @@ def check_model(config: Any) -> None:
     model, scheduler = config.model_config, config.scheduler_config.scheduler_cls
     if model.runner_type != "generate":
         raise UnsupportedError(f"a {model.runner_type} model", "its KV may depend on the tokens that follow")
-    if config.weight_transfer_config is not None or model.enable_sleep_mode:
-        raise UnsupportedError("weight transfer or sleep mode", "it could not tell when the weights change")
     if model.is_diffusion or model.is_encoder_decoder or config.attention_config.use_non_causal:
         raise UnsupportedError(model.architecture, "its attention is not causal")
     if isinstance(scheduler, str) and scheduler.startswith("vllm.") and scheduler not in _PLAIN_SCHEDULERS:

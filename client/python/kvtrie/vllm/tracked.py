@@ -15,7 +15,7 @@ from kvtrie.vllm.request_params import RequestParams
 @dataclass(frozen=True)
 class Found:
     tokens: int = 0  # The longest hit.
-    rows: int = 0  # The prefix whose rows are stored, which is longer where a hit needs a state too.
+    rows: int = 0  # The prefix whose rows and opaque pages are stored, which is longer where a hit needs a state too.
     leases: tuple[object, ...] = ()
 
 
@@ -25,6 +25,7 @@ class Tracked:
     params: RequestParams
     salt: str
     media_settings: str = ""
+    lookahead: int = 0
     weights: Weights = field(default_factory=Weights)
     adapter: Adapter | None = None
     is_keyed: bool = False  # Its adapter is known, if it has one. Nothing is stored before that.
@@ -36,13 +37,17 @@ class Tracked:
 
     local_tokens: int = 0  # vLLM's own hit.
     is_being_admitted: bool = False
+    prefill_tokens: int = 0  # Those that it had when it was last admitted.
     loaded_tokens: int = 0
     lineage: Lineage = field(default_factory=Lineage)
 
     stored_tokens: int = 0  # As far as anything has confirmed.
     sent_tokens: int = 0
-    sent_state: int = 0
     is_saving: bool = False
+    has_dropped_window: bool = False
+    branch_tokens: int = 0  # Where it leaves the stored prompts.
+    sent_state: int = 0
+    dropped_state: int = 0
 
     _tokens: "array[int]" = field(default_factory=lambda: array("I"))
     _prompt_tokens: int = 0
@@ -51,7 +56,7 @@ class Tracked:
         request = self.request
         if self._prompt_tokens != request.num_prompt_tokens:  # Another connector may shorten a prompt.
             self._prompt_tokens, self._tokens = request.num_prompt_tokens, array("I")
-        self._tokens.extend(request.all_token_ids[len(self._tokens) : length])
+        self._tokens.extend(request.all_token_ids[len(self._tokens) : length + self.lookahead])
         media = [
             (place.offset, place.offset + place.length, _digest(self.media_settings + feature.identifier))
             for feature in request.mm_features
@@ -59,7 +64,8 @@ class Tracked:
         ]
         salt = _digest(self.salt).hex() if self.salt else ""
         tag = _native.tag_of_salt(self.salt.encode(errors="surrogatepass"))
-        return Prompt(self._tokens[:length], salt, sorted(media), self.adapter, self.weights, tag)
+        following = self._tokens[length : length + self.lookahead]
+        return Prompt(self._tokens[:length], salt, sorted(media), self.adapter, self.weights, tag, following)
 
 
 def _digest(text: str) -> bytes:

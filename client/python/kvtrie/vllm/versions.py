@@ -1,13 +1,14 @@
 """What the scheduler has heard of its workers' weights."""
 
 import hashlib
+import logging
 
 from kvtrie.vllm.messages import Report, Weights
 
 
 class Versions:
-    def __init__(self, workers: int) -> None:
-        self.weights = Weights()
+    def __init__(self, workers: int, model_name: str) -> None:
+        self.weights, self._model_name = Weights(), model_name
         self._steps, self._versions = [0] * workers, [""] * workers
         self._wants_check = False
         self._checks_before_request = True
@@ -46,5 +47,8 @@ class Versions:
         if report.versions:
             is_common = len(set(self._versions)) == 1
             version = self._versions[0] if is_common else hashlib.sha256(repr(self._versions).encode()).hexdigest()
-            self.weights = Weights(self.weights.updates + 1, version)
+            label = version and f"{self._model_name}@{report.trainer_version or version[:12]}"
+            if label and version != self.weights.version:
+                logging.getLogger("vllm.kvtrie").info("kvtrie keys the KV of the new weights as %r", label)
+            self.weights = Weights(self.weights.updates + 1, version, label)
         return bool(report.versions)

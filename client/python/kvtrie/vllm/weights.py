@@ -7,7 +7,7 @@ import pkgutil
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from kvtrie.vllm.messages import Adapter
 from kvtrie.vllm.support import UnsupportedError
 
 _SUMMED_WORDS = 4096
+_IN_TRANSFER = "a transfer from the trainer"
 
 
 class WeightWatch:
@@ -28,9 +29,14 @@ class WeightWatch:
     def __init__(self, worker: Any, model: ModelFacts, read_checkpoint: Callable[[int], str | None]) -> None:
         """`read_checkpoint` names the files that vLLM has read since a time, or gives None if it cannot."""
         self.version = ""  # Of the base weights. It is empty for those of the start.
+        self.trainer_version = ""  # The trainer's name for them, once they are keyed by it.
         self.updates = 0  # Those of adapters too.
         self.on_doubt: Callable[[], None] = lambda: None  # The weights of this worker or another may have changed.
-        self._model, self._read_checkpoint = worker.get_model(), read_checkpoint
+        self.on_sleep: Callable[[], None] = lambda: None  # The KV's memory is about to be unmapped.
+        draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
+        self._models, self._read_checkpoint = [worker.get_model(), *([] if draft is None else [draft])], read_checkpoint
+        self._absent: set[str] = set()  # vLLM's tags of the memory that is asleep, or _IN_TRANSFER.
+        self._announced_version = ""
         self.needs_check = False
         self._adapters: dict[int, str | None] = {}
         self._is_updating = False
@@ -42,11 +48,29 @@ class WeightWatch:
         wrap(worker, "reset_weights", self._updating)
         for name in ("apply_model", *extension_methods(worker.vllm_config)):
             wrap(worker, name, self._doubting)
-        wrap(self._model, "load_weights", self._updating)
+        for module in self._models:
+            wrap(module, "load_weights", self._updating)
+        for name in ("start_weight_update", "start_draft_weight_update"):
+            wrap(worker, name, self._starting_transfer)
+        wrap(worker, "update_weights", self._updating)
+        wrap(worker, "finish_weight_update", self._finishing_transfer)
+        wrap(worker, "sleep", lambda *_, **__: self._discarding(("weights", "kv_cache")))
+        wrap(worker, "discard", self._discarding)
+        wrap(worker, "wake_up", self._waking)
+        worker.kvtrie_weights = self
         if worker.vllm_config.lora_config is not None:
             wrap(worker.model_runner.lora_manager, "_load_adapter", self._loading_adapter)
         if not model.is_certain:
             self._note_update(None, self._checksum)
+
+    @property
+    def is_resident(self) -> bool:
+        """If not, neither the weights nor the KV may be read."""
+        return not self._absent
+
+    def announce(self, version: str) -> None:
+        """Workers that hear the same name after an update, and have the same checksum, share their KV."""
+        self._announced_version, self.needs_check = version, True
 
     def holds(self, adapter: Adapter) -> bool:
         """One that vLLM has yet to load is checked when it does."""
@@ -54,10 +78,46 @@ class WeightWatch:
 
     def check(self) -> None:
         """Looks for a change that took no known way. It reads every parameter, and waits for the device."""
-        checksum, self.needs_check = self._take_checksum(), False
-        if checksum is None or checksum != self._checksum:
-            self._note_update(None, checksum)
+        self.needs_check = not self.is_resident
+        if self.is_resident:
+            checksum, announced = self._take_checksum(), self._announced_version
+            if checksum is None or checksum != self._checksum:
+                self._note_update(None, checksum)
+            if announced and self.version and checksum is not None:
+                self.version, self.trainer_version = (
+                    hashlib.sha256(announced.encode() + checksum).hexdigest(),
+                    announced,
+                )
+                self.updates += 1
+            self._announced_version = ""
         self.on_doubt()
+
+    @contextmanager
+    def _starting_transfer(self) -> Iterator[None]:
+        with self._updating():
+            yield
+        self._absent.add(_IN_TRANSFER)
+
+    @contextmanager
+    def _finishing_transfer(self) -> Iterator[None]:
+        with self._updating():
+            yield
+        self._absent.discard(_IN_TRANSFER)
+        self.needs_check = True
+
+    @contextmanager
+    def _discarding(self, tags: tuple[str, ...]) -> Iterator[None]:
+        self.updates += 1  # So that no save which was ordered before reads the blocks afterwards.
+        self.on_doubt()
+        self.on_sleep()
+        self._absent.update(tags)
+        self.needs_check = True
+        yield
+
+    @contextmanager
+    def _waking(self, tags: list[str] | None = None) -> Iterator[None]:
+        yield
+        self._absent -= self._absent - {_IN_TRANSFER} if tags is None else set(tags)
 
     @contextmanager
     def _reloading(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -108,12 +168,13 @@ class WeightWatch:
             # A later checkpoint need not have every tensor, so what came before it counts too.
             self.version = hashlib.sha256(f"{self.version} {checkpoint}".encode()).hexdigest()
         self._checkpoint, self._checksum = checkpoint, checksum
+        self.trainer_version = self._announced_version = ""
         self.updates += 1
         self.on_doubt()
 
     def _take_checksum(self) -> bytes | None:
         with self._guard:
-            return checksum_of(self._model)
+            return b"".join(map(checksum_of, self._models)) if "weights" not in self._absent else None
         return None
 
 
@@ -126,17 +187,28 @@ def extension_methods(config: Any) -> list[str]:
 
 
 @functools.cache
-def announce_callables() -> None:
-    """In the scheduler's process. A worker cannot see a callable of `collective_rpc`, so `apply_model` goes first."""
+def follow_engine_core() -> None:
+    """In the scheduler's process. It tells the workers of the calls that they cannot see."""
     from vllm.v1.engine.core import EngineCore
 
     @contextmanager
-    def announced(core: Any, method: Any, timeout: float | None = None, *_: Any, **__: Any) -> Iterator[None]:
+    def after_a_doubt(core: Any, method: Any, timeout: float | None = None, *_: Any, **__: Any) -> Iterator[None]:
         if not isinstance(method, str):
             core.model_executor.collective_rpc("apply_model", timeout, args=(id,))
         yield
 
-    wrap(EngineCore, "collective_rpc", announced)
+    @contextmanager
+    def announced(core: Any, weight_version: str) -> Iterator[None]:
+        yield
+        core.model_executor.collective_rpc(_announce, args=(str(weight_version),))
+
+    wrap(EngineCore, "collective_rpc", after_a_doubt)
+    wrap(EngineCore, "set_weight_version", announced)
+
+
+def _announce(worker: Any, version: str) -> None:
+    with suppress(AttributeError):  # The connector is off there.
+        worker.kvtrie_weights.announce(version)
 
 
 def calling_worker() -> Any:

@@ -1,26 +1,31 @@
 """The connector's half in each of vLLM's workers: carries out the transfers beside the model's steps."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from functools import partial, reduce
 
 from kvtrie import _native
+from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
+from kvtrie.vllm.gathered_pages import GatheredPages
 from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Load, Prompt, Report, Result, Save, StateSave, Step
-from kvtrie.vllm.pages import RowPages, StatePages
+from kvtrie.vllm.pages import PageCall, SectionPages
+from kvtrie.vllm.state_pages import StateCall, StatePages
 from kvtrie.vllm.weights import WeightWatch
 
-_Order = TypeVar("_Order", Load, Save, StateSave)
+logger = logging.getLogger("vllm.kvtrie")
+
+_Call = PageCall | StateCall
 
 
 @dataclass
 class _Transfer:
-    calls: list[_native.Call]
-    wanted_calls: int  # Those that it lacks were refused.
-    tokens: int
-    load: Load | None
+    order: Load | Save | StateSave
+    calls: list[_Call] = field(default_factory=list)
+    is_refused: bool = True  # Until every section's call has begun.
 
 
 @dataclass
@@ -39,54 +44,68 @@ class WorkerSide:
         self,
         number: int,
         kv_layout: KVCacheLayout,
-        rows: RowPages | None,
+        pages: list[SectionPages],
         states: StatePages | None,
         watch: WeightWatch,
     ) -> None:
-        self._number, self._kv_layout, self._rows, self._states, self._weights = number, kv_layout, rows, states, watch
+        self._number, self._kv_layout, self._pages, self._states, self._weights = (
+            number,
+            kv_layout,
+            pages,
+            states,
+            watch,
+        )
+        self._sections: list[SectionPages | StatePages] = [*pages, *([states] if states else [])]
+        self._rows = next((one for one in pages if one.section.path == "rows"), None)
         self._is_introduced = False
-        self._has_team = rows is not None and rows.needs_team
+        self._has_team = self._rows is not None and self._rows.needs_team
         self._guard = Containment("a transfer of kvtrie's has failed")
         self._step = Step()
-        self._filling: list[_native.Call] = []  # The hand-offs whose layers this step computes.
+        self._filling: list[PageCall] = []  # The hand-offs whose layers this step computes.
         self._under_way: dict[int, _Transfer] = {}
         self._unordered_loads: set[str] = set()
         self._results: list[Result] = []
-        self._counters = CounterTap(pages.client for pages in (rows, states) if pages is not None)
+        self._counters = CounterTap(client for section in self._sections for client in section.clients)
         self._reported_updates = 0
         self._first_trusted = 0  # The scheduler knows the weights once it has every worker's report on this step.
-        watch.on_doubt = self._distrust
+        watch.on_doubt, watch.on_sleep = self._distrust, self.close
 
     def begin_step(self, step: Step) -> None:
         """Before the model runs, so that loads overlap it and a hand-off is announced before its reply leaves."""
         self.abandon_step()
         if step.checks_weights or self._weights.needs_check:
             self._weights.check()
-        self._step = step
+        # Ranks that gather their rows have nothing to announce until the step has ended.
+        streamed = [] if isinstance(self._rows, GatheredPages) else [save for save in step.saves if save.hands_off]
+        self._step = replace(step, saves=[save for save in step.saves if save not in streamed])
         self._unordered_loads.update(step.unordered_loads)
         for load in step.loads:
-            self._start(load, [pages.load for pages in (self._rows, self._states) if pages is not None])
-        for save in step.saves:
-            if save.hands_off:
-                calls = self._start(save, [self._rows.save] if self._rows else [])
-                if save.awaits_step:
-                    self._filling += calls
-                else:
-                    self._release(calls)
+            self._start(load, [partial(section.load, load) for section in self._sections])
+        for save in streamed:
+            started = self._start(save, [partial(one.save, save, streams=True) for one in self._pages if one.stores])
+            calls = [call for call in started if isinstance(call, PageCall)]
+            if save.awaits_step:
+                self._filling += calls
+            else:
+                self._release(calls)
 
     def layer_computed(self, name: str) -> None:
         if self._filling and self._rows is not None and name in self._rows.number_of:
             for call in self._filling:
                 with self._guard:
-                    call.layer_ready(self._rows.number_of[name])
+                    if call.section is self._rows.section:
+                        call.native.layer_ready(self._rows.number_of[name])
 
     def end_step(self) -> None:
+        """After the draft model has run too."""
         self._release(self._filling)
+        if self._step.saves and isinstance(self._rows, GatheredPages):
+            with self._guard:
+                self._rows.gather([save for save in self._step.saves if self._computes_kv_of(save.prompt)])
         for save in self._step.saves:
-            if not save.hands_off:
-                self._start(save, [self._rows.save] if self._rows else [])
+            self._start(save, [partial(one.save, save) for one in self._pages if one.stores])
         for state in self._step.state_saves:
-            self._start(state, [self._states.save] if self._states else [])
+            self._start(state, [partial(self._states.save, state)] if self._states and self._states.stores else [])
         if self._step.has_team_work and self._has_team and self._rows is not None:
             self._has_team = False
             with Containment("kvtrie's ranks go on without their team"):
@@ -97,8 +116,7 @@ class WorkerSide:
     def abandon_step(self) -> None:
         """Of a step that has not ended: the model has failed, so its KV is not to be trusted."""
         self._cancel_filling()
-        unsent = [save.job for save in self._step.saves if not save.hands_off]
-        unsent += [state.job for state in self._step.state_saves]
+        unsent = [save.job for save in self._step.saves] + [state.job for state in self._step.state_saves]
         self._results += [Result(job, 0, 0, 0.0, "abandoned") for job in unsent]
         self._step = replace(self._step, saves=[], state_saves=[])
 
@@ -107,17 +125,11 @@ class WorkerSide:
         self._unordered_loads = set()
         for job in [job for job, transfer in self._under_way.items() if all(call.done for call in transfer.calls)]:
             transfer = self._under_way.pop(job)
-            outcomes, load = self._wait_for(transfer), transfer.load
-            seconds = max((one.seconds for one in outcomes if one), default=0.0)
-            result = Result(job, transfer.tokens, 0, seconds, "ok")
-            for one in outcomes:
-                ended = (one.tokens, one.bytes, seconds, one.reason) if one else (0, 0, seconds, "refused")
-                result = result.joined(Result(job, *ended))
-            self._results.append(result if load is None else self._conclude(load, result, outcomes, arrivals))
+            result, order = self._wait_for(transfer), transfer.order
+            self._results.append(self._conclude(order, result, arrivals) if isinstance(order, Load) else result)
         with self._guard:
-            for pages in (self._rows, self._states):
-                if pages is not None:
-                    pages.forward_log()
+            for client in (client for section in self._sections for client in section.clients):
+                forward_log(client, logger)
         return arrivals
 
     def report(self) -> Report:
@@ -129,10 +141,12 @@ class WorkerSide:
             report.kv_layout = self._kv_layout
         if self._reported_updates != self._weights.updates:
             report.versions = {self._number: self._weights.version}
+            report.trainer_version = self._weights.trainer_version
         self._results, self._is_introduced, self._reported_updates = [], True, self._weights.updates
         return report
 
     def close(self) -> None:
+        """Afterwards no transfer touches the KV."""
         self.abandon_step()
         for transfer in self._under_way.values():
             self._wait_for(transfer)
@@ -144,51 +158,46 @@ class WorkerSide:
     def _computes_kv_of(self, prompt: Prompt) -> bool:
         """Whether the prompt's keys name the weights that this worker holds."""
         is_current = self._step.heard >= self._first_trusted and prompt.weights == self._step.weights
-        return is_current and (prompt.adapter is None or self._weights.holds(prompt.adapter))
+        return (
+            is_current and self._weights.is_resident and (prompt.adapter is None or self._weights.holds(prompt.adapter))
+        )
 
-    def _start(self, order: _Order, starts: list[Callable[[_Order], _native.Call]]) -> list[_native.Call]:
-        calls = []
+    def _start(self, order: Load | Save | StateSave, starts: Sequence[Callable[[], _Call]]) -> list[_Call]:
+        transfer = self._under_way[order.job] = _Transfer(order)
         with self._guard:
-            for start in starts if self._computes_kv_of(order.prompt) else ():
-                calls.append(start(order))
-        load = order if isinstance(order, Load) else None
-        self._under_way[order.job] = _Transfer(calls, len(starts), len(order.prompt.tokens), load)
-        return calls
+            if self._computes_kv_of(order.prompt):
+                for start in starts:
+                    transfer.calls.append(start())
+                transfer.is_refused = False
+        return transfer.calls
 
-    def _wait_for(self, transfer: _Transfer) -> list[_native.Outcome | None]:
-        outcomes: list[_native.Outcome | None] = [None] * transfer.wanted_calls
-        for index, call in enumerate(transfer.calls):
+    def _wait_for(self, transfer: _Transfer) -> Result:
+        job = transfer.order.job
+        refused = Result(job, 0, 0, 0.0, "refused")
+        results = [refused if transfer.is_refused else Result(job, len(transfer.order.prompt.tokens), 0, 0.0, "ok")]
+        for call in transfer.calls:
+            results.append(refused)
             with self._guard:
-                outcomes[index] = call.wait()
-        return outcomes
+                results[-1] = call.wait()
+        return reduce(Result.joined, results)
 
-    def _release(self, calls: list[_native.Call]) -> None:
+    def _release(self, calls: list[PageCall]) -> None:
         for call in calls:
             with self._guard:
-                call.all_ready()
+                call.native.all_ready()
 
     def _cancel_filling(self) -> None:
         for call in self._filling:
-            call.cancel()
+            call.native.cancel()
         self._filling = []
 
-    def _conclude(
-        self, load: Load, result: Result, outcomes: list[_native.Outcome | None], arrivals: Arrivals
-    ) -> Result:
-        wanted = len(load.prompt.tokens)
+    def _conclude(self, load: Load, result: Result, arrivals: Arrivals) -> Result:
         if not self._computes_kv_of(load.prompt):
             result = replace(result, tokens=0, reason="refused")
-        if self._states and result.tokens == wanted and not self._places_state(self._states, load, outcomes[-1]):
-            result = replace(result, tokens=0, reason="damaged")
         arrivals.request_ids.add(load.request_id)
-        if result.tokens < wanted and self._kv_layout.resumes_loads:
+        if result.tokens < len(load.prompt.tokens) and self._kv_layout.resumes_loads:
             first = result.tokens // self._kv_layout.groups[0].block_tokens
             arrivals.failed_blocks |= set(load.tables[0][first:]) - {_native.NO_PAGE}
-        elif result.tokens < wanted:
+        elif result.tokens < len(load.prompt.tokens):
             arrivals.failed_request_ids.add(load.request_id)
         return result
-
-    def _places_state(self, states: StatePages, load: Load, outcome: _native.Outcome | None) -> bool:
-        with self._guard:
-            return outcome is not None and states.place(load, outcome)
-        return False
