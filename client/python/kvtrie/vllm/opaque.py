@@ -104,7 +104,7 @@ def _axes_by_stride(pages: torch.Tensor) -> list[int]:
 
 
 def _runs_of(cache: Cache) -> torch.Tensor:
-    blocks = cache.pages.view(torch.uint8).unflatten(0, (-1, cache.pages_per_block))
+    blocks: torch.Tensor = cache.pages.view(torch.uint8).unflatten(0, (-1, cache.pages_per_block))
     axes = [(stride, size) for stride, size in zip(blocks.stride()[1:], blocks.shape[1:], strict=True) if size > 1]
     merged = [(1, 1)]
     for stride, size in sorted(axes):

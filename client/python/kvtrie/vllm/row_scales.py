@@ -6,7 +6,7 @@ A delta rule's state is a sum of outer products, so its magnitudes vary along bo
 import numpy as np
 
 # The unsigned type of each dtype with an 8-bit exponent, and that exponent's lowest bit.
-_EXPONENTS = {"float32": (np.dtype(np.uint32), 23), "bfloat16": (np.dtype(np.uint16), 7)}
+_EXPONENTS = {"float32": ("uint32", 23), "bfloat16": ("uint16", 7)}
 _FEWEST_COLUMNS = 64  # A scale takes a byte.
 _USUAL_EXPONENT = 120
 

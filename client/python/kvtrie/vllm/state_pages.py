@@ -55,7 +55,7 @@ class StatePages:
         self.client = section.connect(settings, replace(rank, layers=tuple(map(section.layers.index, self._states))))
         self.clients = [self.client]
         device = next(iter(self._states.values())).components[0].device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtrie-state-load")
         self._savers = ThreadPoolExecutor(_SAVERS, "kvtrie-state-save")
 
@@ -66,7 +66,7 @@ class StatePages:
         return self._submit(self._savers, partial(self._save, save))
 
     def _submit(self, threads: ThreadPoolExecutor, work: Callable[[float, torch.Event | None], Result]) -> StateCall:
-        computed = self._stream and torch.cuda.current_stream(self._stream.device).record_event()
+        computed = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
         return StateCall(threads.submit(work, time.monotonic(), computed))
 
     def _load(self, load: Load, began: float, computed: torch.Event | None) -> Result:
