@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import subprocess
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from architectures import ARCHITECTURES
 from support import prefill, prompt, same_bits, values
 
+from kvtrie.node_process import PROGRAM
 from kvtrie.transformers import connect, verification
 from kvtrie.transformers.watch import Epoch, ModelWatch
 
@@ -118,6 +120,15 @@ def test_an_adapter_is_keyed_as_it_is_loaded_switched_disabled_and_rewritten(nod
     base, wrapped = load(), peft.PeftModel.from_pretrained(load(), adapters[1]).eval()
     assert right_tokens(connect(node.address, base), base) == 48
     assert right_tokens(connect(node.address, wrapped), wrapped.get_base_model()) == 48
+
+
+def test_a_drop_finds_a_users_kv_under_an_adapter(node, model, adapters):
+    store = connect(node.address, model)
+    model.load_adapter(adapters[0], "a")
+    for salt in ("ann", "bob"):
+        assert store.put(TOKENS, prefill(model.eval(), TOKENS), salt=salt).tokens == 48
+    subprocess.run([PROGRAM, "drop", node.address, "--salt", "ann"], check=True)
+    assert [store.get(TOKENS, salt=salt).tokens for salt in ("ann", "bob")] == [0, 48]
 
 
 def test_a_merged_adapter_does_not_pass_for_the_base_model(node, model, load, adapters):

@@ -9,6 +9,14 @@ namespace kvtrie::python {
 namespace {
 
 using nb::literals::operator""_a;
+using std::literals::operator""sv;
+
+// So that one client serves every adapter, a salt may be this, a variant of the model, a zero and the user's salt.
+constexpr std::string_view kVariantMark = "\0variant\0"sv;
+
+std::string_view UsersSalt(std::string_view salt) {
+  return salt.starts_with(kVariantMark) ? salt.substr(salt.find('\0', kVariantMark.size()) + 1) : salt;
+}
 
 // The bits of keys and of values.
 using Widths = std::optional<std::pair<uint8_t, uint8_t>>;
@@ -82,6 +90,7 @@ class BlockingClient : public HostedClient {
  private:
   [[nodiscard]] PutRequest RequestFor(Prompt prompt, const LayerTensors& kv, Provenance provenance,
                                       const std::optional<StateBytes>& state, double ttl, uintptr_t stream) const {
+    prompt.salt_tag = TagOfSalt(UsersSalt(prompt.salt));
     KvView view = ViewOf(kv, state ? geometry().FullAttention() : geometry(), prompt.tokens.size(), stream);
     return {std::move(prompt), std::move(view), provenance, state ? ByteSpan(state->data(), state->size()) : ByteSpan(),
             TimeToLive(ttl)};
@@ -170,6 +179,8 @@ void BindClient(nb::module_& module) {
                    })
       .def_prop_ro("quality", [](const Provenance& self) { return std::string(QualityName(self.quality)); })
       .def_ro("decoded_tokens", &Provenance::decoded_tokens);
+
+  module.attr("VARIANT_MARK") = nb::str(kVariantMark.data(), kVariantMark.size());
 
   nb::class_<Outcome>(module, "Outcome")
       .def_ro("tokens", &Outcome::tokens)

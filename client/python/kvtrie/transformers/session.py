@@ -34,9 +34,6 @@ from kvtrie.transformers.watch import Epoch, Identity
 
 logger = logging.getLogger("kvtrie")
 
-# A variant of the model goes into the salt after this, so that one client serves every adapter.
-_VARIANT_MARK = "\0variant\0"
-
 _RETRY_SECONDS = 10.0
 
 
@@ -89,8 +86,8 @@ class Session:
         caches.check(cache, self.layout, len(self.empty.layers), tokens)
 
     def salted(self, salt: str) -> str:
-        if self.identity.variant or salt.startswith(_VARIANT_MARK):  # No caller's salt may pass for a variant.
-            return f"{_VARIANT_MARK}{self.identity.variant}\0{salt}"
+        if self.identity.variant or salt.startswith(_native.VARIANT_MARK):  # No caller's salt may pass for a variant.
+            return f"{_native.VARIANT_MARK}{self.identity.variant}\0{salt}"
         return salt
 
     def text_before_media(self, tokens: list[int]) -> list[int]:
