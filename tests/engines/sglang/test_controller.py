@@ -1,6 +1,7 @@
 """Drives the backend through SGLang's own controller, its threads, its factory and its host pools."""
 
 import shutil
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.runtime_context import get_context
 
+from kvtrie.node_process import PROGRAM
 from kvtrie.sglang import launch
 
 PROCESS_START = launch.process_start()
@@ -270,6 +272,18 @@ def test_after_an_update_of_the_weights_and_a_flush_a_server_has_keys_of_its_own
         assert one.prefetch(TOKENS[:64]) == []
         after = one.back_up(TOKENS[:64])
         assert same(one.prefetch(TOKENS[:64]), after)
+    with rank() as other:
+        assert same(other.prefetch(TOKENS[:64]), before)
+
+
+def test_the_kv_of_one_version_can_be_dropped(rank, node, checkpoint):
+    with rank() as one:
+        before = one.back_up(TOKENS[:64])
+        get_context().override("test", weight_version="2")
+        one.controller.reset()
+        assert same(one.back_up(TOKENS[:64]), one.prefetch(TOKENS[:64]))
+        subprocess.run([PROGRAM, "drop", node.address, "--model", f"{checkpoint}@2"], check=True)
+        assert one.prefetch(TOKENS[:64]) == []
     with rank() as other:
         assert same(other.prefetch(TOKENS[:64]), before)
 

@@ -40,6 +40,7 @@ class PageStore:
         self._lossy = LossyKeys()
         self._salt = "" if model.is_certain else secrets.token_hex()
         self._has_other_weights_than_profile = False
+        self._name, self._weights_label = model.name, ""
         forward_log(self._client)
 
     @property
@@ -83,9 +84,10 @@ class PageStore:
         """From now on, finds only what it stores itself."""
         self._salt = secrets.token_hex()
 
-    def take_up_new_weights(self) -> None:
+    def take_up_new_weights(self, version: str) -> None:
         """Nothing says which other servers have the same."""
         self._has_other_weights_than_profile = self._settings.is_predictive
+        self._weights_label = f"{self._name}@{version}"
         self.part_with_others()
 
     def _put(
@@ -103,7 +105,7 @@ class PageStore:
         while len(served) < len(keys) and (seconds := deadline - time.monotonic()) > 0:
             # The key is the salt, not a digest of media: under one root, only the newest 64 short prompts are found.
             calls = [
-                start(at, _native.Prompt(tokens, f"{self._salt}/{keys[at]}", salt_tag=_native.UNKNOWN_SALT), seconds)
+                start(at, self._native_prompt(tokens, f"{self._salt}/{keys[at]}", []), seconds)
                 for at in range(len(served), min(len(served) + CALLS_AT_ONCE, len(keys)))
             ]
             served += [self._served(call, []) == 1 for call in calls]
@@ -112,7 +114,10 @@ class PageStore:
     def _prompt(self, chain: Sequence[str]) -> _native.Prompt:
         size = self._page_tokens
         media = [(at * size, (at + 1) * size, hashlib.sha256(key.encode()).digest()) for at, key in enumerate(chain)]
-        return _native.Prompt(np.zeros(len(chain) * size, np.uint32), self._salt, media, salt_tag=_native.UNKNOWN_SALT)
+        return self._native_prompt(np.zeros(len(chain) * size, np.uint32), self._salt, media)
+
+    def _native_prompt(self, tokens: NDArray[np.uint32], salt: str, media: list[Any]) -> _native.Prompt:
+        return _native.Prompt(tokens, salt, media, salt_tag=_native.UNKNOWN_SALT, weights_label=self._weights_label)
 
     def _table(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> NDArray[np.uint32]:
         size, given = self._page_slots, slots.numpy(force=True)

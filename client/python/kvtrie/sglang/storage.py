@@ -154,7 +154,7 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         if weights != self._updates.at_last_flush:
             raise ValueError("the weights were updated, and SGLang may hold KV of the old ones until /flush_cache")
         for part in self._parts():
-            part.take_up_new_weights()
+            part.take_up_new_weights(version=weights[-1])
         self._weights = weights
 
 
