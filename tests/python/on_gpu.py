@@ -57,8 +57,9 @@ def random_pages(count, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-@pytest.mark.parametrize("width", [1, 2])
-def test_the_vllm_connector_moves_opaque_pages_on_the_gpu(model_folder, dtype, width):
+@pytest.mark.parametrize(("width", "is_staged"), [(1, False), (2, False), (2, True)])
+def test_the_vllm_connector_moves_opaque_pages_on_the_gpu(model_folder, monkeypatch, dtype, width, is_staged):
+    monkeypatch.setattr("kvtrie.vllm.start.lacks_kernels", lambda _: is_staged)
     layers, tokens = random_pages(8, (257, 8, 32, 256), dtype), prompt(8192)
     back = [torch.zeros_like(pages) for pages in layers]
     traits = {"backend": "ROCM_ATTN", "_k_scale_float": 1.0, "_v_scale_float": 1.0}
@@ -71,7 +72,8 @@ def test_the_vllm_connector_moves_opaque_pages_on_the_gpu(model_folder, dtype, w
         for one, other in zip(back, layers, strict=True)
     )
     assert sum(side.count("kvtrie_client_host_frames_total") for side in (writer, reader)) == 0
-    print(f"{dtype}, {width} ranks: {sum(pages[1:].nbytes for pages in layers) / sent.bytes:.2f}x smaller")
+    raw = sum(pages[1:].nbytes for pages in layers)
+    print(f"{raw} bytes, {raw / sent.bytes:.2f}x smaller: save {sent.seconds:.3f} s, load {hit.seconds:.3f} s")
 
 
 def test_the_vllm_connector_moves_a_state_beside_the_engines_work(model_folder):

@@ -109,6 +109,20 @@ def test_a_drafts_kv_is_keyed_by_the_token_and_the_image_that_follow(start, node
     assert engine.ask([2, *prompt(600)[1:]]).computed == 600
 
 
+@pytest.mark.parametrize(
+    "options", [{"model": "windows"}, {"backend": "ROCM_ATTN", "width": 2, "caching": True}], ids=str
+)
+def test_a_gpu_without_kernels_shares_its_kv_through_the_host(start, node, monkeypatch, options):
+    in_place = start(node.address, **options)
+    monkeypatch.setattr("kvtrie.vllm.start.lacks_kernels", lambda _: True)
+    staged = start(node.address, **options)
+    for seed, (writer, reader) in enumerate([(staged, in_place), (in_place, staged)]):
+        reader.ask(prompt(200, seed))
+        reply = writer.ask(prompt(600, seed), params=HAND_OFF).reply
+        assert reader.ask(prompt(600, seed), params=reply, new_tokens=40).reply["kvtrie_loaded_tokens"] >= 384
+    assert staged.counts["failed_saves"] + staged.counts["failed_loads"] == 0
+
+
 def test_a_state_is_keyed_by_the_images_before_it(start, node):
     engine = start(node.address, "hybrid")
     computed = [engine.ask(prompt(300), images=[(100, 50, name)]).computed for name in ("cat", "dog", "cat", "dog")]

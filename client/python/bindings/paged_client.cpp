@@ -42,12 +42,9 @@ class Pages {
     }
   }
 
-  [[nodiscard]] uint32_t page_tokens() const { return view_.page_tokens; }
-
   [[nodiscard]] KvView View(const Prompt& prompt, const Words& table, uintptr_t stream) const {
     KvView view = view_;
     view.tokens = static_cast<uint32_t>(prompt.tokens.size());
-    if (layers_.empty()) return {view.dtype, view.tokens};
     view.pages.assign(table.data(), table.data() + table.size());
     for (size_t index = 0; index < view.pages.size(); ++index) {
       const uint32_t page = view.pages[index];
@@ -78,10 +75,8 @@ class Pages {
 // A call under way. Its end waits until the client has let go of the memory.
 class Call {
  public:
-  explicit Call(Client::Batch batch, std::optional<StateBytes> state = {})
-      : state_(std::move(state)), batch_(batch.share()) {}
-  Call(std::unique_ptr<HandOff> hand_off, std::optional<StateBytes> state)
-      : state_(std::move(state)), hand_off_(std::move(hand_off)) {}
+  explicit Call(Client::Batch batch) : batch_(batch.share()) {}
+  explicit Call(std::unique_ptr<HandOff> hand_off) : hand_off_(std::move(hand_off)) {}
   Call(Call&&) = default;
 
   ~Call() {
@@ -104,7 +99,6 @@ class Call {
   }
 
  private:
-  std::optional<StateBytes> state_;
   std::shared_future<std::vector<Result<Outcome>>> batch_;
   std::unique_ptr<HandOff> hand_off_;
 };
@@ -131,13 +125,10 @@ class PagedClient : public HostedClient {
   }
 
   [[nodiscard]] Call Put(const Prompt& prompt, const Pages& pages, const Words& table, Provenance provenance,
-                         double seconds, const std::optional<StateBytes>& state, double ttl, uintptr_t stream,
-                         uint64_t write_id, bool hand_off) const {
-    PutRequest request = {prompt,          pages.View(prompt, table, stream),
-                          provenance,      state ? ByteSpan(state->data(), state->size()) : ByteSpan(),
-                          TimeToLive(ttl), write_id};
-    if (hand_off) return {client().BeginHandOff(std::move(request), In(seconds)), state};
-    return Call(client().Put({std::move(request)}, In(seconds)), state);
+                         double seconds, double ttl, uintptr_t stream, uint64_t write_id, bool hand_off) const {
+    PutRequest request = {prompt, pages.View(prompt, table, stream), provenance, {}, TimeToLive(ttl), write_id};
+    if (hand_off) return Call(client().BeginHandOff(std::move(request), In(seconds)));
+    return Call(client().Put({std::move(request)}, In(seconds)));
   }
 
  private:
@@ -178,9 +169,8 @@ void BindPagedClient(nb::module_& module) {
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<const HostedClient&, LayerTensors, const std::vector<uint32_t>&, uint32_t>(), "client"_a,
            "layers"_a.noconvert(), "table_of_layer"_a, "tables"_a,
-           "Each of the rank's layers has keys and values as [page, head, token, dim], with any strides.")
-      .def_prop_ro("page_tokens", &Pages::page_tokens,
-                   "What an entry of a call's table stands for: it divides every page.");
+           "Each of the rank's layers has keys and values as [page, head, token, dim], with any strides. "
+           "An entry of a call's table stands for the greatest common divisor of the pages' tokens.");
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<PagedClient, HostedClient>(module, "PagedClient",
@@ -190,9 +180,8 @@ void BindPagedClient(nb::module_& module) {
       .def("lookup_each", &PagedClient::LookupEach, "prompts"_a, "seconds"_a, unlocked, "It waits, for one round trip.")
       .def("get", &PagedClient::Get, "prompt"_a, "pages"_a, "table"_a, "seconds"_a, "wait"_a = false, "stream"_a = 0,
            "read_id"_a = 0, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
-      .def("put", &PagedClient::Put, "prompt"_a, "pages"_a, "table"_a, "provenance"_a, "seconds"_a,
-           "state"_a.noconvert() = nb::none(), "ttl"_a = 0.0, "stream"_a = 0, "write_id"_a = 0, "hand_off"_a = false,
-           nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
+      .def("put", &PagedClient::Put, "prompt"_a, "pages"_a, "table"_a, "provenance"_a, "seconds"_a, "ttl"_a = 0.0,
+           "stream"_a = 0, "write_id"_a = 0, "hand_off"_a = false, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
       .def_static("new_team_id",
                   [] {
                     const Bytes id = Checked(Client::NewTeamId());

@@ -1,5 +1,6 @@
 """Moves the rows or the opaque pages of one section between a worker's tensors and the cluster."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,12 +8,21 @@ import torch
 
 from kvtrie import _native
 from kvtrie.engine.connection import Rank
+from kvtrie.vllm.copier import CopyCall
 from kvtrie.vllm.keys import keyed
 from kvtrie.vllm.kv_layout import KVCacheLayout, Layer, Section
-from kvtrie.vllm.messages import Load, Result, Save, Tables
+from kvtrie.vllm.messages import Load, Result, Save
 from kvtrie.vllm.settings import ConnectorSettings
 
 Planes = dict[Layer, tuple[torch.Tensor, torch.Tensor]]  # Keys and values, as [page, head, row, dim].
+Table = np.typing.NDArray[np.uint32]  # [entry, table]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def as_integers(plane: torch.Tensor) -> torch.Tensor:
+    """PyTorch can neither index nor pickle every fp8 type."""
+    return plane.view(_INTEGERS[plane.element_size()])
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,8 @@ class PageCall:
 
 
 class SectionPages:
+    codes_in_place = True  # If not, it copies the pages first, so a hand-off cannot leave layer by layer.
+
     def __init__(
         self, settings: ConnectorSettings, kv_layout: KVCacheLayout, section: Section, planes: Planes, rank: Rank
     ) -> None:
@@ -39,7 +51,8 @@ class SectionPages:
         self.section, self.device = section, next(iter(planes.values()))[0].device
         self.number_of = {layer.name: number for number, layer in enumerate(planes)}
         is_copy = all(layer.heads == 1 for layer in section.layers)
-        self.needs_team = self.device.type == "cuda" and rank.tensor_width > 1 and section.path == "rows"
+        self._codes_on_gpu = self.codes_in_place and self.device.type == "cuda"
+        self.needs_team = self._codes_on_gpu and rank.tensor_width > 1 and section.path == "rows"
         self.needs_team &= settings.is_predictive or is_copy
         # A rank that stands for all need not send a block from its start, as those that must cut it alike do.
         self.stores = rank.tensor_rank == 0 or not is_copy or self.needs_team
@@ -47,38 +60,44 @@ class SectionPages:
         settings = replace(settings, gpu_memory=kv_layout.gpu_memory_of(section, settings.gpu_memory))
         self.client = section.connect(settings, replace(rank, layers=tuple(map(section.layers.index, planes))))
         self.clients = [self.client]
-        if self.device.type == "cuda":
+        if self._codes_on_gpu:
             self.client.open_gpu(self.device.index)
-        self._settings, self._groups = settings, kv_layout.groups
+        self._settings, self._groups, self._planes = settings, kv_layout.groups, planes
         # The layers of one group may still split its blocks into pages of different sizes.
         self._table_of = [(layer.group, keys.shape[2]) for layer, (keys, _) in planes.items()]
         self._tables = sorted(set(self._table_of))
-        self._pages = self._paged(self.client, list(planes.values()))
+        if self.device.type == "cpu" or self._codes_on_gpu:
+            self._pages = self._paged(self.client, list(planes.values()))
 
-    def load(self, load: Load) -> PageCall:
-        table, prompt = self._table(load.tables, len(load.prompt.tokens)), keyed(self.section, load.prompt)
-        call = self.client.get(prompt, self._pages, table, load.seconds, load.awaits_hand_off, self.stream(), load.job)
-        return PageCall(load.job, self.section, call)
+    def load(self, load: Load) -> PageCall | CopyCall:
+        return self._get(load, self._pages, self._table(load))
 
-    def save(self, save: Save, streams: bool = False) -> PageCall:
+    def save(self, save: Save, streams: bool = False) -> PageCall | CopyCall:
         """If it `streams`, the call waits to hear that its layers are ready."""
-        return self._put(self.client, save, self._pages, self._table(save.tables, len(save.prompt.tokens)), streams)
+        return self._put(self.client, save, self._pages, self._table(save), streams)
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else 0
+        return int(torch.cuda.current_stream(self.device).cuda_stream) if self._codes_on_gpu else 0
 
     def _paged(self, client: _native.PagedClient, planes: list[tuple[torch.Tensor, torch.Tensor]]) -> _native.Pages:
         tables = list(map(self._tables.index, self._table_of))
         return _native.Pages(client, planes, tables, len(self._tables))  # type: ignore[arg-type]
 
+    def _get(self, load: Load, pages: _native.Pages, table: Table) -> PageCall:
+        prompt = keyed(self.section, load.prompt)
+        call = self.client.get(
+            prompt, pages, table.ravel(), load.seconds, load.awaits_hand_off, self.stream(), load.job
+        )
+        return PageCall(load.job, self.section, call)
+
     def _put(
-        self, client: _native.PagedClient, save: Save, pages: _native.Pages, table: np.ndarray, streams: bool
+        self, client: _native.PagedClient, save: Save, pages: _native.Pages, table: Table, streams: bool
     ) -> PageCall:
         decoded = save.decoded_tokens if self.section.path == "rows" else 0
         call = client.put(
             keyed(self.section, save.prompt),
             pages,
-            table.astype(np.uint32).ravel(),
+            table.ravel(),
             _native.Provenance(self._settings.quality, decoded),
             self._settings.timeout,
             ttl=self._settings.ttl_of(save.hands_off),
@@ -88,13 +107,30 @@ class SectionPages:
         )
         return PageCall(save.job, self.section, call)
 
-    def _table(self, tables: Tables, tokens: int) -> np.typing.NDArray[np.uint32]:
-        """From blocks by group to [entry][table]."""
-        section, entry_rows = self.section, self._pages.page_tokens
+    def _table(self, order: Load | Save) -> Table:
+        section, tokens = self.section, len(order.prompt.tokens)
+        entry_rows = math.gcd(*(page_rows for _, page_rows in self._tables))
         entries, columns = -(-tokens * section.rows // section.tokens // entry_rows), []
         for group, page_rows in self._tables:
             split = self._groups[group].block_tokens * section.rows // section.tokens // page_rows
-            blocks = np.array(tables[group], np.int64)[:, None]
+            blocks = np.array(order.tables[group], np.int64)[:, None]
             pages = np.where(blocks == _native.NO_PAGE, _native.NO_PAGE, blocks * split + np.arange(split))
             columns.append(pages.repeat(page_rows // entry_rows)[:entries])
-        return np.stack(columns, axis=1).astype(np.uint32).ravel()
+        return np.stack(columns, axis=1).astype(np.uint32)
+
+    def _compact(self, order: Load | Save) -> tuple[Table, list[torch.Tensor]]:
+        """A table for copies of the order's pages, and each layer's pages. A pool is never empty, so page 0 is one."""
+        table, held = self._table(order), []
+        for column in table.T:
+            is_held = column != _native.NO_PAGE
+            held.append(np.union1d(column[is_held], [0]).astype(np.int64))
+            column[is_held] = np.searchsorted(held[-1], column[is_held])
+        return table, [torch.from_numpy(held[self._tables.index(own)]) for own in self._table_of]
+
+    def _copies(self, held: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Of each layer's pages, in the host's memory."""
+        copies = []
+        for pages, halves in zip(held, self._planes.values(), strict=True):
+            keys, values = (as_integers(half)[pages.to(self.device)].cpu().view(half.dtype) for half in halves)
+            copies.append((keys, values))
+        return copies

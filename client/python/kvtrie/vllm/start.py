@@ -17,7 +17,9 @@ from kvtrie.vllm.kv_layout import KVCacheLayout, Section
 from kvtrie.vllm.pages import Planes, SectionPages
 from kvtrie.vllm.paths import GatherStages, choose_paths, draw_sections
 from kvtrie.vllm.settings import ConnectorSettings
+from kvtrie.vllm.staged_pages import StagedPages, lacks_kernels
 from kvtrie.vllm.state_pages import StatePages
+from kvtrie.vllm.support import UnsupportedError
 from kvtrie.vllm.weights import WeightWatch
 from kvtrie.vllm.worker import WorkerSide
 
@@ -74,8 +76,13 @@ def _open(
     settings: ConnectorSettings, kv_layout: KVCacheLayout, section: Section, planes: Planes, rank: Rank, place: Place
 ) -> SectionPages:
     splits_heads = rank.tensor_width > 1 and any(layer.heads > 1 for layer in section.layers)
-    is_on_cpu = all(keys.is_cpu for keys, _ in planes.values())
-    if section.path == "rows" and settings.is_predictive and settings.stores and splits_heads and is_on_cpu:
+    needs_all_heads = section.path == "rows" and settings.is_predictive and settings.stores and splits_heads
+    device = next(iter(planes.values()))[0].device
+    if lacks_kernels(device):
+        if needs_all_heads:
+            raise UnsupportedError("the codec predictive with tensor parallelism on ROCm", "use exact or turbo")
+        return StagedPages(settings, kv_layout, section, planes, rank)
+    if needs_all_heads and device.type == "cpu":
         return GatheredPages(settings, kv_layout, section, planes, rank, place.gather_ranks)
     pages = SectionPages(settings, kv_layout, section, planes, rank)
     if pages.needs_team:

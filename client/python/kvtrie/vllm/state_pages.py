@@ -1,10 +1,8 @@
 """Moves states between a worker's tensors and the cluster, through the host's memory and on threads of its own."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 
 from kvtrie import _native
 from kvtrie.engine.connection import Rank
+from kvtrie.vllm.copier import Copier, CopyCall, Copying
 from kvtrie.vllm.keys import keyed
 from kvtrie.vllm.kv_layout import KVCacheLayout, Section
 from kvtrie.vllm.messages import Load, Result, StateSave
@@ -19,23 +18,9 @@ from kvtrie.vllm.row_scales import Bytes, has_row_scales, restore_scales, take_s
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.states import State
 
-# Each thread holds one state in the host's memory.
-_LOADERS, _SAVERS = 4, 2
 _ONE_PAGE = np.zeros(1, np.uint32)
 
 _Buffers = list[tuple[torch.Tensor, torch.Tensor]]  # Each state's keys and values, as [head, byte].
-
-
-@dataclass(frozen=True)
-class StateCall:
-    future: Future[Result]
-
-    @property
-    def done(self) -> bool:
-        return self.future.done()
-
-    def wait(self) -> Result:
-        return self.future.result()
 
 
 class StatePages:
@@ -54,35 +39,28 @@ class StatePages:
         self.stores = rank.tensor_rank == 0 or any(layer.heads > 1 for layer in self._states)
         self.client = section.connect(settings, replace(rank, layers=tuple(map(section.layers.index, self._states))))
         self.clients = [self.client]
-        device = next(iter(self._states.values())).components[0].device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._loaders = ThreadPoolExecutor(_LOADERS, "kvtrie-state-load")
-        self._savers = ThreadPoolExecutor(_SAVERS, "kvtrie-state-save")
+        self._copier = Copier(next(iter(self._states.values())).components[0].device)
 
-    def load(self, load: Load) -> StateCall:
-        return self._submit(self._loaders, partial(self._load, load))
+    def load(self, load: Load) -> CopyCall:
+        return self._copier.load(partial(self._load, load))
 
-    def save(self, save: StateSave) -> StateCall:
-        return self._submit(self._savers, partial(self._save, save))
+    def save(self, save: StateSave) -> CopyCall:
+        return self._copier.save(partial(self._save, save))
 
-    def _submit(self, threads: ThreadPoolExecutor, work: Callable[[float, torch.Event | None], Result]) -> StateCall:
-        computed = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
-        return StateCall(threads.submit(work, time.monotonic(), computed))
-
-    def _load(self, load: Load, began: float, computed: torch.Event | None) -> Result:
+    def _load(self, load: Load, began: float, copying: Copying) -> Result:
         buffers, left = self._buffers(), began + load.seconds - time.monotonic()
         outcome = self.client.get(keyed(self._section, load.prompt), self._paged(buffers), _ONE_PAGE, left).wait()
         if outcome.tokens == self._section.rows:
             for rows, scales in self._scaled_rows(buffers):
                 restore_scales(rows, scales, self._section.dtype)
-            with self._after(computed):
+            with copying():
                 for on_device, on_host in self._pieces(buffers, dict(enumerate(load.tables))):
                     on_device.copy_(on_host)
         return self._result(load, outcome, began)
 
-    def _save(self, save: StateSave, began: float, computed: torch.Event | None) -> Result:
+    def _save(self, save: StateSave, began: float, copying: Copying) -> Result:
         buffers, settings = self._buffers(), self._settings
-        with self._after(computed):
+        with copying():
             for on_device, on_host in self._pieces(buffers, save.blocks):
                 on_host.copy_(on_device)
         for rows, scales in self._scaled_rows(buffers):
@@ -101,16 +79,6 @@ class StatePages:
     def _result(self, order: Load | StateSave, outcome: _native.Outcome, began: float) -> Result:
         tokens = len(order.prompt.tokens) if outcome.tokens == self._section.rows else 0
         return Result(order.job, tokens, outcome.bytes, time.monotonic() - began, outcome.reason)
-
-    @contextmanager
-    def _after(self, computed: torch.Event | None) -> Iterator[None]:
-        """For copies that follow the engine's work so far, and wait for none of its later work."""
-        with torch.inference_mode(), torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
-            if computed is not None:
-                computed.synchronize()
-            yield
-            if self._stream is not None:
-                self._stream.synchronize()
 
     def _buffers(self) -> _Buffers:
         """What no block fills stays zero."""

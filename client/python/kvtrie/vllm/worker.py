@@ -9,16 +9,17 @@ from kvtrie import _native
 from kvtrie.engine.connection import forward_log
 from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
+from kvtrie.vllm.copier import CopyCall
 from kvtrie.vllm.gathered_pages import GatheredPages
 from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.messages import Load, Prompt, Report, Result, Save, StateSave, Step
 from kvtrie.vllm.pages import PageCall, SectionPages
-from kvtrie.vllm.state_pages import StateCall, StatePages
+from kvtrie.vllm.state_pages import StatePages
 from kvtrie.vllm.weights import WeightWatch
 
 logger = logging.getLogger("vllm.kvtrie")
 
-_Call = PageCall | StateCall
+_Call = PageCall | CopyCall
 
 
 @dataclass
@@ -75,8 +76,7 @@ class WorkerSide:
         self.abandon_step()
         if step.checks_weights or self._weights.needs_check:
             self._weights.check()
-        # Ranks that gather their rows have nothing to announce until the step has ended.
-        streamed = [] if isinstance(self._rows, GatheredPages) else [save for save in step.saves if save.hands_off]
+        streamed = [save for save in step.saves if save.hands_off and all(one.codes_in_place for one in self._pages)]
         self._step = replace(step, saves=[save for save in step.saves if save not in streamed])
         self._unordered_loads.update(step.unordered_loads)
         for load in step.loads:
