@@ -25,9 +25,9 @@ class AttentionOracle:
         self._window, self._chunk = traits.get("window", 0), traits.get("chunk", 0)
         self._lookahead, self._tokens_per_row = traits.get("lookahead", 0), traits.get("tokens_per_row", 1)
         self._rank, self._ranks, self._interleave = traits.get("context", (0, 1, 1))
-        if (
-            traits.get("is_shuffled") and pages[0, 0].is_contiguous()
-        ):  # As where a page has all its values first, and then all its scales.
+        self._is_lazy, self._is_rebuilt = traits.get("is_lazy"), traits.get("is_rebuilt")
+        # As where a page has all its values first, and then all its scales.
+        if traits.get("is_shuffled") and pages[0, 0].is_contiguous():
             pages = pages.view(torch.uint8)
             pages = pages.view(*pages.shape[:2], pages.shape[3], pages.shape[2]).transpose(2, 3)
         self._pages = _array(pages)
@@ -40,6 +40,10 @@ class AttentionOracle:
         run.ends[self] = end
         if not is_routine:
             first = begin - begin % self._chunk if self._chunk else max(begin - (self._window or begin + 1) + 1, 0)
+            if self._is_rebuilt:
+                first = begin
+            elif self._is_lazy:  # A draft that attends only from the prompt's end on.
+                first = min(max(first, len(run.prompt) - self._window + 1), begin) if end >= len(run.prompt) else begin
             where, rows = self._places(run, first, begin, blocks)
             assert np.array_equal(self._pages[where], rows), f"{self.name} has wrong KV before token {begin}"
         self._write(run, begin, end, blocks)

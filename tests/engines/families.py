@@ -66,6 +66,12 @@ _QWEN3_5 = Checkpoint(
     | {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "linear_key_head_dim": 64}
     | {"linear_value_head_dim": 64, "mamba_ssm_dtype": "float32"},
 )
+_DFLASH = Checkpoint(
+    "DFlashDraftModel",
+    "qwen3",
+    {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "sliding_window": 128, "use_sliding_window": True}
+    | {"dflash_config": {"target_layer_ids": [1, 3], "mask_token_id": 3}, "num_target_layers": 5, "block_size": 4},
+)
 _GEMMA4 = Checkpoint(
     "Gemma4ForCausalLM",
     "gemma4_text",
@@ -82,7 +88,7 @@ FAMILIES = {
     "GLM-5": (Checkpoint("GlmMoeDsaForCausalLM", "glm_moe_dsa", _INDEXED), None),
     "Kimi K2.5 to K2.7": (_KIMI_K2, _eagle3("Eagle3DeepseekV2ForCausalLM", "kimi_k2", **_LATENT)),
     "Kimi K3": (_KIMI_K3, None),
-    "Qwen3": (Checkpoint("Qwen3ForCausalLM", "qwen3", {"num_hidden_layers": 5}), None),
+    "Qwen3": (Checkpoint("Qwen3ForCausalLM", "qwen3", {"num_hidden_layers": 5}), _DFLASH),
     "GLM-4.7": (Checkpoint("Glm4MoeForCausalLM", "glm4_moe", _EXPERTS | {"num_nextn_predict_layers": 1}), None),
     "MiniMax M2": (
         Checkpoint(

@@ -225,6 +225,16 @@ def test_servers_share_the_kv_of_a_trainers_version_only_if_they_have_its_name_a
     assert [computed(None, 1), computed(None, 1)] == [300, 300]
 
 
+def test_a_server_goes_on_after_a_transfer_that_fails(start, node):
+    engine = start(node.address)
+    engine.worker.weight_transfer_engine = Mock(update_weights=Mock(side_effect=ConnectionError))
+    engine.worker.start_weight_update()
+    with pytest.raises(ConnectionError):
+        engine.worker.update_weights({})
+    engine.reset()
+    assert [engine.ask(prompt(300), weights="half new").computed for _ in range(2)] == [300, 12]
+
+
 def test_the_kv_of_one_version_can_be_dropped(start, node, checkpoints):
     def computed(version):
         engine = start(node.address)

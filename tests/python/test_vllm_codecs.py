@@ -58,6 +58,13 @@ def test_a_state_comes_back_bit_for_bit_from_fewer_bytes(model_folder, node):
     assert torch.equal(loaded(model_folder, node, layers, **options)[:, -1], torch.stack(layers)[:, -1].float())
 
 
+def test_any_number_of_states_stays_readable(model_folder, node):
+    workers = Workers(model_folder, node.address, [torch.ones(2, 1, 32, 16).bfloat16()], windows=(RECURRENT,))
+    prompts = [prompt(32, seed) for seed in range(200)]
+    for move in (workers.save_state, workers.load):
+        assert {move(tokens).tokens for tokens in prompts} == {32}
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_bit_pattern_survives_the_scales_of_its_row(dtype):
     generator = np.random.default_rng(0)

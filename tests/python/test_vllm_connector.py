@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import subprocess
 import threading
 import time
 from array import array
@@ -22,6 +23,7 @@ from support import wait_until
 
 from kvtrie import _native
 from kvtrie.engine.connection import ModelFacts
+from kvtrie.node_process import PROGRAM
 from kvtrie.vllm import identity, lookups, releases
 from kvtrie.vllm.caches import read_caches
 from kvtrie.vllm.costs import Costs
@@ -138,6 +140,19 @@ def test_a_state_far_behind_the_stored_rows_is_found_and_the_rows_past_it_are_co
     assert engine.counts["stateless_tokens"] == 800 - 96
 
 
+def test_a_state_is_stored_although_its_own_rows_hold_all_the_blocks_that_saves_may(start, node):
+    start(node.address, "hybrid", blocks=30).ask(prompt(380))
+    assert start(node.address, "hybrid").ask(prompt(380)).computed == 380 - 352
+
+
+def test_a_state_whose_load_has_failed_is_stored_again(start, node):
+    start(node.address, "hybrid").ask(prompt(300))
+    engine = start(node.address, "hybrid")
+    engine.before_load = lambda: subprocess.run([PROGRAM, "drop", node.address, "--tenant", "default"], check=True)
+    assert engine.ask(prompt(300)).computed == 300
+    assert start(node.address, "hybrid").ask(prompt(300)).computed == 12
+
+
 def test_no_state_is_copied_on_the_engines_thread(start, node, monkeypatch):
     threads, pieces = set(), StatePages._pieces
     monkeypatch.setattr(StatePages, "_pieces", lambda *given: threads.add(threading.get_ident()) or pieces(*given))
@@ -219,7 +234,7 @@ class TestIdentity:
             paths_of(config, cache_config, model, torch.zeros(2, 2, 32, 16)),
             ConnectorSettings(address="a:1"),
         )
-        _, media, (rows,) = draw_sections(config, settings, engine or Engine("0.36.0"), paths, lambda own: [own])
+        _, media, (rows,) = draw_sections(config, settings, engine or Engine("0.36.0"), [], paths, lambda own: [own])
         return SimpleNamespace(model=rows.model, media_settings=media)
 
     def test_a_usual_server_has_the_keys_of_the_first_release(self, checkpoints):

@@ -10,7 +10,7 @@ from test_models import assert_alike
 
 from kvtrie.node_process import NodeProcess
 
-# The second ends one token past a link.
+# The second leaves a single token to compute, as a hand-off does.
 PROMPTS = [prompt(330 + 7 * seed, seed) for seed in range(8)]
 
 
@@ -19,6 +19,7 @@ def save_target_and_head(folder):
     target = save_model(folder / "target", num_hidden_layers=1)
     weights = load_file(folder / "target/model.safetensors")
     embeddings = weights["model.embed_tokens.weight"]
+    embeddings[0] = 1  # The padding's is zero.
     embeddings /= embeddings.square().mean(1, keepdim=True).sqrt()  # A head has no norm before its attention.
     save_file(weights, folder / "target/model.safetensors")
     head = {name.removeprefix("model."): one for name, one in weights.items() if "layers" in name}
@@ -68,7 +69,7 @@ def test_a_hit_keeps_the_output_and_the_acceptance_rate(tmp_path):
     print(f"Acceptance: {local_rate:.1%} after a local hit, {loaded_rate:.1%} after a load, {blind_rate:.1%} without")
     for tokens, hit, reference in zip(PROMPTS, loaded, local, strict=True):
         assert reference.cached >= 256
-        assert hit.loaded == (len(tokens) - 2) // 16 * 16
+        assert hit.loaded == (len(tokens) - 1) // 16 * 16
         assert_alike(hit, reference)
     assert abs(loaded_rate - local_rate) <= 0.02
     assert blind_rate < local_rate - 0.2

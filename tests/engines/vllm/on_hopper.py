@@ -97,6 +97,18 @@ class TestDrafts:
         with start("Llama 3", draft=self.EAGLE) as engine:
             assert [hit_of(engine, prompt(600), params=params) for params in (None, MEASURE)] == [0, 592]
 
+    def test_a_window_that_is_backed_only_near_a_prompts_end_is_not_stored_for_a_branch(self, start):
+        draft, shared = ("dflash", 3), prompt(400)
+        with start("Qwen3", draft=draft) as engine:
+            first = engine.ask(shared + prompt(500, 1), new_tokens=100)
+            assert any(group.is_lazy for group in engine.layout.groups)
+        with start("Qwen3", draft=draft) as engine:
+            assert hit_of(engine, first.conversation + prompt(30, 2), new_tokens=5) == 960
+            engine.ask(shared + prompt(500, 3))
+            assert engine.counts["dropped_states"] == 1
+        with start("Qwen3", draft=draft) as engine:
+            assert hit_of(engine, shared + prompt(10, 4), new_tokens=5) == 0
+
 
 class TestHybrids:
     @pytest.mark.parametrize(
@@ -177,12 +189,26 @@ class TestOpaquePages:
                 return hit_of(engine, prompt(300))
 
         assert [hit(), hit(), hit("-tp 2"), hit("--block-size 32")] == [0, 256, 0, 0]
+        monkeypatch.setenv("VLLM_QWEN3_FP8_SERVICE_HOST", "10.0.0.1")  # As Kubernetes sets for a Service.
+        assert hit() == 256
         monkeypatch.setattr(vllm, "__version__", "0.36.1")
         assert hit() == 0
         monkeypatch.setattr(Hopper, "get_device_capability", lambda *_, **__: DeviceCapability(8, 9))
         assert hit() == 0
         monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "LHBNC")
         assert [hit(), hit()] == [0, 256]
+
+    def test_kv_that_may_follow_a_bounded_replay_is_kept_apart(self, start, monkeypatch):
+        def loaded():
+            with start("DeepSeek V4", "--kv-cache-dtype fp8 --block-size 256") as engine:
+                engine.ask(prompt(1100))
+                return engine.counts["loaded_tokens"] + engine.counts["stateless_tokens"], engine.paths
+
+        with monkeypatch.context() as replaying:
+            for module in ("attention", "compressor"):
+                replaying.setattr(f"vllm.models.deepseek_v4.{module}.dsv4_swa_replay_enabled", lambda _: True)
+            assert [loaded(), loaded()] == [(0, ["opaque pages"]), (1024, ["opaque pages"])]
+        assert loaded() == (0, ["opaque pages", "states"])
 
     def test_a_window_is_stored_where_a_second_prompt_branches(self, start):
         flags = "--kv-cache-dtype fp8 --block-size 256"

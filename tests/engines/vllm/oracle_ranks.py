@@ -150,6 +150,8 @@ class Rank(WorkerBase):
             window=getattr(policy, "sliding_window", 0),
             chunk=getattr(policy, "attention_chunk_size", 0),
             lookahead=self.vllm_config.num_hash_lookahead_tokens * module.is_draft_layer,
+            is_lazy=group.manager_cls.__name__ == "DFlashSlidingWindowManager",
+            is_rebuilt=not group.prefix_cacheable,
             tokens_per_row=spec.tokens_per_state,
             context=(*self._context, self.parallel_config.cp_kv_cache_interleave_size),
             is_shuffled=spec.state_content_bytes is not None or (spec.dtype == torch.uint8 and spec.head_size % 8),

@@ -1,6 +1,7 @@
 """vLLM's connector interface, passed on to the scheduler's side or a worker's."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -182,8 +183,14 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             return gathered
 
         device = f"{current_platform.device_name} {current_platform.get_device_capability()}"
+        variables = tuple(item for item in os.environ.items() if item[0] in envs.environment_variables)
         engine = Engine(
-            releases.version(), releases.is_tested(), envs.VLLM_BATCH_INVARIANT, outermost is not self, device
+            releases.version(),
+            releases.is_tested(),
+            envs.VLLM_BATCH_INVARIANT,
+            outermost is not self,
+            device,
+            variables,
         )
         rank = get_pcp_group().rank_in_group * ranks.world_size + ranks.rank_in_group
         return Place(

@@ -32,8 +32,9 @@ class HeldBlocks:
         """vLLM admits a request with no room for what it would have freed."""
         return bool(self._pool.get_num_free_blocks() >= _MOST_HELD * self._pool.num_gpu_blocks)
 
-    def has_room(self, blocks: int, hands_off: bool) -> bool:
-        held = sum(len(own) for _, own in self._held.values())
+    def has_room(self, blocks: int, hands_off: bool, besides: Hashable = None) -> bool:
+        """The saves of the request `besides` do not count, since its rows are of no use without its state."""
+        held = sum(len(own) for request, own in self._held.values() if request is not besides)
         fits = held + blocks <= _MOST_HELD * (2 if hands_off else 1) * self._pool.num_gpu_blocks
         return len(self._held) < MOST_JOBS and (held == 0 or bool(fits))
 

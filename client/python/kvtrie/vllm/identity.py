@@ -1,9 +1,7 @@
 """Names the model that a vLLM serves by what decides its KV."""
 
 import json
-import os
 import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,12 +37,13 @@ class Engine:
     is_batch_invariant: bool = False
     has_other_connectors: bool = False
     device: str = ""  # Its kind and generation.
+    variables: tuple[tuple[str, str], ...] = ()  # Those of vLLM's own that are set.
 
 
 def describe_model(
     config: Any, weights_id: str | None, engine: Engine, scales: list[tuple[float, float]], variants: Sequence[str] = ()
 ) -> tuple[ModelFacts, str]:
-    """Also gives what decides an image's KV, beside its contents. `variants` are modules with kernels of their own."""
+    """Also gives what decides an image's KV, beside its contents. `variants` are unusual ways to compute it."""
     model = config.model_config
     files = _files_of(model, config)
     folder = files[0].parent if files else Path(model.model)
@@ -60,7 +59,7 @@ def describe_draft(config: Any, weights_id: str | None) -> str:
     files = _files_of(draft, config) or _files_of(draft, config, "*.bin")  # As many EAGLE heads are published.
     if not files and not weights_id:
         raise UnsupportedError(f"the draft model {draft.model}", "it has no files to name it by, so give a weights_id")
-    checkpoint = files_digest(files) if are_unchanged(files, start_of(config)) else secrets.token_hex()
+    checkpoint = files_digest(files) if are_unchanged(files, start_of(config)) else config.instance_id
     facts = {name: getattr(draft, name) for name in _MODEL_OPTIONS}
     facts |= {"method": speculative.method, "checkpoint": checkpoint, "config": _kept(draft.hf_config.to_dict())}
     return json.dumps(facts, sort_keys=True, default=str)
@@ -68,7 +67,7 @@ def describe_draft(config: Any, weights_id: str | None) -> str:
 
 def describe_kernels(config: Any, engine: Engine) -> str:
     """What may decide how opaque pages are laid out, beside their specs."""
-    variables = sorted(item for item in os.environ.items() if _LAYOUT_VARIABLES.match(item[0]))
+    variables = sorted(item for item in engine.variables if _LAYOUT_VARIABLES.match(item[0]))
     return repr((engine.version, engine.device, config.cache_config.cache_dtype, config.attention_config, variables))
 
 
@@ -148,7 +147,7 @@ def _describe(
     if not facts["in_transformers"] and not _is_usual(model.architecture, model.hf_config.model_type):
         facts["architecture"] = model.architecture
     if variants:
-        facts["modules"] = list(variants)
+        facts["variants"] = list(variants)
     if engine.is_batch_invariant:
         facts["batch_invariant"] = True
     if not engine.is_tested:

@@ -94,7 +94,7 @@ class KVCacheLayout:
     checkpoint_tokens: int = _native.LINK_TOKENS  # vLLM offers recurrent states at multiples of this.
     adapter_settings: str = ""  # What decides, beside an adapter's files, how it changes the KV.
     media_settings: str = ""  # Likewise for an image, beside its contents.
-    least_computed: int = 0  # Tokens that a hit must leave to the engine, if that is more than one.
+    copies_states_late: bool = False  # A pipeline that verifies drafts may never copy the state of a last step.
 
     @cached_property
     def paged(self) -> list[Section]:
@@ -125,7 +125,7 @@ class KVCacheLayout:
     @cached_property
     def lookahead(self) -> int:
         """A prefix is stored and loaded only if so many tokens follow it."""
-        return max(self.least_computed, *(section.lookahead for section in self.sections))
+        return max(section.lookahead for section in self.sections)
 
     @cached_property
     def hit_tokens(self) -> int:

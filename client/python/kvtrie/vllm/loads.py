@@ -9,7 +9,7 @@ from kvtrie import _native
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.jobs import MOST_JOBS, Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
-from kvtrie.vllm.lookups import ANNOUNCEMENT_SECONDS, Lookups
+from kvtrie.vllm.lookups import HAND_OFF_SECONDS, Lookups
 from kvtrie.vllm.messages import Load, Result
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Tracked
@@ -55,7 +55,7 @@ class Loads:
         tracked.lookup = tracked.lookup or self._lookups.start(tracked)
         if not tracked.lookup.done():
             tracked.asked_at = tracked.asked_at or time.monotonic()
-            patience = 3 * ANNOUNCEMENT_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
+            patience = HAND_OFF_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
             return None if time.monotonic() - tracked.asked_at < patience else 0
         end, kv_layout = tracked.lookup.result().tokens, self._kv_layout
         # The request may ask for less, and another connector may have shortened its prompt.
@@ -91,6 +91,7 @@ class Loads:
             if result.tokens < end:
                 tracked.stored_tokens = min(tracked.stored_tokens, result.tokens)
                 tracked.sent_tokens = min(tracked.sent_tokens, result.tokens)
+                tracked.sent_state = 0
                 tracked.lineage = tracked.lineage._replace(
                     decoded_tokens=min(tracked.lineage.decoded_tokens, max(begin, result.tokens))
                 )

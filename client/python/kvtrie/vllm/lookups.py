@@ -19,7 +19,8 @@ from kvtrie.vllm.tracked import Found, Tracked
 logger = logging.getLogger("vllm.kvtrie")
 
 # A prefill's reply may overtake the announcement of its hand-off, but not by more than this.
-ANNOUNCEMENT_SECONDS = 1.0
+_ANNOUNCEMENT_SECONDS = 1.0
+HAND_OFF_SECONDS = 3.0  # The longest that a request waits for the lookup of a hand-off.
 _RETRY_SECONDS = 0.005
 _THREADS = 64
 _FIRST_STATES = 64  # The longest lengths are asked for first, and four times as many each time after.
@@ -53,10 +54,12 @@ class Lookups:
             tracked.is_keyed = True
             prompt = replace(prompt, adapter=tracked.adapter)
             promised = min(tracked.promised_tokens, len(prompt.tokens))
-            give_up = time.monotonic() + ANNOUNCEMENT_SECONDS
+            began = time.monotonic()
             while True:
                 found, is_sure = self._ask(prompt, wait=promised > 0)
-                if found.tokens >= promised or not is_sure or time.monotonic() > give_up:
+                # A state is not announced, but the rows before it show that it is on its way.
+                patience = HAND_OFF_SECONDS if found.rows >= promised else _ANNOUNCEMENT_SECONDS
+                if found.tokens >= promised or not is_sure or time.monotonic() > began + patience:
                     return found
                 time.sleep(_RETRY_SECONDS)
         tracked.is_keyed = False

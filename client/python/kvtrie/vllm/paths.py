@@ -1,5 +1,6 @@
 """Chooses the path of each layer, and draws the sections on which all pipeline stages agree."""
 
+import functools
 import hashlib
 import logging
 from collections import Counter
@@ -13,7 +14,7 @@ from kvtrie.engine.connection import ModelFacts
 from kvtrie.engine.settings import Settings
 from kvtrie.vllm.caches import Cache
 from kvtrie.vllm.identity import Engine, describe_draft, describe_kernels, describe_model
-from kvtrie.vllm.kv_layout import Layer, Path, Section
+from kvtrie.vllm.kv_layout import Group, Layer, Path, Section
 from kvtrie.vllm.opaque import BlockFacts, Blocks, blocks_of, lay_out_pages
 from kvtrie.vllm.rows import RowFacts, Rows, rows_of
 from kvtrie.vllm.states import State, StateFacts, lay_out_states, states_of
@@ -75,7 +76,7 @@ def choose_paths(
 
 
 def draw_sections(
-    config: Any, settings: Settings, engine: Engine, paths: Paths, gather_stages: GatherStages
+    config: Any, settings: Settings, engine: Engine, groups: list[Group], paths: Paths, gather_stages: GatherStages
 ) -> tuple[ModelFacts, str, list[Section]]:
     """Also gives the model, and what decides an image's KV beside its contents."""
     all_rows: list[RowFacts] = sorted(_of_all(gather_stages, [one.facts for one in paths.rows.values()]), key=_order)
@@ -85,14 +86,17 @@ def draw_sections(
     if settings.is_predictive and any(one.has_scale_per_head for one in rows):
         raise UnsupportedError("fp8 KV with a scale for each head by the codec predictive", "use exact or turbo")
     variants = sorted({one.variant for one in rows} - {""})
+    if any(group.window and not group.is_cached for group in groups):
+        variants.append("bounded replay")  # What it computes after a hit is only close to a whole prefill's KV.
     model, media = describe_model(config, settings.weights_id, engine, [one.scales for one in rows], variants)
+
+    draft = functools.cache(functools.partial(describe_draft, config, settings.weights_id))
 
     def drawn(path: Path, dtype: str, layers: list[Layer], description: list[str], has_draft: bool) -> Section:
         # What was computed on top of a hit has the error of that hit's codec.
         codec = f"{settings.key_bits}/{settings.value_bits}" if settings.codec == "turbo" else "calibrated"
-        draft = describe_draft(config, settings.weights_id) if has_draft else ""
         lookahead = max(config.num_prefill_lookahead_tokens, 1) if has_draft else 0
-        facts = repr((model.settings, path, codec, draft, lookahead, description))
+        facts = repr((model.settings, path, codec, draft() if has_draft else "", lookahead, description))
         own = replace(model, settings=hashlib.sha256(facts.encode()).hexdigest())
         return Section(path, own, dtype, tuple(layers), lookahead)
 

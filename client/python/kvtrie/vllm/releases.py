@@ -46,7 +46,7 @@ _READS = {
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving finished_recving",
     "entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": _BEAM_FIELDS,
     "entrypoints.openai.completion.protocol:CompletionRequest": _BEAM_FIELDS,
-    "envs": "VLLM_BATCH_INVARIANT",
+    "envs": "VLLM_BATCH_INVARIANT environment_variables",
     "lora.request:LoRARequest": "is_3d_lora_weight lora_int_id lora_name lora_path",
     "lora.worker_manager:WorkerLoRAManager": "_load_adapter",
     f"{_LAYERS}.attention:Attention": "attn_type get_attn_backend kv_sharing_target_layer_name sliding_window",

@@ -226,6 +226,8 @@ class SchedulerSide:
             self._running.discard(tracked)
             self._forget(tracked)
         self._inheritance.follow(scheduled.scheduled_cached_reqs, self._requests)
+        for request_id, offers in scheduled.kv_connector_block_state.boundary_state_offloads.items():
+            self.take_offers(request_id, offers)
         ranges = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             tracked = self._requests[request_id]
@@ -238,8 +240,6 @@ class SchedulerSide:
                 self._saves.advance(tracked, end)
                 if kv_layout.states:
                     self._state_saves.advance(tracked, begin, end)
-        for request_id, offers in scheduled.kv_connector_block_state.boundary_state_offloads.items():
-            self.take_offers(request_id, offers)
         return ranges
 
     def _forget(self, tracked: Tracked) -> None:

@@ -48,7 +48,7 @@ def start_worker(
     groups = read_groups(config, cache_config)
     caches = read_caches(config, cache_config, groups, tensors, place.worker.get_model())
     paths = choose_paths(config, caches, rank.tensor_width, settings.is_predictive, place.gather_stages)
-    model, media_settings, sections = draw_sections(config, settings, place.engine, paths, place.gather_stages)
+    model, media_settings, sections = draw_sections(config, settings, place.engine, groups, paths, place.gather_stages)
     kv_layout = KVCacheLayout(
         model,
         tuple(groups),
@@ -58,16 +58,16 @@ def start_worker(
         cache_config.cache_hit_alignment_tokens or _native.LINK_TOKENS,
         describe_adapters(config),
         media_settings,
-        # A CPU pads a last step of one token with drafts that are not there, and then answers wrongly.
-        least_computed=2 if config.speculative_config and place.engine.device.startswith("cpu") else 0,
+        copies_states_late=bool(config.speculative_config) and parallel.pipeline_parallel_size > 1,
     )
     if place.rank == 0:
         paths.log(len(groups), settings.quality)
 
     owned = [(section, planes) for section in kv_layout.paged if (planes := paths.planes_of(section))]
     pages = [_open(settings, kv_layout, section, planes, rank, place) for section, planes in owned]
-    has_states = kv_layout.states is not None and paths.states
-    states = StatePages(settings, kv_layout, sections[-1], paths.states, rank) if has_states else None
+    states = None
+    if kv_layout.states is not None and paths.states:
+        states = StatePages(settings, kv_layout, kv_layout.states, paths.states, rank)
     watch = WeightWatch(place.worker, model, partial(reloaded_checkpoint, config))
     return WorkerSide(place.stage * rank.tensor_width + place.rank, kv_layout, pages, states, watch)
 

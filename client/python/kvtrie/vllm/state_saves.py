@@ -15,7 +15,7 @@ _Blocks = dict[tuple[int, int], Any]  # By group and position. None stands for o
 
 
 class StateSaves:
-    """A state is stored where vLLM offers one or another prompt has branched, and near the end of a prompt or reply."""
+    """States are stored near the end of a prompt and of a reply, where vLLM offers one, and for windows at a branch."""
 
     def __init__(
         self, kv_layout: KVCacheLayout, manager: Any, held: HeldBlocks, jobs: Jobs, counts: Counter[str]
@@ -36,7 +36,8 @@ class StateSaves:
             lengths = [length for length in (tracked.branch_tokens, last) if begin <= length <= end]
         for length in lengths:
             self._save(tracked, length, self._blocks_at(tracked, length))
-        reached = self._last_boundary(tracked, request.num_computed_tokens - request.num_in_flight_tokens)
+        tracked.settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
+        reached = self._last_boundary(tracked, tracked.settled_tokens)
         if not self._held.may_keep:
             self.forget(tracked)
         elif reached > self._kept_length.get(tracked, 0) and (blocks := self._blocks_at(tracked, reached)):
@@ -57,6 +58,8 @@ class StateSaves:
             self._save(tracked, length, None if windows is None else windows | offered)
 
     def finish(self, tracked: Tracked, computed: int) -> None:
+        if self._kv_layout.copies_states_late:
+            computed = min(computed, tracked.settled_tokens)
         if length := self._last_boundary(tracked, computed):
             self._save(tracked, length, self._blocks_at(tracked, length))
 
@@ -78,13 +81,14 @@ class StateSaves:
         """None if vLLM has freed one."""
         own, kept = self._manager.get_blocks(tracked.request.request_id).blocks, self._held.kept((self, tracked))
         blocks: _Blocks = {}
+        ends_prompt = length + self._kv_layout.boundary_tokens + self._kv_layout.lookahead >= tracked.prefill_tokens
         for number in self._kv_layout.state_groups:
             group = self._kv_layout.groups[number]
             end = length // group.block_tokens
             first_needed = (length - length % group.window) // group.block_tokens if group.is_chunked else 0
             for index in range(max(end - group.state_blocks, 0), end) if recurrent or not group.recurrent else ():
                 blocks[number, index] = kept.get((number, index)) if own[number][index].is_null else own[number][index]
-                if blocks[number, index] is None and index >= first_needed and not group.is_lazy:
+                if blocks[number, index] is None and index >= first_needed and not (group.is_lazy and ends_prompt):
                     return None
         return blocks
 
@@ -97,7 +101,7 @@ class StateSaves:
             return
         held = [block for block in (blocks or {}).values() if block is not None]
         can_hit = length == kv_layout.longest(length, tracked.request.num_tokens, kv_layout.state_tokens)
-        if blocks is None or not can_hit or not self._held.has_room(len(held), params.hands_off):
+        if blocks is None or not can_hit or not self._held.has_room(len(held), params.hands_off, besides=tracked):
             self._counts["dropped_states"] += 1
             tracked.dropped_state = length
             return

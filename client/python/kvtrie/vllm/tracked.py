@@ -46,6 +46,7 @@ class Tracked:
     is_saving: bool = False
     has_dropped_window: bool = False
     branch_tokens: int = 0  # Where it leaves the stored prompts.
+    settled_tokens: int = 0  # Those that were computed when its last step was scheduled.
     sent_state: int = 0
     dropped_state: int = 0
 

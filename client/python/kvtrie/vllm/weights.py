@@ -50,9 +50,8 @@ class WeightWatch:
             wrap(worker, name, self._doubting)
         for module in self._models:
             wrap(module, "load_weights", self._updating)
-        for name in ("start_weight_update", "start_draft_weight_update"):
-            wrap(worker, name, self._starting_transfer)
-        wrap(worker, "update_weights", self._updating)
+        for name in ("start_weight_update", "start_draft_weight_update", "update_weights"):
+            wrap(worker, name, self._transferring)
         wrap(worker, "finish_weight_update", self._finishing_transfer)
         wrap(worker, "sleep", lambda *_, **__: self._discarding(("weights", "kv_cache")))
         wrap(worker, "discard", self._discarding)
@@ -93,17 +92,19 @@ class WeightWatch:
         self.on_doubt()
 
     @contextmanager
-    def _starting_transfer(self) -> Iterator[None]:
+    def _transferring(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """An error ends vLLM's session."""
+        self._absent.discard(_IN_TRANSFER)
         with self._updating():
             yield
         self._absent.add(_IN_TRANSFER)
 
     @contextmanager
     def _finishing_transfer(self) -> Iterator[None]:
-        with self._updating():
-            yield
         self._absent.discard(_IN_TRANSFER)
         self.needs_check = True
+        with self._updating():
+            yield
 
     @contextmanager
     def _discarding(self, tags: tuple[str, ...]) -> Iterator[None]:
