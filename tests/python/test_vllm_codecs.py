@@ -1,5 +1,8 @@
 """Real KV through the connector's workers: the codec predictive from ranks and for fp8, and the size of states."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,8 @@ from mini_vllm import RECURRENT
 from support import prefill, prompt, relative_error
 from vllm_workers import Workers, paged
 
+from kvtrie.vllm.copier import Copier
+from kvtrie.vllm.messages import Result, StateSave
 from kvtrie.vllm.row_scales import restore_scales, take_scales
 
 TOKENS = prompt(320)
@@ -63,6 +68,25 @@ def test_any_number_of_states_stays_readable(model_folder, node):
     prompts = [prompt(32, seed) for seed in range(200)]
     for move in (workers.save_state, workers.load):
         assert {move(tokens).tokens for tokens in prompts} == {32}
+
+
+def test_a_copy_that_waits_past_its_deadline_is_skipped_and_no_hand_off_waits_for_other_saves():
+    copier, release, ran = Copier(torch.device("cpu")), threading.Event(), []
+
+    def start(job, hands_off, seconds, work):
+        def recorded(*_):
+            work()
+            ran.append(job)
+            return Result(job, 1, 1, 0.0, "ok")
+
+        return copier.start(StateSave(job, None, {}, hands_off), seconds, recorded)
+
+    stalled = [start(job, False, 60, release.wait) for job in (1, 2)]
+    late = start(3, False, 0.001, list)
+    assert start(4, True, 60, lambda: time.sleep(0.01)).wait().reason == "ok"
+    release.set()
+    assert [call.wait().reason for call in (*stalled, late)] == ["ok", "ok", "deadline_exceeded"]
+    assert sorted(ran) == [1, 2, 4]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -1,10 +1,11 @@
 """Drives the backend through SGLang's own controller, its threads, its factory and its host pools."""
 
+import json
 import shutil
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -274,6 +275,22 @@ def test_after_an_update_of_the_weights_and_a_flush_a_server_has_keys_of_its_own
         assert same(one.prefetch(TOKENS[:64]), after)
     with rank() as other:
         assert same(other.prefetch(TOKENS[:64]), before)
+
+
+@pytest.mark.parametrize("context", [None, 4097, 4096])
+def test_longrope_is_served_only_where_no_batch_can_pass_its_switch(rank, context):
+    rope = json.dumps({"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 4096})
+    outcome = nullcontext() if context == 4096 else pytest.raises(ValueError, match="--context-length to 4096")
+    with outcome, rank(json_model_override_args=rope, context_length=context) as one:
+        assert same(one.back_up(TOKENS[:64]), one.prefetch(TOKENS[:64]))
+
+
+def test_context_ranks_each_store_for_themselves(rank):
+    with rank(MLA) as one:
+        backend = one.controller.storage_backend
+        assert not backend.requires_rank_local_backup
+        backend._config.attn_cp_size = 2
+        assert backend.requires_rank_local_backup
 
 
 def test_the_kv_of_one_version_can_be_dropped(rank, node, checkpoint):

@@ -1,11 +1,11 @@
 """All that decides the KV of one rank of an SGLang server, and which codecs can be trusted with it."""
 
-import contextlib
 import hashlib
 import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +65,7 @@ class Identity:
         from_files = options["load_format"] in _FROM_FILES
         weights = weight_files(self._name, options["revision"], options["download_dir"]) if from_files else []
         self._model = stored_model(self._name, weights, settings.weights_id)
+        _check_rope(self._model.config, options)
         adapters = {key: _adapter_files(path, settings) for key, path in launch.adapters.items()}
         self._keyed = {
             "engine": ["sglang", launch.version],
@@ -154,17 +155,20 @@ def _by_content(value: Any) -> Any:
 
 def _draft_files(name: str, revision: str | None, cache: str | None) -> list[Path]:
     """Many EAGLE heads are published only as PyTorch's pickles."""
-    folder = Path(name)
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
+    kinds = (weight_files(name, revision, cache, pattern=pattern) for pattern in ("*.safetensors", "*.bin", "*.pt"))
+    return next(filter(None, kinds), [])
 
-        config = None
-        with contextlib.suppress(ValueError):  # Not the name of a repository either.
-            config = try_to_load_from_cache(name, "config.json", cache, revision)
-        if not isinstance(config, str):
-            return []
-        folder = Path(config).parent
-    return [file for pattern in ("*.safetensors", "*.bin", "*.pt") for file in folder.glob(pattern)]
+
+def _check_rope(config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """SGLang gives a whole batch LongRoPE's long table, if any of its sequences is past the switch."""
+    text = f"{json.dumps(config)} {options['json_model_override_args']}"
+    if re.search(r'"(longrope|su)"', text):
+        switch = min(map(int, re.findall(r'"original_max_position_embeddings"\s*:\s*(\d+)', text)), default=0)
+        if not 0 < (options["context_length"] or 0) <= switch:
+            raise ValueError(
+                f"with LongRoPE, a prompt's KV depends on the others in its batch: set --context-length to {switch} "
+                "or less, where SGLang keeps to the short table"
+            )
 
 
 def _adapter_files(path: str, settings: Settings) -> list[Path]:

@@ -42,7 +42,7 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
     @property
     def requires_rank_local_backup(self) -> bool:
         """Ranks with keys of their own cannot read the one copy of a latent."""
-        return any(part.is_private for part in self._parts())
+        return self._config.attn_cp_size > 1 or any(part.is_private for part in self._parts())
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self._pools[ANCHOR] = mem_pool_host

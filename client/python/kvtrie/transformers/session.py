@@ -203,7 +203,7 @@ class Sessions:
             described += f" computed in {model.dtype}, kv_scales {float8.scales}"
         facts = ModelFacts(str(model.config.name_or_path), drawn.checkpoint, described, states.format_of(layout))
         # Only `predictive` reads the scales. For any other codec `described` has them, under keys that must stay.
-        geometry = layout.geometry(self._settings.quality != "exact" and self._settings.codec in (None, "predictive"))
+        geometry = layout.geometry(self._settings.is_predictive)
         options = client_options(settings, facts, geometry)
         options.checkpoint = identity.leading_digest(drawn.checkpoint)
         client = _native.Client(options)

@@ -1,20 +1,21 @@
 """Runs the transfers that copy through the host's memory, beside the engine's thread and its stream."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from kvtrie.vllm.messages import Result
+from kvtrie.vllm.messages import Load, Result, Save, StateSave
 
-# Each thread holds one transfer's bytes in the host's memory.
-_LOADERS, _SAVERS = 4, 2
+# For loads, for saves, and for each of those in a hand-off. A thread holds one transfer's bytes in the host's memory.
+_THREADS = 2
 
-# Work takes the time at which it was asked for, and what to enter for its copies to or from the device.
+# Work takes its deadline, by time.monotonic, and what to enter for its copies to or from the device.
 Copying = Callable[[], AbstractContextManager[None]]
 Work = Callable[[float, Copying], Result]
 
@@ -34,18 +35,23 @@ class CopyCall:
 class Copier:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._loaders = ThreadPoolExecutor(_LOADERS, "kvtrie-load")
-        self._savers = ThreadPoolExecutor(_SAVERS, "kvtrie-save")
+        self._threads = defaultdict[tuple[bool, bool], ThreadPoolExecutor](
+            partial(ThreadPoolExecutor, _THREADS, "kvtrie-copier")
+        )
 
-    def load(self, work: Work) -> CopyCall:
-        return self._submit(self._loaders, work)
-
-    def save(self, work: Work) -> CopyCall:
-        return self._submit(self._savers, work)
-
-    def _submit(self, threads: ThreadPoolExecutor, work: Work) -> CopyCall:
+    def start(self, order: Load | Save | StateSave, seconds: float, work: Work) -> CopyCall:
+        """The time that it waits for a thread counts towards `seconds`."""
         computed = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
-        return CopyCall(threads.submit(work, time.monotonic(), partial(self._copying, computed)))
+        began = time.monotonic()
+
+        def in_turn() -> Result:
+            result = Result(order.job, 0, 0, 0.0, "deadline_exceeded")
+            if time.monotonic() < began + seconds:
+                result = work(began + seconds, partial(self._copying, computed))
+            return replace(result, seconds=time.monotonic() - began)
+
+        kind = (True, order.awaits_hand_off) if isinstance(order, Load) else (False, order.hands_off)
+        return CopyCall(self._threads[kind].submit(in_turn))
 
     @contextmanager
     def _copying(self, computed: torch.Event | None) -> Iterator[None]:

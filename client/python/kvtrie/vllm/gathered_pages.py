@@ -54,7 +54,7 @@ class GatheredPages(SectionPages):
             joined = [torch.cat(halves, dim=1).view(keys.dtype) for halves in zip(*distinct, strict=True)]
             planes.append((joined[0], joined[1]))
         writer = self.clients[-1]
-        return self._put(writer, save, self._paged(writer, planes), self._compact(save)[0], streams)
+        return self._put(writer, save, self._paged(writer, planes), self._compact(save)[0], self._settings.timeout)
 
     def _own_pages(self, save: Save) -> _Copies:
         return [(as_integers(keys), as_integers(values)) for keys, values in self._copies(self._compact(save)[1])]

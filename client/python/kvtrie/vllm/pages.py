@@ -74,7 +74,7 @@ class SectionPages:
 
     def save(self, save: Save, streams: bool = False) -> PageCall | CopyCall:
         """If it `streams`, the call waits to hear that its layers are ready."""
-        return self._put(self.client, save, self._pages, self._table(save), streams)
+        return self._put(self.client, save, self._pages, self._table(save), self._settings.timeout, streams)
 
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.device).cuda_stream) if self._codes_on_gpu else 0
@@ -91,7 +91,13 @@ class SectionPages:
         return PageCall(load.job, self.section, call)
 
     def _put(
-        self, client: _native.PagedClient, save: Save, pages: _native.Pages, table: Table, streams: bool
+        self,
+        client: _native.PagedClient,
+        save: Save,
+        pages: _native.Pages,
+        table: Table,
+        seconds: float,
+        streams: bool = False,
     ) -> PageCall:
         decoded = save.decoded_tokens if self.section.path == "rows" else 0
         call = client.put(
@@ -99,7 +105,7 @@ class SectionPages:
             pages,
             table.ravel(),
             _native.Provenance(self._settings.quality, decoded),
-            self._settings.timeout,
+            seconds,
             ttl=self._settings.ttl_of(save.hands_off),
             stream=self.stream(),
             write_id=save.job,

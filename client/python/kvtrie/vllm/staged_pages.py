@@ -20,16 +20,16 @@ class StagedPages(SectionPages):
     codes_in_place = False
 
     def load(self, load: Load) -> CopyCall:
-        return self._copier.load(partial(self._load, load))
+        return self._copier.start(load, load.seconds, partial(self._load, load))
 
     def save(self, save: Save, streams: bool = False) -> CopyCall:
-        return self._copier.save(partial(self._save, save))
+        return self._copier.start(save, self._settings.timeout, partial(self._save, save))
 
     @cached_property
     def _copier(self) -> Copier:
         return Copier(self.device)
 
-    def _load(self, load: Load, began: float, copying: Copying) -> Result:
+    def _load(self, load: Load, deadline: float, copying: Copying) -> Result:
         table, held = self._compact(load)
         planes = [
             (
@@ -38,17 +38,18 @@ class StagedPages(SectionPages):
             )
             for pages, (keys, values) in zip(held, self._planes.values(), strict=True)
         ]
-        left = replace(load, seconds=began + load.seconds - time.monotonic())
+        left = replace(load, seconds=deadline - time.monotonic())
         result = self._get(left, self._paged(self.client, planes), table).wait()
         with copying():
             for pages, on_device, on_host in zip(held, self._planes.values(), planes, strict=True):
                 for half, loaded in zip(on_device, on_host, strict=True):
                     # The first is the null page.
                     as_integers(half)[pages[1:].to(self.device)] = as_integers(loaded)[1:].to(self.device)
-        return replace(result, seconds=time.monotonic() - began)
+        return result
 
-    def _save(self, save: Save, began: float, copying: Copying) -> Result:
+    def _save(self, save: Save, deadline: float, copying: Copying) -> Result:
         table, held = self._compact(save)
         with copying():
             planes = self._copies(held)
-        return self._put(self.client, save, self._paged(self.client, planes), table, streams=False).wait()
+        pages = self._paged(self.client, planes)
+        return self._put(self.client, save, pages, table, seconds=deadline - time.monotonic()).wait()

@@ -42,13 +42,13 @@ class StatePages:
         self._copier = Copier(next(iter(self._states.values())).components[0].device)
 
     def load(self, load: Load) -> CopyCall:
-        return self._copier.load(partial(self._load, load))
+        return self._copier.start(load, load.seconds, partial(self._load, load))
 
     def save(self, save: StateSave) -> CopyCall:
-        return self._copier.save(partial(self._save, save))
+        return self._copier.start(save, self._settings.timeout, partial(self._save, save))
 
-    def _load(self, load: Load, began: float, copying: Copying) -> Result:
-        buffers, left = self._buffers(), began + load.seconds - time.monotonic()
+    def _load(self, load: Load, deadline: float, copying: Copying) -> Result:
+        buffers, left = self._buffers(), deadline - time.monotonic()
         outcome = self.client.get(keyed(self._section, load.prompt), self._paged(buffers), _ONE_PAGE, left).wait()
         if outcome.tokens == self._section.rows:
             for rows, scales in self._scaled_rows(buffers):
@@ -56,9 +56,9 @@ class StatePages:
             with copying():
                 for on_device, on_host in self._pieces(buffers, dict(enumerate(load.tables))):
                     on_device.copy_(on_host)
-        return self._result(load, outcome, began)
+        return self._result(load, outcome)
 
-    def _save(self, save: StateSave, began: float, copying: Copying) -> Result:
+    def _save(self, save: StateSave, deadline: float, copying: Copying) -> Result:
         buffers, settings = self._buffers(), self._settings
         with copying():
             for on_device, on_host in self._pieces(buffers, save.blocks):
@@ -70,15 +70,15 @@ class StatePages:
             self._paged(buffers),
             _ONE_PAGE,
             _native.Provenance(settings.quality, 0),
-            began + settings.timeout - time.monotonic(),
+            deadline - time.monotonic(),
             ttl=settings.ttl_of(save.hands_off),
             write_id=save.job,
         )
-        return self._result(save, call.wait(), began)
+        return self._result(save, call.wait())
 
-    def _result(self, order: Load | StateSave, outcome: _native.Outcome, began: float) -> Result:
+    def _result(self, order: Load | StateSave, outcome: _native.Outcome) -> Result:
         tokens = len(order.prompt.tokens) if outcome.tokens == self._section.rows else 0
-        return Result(order.job, tokens, outcome.bytes, time.monotonic() - began, outcome.reason)
+        return Result(order.job, tokens, outcome.bytes, outcome.seconds, outcome.reason)
 
     def _buffers(self) -> _Buffers:
         """What no block fills stays zero."""
