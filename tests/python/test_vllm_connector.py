@@ -33,6 +33,7 @@ from kvtrie.vllm.keys import keyed
 from kvtrie.vllm.kv_layout import Layer, Section
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.messages import Prompt
+from kvtrie.vllm.pages import PageCall
 from kvtrie.vllm.paths import choose_paths, draw_sections
 from kvtrie.vllm.request_params import RequestParams
 from kvtrie.vllm.settings import ConnectorSettings
@@ -140,8 +141,13 @@ def test_a_state_far_behind_the_stored_rows_is_found_and_the_rows_past_it_are_co
     assert engine.counts["stateless_tokens"] == 800 - 96
 
 
-def test_a_state_is_stored_although_its_own_rows_hold_all_the_blocks_that_saves_may(start, node):
-    start(node.address, "hybrid", blocks=30).ask(prompt(380))
+def test_a_requests_own_saves_keep_neither_its_state_nor_its_last_rows_out(start, node, monkeypatch):
+    engine = start(node.address, "hybrid", blocks=30)
+    engine.ask(prompt(10))
+    with monkeypatch.context() as slow:
+        slow.setattr(PageCall, "done", False)
+        engine.run_to_end(Run(prompt(380)))
+    engine.drain()
     assert start(node.address, "hybrid").ask(prompt(380)).computed == 380 - 352
 
 

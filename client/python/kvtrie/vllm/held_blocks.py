@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtrie.vllm.jobs import MOST_JOBS
 
-# Saves hold no more of vLLM's blocks than this share, unless it is one save. Hand-offs may take twice as much.
+# Saves hold no more of vLLM's blocks than this share, unless they are one request's. Hand-offs may take twice as much.
 _MOST_HELD = 0.25
 
 # vLLM waits this long for the blocks of a finished request, before it preempts another for want of them.
@@ -32,9 +32,9 @@ class HeldBlocks:
         """vLLM admits a request with no room for what it would have freed."""
         return bool(self._pool.get_num_free_blocks() >= _MOST_HELD * self._pool.num_gpu_blocks)
 
-    def has_room(self, blocks: int, hands_off: bool, besides: Hashable = None) -> bool:
-        """The saves of the request `besides` do not count, since its rows are of no use without its state."""
-        held = sum(len(own) for request, own in self._held.values() if request is not besides)
+    def has_room(self, request: Hashable, blocks: int, hands_off: bool) -> bool:
+        """The request's own saves do not count, since its rows and its state are of no use without each other."""
+        held = sum(len(own) for owner, own in self._held.values() if owner is not request)
         fits = held + blocks <= _MOST_HELD * (2 if hands_off else 1) * self._pool.num_gpu_blocks
         return len(self._held) < MOST_JOBS and (held == 0 or bool(fits))
 

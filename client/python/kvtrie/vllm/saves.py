@@ -91,7 +91,7 @@ class Saves:
             (goal - kv_layout.first_rewritten(group, tracked.stored_tokens)) // kv_layout.groups[group].block_tokens
             for group in kv_layout.paged_groups
         )
-        return bool(kv_layout.paged) and self._held.has_room(blocks, tracked.params.hands_off)
+        return bool(kv_layout.paged) and self._held.has_room(tracked, blocks, tracked.params.hands_off)
 
     def _prepare(self, tracked: Tracked, length: int, awaits_step: bool) -> Save:
         kv_layout, kept = self._kv_layout, self._held.kept(tracked)

@@ -101,7 +101,7 @@ class StateSaves:
             return
         held = [block for block in (blocks or {}).values() if block is not None]
         can_hit = length == kv_layout.longest(length, tracked.request.num_tokens, kv_layout.state_tokens)
-        if blocks is None or not can_hit or not self._held.has_room(len(held), params.hands_off, besides=tracked):
+        if blocks is None or not can_hit or not self._held.has_room(tracked, len(held), params.hands_off):
             self._counts["dropped_states"] += 1
             tracked.dropped_state = length
             return
