@@ -52,7 +52,7 @@ def hit_of(engine, tokens, **more):
 @pytest.mark.parametrize("row", documented_rows(), ids=lambda row: f"{row.family} {row.flags[-1]} {row.draft}")
 def test_each_documented_family_stores_and_hits_from_a_second_engine(start, row, is_wide):
     flags, narrow = " ".join(row.flags), {"tensor_parallel_size": 1, "decode_context_parallel_size": 1}
-    widths = {} if is_wide else narrow
+    widths = {"async_scheduling": is_wide} | ({} if is_wide else narrow)
     with start(row.family, flags, row.draft, **widths) as engine:
         first = engine.ask(prompt(1250), new_tokens=50)
         handed = engine.ask(prompt(1100, 5), params=HAND_OFF).reply

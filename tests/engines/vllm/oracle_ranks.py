@@ -187,9 +187,16 @@ class Ranks(Executor):
         return []
 
     def execute_model(self, scheduler_output, non_block=False):
-        future = Future()
-        future.set_result(self.kv_output_aggregator.aggregate(self.execute(scheduler_output)))
-        return future
+        self._output = Future()
+        self._output.set_result(self.kv_output_aggregator.aggregate(self.execute(scheduler_output)))
+        return self._output
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self._output
+
+    @classmethod
+    def supports_async_scheduling(cls):
+        return True
 
     def check_health(self):
         pass
@@ -203,11 +210,11 @@ class Ranks(Executor):
 class OracleRanks(OracleEngine):
     def __init__(self, model, address, flags, **settings):
         usual = {"dtype": "bfloat16", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 2048}
-        usual |= {"max_num_batched_tokens": 1024, "max_num_seqs": 4, "async_scheduling": False}
+        usual |= {"max_num_batched_tokens": 1024, "max_num_seqs": 4}
         usual |= {"num_gpu_blocks_override": 1000, "distributed_executor_backend": Ranks}
         transfer = KVTransferConfig(**connector(address, **settings))
         self.config = EngineArgs(model, kv_transfer_config=transfer, **usual | flags).create_engine_config()
-        self.counts, self._runs = Counter(), {}
+        self.counts, self._runs, self._ends = Counter(), {}, {}
         self.core = EngineCore(self.config, Ranks, True)
         executor = self.core.model_executor
         executor.execute, executor.take_draft_token_ids, self.ranks = self._execute, self._drafts, executor.ranks
@@ -229,7 +236,7 @@ class OracleRanks(OracleEngine):
 
     @property
     def is_busy(self):
-        return self.core.scheduler.has_requests()
+        return self.core.scheduler.has_requests() or bool(self.core.batch_queue)
 
     @property
     def blocks_in_use(self):
@@ -266,10 +273,12 @@ class OracleRanks(OracleEngine):
         for name, count in scheduled.num_scheduled_tokens.items():
             run, request = self._runs[name], scheduler.requests[name]
             begin, drafted = request.num_computed_tokens - count, scheduled.scheduled_spec_decode_tokens.get(name, ())
-            accepted = len(drafted) * (begin % 3 == 0 and request.num_output_tokens > 0)
-            end = begin + count - len(drafted) + accepted
+            if self._ends.get(name, 0) >= len(run.prompt):  # A scheduler that runs ahead counts on every draft.
+                begin = self._ends[name]
+            accepted = len(drafted) * (begin % 3 == 0 and begin >= len(run.prompt))
+            end = self._ends[name] = begin + count - len(drafted) + accepted
             work.append((name, begin, end, begin + count, scheduler.kv_cache_manager.get_block_ids(name)))
-            sampled.append([] if end < request.num_tokens else run.tokens[end - accepted : end + 1])
+            sampled.append([] if end < len(run.prompt) else run.tokens[end - accepted : end + 1])
             run.computed += min(end, len(run.prompt)) - min(begin, len(run.prompt))
         outputs = []
         for rank in self.ranks:
