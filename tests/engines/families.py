@@ -89,6 +89,15 @@ FAMILIES = {
     "Kimi K2.5 to K2.7": (_KIMI_K2, _eagle3("Eagle3DeepseekV2ForCausalLM", "kimi_k2", **_LATENT)),
     "Kimi K3": (_KIMI_K3, None),
     "Qwen3": (Checkpoint("Qwen3ForCausalLM", "qwen3", {"num_hidden_layers": 5}), _DFLASH),
+    "Qwen3-VL": (
+        Checkpoint(
+            "Qwen3VLForConditionalGeneration",
+            "qwen3_vl",
+            {"text_config": _SMALL | {"rope_parameters": {"rope_type": "default", "mrope_section": [12, 10, 10]}}}
+            | {"vision_config": {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 256}},
+        ),
+        None,
+    ),
     "GLM-4.7": (Checkpoint("Glm4MoeForCausalLM", "glm4_moe", _EXPERTS | {"num_nextn_predict_layers": 1}), None),
     "MiniMax M2": (
         Checkpoint(

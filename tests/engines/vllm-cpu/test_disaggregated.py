@@ -95,11 +95,16 @@ class TestExact:
         assert [answer.choices[0].text for answer in answers] == expected
 
 
-def test_at_high_the_predictive_codec_does_the_work(model, tokens, tmp_path):
-    profile, docs = str(tmp_path / "model.kvprofile"), sorted((TEXT.parent / "docs").glob("*.md"))
-    (tmp_path / "text.txt").write_text("\n\n".join(page.read_text() for page in docs))
-    calibrate = [PROGRAM, "calibrate", model, "--output", profile]
-    subprocess.run([*calibrate, "--text", tmp_path / "text.txt", "--max-tokens", "20000"], check=True)
+@pytest.fixture(scope="module")
+def profile(model, tmp_path_factory):
+    folder, docs = tmp_path_factory.mktemp("profile"), sorted((TEXT.parent / "docs").glob("*.md"))
+    (folder / "text.txt").write_text("\n\n".join(page.read_text() for page in docs))
+    calibrate = [PROGRAM, "calibrate", model, "--output", folder / "model.kvprofile"]
+    subprocess.run([*calibrate, "--text", folder / "text.txt", "--max-tokens", "20000"], check=True)
+    return str(folder / "model.kvprofile")
+
+
+def test_at_high_the_predictive_codec_does_the_work(model, tokens, profile, tmp_path):
     with pair(model, quality="high", profile=profile) as (_, prefill, decode, proxy):
         proxy.complete(tokens[:800], 2)
         assert decode.count("kvtrie_loaded_tokens") == 799
@@ -117,12 +122,13 @@ def test_at_high_the_predictive_codec_does_the_work(model, tokens, tmp_path):
         print(f"{ratio:.1f}x smaller than float32", json.loads((tmp_path / "score.json").read_text()), file=sys.stderr)
         assert scored.returncode == 0
 
-    # SmolLM2 has three KV heads.
+
+def test_ranks_with_one_kv_head_each_store_by_predictive(model, tokens, profile):
     options, text = {"quality": "high", "profile": profile}, tokens[100:900]
     with NodeProcess() as node:
         with Engine(model, connector(node.address, **options), tensor_parallel_size=3) as ranks:
             handed = ranks.generate(text, {"do_remote_decode": True}, new_tokens=1).params
-        with Engine(model, connector(node.address, **options), disable_log_stats=False) as single:
+        with Engine(model, connector(node.address, **options), disable_log_stats=False, max_model_len=1024) as single:
             hit, local = single.generate(text, handed), single.generate(text, "off")
             assert hit.loaded == 799
             assert 799 * RAW_BYTES_OF_TOKEN / single.counters()["kvtrie_loaded_bytes"] > 15

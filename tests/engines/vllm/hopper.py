@@ -37,6 +37,14 @@ from vllm.platforms.cuda import CudaPlatformBase  # noqa: E402
 from vllm.platforms.interface import DeviceCapability  # noqa: E402
 
 
+class OnHost(torch.overrides.TorchFunctionMode):
+    """For layers that allocate on a GPU by name."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_on_gpu = str((kwargs or {}).get("device")).startswith("cuda")
+        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if is_on_gpu else {}))
+
+
 class Hopper(CudaPlatformBase):
     device_type = "cpu"
     dispatch_key = "CPU"
@@ -73,14 +81,18 @@ class Hopper(CudaPlatformBase):
 import triton  # noqa: E402
 from vllm import triton_utils  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.utils import flashinfer  # noqa: E402
 from vllm.v1.attention.ops import shardq  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 
+flashinfer.has_nvidia_artifactory = lambda: True  # It would ask NVIDIA's server for kernels.
+sys.modules["vllm.v1.attention.backends.mla.cutlass_mla"] = None  # It allocates on a GPU as it loads.
 shardq.ShardQWorkspace = MagicMock()
 triton_utils.triton.Config = triton.Config
 init_workspace_manager(torch.device("meta"))
 registry._run_in_subprocess = lambda inspect: inspect()  # A child would not be on this platform.
 torch.accelerator.current_device_index = lambda: 0
 torch.cuda.Stream = torch.cuda.Event = MagicMock
+torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda _: 0
 torch.cuda.get_device_properties = lambda *_: SimpleNamespace(multi_processor_count=132, major=9, minor=0)
-torch.cuda.get_device_capability = lambda *_: (9, 0)
+torch.cuda.get_device_capability = lambda *_: tuple(Hopper.get_device_capability())

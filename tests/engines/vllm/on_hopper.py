@@ -167,6 +167,15 @@ class TestOpaquePages:
             assert hit_of(engine, first.conversation + prompt(30, 1)) >= 1280
             assert engine.paths == paths
 
+    @pytest.mark.parametrize(("family", "dtype"), [("Qwen3", "nvfp4"), ("GLM-5", "nvfp4_ds_mla")])
+    def test_fp4_on_blackwell_has_a_path(self, start, monkeypatch, family, dtype):
+        monkeypatch.setattr(Hopper, "get_device_capability", lambda *_, **__: DeviceCapability(10, 0))
+        monkeypatch.setattr("vllm.v1.attention.backends.flashinfer.supports_trtllm_attention", lambda **_: True)
+        monkeypatch.setattr("vllm.v1.attention.backends.mla.flashinfer_mla_sparse.use_prims_ts", lambda *_: False)
+        for hit in (0, 1280):
+            with start(family, f"-tp 2 --kv-cache-dtype {dtype}") as engine:
+                assert (hit_of(engine, prompt(1290)), engine.paths) == (hit, ["opaque pages"])
+
     def test_prompts_that_branch_inside_a_page_share_none_of_it(self, start):
         branches = [prompt(600)[:300] + prompt(300, seed) for seed in (1, 2)]
         for hits in ([0, 256], [576, 576]):

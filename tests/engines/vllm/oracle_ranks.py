@@ -3,7 +3,7 @@
 No weights are read and no kernel runs: the oracle fills the pages, and checks what it reads.
 """
 
-import hopper  # noqa: F401  # isort: skip
+import hopper  # isort: skip
 import copy
 import mmap
 import time
@@ -73,6 +73,11 @@ class Rank(WorkerBase):
             yield
 
     def load_model(self):
+        with hopper.OnHost():
+            self._build_models()
+        current_platform.update_block_size_for_backend(self.vllm_config)
+
+    def _build_models(self):
         config, speculative = self.vllm_config, self.speculative_config
         self._model = initialize_model(config)
         targets = set(config.compilation_config.static_forward_context)
@@ -82,7 +87,6 @@ class Rank(WorkerBase):
             )
         for name, layer in config.compilation_config.static_forward_context.items():
             layer.is_draft_layer = name not in targets
-        current_platform.update_block_size_for_backend(config)
 
     def get_model(self):
         return self._model
