@@ -124,7 +124,8 @@ def test_at_high_the_predictive_codec_does_the_work(model, tokens, profile, tmp_
 
 
 def test_ranks_with_one_kv_head_each_store_by_predictive(model, tokens, profile):
-    options, text = {"quality": "high", "profile": profile}, tokens[100:900]
+    """The prompt repeats itself, so its next tokens are copied from KV that lies 500 tokens back."""
+    options, text = {"quality": "high", "profile": profile}, tokens[100:600] + tokens[100:400]
     with NodeProcess() as node:
         with Engine(model, connector(node.address, **options), tensor_parallel_size=3) as ranks:
             handed = ranks.generate(text, {"do_remote_decode": True}, new_tokens=1).params
@@ -132,4 +133,4 @@ def test_ranks_with_one_kv_head_each_store_by_predictive(model, tokens, profile)
             hit, local = single.generate(text, handed), single.generate(text, "off")
             assert hit.loaded == 799
             assert 799 * RAW_BYTES_OF_TOKEN / single.counters()["kvtrie_loaded_bytes"] > 15
-            assert (hit.tokens[0], hit.logprobs[0]) == (local.tokens[0], pytest.approx(local.logprobs[0], abs=0.3))
+            assert hit.tokens == local.tokens == tokens[400:408]
