@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from kvtrie.calibration.command import run
 from kvtrie.node_process import NodeProcess
+from kvtrie.transformers import connect
 
 pytest.register_assert_rewrite("connector_cases", "promise_cases", "oracle")
 
@@ -55,3 +56,15 @@ def profile(model_folder, text_file, tmp_path_factory):
 def node(tmp_path):
     with NodeProcess("--data-dir", tmp_path / "data") as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def address():
+    with NodeProcess() as node:
+        yield node.address
+
+
+@pytest.fixture
+def open_store(address, request):
+    """Each test has keys of its own."""
+    return lambda model, **options: connect(address, model, weights_id=request.node.name, **options)

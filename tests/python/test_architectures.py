@@ -8,26 +8,11 @@ from architectures import ARCHITECTURES, RELATIVES, WINDOW
 from support import prefill, prompt, relative_error
 from transformers import DynamicCache, QuantizedCache
 
-from kvtrie.node_process import NodeProcess
-from kvtrie.transformers import connect
-
 TOKENS = prompt(330)
 
 
 def each(wanted=lambda architecture: True):
     return pytest.mark.parametrize("name", [name for name, x in ARCHITECTURES.items() if wanted(x)])
-
-
-@pytest.fixture(scope="module")
-def address():
-    with NodeProcess() as node:
-        yield node.address
-
-
-@pytest.fixture
-def open_store(address, request):
-    """Each test has keys of its own."""
-    return lambda model, **options: connect(address, model, weights_id=request.node.name, **options)
 
 
 @torch.no_grad()

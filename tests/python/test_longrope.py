@@ -5,7 +5,6 @@ import torch
 import transformers
 from support import prefill, prompt, tiny_config, values
 
-from kvtrie.node_process import NodeProcess
 from kvtrie.transformers import Archiver, connect
 
 SWITCH = 64
@@ -27,17 +26,6 @@ def build(name="llama"):
     kind, changes = CONFIGS[name]
     config = tiny_config(kind, **changes | {"rope_parameters": dict(changes["rope_parameters"])})
     return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-@pytest.fixture(scope="module")
-def address():
-    with NodeProcess() as node:
-        yield node.address
-
-
-@pytest.fixture
-def open_store(address, request):
-    return lambda model, **options: connect(address, model, weights_id=request.node.name, **options)
 
 
 def assert_holds(model, hit, tokens, sequence):

@@ -19,7 +19,6 @@ from kvtrie.engine import connection
 from kvtrie.engine.settings import Settings
 from kvtrie.evaluation.command import run as evaluate
 from kvtrie.evaluation.request import Request
-from kvtrie.node_process import NodeProcess
 from kvtrie.offline.cost import ModelSize
 from kvtrie.offline.loading import choose_placement, load_model
 from kvtrie.offline.runner import Runner, divergence
@@ -60,12 +59,6 @@ def calibrated(tmp_path_factory):
         return folder, calibrate(folder), load_model(str(folder), choose_placement("cpu")), tokens
 
     return of
-
-
-@pytest.fixture(scope="module")
-def address():
-    with NodeProcess() as node:
-        yield node.address
 
 
 def geometry_of(name):

@@ -8,22 +8,10 @@ import torch
 from architectures import ARCHITECTURES, RELATIVES
 from support import prefill, prompt, relative_error, series
 
-from kvtrie.node_process import NodeProcess
-from kvtrie.transformers import connect, states
+from kvtrie.transformers import states
 from kvtrie.transformers.index import IndexClient
 
 TOKENS = prompt(300)
-
-
-@pytest.fixture(scope="module")
-def address():
-    with NodeProcess() as node:
-        yield node.address
-
-
-@pytest.fixture
-def open_store(address, request):
-    return lambda model, **options: connect(address, model, weights_id=request.node.name, **options)
 
 
 @pytest.fixture

@@ -50,12 +50,6 @@ def model():
     return opinionated()
 
 
-@pytest.fixture(scope="module")
-def address():
-    with NodeProcess() as node:
-        yield node.address
-
-
 @pytest.fixture
 def open_store(address, request):
     """Each test has keys of its own."""

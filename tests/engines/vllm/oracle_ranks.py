@@ -6,7 +6,6 @@ No weights are read and no kernel runs: the oracle fills the pages, and checks w
 import hopper  # isort: skip
 import copy
 import mmap
-import time
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -18,8 +17,8 @@ import numpy as np
 import torch
 from block_oracle import AttentionOracle, StateOracle
 from engine_support import connector
-from oracle import OracleEngine
-from vllm import EngineArgs, SamplingParams
+from oracle_core import OracleCore
+from vllm import EngineArgs
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -32,7 +31,6 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import MambaSpec, group_kernel_blocks
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
-from vllm.v1.request import Request
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
@@ -211,7 +209,7 @@ class Ranks(Executor):
                 rank.connector.shutdown()
 
 
-class OracleRanks(OracleEngine):
+class OracleRanks(OracleCore):
     def __init__(self, model, address, flags, **settings):
         usual = {"dtype": "bfloat16", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 2048}
         usual |= {"max_num_batched_tokens": 1024, "max_num_seqs": 4}
@@ -237,35 +235,6 @@ class OracleRanks(OracleEngine):
     @property
     def paths(self):
         return [section.path for section in self.layout.sections]
-
-    @property
-    def is_busy(self):
-        return self.core.scheduler.has_requests() or bool(self.core.batch_queue)
-
-    @property
-    def blocks_in_use(self):
-        pool = self.core.scheduler.kv_cache_manager.block_pool
-        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
-
-    def submit(self, run):
-        name = str(len(self._runs))
-        self._runs[name] = run
-        params = SamplingParams(max_tokens=run.new_tokens, ignore_eos=True, extra_args=run.extra_args)
-        hasher = self.core.request_block_hasher
-        self.core.scheduler.add_request(Request(name, list(run.prompt), params, None, block_hasher=hasher))
-        return run
-
-    def step(self):
-        replies, has_computed = self.core.step_fn()
-        self.core.post_step(has_computed)
-        for reply in (replies or {}).values():
-            for output in reply.outputs:
-                run = self._runs[output.request_id]
-                run.has_finished, run.reply = output.finished, output.kv_transfer_params
-            if reply.scheduler_stats and (stats := reply.scheduler_stats.kv_connector_stats):
-                self.counts.update(stats)
-        if not has_computed:
-            time.sleep(0.001)
 
     def _drafts(self):
         """Whichever they are, `_execute` accepts every other step's."""

@@ -2,21 +2,18 @@
 
 import functools
 import gc
-import time
 from collections import Counter
 from types import SimpleNamespace
 
 import torch
 from block_oracle import AttentionOracle
 from engine_support import connector
-from oracle import OracleEngine
-from vllm import EngineArgs, SamplingParams
+from oracle_core import OracleCore
+from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
-from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
@@ -26,7 +23,6 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import UniProcExecutor
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.cpu import kv_connector as cpu_hooks
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
@@ -58,7 +54,7 @@ def _gpu_hooks(config, tensors):
     return ActiveKVConnector(config, get_kv_transfer_group()._kv_cache_config, tensors, None)
 
 
-class OracleVllm(OracleEngine):
+class OracleVllm(OracleCore):
     def __init__(
         self, patch, model, address, blocks=400, caching=False, other_connector=False, engine=None, **settings
     ):
@@ -111,50 +107,6 @@ class OracleVllm(OracleEngine):
         self.core = None
         ensure_kv_transfer_shutdown()
         cleanup_dist_env_and_memory()
-
-    @property
-    def is_busy(self):
-        return self.core.scheduler.has_requests() or bool(self.core.batch_queue)
-
-    @property
-    def blocks_in_use(self):
-        pool = self.core.scheduler.kv_cache_manager.block_pool
-        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
-
-    def submit(self, run):
-        name = str(len(self._runs))
-        self._runs[name] = run
-        request = Request(
-            name,
-            list(run.prompt),
-            SamplingParams(max_tokens=run.new_tokens, ignore_eos=True, extra_args=run.extra_args),
-            None,
-            mm_features=[
-                MultiModalFeatureSpec(None, "image", image, PlaceholderRange(first, length))
-                for first, length, image in run.images
-            ],
-            lora_request=run.lora and LoRARequest(*run.lora),
-            cache_salt=run.salt,
-            block_hasher=self.core.request_block_hasher,
-        )
-        self.core.scheduler.add_request(request)
-        return run
-
-    def abort(self, run):
-        names = [name for name, known in self._runs.items() if known is run]
-        self.core.scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
-
-    def step(self):
-        replies, has_computed = self.core.step_fn()
-        for reply in (replies or {}).values():
-            for output in reply.outputs:
-                run = self._runs[output.request_id]
-                run.has_finished, run.reply = output.finished, output.kv_transfer_params
-                assert not output.finished or output.finish_reason.name in ("LENGTH", "ABORT")
-            if reply.scheduler_stats and (stats := reply.scheduler_stats.kv_connector_stats):
-                self.counts.update(stats.get("KVTrieConnector", stats))
-        if not has_computed:
-            time.sleep(0.001)
 
     def _pretend_to_be_a_gpu(self, patch, layout, backend):
         patch.setattr(gc, "collect", lambda *_: 0)  # vLLM calls it ten times to start and stop.

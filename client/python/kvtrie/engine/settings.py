@@ -5,7 +5,7 @@ import math
 import types
 import typing
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, Literal, Self
 
 
@@ -51,6 +51,11 @@ class Settings(Parsed):
     @property
     def is_predictive(self) -> bool:
         return self.quality != "exact" and self.codec in (None, "predictive")
+
+    def without_loss(self) -> Self:
+        """For what no lossy codec may touch. The quality stays, as what a read accepts."""
+        codec: Literal["raw", "exact"] = "raw" if self.codec == "raw" else "exact"
+        return replace(self, codec=codec, profile=None, key_bits=None, value_bits=None, near_duplicates=False)
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

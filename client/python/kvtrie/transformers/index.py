@@ -36,7 +36,7 @@ class IndexClient:
         )
         layers = [_native.LayerGeometry(1, stream.dim, 0, [], False, 1.0) for stream in self._streams]
         geometry = _native.Geometry(str(self._streams[0].dtype).removeprefix("torch."), layers)
-        self.native = _native.Client(client_options(settings_without_loss(settings), facts, geometry))
+        self.native = _native.Client(client_options(settings.without_loss(), facts, geometry))
 
     def put(self, tokens: list[int], salt: str, cache: Any, seconds: float, ttl: float, prior: list[float]) -> Any:
         rows = [rows.cpu() for rows in streams.tensors_of(cache, self._streams)]
@@ -107,11 +107,6 @@ class IndexRelay:
         caches.check_like(stream.index, rows, self._rows[slot])
         self._rows[slot].copy_(rows)
         self.native.layer_ready(slot)
-
-
-def settings_without_loss(settings: Settings) -> Settings:
-    plain = replace(settings, profile=None, key_bits=None, value_bits=None, near_duplicates=False)
-    return plain if settings.codec == "raw" else replace(plain, codec="exact")
 
 
 def _as_keys(tensors: Sequence[torch.Tensor]) -> LayerTensors:

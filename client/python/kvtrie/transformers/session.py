@@ -28,7 +28,7 @@ from kvtrie.transformers import (
 from kvtrie.transformers.adapted_cache import Float8, Scales
 from kvtrie.transformers.attributes import tensor_digest
 from kvtrie.transformers.history import History, Recorder, history_of
-from kvtrie.transformers.index import IndexClient, settings_without_loss
+from kvtrie.transformers.index import IndexClient
 from kvtrie.transformers.layout import Layout, probe
 from kvtrie.transformers.watch import Epoch, Identity
 
@@ -189,7 +189,7 @@ class Sessions:
         if epoch.switch is None:
             return short
         if settings.profile and settings.codec != "turbo":  # A profile knows the KV of the short table alone.
-            settings = settings_without_loss(settings)
+            settings = settings.without_loss()
         table = f" long RoPE {list(map(tensor_digest, longrope.long_tables(self.model)))}"
         return replace(short, long=replace(self._open_table(epoch, layout, settings, table), is_long=True))
 

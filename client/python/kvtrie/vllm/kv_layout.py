@@ -68,9 +68,7 @@ class Section:
     def connect(self, settings: Settings, rank: Rank | None = None) -> _native.PagedClient:
         """vLLM does not tell a connector its RoPE, so the codecs take the profile's."""
         if self.path != "rows":
-            codec: Literal["raw", "exact"] = "raw" if settings.codec == "raw" else "exact"
-            settings = replace(settings, codec=codec, profile=None, key_bits=None, value_bits=None)
-            settings = replace(settings, near_duplicates=False)
+            settings = settings.without_loss()
         neighbours = [number for number, layer in enumerate(self.layers) if layer.pairs_neighbours]
         if settings.profile is not None and neighbours:
             settings = replace(settings, profile=str(with_neighbours(pathlib.Path(settings.profile), neighbours)))
