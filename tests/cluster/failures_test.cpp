@@ -226,13 +226,15 @@ TEST_F(Failures, CallsMeetTheirDeadlinesWhileEachNodeOrEtcdIsFrozenAndAllRejoin)
   Etcd etcd;
   Start(3, {"--etcd", etcd.endpoints()[0].ToString()});
   Store(*Via(0), 6, 600);
-  const Traffic traffic(OptionsVia(0), prompts);
+  Traffic traffic(OptionsVia(0), prompts);
   for (size_t frozen = 0; frozen < 3; ++frozen) {
+    traffic.NoteFrozen(&addresses[frozen]);
     nodes[frozen]->Freeze();
     EXPECT_TRUE(Eventually([&] { return SeriesOf((frozen + 1) % 3, "members") == 2; }));
     traffic.AwaitCalls(20);
     nodes[frozen]->Thaw();
     AwaitSettled();
+    traffic.NoteFrozen(nullptr);
   }
   etcd.Freeze();
   EXPECT_TRUE(Eventually([this] { return !ReportOf(0).membership_error().empty(); }));

@@ -125,6 +125,9 @@ TEST_F(Capacity, ARestartWithASmallerDiskKeepsTheNewest) {
   Limit(4 * kMiB, 8 * kMiB);
   EXPECT_EQ(Stored(*client, ToyModel::Text(0, 1000)), 0);
   EXPECT_EQ(Stored(*client, ToyModel::Text(19, 1000)), 1000);
+  // The files shrink in the background, and a write waits until they leave it room.
+  EXPECT_TRUE(Eventually([this] { return BytesUnder(settings.data_dirs[0]) <= settings.disk_bytes; }));
+  EXPECT_EQ(Fill(*client, ToyModel::Text(20, 1000)).tokens, 1000);
   StopNode();
   EXPECT_LE(BytesUnder(settings.data_dirs[0]), settings.disk_bytes);
 }

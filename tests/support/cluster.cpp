@@ -1,7 +1,10 @@
 #include "tests/support/cluster.h"
 
+#include <spdlog/spdlog.h>
+
 #include <numeric>
 
+#include "client/lookup/lookup.h"
 #include "common/cluster/greeting.h"
 #include "tests/support/ports.h"
 
@@ -120,15 +123,30 @@ void Traffic::AwaitCalls(int count) const {
   EXPECT_TRUE(Eventually([this, goal = tally_.calls + count] { return tally_.calls >= goal; }));
 }
 
+// A busy machine can stall a sound node for longer than a lookup waits, and it may hold the only replica that is left.
+bool Traffic::LeftLateNodeOut(const Findings& found) const {
+  const auto is_late = [frozen = frozen_.load()](const Replica& replica) {
+    return !replica.answered && replica.node->slow() && (frozen == nullptr || replica.node->address() != *frozen);
+  };
+  return found.routes && std::ranges::any_of(found.routes->full.placements, [&](const PlacementRange& placement) {
+           return std::ranges::any_of(placement.replicas, is_late);
+         });
+}
+
 void Traffic::Call(uint32_t number) {
   const StoredPrompt& prompt = (*prompts_)[number / 2 % prompts_->size()];
   const OwnedKv loaded(prompt.kv.geometry(), prompt.kv.view().tokens);
   const Clock::time_point began = Clock::now();
   const Deadline deadline = began + 3 * options_.lookup_timeout;
   if (number % 2 == 0) {
-    const Outcome hit = Must(client_->Get({{{prompt.tokens}, loaded.view()}}, deadline).get()[0]);
+    const Findings found = Must(client_->Lookup({{prompt.tokens}}, deadline).get()[0]).found;
+    const bool excused = found.longest() < prompt.tokens.size() && LeftLateNodeOut(found);
+    const Outcome hit = Must(client_->Get({{{prompt.tokens}, loaded.view(), found}}, deadline).get()[0]);
     EXPECT_TRUE(loaded.SameMemory(prompt.kv) || loaded.Bits({0, hit.tokens}) == prompt.kv.Bits({0, hit.tokens}));
-    if (!hit.reason.ok()) ++tally_.short_reads;
+    if (!hit.reason.ok() && (!excused || hit.tokens < found.longest())) {
+      spdlog::warn("a read ended at token {}: {}", hit.tokens, hit.reason.message());
+      ++tally_.short_reads;
+    }
   } else {
     const Prompt fresh = {{prompt.tokens.front()}, std::to_string(number)};
     if (!Must(client_->Put({{fresh, prompt.kv.First(1)}}, deadline).get()[0]).reason.ok()) ++tally_.failed_writes;

@@ -71,7 +71,7 @@ class Traffic {
  public:
   struct Tally {
     std::atomic<int> calls = 0;
-    std::atomic<int> short_reads = 0;
+    std::atomic<int> short_reads = 0;  // But for those that a late answer of a sound node explains.
     std::atomic<int> failed_writes = 0;
     std::atomic<int> timed_out = 0;  // Took as long as a lookup may, or longer.
     std::atomic<int> overdue = 0;    // Returned well past the deadline.
@@ -80,14 +80,20 @@ class Traffic {
   Traffic(ClientOptions options, const std::vector<StoredPrompt>& prompts);
 
   void AwaitCalls(int count) const;
+
+  // That node's silence explains no short read. The address must outlive it, and null stands for none.
+  void NoteFrozen(const std::string* address) { frozen_ = address; }
+
   [[nodiscard]] const Tally& tally() const { return tally_; }
 
  private:
+  [[nodiscard]] bool LeftLateNodeOut(const Findings& found) const;
   void Call(uint32_t number);
 
   const ClientOptions options_;
   const std::vector<StoredPrompt>* prompts_;
   std::unique_ptr<Client> client_;
+  std::atomic<const std::string*> frozen_ = nullptr;
   Tally tally_;
   std::jthread thread_;
 };
