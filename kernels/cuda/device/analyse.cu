@@ -167,12 +167,17 @@ __global__ void FindSharedError(EncodeArgs args) {
     first_dropped[row] = args.errors[index] < 0 ? probes : args.plans[index].columns / kWarpThreads;
   }
   __syncthreads();
+  const float per_step = 1 / args.span.step;
   float between_tokens = 0;
   for (uint32_t probe = threadIdx.x; probe < probes; probe += kBlockThreads) {
+    const uint32_t column = predictive::kHiddenUnits + probe;
+    const float* const samples = TransformedRow(args, group, 0) + column;
+    const float scale = args.encoder.groups[group].survey_scale[column] * per_step;
     float sum = 0;
-#pragma unroll 8
+#pragma unroll 16
     for (uint32_t row = 0; row < rows; ++row) {
-      const float sample = probe < first_dropped[row] ? 0 : ProbeOf(args, group, row, probe) / args.span.step;
+      const float loaded = samples[size_t{row} * args.encoder.stride];  // With no branch, so that the loads overlap.
+      const float sample = probe < first_dropped[row] ? 0 : loaded * scale;
       between_tokens += 2 * sum * sample;
       sum += sample;
     }

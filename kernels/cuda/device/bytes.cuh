@@ -31,8 +31,7 @@ __device__ inline void StoreBytes(uint8_t* to, uint64_t bytes, uint32_t count) {
 // Up to eight bits of a plane.
 __device__ inline uint32_t LoadBits(const uint8_t* plane, uint32_t first, uint32_t count) {
   if (count == 0) return 0;
-  uint32_t bits = plane[first / 8];
-  if (first % 8 + count > 8) bits |= uint32_t{plane[first / 8 + 1]} << 8;
+  const uint32_t bits = plane[first / 8] | uint32_t{plane[(first + count - 1) / 8]} << 8;
   return bits >> first % 8 & ((1U << count) - 1);
 }
 

@@ -57,28 +57,50 @@ __device__ uint64_t SubtractBytes(uint64_t from, uint64_t taken) {
   return ((from | kTops) - (taken & ~kTops)) ^ ((from ^ ~taken) & kTops);
 }
 
+// Bit i becomes the lowest of nibble i.
+__device__ uint32_t SpreadToNibbles(uint32_t bits) {
+  bits = (bits | bits << 12) & 0x000F000F;
+  bits = (bits | bits << 6) & 0x03030303;
+  return (bits | bits << 3) & 0x11111111;
+}
+
+// What lies between an exponent and its reference, modulo 256.
+__device__ uint32_t GapOfRank(uint32_t rank) { return (Reorder(kDropNibbles, rank) - exact::kHeadroom) & 0xFF; }
+
 // One lane's codes in a tier.
 struct TierCodes {
   uint32_t low = 0;
   uint32_t high = 0;
 
-  // A byte for each: its code, or for an escape `resolve` of what it stands for, given the next tier's bytes.
-  template <typename Resolve>
-  [[nodiscard]] __device__ uint64_t Expand(uint64_t rest, const Resolve& resolve) const {
-    uint64_t bytes = SpreadBits(low) + 2 * SpreadBits(high);
-    for (uint32_t escapes = low & high; escapes != 0; escapes &= escapes - 1, rest >>= 8) {
-      const uint32_t value = resolve((ByteOf(rest, 0) + exact::kEscape) & 0xFF) & 0xFF;
-      bytes ^= uint64_t{value ^ exact::kEscape} << 8 * (__ffs(static_cast<int>(escapes)) - 1);
-    }
-    return bytes;
+  // A gap for each code. Those of the escapes are the bytes of `rest`, in order.
+  [[nodiscard]] __device__ uint64_t Expand(uint32_t tier, uint64_t rest) const {
+    const uint32_t rank = tier * exact::kEscape;
+    const uint32_t own_gaps = GapOfRank(rank) | GapOfRank(rank + 1) << 8 | GapOfRank(rank + 2) << 16;
+    const uint32_t lows = SpreadToNibbles(low);
+    const uint32_t highs = SpreadToNibbles(high);
+    const uint32_t escapes = lows & highs;
+    const uint32_t escapes_before = escapes * 0x11111110;
+    // A code chooses its own gap, and an escape the byte of `picked` that lies in its place.
+    const uint32_t choices = lows + 2 * highs + ((escapes * 15) & 0x43214321);
+    const auto half = [&](uint32_t shift) {
+      const uint32_t picked =
+          __byte_perm(static_cast<uint32_t>(rest), static_cast<uint32_t>(rest >> 32), escapes_before >> shift);
+      return __byte_perm(own_gaps, picked, choices >> shift);
+    };
+    return half(0) | uint64_t{half(16)} << 32;
   }
 };
 
+__device__ uint64_t GapsOfLeftovers(const uint8_t* leftovers, uint32_t count) {
+  uint64_t gaps = 0;
+#pragma unroll 1
+  for (uint32_t index = count; index-- > 0;)
+    gaps = gaps << 8 | GapOfRank((leftovers[index] + uint32_t{exact::kTiers} * exact::kEscape) & 0xFF);
+  return gaps;
+}
+
 template <uint32_t Bytes>
 __device__ void DecodeChunk(const Frame& frame, const Slot& slot, const ChunkLayout& layout, const Chunk& chunk) {
-  // The first three ranks are drops of two more, so that only escapes need the table.
-  constexpr uint32_t kFirstDrop = kDropNibbles & 15;
-  static_assert((kDropNibbles & 0xFFF) == 0x432);
   const uint8_t* const bytes = frame.payload + chunk.offset;
   std::array<uint32_t, exact::kTiers + 1> next{};
   for (OctetWalk walk(slot.dim, frame.wanted_rows * slot.dim); walk.more(); walk.Advance()) {
@@ -95,19 +117,15 @@ __device__ void DecodeChunk(const Frame& frame, const Slot& slot, const ChunkLay
       const uint8_t* const planes = bytes + layout.Tier(chunk, tier);
       codes[tier] = {LoadBits(planes, first, count), LoadBits(planes + PlaneBytes(chunk.counts[tier]), first, count)};
       count = CountBits(codes[tier].low & codes[tier].high);
-      if (Vote(count > 0) == 0) break;
+      if (tier + 1 == exact::kTiers && Vote(count > 0) == 0) break;
       first = Deal(count, next[tier + 1]);
     }
-    uint64_t rest = LoadBytes(bytes + layout.Tier(chunk, exact::kTiers) + first, count);
+    uint64_t gaps = GapsOfLeftovers(bytes + layout.Tier(chunk, exact::kTiers) + first, count);
 #pragma unroll
-    for (uint32_t tier = exact::kTiers - 1; tier > 0; --tier)
-      rest = codes[tier].Expand(rest, [](uint32_t value) { return value; });
-    const uint64_t drops =
-        codes[0].Expand(rest, [](uint32_t rank) { return Reorder(kDropNibbles, rank) - kFirstDrop; });
+    for (uint32_t done = 1; done <= exact::kTiers; ++done)
+      gaps = codes[exact::kTiers - done].Expand(exact::kTiers - done, gaps);
 
-    const uint64_t references = walk.ByColumn(bytes + layout.references, layout.shares_reference);
-    const uint64_t exponents =
-        SubtractBytes(SubtractBytes(references, (kFirstDrop - exact::kHeadroom) % 256 * kEachByte), drops);
+    const uint64_t exponents = SubtractBytes(walk.ByColumn(bytes + layout.references, layout.shares_reference), gaps);
     rotated[Bytes - 1] = (exponents & (0xFFU >> layout.spare_planes) * kEachByte) << layout.spare_planes;
     for (uint32_t plane = 0; plane < layout.spare_planes; ++plane) {
       const uint8_t* const spare = bytes + layout.spare + size_t{plane} * PlaneBytes(layout.count);

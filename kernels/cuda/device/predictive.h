@@ -40,11 +40,39 @@ struct GroupTables {
   const float* chain_gain = nullptr;
 };
 
-// A table of 4,096 slots would not stay in the first cache, so a slot's letter is found by counting those that begin
-// before it.
-struct alignas(8) SlotWord {
-  uint32_t starts = 0;       // A bit for each of 32 slots at which a letter begins.
-  uint32_t first_entry = 0;  // That of the first of those letters.
+// Tables of 4,096 slots would not stay in the first cache, so a slot's letter is found by counting those that begin
+// before it. Each element stands for 32 slots.
+struct alignas(16) SlotIndex {
+  static constexpr uint32_t kWordsOfTable = rans::kSlots / 32;
+  static constexpr size_t kWords = size_t{predictive::kTables} * kWordsOfTable;
+
+  std::array<uint32_t, kWords> starts;       // A bit for each slot at which a letter begins.
+  std::array<uint16_t, kWords> first_entry;  // That of the first of those letters.
+};
+
+// How an encoder codes one letter under one table. That of a letter with no frequency is the escape's.
+struct alignas(8) LetterCode {
+  // The default changes no state.
+  constexpr LetterCode() : LetterCode(rans::kSlots, 0, false) {}
+
+  constexpr LetterCode(uint32_t frequency, uint32_t first_slot, bool escapes) {
+    uint32_t shift = 0;
+    while (1U << shift < frequency) ++shift;
+    reciprocal = static_cast<uint32_t>(((uint64_t{1} << (31 + shift)) + frequency - 1) / frequency);
+    fields = shift | (escapes ? 32 : 0) | first_slot << 6 | frequency << 18;
+  }
+
+  [[nodiscard]] constexpr bool escapes() const { return (fields & 32) != 0; }
+  [[nodiscard]] constexpr uint32_t first_slot() const { return (fields >> 6) % rans::kSlots; }
+  [[nodiscard]] constexpr uint32_t frequency() const { return fields >> 18; }
+
+  // Exact for any state, since those are below 2^31.
+  [[nodiscard]] constexpr uint32_t DivideByFrequency(uint32_t state) const {
+    return static_cast<uint32_t>(uint64_t{state << 1} * reciprocal >> 32) >> fields % 32;
+  }
+
+  uint32_t reciprocal = 0;
+  uint32_t fields = 0;
 };
 
 struct SpanTables {
@@ -59,8 +87,8 @@ struct SpanTables {
   const float* frequencies = nullptr;  // Of each distinct RoPE, one after another.
   uint32_t pairs = 0;
 
-  const int32_t* by_letter = nullptr;  // As in rans::Tables. Only for an encoder.
-  const SlotWord* slot_words = nullptr;
+  const LetterCode* letter_codes = nullptr;  // [table][letter]. Only for an encoder.
+  const SlotIndex* slot_index = nullptr;
   const uint32_t* entries = nullptr;  // first slot | (frequency - 1) << 12 | letter << 24
 
   uint8_t quality = 0;

@@ -105,7 +105,7 @@ struct EncodeArgs : SpanBatch {
   WrittenStream* streams = nullptr;  // [frame][kMaxStreams]
 };
 
-// The room of one of a frame's streams, for its words or for its escapes.
+// The room of one of a frame's streams, for its words or for its escapes. One place at least is spare.
 constexpr size_t StreamRoom(size_t rows, size_t streams, size_t widest) {
   return (rows + streams - 1) / streams * widest + rows + rans::kLanes;
 }

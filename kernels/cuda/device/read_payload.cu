@@ -1,115 +1,10 @@
 // From the bytes of a predictive payload to its symbols. Nothing here trusts them.
 #include "kernels/cuda/device/predictive_decode.h"
 #include "kernels/cuda/device/span.cuh"
+#include "kernels/cuda/device/stream_reader.cuh"
 
 namespace kvtrie::cuda {
 namespace {
-
-// A warp decodes a stream 32 symbols at a time. Its size must be known to match its counts.
-class StreamReader {
- public:
-  __device__ StreamReader(const SlotWord* slot_words, const uint32_t* entries, const uint8_t* stream)
-      : slot_words_(slot_words),
-        entries_(entries),
-        words_(stream + kStreamHeadBytes),
-        word_count_(LoadField(stream, 4)),
-        escape_count_(LoadField(stream + 4, 4)),
-        state_(LoadField(stream + 8 + size_t{4} * Lane(), 4)) {
-    Seek(0);
-  }
-
-  [[nodiscard]] __device__ bool can_start() const {
-    return Vote(state_ < rans::kLowestState || state_ >> 31 != 0) == 0;
-  }
-
-  [[nodiscard]] __device__ bool finished() const {
-    return Vote(state_ != rans::kLowestState) == 0 && first_held_ + held_taken_ == word_count_ &&
-           escapes_taken_ == escape_count_;
-  }
-
-  __device__ void Pause(OpenedFrame& opened) const {
-    opened.states[Lane()] = state_;
-    if (Lane() > 0) return;
-    opened.words_taken = first_held_ + held_taken_;
-    opened.escapes_taken = escapes_taken_;
-  }
-
-  __device__ void Resume(const OpenedFrame& opened) {
-    state_ = opened.states[Lane()];
-    escapes_taken_ = opened.escapes_taken;
-    Seek(opened.words_taken);
-  }
-
-  __device__ int16_t Next(uint32_t table) {
-    const uint32_t slot = state_ % rans::kSlots;
-    const SlotWord word = slot_words_[table * (rans::kSlots / 32) + slot / 32];
-    const uint32_t entry = entries_[word.first_entry + CountBits(word.starts << (31 - slot % 32)) - 1];
-    state_ = state_ / rans::kSlots * ((entry >> 12) % rans::kSlots + 1) + slot - entry % rans::kSlots;
-
-    const auto letter = static_cast<int>(entry >> 24);
-    const uint32_t hungry = Vote(state_ < rans::kLowestState);
-    const uint32_t escaped = Vote(letter == rans::kEscapeLetter);
-    const uint32_t place = held_taken_ + VotesBefore(hungry);
-    const uint32_t both = __shfl_sync(kAllLanes, held_, static_cast<int>(place % kWarpThreads));
-    if (state_ < rans::kLowestState)
-      state_ = state_ << rans::kWordBits | (place < kWarpThreads ? both & 0xFFFF : both >> 16);
-    held_taken_ += CountBits(hungry);
-    if (held_taken_ >= kWarpThreads) Advance();
-
-    auto symbol = static_cast<uint32_t>(letter - rans::kZeroLetter);
-    if (escaped != 0) {
-      const uint32_t escape = escapes_taken_ + VotesBefore(escaped);
-      escapes_taken_ += CountBits(escaped);
-      if (letter == rans::kEscapeLetter) symbol = escape < escape_count_ ? Load(word_count_ + escape).value() : 0;
-    }
-    return static_cast<int16_t>(symbol);
-  }
-
- private:
-  // Its bytes stay apart until they are needed, since joining them would wait for memory.
-  struct Word {
-    uint32_t low = 0;
-    uint32_t high = 0;
-
-    [[nodiscard]] __device__ uint32_t value() const { return low | high << 8; }
-  };
-
-  [[nodiscard]] __device__ Word Load(uint32_t index) const {
-    return {words_[size_t{2} * index], words_[size_t{2} * index + 1]};
-  }
-
-  [[nodiscard]] __device__ Word LoadOwn(uint32_t turn) const {
-    const uint32_t index = first_held_ + turn * kWarpThreads + Lane();
-    return index < word_count_ ? Load(index) : Word();
-  }
-
-  __device__ void Seek(uint32_t word) {
-    first_held_ = word;
-    held_ = LoadOwn(0).value() | LoadOwn(1).value() << 16;
-    coming_ = LoadOwn(2);
-  }
-
-  __device__ void Advance() {
-    first_held_ += kWarpThreads;
-    held_taken_ -= kWarpThreads;
-    held_ = held_ >> 16 | coming_.value() << 16;
-    coming_ = LoadOwn(2);
-  }
-
-  const SlotWord* slot_words_;
-  const uint32_t* entries_;
-  const uint8_t* words_;  // The escapes follow them.
-  uint32_t word_count_;
-  uint32_t escape_count_;
-  uint32_t state_;
-  uint32_t escapes_taken_ = 0;
-
-  // The warp holds 64 words, two in each lane, and has asked for the next 32.
-  uint32_t first_held_ = 0;
-  uint32_t held_taken_ = 0;
-  uint32_t held_ = 0;
-  Word coming_;
-};
 
 // All lanes of a warp read the same fields. Each step returns whether the payload is sound so far.
 class PayloadOpener {
@@ -164,13 +59,13 @@ class PayloadOpener {
     return streams;
   }
 
-  __device__ bool ReadHeaders(OpenedFrame& opened) {
+  __device__ bool ReadHeaders(OpenedFrame& opened, StreamReader::Ring& ring) {
     using predictive::TokenHeader;
-    StreamReader reader(args_.span.slot_words, args_.span.entries, frame_.payload + opened.stream_at[0]);
+    StreamReader reader(*args_.span.slot_index, args_.span.entries, frame_.payload + opened.stream_at[0], ring);
     if (!reader.can_start()) return false;
     const uint32_t count = args_.span.group_count * rows_;
     for (uint32_t index = Lane(); index - Lane() < count; index += kWarpThreads) {
-      const int symbol = reader.Next(predictive::kHeaderTable);
+      const int symbol = reader.Next<1>({predictive::kHeaderTable})[0];
       const bool known = symbol >= TokenHeader::kSmallestSymbol && symbol <= TokenHeader::kLargestSymbol;
       if (Vote(index < count && !known) != 0) return false;
       if (index < count)
@@ -194,10 +89,27 @@ class PayloadOpener {
   uint64_t at_;
 };
 
+// One row's symbols from `column` on, in runs of `Steps` while there are so many. Returns the next column.
+template <size_t Steps>
+__device__ uint32_t ReadRuns(StreamReader& reader, uint32_t column, uint32_t columns, int32_t offset,
+                             const uint8_t* spread, int16_t* symbols) {
+  for (; column + Steps * kWarpThreads <= columns; column += Steps * kWarpThreads) {
+    std::array<uint32_t, Steps> tables{};
+#pragma unroll
+    for (size_t step = 0; step < Steps; ++step)
+      tables[step] = SymbolTable(offset, spread[column + step * kWarpThreads]);
+    const std::array<int16_t, Steps> run = reader.Next(tables);
+#pragma unroll
+    for (size_t step = 0; step < Steps; ++step) symbols[column + step * kWarpThreads] = run[step];
+  }
+  return column;
+}
+
 }  // namespace
 
 __global__ void OpenFrames(DecodeArgs args) {
   constexpr uint32_t kFlagsAside = 0xFEFEFFFF;
+  __shared__ StreamReader::Ring ring;
   const Frame frame = args.batch.frames[blockIdx.y];
   OpenedFrame& opened = args.opened[blockIdx.y];
   FrameStatus status = CheckOpening(frame, predictive::kPayloadVersion | uint32_t{args.span.quality} << 8,
@@ -206,7 +118,7 @@ __global__ void OpenFrames(DecodeArgs args) {
   if (status == FrameStatus::kOk) {
     PayloadOpener opener(args, frame);
     if (opener.ReadIds() && opener.ReadExactRows()) streams = opener.FindStreams(opened);
-    if (streams == 0 || !opener.ReadHeaders(opened)) status = FrameStatus::kDamaged;
+    if (streams == 0 || !opener.ReadHeaders(opened, ring)) status = FrameStatus::kDamaged;
   }
   if (Lane() > 0) return;
   args.batch.reports[blockIdx.y].status = status;
@@ -247,20 +159,19 @@ __global__ void PlaceRows(DecodeArgs args) {
 }
 
 __global__ void DecodeStreams(DecodeArgs args) {
-  constexpr uint32_t kSlotWords = (predictive::kLastSymbolTable + 1) * rans::kSlots / 32;
-  __shared__ std::array<uint4, kSlotWords * sizeof(SlotWord) / sizeof(uint4)> slot_words;
+  __shared__ SlotIndex slot_index;
+  __shared__ std::array<StreamReader::Ring, kBlockStreams> rings;
   const OpenedFrame& opened = args.opened[blockIdx.y];
   const uint32_t streams = opened.streams;
   if (blockIdx.x * kBlockStreams >= streams) return;
-  for (uint32_t index = threadIdx.x; index < slot_words.size(); index += kBlockStreams * kWarpThreads)
-    slot_words[index] = reinterpret_cast<const uint4*>(args.span.slot_words)[index];
+  for (uint32_t index = threadIdx.x; index < sizeof(SlotIndex) / sizeof(uint4); index += kBlockStreams * kWarpThreads)
+    reinterpret_cast<uint4*>(&slot_index)[index] = reinterpret_cast<const uint4*>(args.span.slot_index)[index];
   __syncthreads();
   const uint32_t stream = StreamInGrid();
   if (stream >= streams) return;
 
   const Frame frame = args.batch.frames[blockIdx.y];
-  StreamReader reader(reinterpret_cast<const SlotWord*>(slot_words.data()), args.span.entries,
-                      frame.payload + opened.stream_at[stream]);
+  StreamReader reader(slot_index, args.span.entries, frame.payload + opened.stream_at[stream], rings[WarpInBlock()]);
   const bool can_start = reader.can_start();
   if (stream == 0) reader.Resume(opened);
   const uint32_t rows = CodedRows(frame);
@@ -277,12 +188,9 @@ __global__ void DecodeStreams(DecodeArgs args) {
       const auto* const spread =
           reinterpret_cast<const uint8_t*>(shared(own_spread));  // NOLINT(performance-no-int-to-ptr)
       int16_t* const symbols = args.symbols + shared(own.symbols);
-      uint8_t next_spread = spread[Lane()];
-      for (uint32_t column = Lane(); column < columns; column += kWarpThreads) {
-        const uint32_t table = SymbolTable(offset, next_spread);
-        if (column + kWarpThreads < columns) next_spread = spread[column + kWarpThreads];
-        symbols[column] = reader.Next(table);
-      }
+      const uint32_t rest =
+          ReadRuns<StreamReader::kLongestRun>(reader, 0, columns, offset, spread + Lane(), symbols + Lane());
+      ReadRuns<1>(reader, rest, columns, offset, spread + Lane(), symbols + Lane());
     }
   }
   const bool sound = reader.finished() && can_start;

@@ -58,6 +58,7 @@ __device__ inline uint32_t Deal(uint32_t count, uint32_t& next) {
 template <typename T, typename Term>
 __device__ T SumOver(uint32_t count, const Term& term) {
   T sum = 0;
+#pragma unroll 4
   for (uint32_t index = Lane(); index < count; index += kWarpThreads) sum += term(index);
   return WarpSum(sum);
 }

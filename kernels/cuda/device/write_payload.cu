@@ -1,61 +1,119 @@
 // From symbols to the bytes of a predictive payload.
+#include <cstring>
+
 #include "kernels/cuda/device/predictive_encode.h"
 #include "kernels/cuda/device/span.cuh"
 
 namespace kvtrie::cuda {
 namespace {
 
-// A warp encodes a stream from its end, 32 symbols at a time.
+// The last steps of a row that are yet to be coded, last first. A step is 32 symbols, one for each lane.
+struct Run {
+  static constexpr uint32_t kSteps = 8;
+
+  uint32_t steps = 0;
+  int32_t table_offset = 0;
+  std::array<int32_t, kSteps> symbols{};
+  std::array<uint32_t, kSteps> spreads{};
+};
+
+// Loads a stream's rows from its end. It uses nothing that it has just loaded, so that it never waits for memory.
+class RunLoader {
+ public:
+  __device__ RunLoader(const EncodeArgs& args, uint32_t rows, uint32_t stream, uint32_t streams)
+      : args_(&args),
+        rows_(rows),
+        stream_(stream),
+        streams_(streams),
+        rows_left_((args.span.group_count * rows + streams - 1 - stream) / streams) {
+    LoadPlan();
+  }
+
+  // It has no steps past the stream's first row.
+  __device__ Run Next() {
+    while (steps_left_ == 0 && rows_left_ > 0) {
+      memcpy(static_cast<void*>(&plan_), &coming_plan_, sizeof(plan_));
+      spread_ = coming_spread_;
+      steps_left_ = plan_.columns / kWarpThreads;
+      --rows_left_;
+      LoadPlan();
+    }
+    Run run = {Min(steps_left_, Run::kSteps), plan_.header.table_offset()};
+    const uint32_t end = steps_left_ * kWarpThreads + Lane();
+    const int16_t* const symbols = args_->symbols + plan_.symbols + end;
+    const uint8_t* const spread = spread_ + end;
+#pragma unroll
+    for (uint32_t step = 0; step < Run::kSteps; ++step) {
+      if (step >= run.steps) continue;
+      run.symbols[step] = *(symbols - size_t{step + 1} * kWarpThreads);
+      run.spreads[step] = *(spread - size_t{step + 1} * kWarpThreads);
+    }
+    steps_left_ -= run.steps;
+    return run;
+  }
+
+ private:
+  __device__ void LoadPlan() {
+    if (rows_left_ == 0) return;
+    const uint32_t index = stream_ + (rows_left_ - 1) * streams_;
+    coming_plan_ = reinterpret_cast<const uint4*>(args_->plans)[PlanIndex(args_->span, index / rows_, index % rows_)];
+    coming_spread_ = args_->span.groups[index / rows_].spread;
+  }
+
+  const EncodeArgs* args_;
+  uint32_t rows_;
+  uint32_t stream_;
+  uint32_t streams_;
+  uint32_t rows_left_;
+  uint32_t steps_left_ = 0;
+  RowPlan plan_;
+  const uint8_t* spread_ = args_->span.groups->spread;
+  uint4 coming_plan_{};  // Its fields stay packed, since parting them would wait for memory.
+  const uint8_t* coming_spread_ = nullptr;
+};
+
+// A stream's words or its escapes, which fill their room from its end.
+struct Stretch {
+  // The other lanes write the room's spare first place, which is quicker than a branch.
+  __device__ void Prepend(bool emits, uint32_t value) {
+    const uint32_t votes = Vote(emits);
+    first -= CountBits(votes);
+    room[emits ? first + VotesBefore(votes) : 0] = static_cast<uint16_t>(value);
+  }
+
+  uint16_t* room = nullptr;
+  uint32_t first = 0;
+};
+
+// A warp encodes a stream from its end.
 struct StreamWriter {
-  struct Coded {
-    uint32_t entry = 0;  // frequency | first slot << 16
-    int16_t symbol = 0;
-    bool escapes = false;
-  };
-
-  [[nodiscard]] __device__ Coded Look(uint32_t table, int16_t symbol) const {
-    const int32_t* const letters = by_letter + size_t{table} * rans::kLetters;
-    const int letter = symbol + rans::kZeroLetter;
-    const int32_t entry = letter > rans::kEscapeLetter && letter < rans::kLetters ? letters[letter] : 0;
-    const bool escaping = (entry & 0xFFFF) == 0;
-    return {static_cast<uint32_t>(escaping ? letters[rans::kEscapeLetter] : entry), symbol, escaping};
+  [[nodiscard]] __device__ LetterCode Look(uint32_t table, int32_t symbol) const {
+    const auto letter = static_cast<uint32_t>(symbol + rans::kZeroLetter);
+    return letter_codes[table * rans::kLetters + (letter < rans::kLetters ? letter : rans::kEscapeLetter)];
   }
 
-  __device__ void Put(Coded coded) {
-    const uint32_t escaping = Vote(coded.escapes);
-    escapes -= CountBits(escaping);
-    if (coded.escapes) escapes[VotesBefore(escaping)] = static_cast<uint16_t>(coded.symbol);
-
-    const uint32_t frequency = coded.entry & 0xFFFF;
-    const bool is_full = state >> rans::kEmitShift >= frequency;
-    const uint32_t full = Vote(is_full);
-    words -= CountBits(full);
-    if (is_full) {
-      words[VotesBefore(full)] = static_cast<uint16_t>(state);
-      state >>= rans::kWordBits;
-    }
-    state = state / frequency * rans::kSlots + state % frequency + (coded.entry >> 16);
-  }
-
-  // `look(index)` gives each of `count` symbols, a multiple of 32. Several are looked up before the first is put.
-  template <typename Lookup>
-  __device__ void PutRow(uint32_t count, const Lookup& look) {
-    constexpr uint32_t kStepsAhead = 8;
-    for (uint32_t steps = count / kWarpThreads; steps > 0; steps -= Min(steps, kStepsAhead)) {
-      std::array<Coded, kStepsAhead> ahead;
+  // Each step waits for the one before, so they have no branch between them.
+  template <size_t Steps>
+  __device__ void Put(const std::array<LetterCode, Steps>& codes, const std::array<int32_t, Steps>& symbols) {
+    bool any_escape = false;
 #pragma unroll
-      for (uint32_t step = 0; step < kStepsAhead; ++step)
-        ahead[step] = look((steps - 1 - Min(step, steps - 1)) * kWarpThreads + Lane());
-#pragma unroll
-      for (uint32_t step = 0; step < kStepsAhead; ++step) {
-        if (step < steps) Put(ahead[step]);
-      }
+    for (size_t step = 0; step < Steps; ++step) {
+      const LetterCode code = codes[step];
+      const bool is_full = state >> rans::kEmitShift >= code.frequency();
+      words.Prepend(is_full, state);
+      state = is_full ? state >> rans::kWordBits : state;
+      state += code.DivideByFrequency(state) * (rans::kSlots - code.frequency()) + code.first_slot();
+      any_escape = any_escape || code.escapes();
     }
+    if (Vote(any_escape) == 0) return;
+#pragma unroll
+    for (size_t step = 0; step < Steps; ++step)
+      escapes.Prepend(codes[step].escapes(), static_cast<uint32_t>(symbols[step]));
   }
 
-  const int32_t* by_letter = nullptr;
-  uint16_t* words = nullptr;
-  uint16_t* escapes = nullptr;
+  const LetterCode* letter_codes = nullptr;
+  Stretch words;
+  Stretch escapes;
   uint32_t state = rans::kLowestState;
 };
 
@@ -109,32 +167,37 @@ __global__ void EncodeStreams(EncodeArgs args) {
   const uint32_t streams = args.findings[blockIdx.y].streams;
   const uint32_t rows = CodedRows(args.batch.frames[blockIdx.y]);
   const uint32_t count = args.span.group_count * rows;
-  const size_t room = StreamRoom(count, streams, args.sum_stride);
-  uint16_t* const words_end = args.words + blockIdx.y * args.word_stride + (2 * stream + 1) * room;
-  StreamWriter writer = {args.span.by_letter, words_end, words_end + room};
-  const auto plan_of = [&](uint32_t index) { return args.plans[PlanIndex(args.span, index / rows, index % rows)]; };
+  const auto room = static_cast<uint32_t>(StreamRoom(count, streams, args.sum_stride));
+  uint16_t* const words = args.words + blockIdx.y * args.word_stride + size_t{2} * stream * room;
+  StreamWriter writer = {args.span.letter_codes, {words, room}, {words + room, room}};
 
-  for (uint32_t left = (count + streams - 1 - stream) / streams; left-- > 0;) {
-    const uint32_t index = stream + left * streams;
-    const RowPlan plan = plan_of(index);
-    const uint8_t* const spread = args.span.groups[index / rows].spread;
-    writer.PutRow(plan.columns, [&](uint32_t column) {
-      return writer.Look(SymbolTable(plan.header.table_offset(), spread[column]), args.symbols[plan.symbols + column]);
-    });
+  RunLoader loader(args, rows, stream, streams);
+  for (Run next = loader.Next(); next.steps > 0;) {
+    constexpr LetterCode kNothing;
+    const Run run = next;
+    std::array<LetterCode, Run::kSteps> codes;
+#pragma unroll
+    for (uint32_t step = 0; step < Run::kSteps; ++step) {
+      const uint32_t table = SymbolTable(run.table_offset, static_cast<uint8_t>(run.spreads[step]));
+      codes[step] = step < run.steps ? writer.Look(table, run.symbols[step]) : kNothing;
+    }
+    next = loader.Next();
+    writer.Put(codes, run.symbols);
   }
-  if (stream == 0) {
-    writer.PutRow((count + kWarpThreads - 1) / kWarpThreads * kWarpThreads, [&](uint32_t index) {
-      return writer.Look(predictive::kHeaderTable, index < count ? plan_of(index).header.symbol() : int16_t{0});
-    });
+  for (uint32_t steps = stream == 0 ? (count + kWarpThreads - 1) / kWarpThreads : 0; steps-- > 0;) {
+    const uint32_t index = steps * kWarpThreads + Lane();
+    const int32_t symbol =
+        index < count ? args.plans[PlanIndex(args.span, index / rows, index % rows)].header.symbol() : 0;
+    writer.Put<1>({writer.Look(predictive::kHeaderTable, symbol)}, {symbol});
   }
 
   WrittenStream& written = args.streams[blockIdx.y * predictive::kMaxStreams + stream];
   written.states[Lane()] = writer.state;
   if (Lane() > 0) return;
-  written.words = writer.words;
-  written.escapes = writer.escapes;
-  written.word_count = static_cast<uint32_t>(words_end - writer.words);
-  written.escape_count = static_cast<uint32_t>(words_end + room - writer.escapes);
+  written.words = writer.words.room + writer.words.first;
+  written.escapes = writer.escapes.room + writer.escapes.first;
+  written.word_count = room - writer.words.first;
+  written.escape_count = room - writer.escapes.first;
 }
 
 __global__ void WritePayloads(EncodeArgs args) {

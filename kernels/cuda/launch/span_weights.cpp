@@ -163,17 +163,28 @@ std::vector<uint8_t> FindRegularOctets(std::span<const Column> columns) {
 }
 
 void KeepSlotTables(const rans::Tables& tables, Resident& resident, SpanTables& kept) {
-  std::vector<SlotWord> words(size_t{predictive::kTables} * rans::kSlots / 32);
+  std::vector<SlotIndex> index(1);
   std::vector<uint32_t> entries;
-  for (uint32_t slot = 0; slot < 32 * words.size(); ++slot) {
+  for (uint32_t slot = 0; slot < 32 * SlotIndex::kWords; ++slot) {
     const auto entry = static_cast<uint32_t>(tables.by_slot()[slot]);
-    if (slot % 32 == 0) words[slot / 32].first_entry = static_cast<uint32_t>(entries.size());
+    if (slot % 32 == 0) index[0].first_entry[slot / 32] = static_cast<uint16_t>(entries.size());
     if ((entry >> 12) % rans::kSlots != 0) continue;
-    words[slot / 32].starts |= 1U << slot % 32;
+    index[0].starts[slot / 32] |= 1U << slot % 32;
     entries.push_back(slot % rans::kSlots | entry % rans::kSlots << 12 | entry >> 24 << 24);
   }
-  kept.slot_words = resident.Keep(words);
+  kept.slot_index = resident.Keep(index);
   kept.entries = resident.Keep(entries);
+}
+
+std::vector<LetterCode> LetterCodesOf(const rans::Tables& tables) {
+  std::vector<LetterCode> codes(size_t{predictive::kTables} * rans::kLetters);
+  for (size_t index = 0; index < codes.size(); ++index) {
+    const size_t escape = index - index % rans::kLetters + rans::kEscapeLetter;
+    const bool escapes = index == escape || (tables.by_letter()[index] & 0xFFFF) == 0;
+    const auto entry = static_cast<uint32_t>(tables.by_letter()[escapes ? escape : index]);
+    codes[index] = {entry & 0xFFFF, entry >> 16, escapes};
+  }
+  return codes;
 }
 
 // The three matrices of a decoder become one, at a common scale that half precision has the range for.
@@ -317,8 +328,7 @@ std::vector<SpanWeights> LoadSpanWeights(const CodecSpec& codec, Direction direc
                  .step = tuning.step},
       .lead = Padded(features.columns + kMeanRows) + predictive::kRefinedColumns};
   if (direction == Direction::kEncode) {
-    common.tables.by_letter =
-        resident.Keep(std::span(tuning.tables.by_letter(), size_t{predictive::kTables} * rans::kLetters));
+    common.tables.letter_codes = resident.Keep(LetterCodesOf(tuning.tables));
   } else {
     KeepSlotTables(tuning.tables, resident, common.tables);
   }

@@ -126,6 +126,13 @@ T __shfl_up_sync(uint32_t mask, T value, uint32_t apart) {
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 inline void atomicMax(unsigned long long* word, unsigned long long value) { *word = std::max(*word, value); }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t chosen = 0;
+  for (uint32_t byte = 0; byte < 4; ++byte)
+    chosen |= static_cast<uint32_t>((low | uint64_t{high} << 32) >> 8 * (selector >> 4 * byte & 7) & 0xFF) << 8 * byte;
+  return chosen;
+}
+
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __popcll(uint64_t bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return bits == 0 ? 0 : std::countr_zero(static_cast<uint32_t>(bits)) + 1; }
