@@ -109,6 +109,14 @@ class TestDrafts:
         with start("Qwen3", draft=draft) as engine:
             assert hit_of(engine, shared + prompt(10, 4), new_tokens=5) == 0
 
+    def test_a_window_without_its_first_block_goes_only_to_a_prompt_that_is_long_enough(self, start):
+        draft, flags = ("dflash", 3), "--block-size 48"
+        with start("Qwen3", flags, draft) as engine:
+            engine.ask(prompt(525))
+        for length, hit in ((525, 480), (511, 480), (510, 0), (490, 480)):  # The third stores the whole window.
+            with start("Qwen3", flags, draft) as engine:
+                assert hit_of(engine, prompt(525)[:length], new_tokens=3) == hit
+
 
 class TestHybrids:
     @pytest.mark.parametrize(

@@ -23,18 +23,19 @@ def keyed(section: Section, prompt: Prompt) -> _native.Prompt:
     if section.path == "draft rows":
         return _shifted(prompt, section.lookahead)
     if section.path == "states":
-        return keyed_states(section, prompt, [length])[0]
+        return keyed_states(section, prompt, [(length, prompt.trimmed_blocks)])[0]
     return _of_digests(section, prompt, _page_digests(section, prompt))
 
 
-def keyed_states(section: Section, prompt: Prompt, lengths: Sequence[int]) -> list[_native.Prompt]:
-    """For the state after each of these rising lengths. Each is a prompt of its own, since none needs another."""
+def keyed_states(section: Section, prompt: Prompt, states: Sequence[tuple[int, int]]) -> list[_native.Prompt]:
+    """For states by their rising lengths and trimmed blocks. Each is a prompt of its own, since none needs another."""
     tokens, running, hashed, prompts = memoryview(prompt.tokens + prompt.following), hashlib.sha256(), 0, []
-    for end in (length + section.lookahead for length in lengths):
+    for length, trimmed_blocks in states:
+        end = length + section.lookahead
         running.update(tokens[hashed:end])
         hashed = end
-        media = repr([item for item in prompt.media if item[0] < end]).encode()
-        prompts.append(_of_digests(section, prompt, [hashlib.sha256(running.digest() + media).digest()]))
+        rest = repr([trimmed_blocks, *(item for item in prompt.media if item[0] < end)]).encode()
+        prompts.append(_of_digests(section, prompt, [hashlib.sha256(running.digest() + rest).digest()]))
     return prompts
 
 

@@ -34,6 +34,11 @@ class Group:
         """How many the token after a block's end depends on, in a window or a recurrent group."""
         return max(-(-(self.window - 1) // self.block_tokens), 1)
 
+    def state_positions(self, length: int) -> range:
+        """Of the blocks that hold the state after `length` tokens."""
+        end = length // self.block_tokens
+        return range(max(end - self.state_blocks, 0), end)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -158,6 +163,15 @@ class KVCacheLayout:
         """The longest prefix of `tokens` that can be keyed once `known` are known, as a multiple of `step`."""
         most = max(min(tokens, known - self.lookahead), 0)
         return most - most % math.lcm(self.hit_tokens, step)
+
+    def trimmable_blocks(self, length: int, prompt_tokens: int) -> int:
+        """How many blocks a state may lack at the start of a draft's window, which is read from a prompt's end on."""
+        lazy = [self.groups[index] for index in self.state_groups if self.groups[index].is_lazy]
+        reach = min(prompt_tokens, length + self.boundary_tokens + self.lookahead)  # Bounds a lookup's keys.
+        unread = [
+            max(reach - one.window + 1, 0) // one.block_tokens - one.state_positions(length).start for one in lazy
+        ]
+        return max(min(unread, default=0), 0)
 
     def first_rewritten(self, group: int, stored: int) -> int:
         """A save that extends `stored` tokens reads the group from here on, since ranks send whole blocks of rows."""

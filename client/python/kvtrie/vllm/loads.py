@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from kvtrie import _native
@@ -57,10 +58,13 @@ class Loads:
             tracked.asked_at = tracked.asked_at or time.monotonic()
             patience = HAND_OFF_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
             return None if time.monotonic() - tracked.asked_at < patience else 0
-        end, kv_layout = tracked.lookup.result().tokens, self._kv_layout
+        found, kv_layout = tracked.lookup.result(), self._kv_layout
+        end, tracked.trimmed_blocks = found.tokens, found.trimmed_blocks
         # The request may ask for less, and another connector may have shortened its prompt.
         if end > kv_layout.longest(last, tracked.request.num_tokens):
             end = 0 if kv_layout.states else kv_layout.longest(last, tracked.request.num_tokens, _native.LINK_TOKENS)
+        if found.trimmed_blocks > kv_layout.trimmable_blocks(end, tracked.request.num_tokens):
+            return 0
         if kv_layout.shares_engine and tracked.params.is_decode and end < tracked.request.num_tokens - 1:
             return 0  # vLLM takes the first connector's hit, and another has the whole prompt.
         if end > begin and not insists:
@@ -102,7 +106,7 @@ class Loads:
             self._counts.update(loads=1, loaded_tokens=arrived, loaded_bytes=result.bytes)
             self._counts["load_microseconds"] += round(result.seconds * 1e6)
 
-        prompt = tracked.prompt(end)
+        prompt = replace(tracked.prompt(end), trimmed_blocks=tracked.trimmed_blocks)
         seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end)
         job = self._jobs.begin(on_end)
         self._under_way[job] = tokens

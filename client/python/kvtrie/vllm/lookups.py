@@ -56,7 +56,7 @@ class Lookups:
             promised = min(tracked.promised_tokens, len(prompt.tokens))
             began = time.monotonic()
             while True:
-                found, is_sure = self._ask(prompt, wait=promised > 0)
+                found, is_sure = self._ask(prompt, tracked.request.num_tokens, wait=promised > 0)
                 # A state is not announced, but the rows before it show that it is on its way.
                 patience = HAND_OFF_SECONDS if found.rows >= promised else _ANNOUNCEMENT_SECONDS
                 if found.tokens >= promised or not is_sure or time.monotonic() > began + patience:
@@ -65,7 +65,7 @@ class Lookups:
         tracked.is_keyed = False
         return Found()
 
-    def _ask(self, prompt: Prompt, wait: bool) -> tuple[Found, bool]:
+    def _ask(self, prompt: Prompt, request_tokens: int, wait: bool) -> tuple[Found, bool]:
         """Also says whether the cluster answered."""
         paged = self._kv_layout.paged
         calls = [self._clients[one.path].lookup(keyed(one, prompt), self._timeout, wait) for one in paged]
@@ -74,23 +74,31 @@ class Lookups:
         rows = tokens = min(found, default=len(prompt.tokens))
         if len(found) > 1 or rows % self._kv_layout.hit_tokens:  # A longer prefix has no link that ends there.
             rows = tokens = rows - rows % self._kv_layout.link_tokens
-        if self._kv_layout.states:
-            tokens = self._last_state(self._kv_layout.states, prompt.first(rows), outcomes)
+        trimmed_blocks = 0
+        if states := self._kv_layout.states:
+            tokens, trimmed_blocks = self._last_state(states, prompt.first(rows), request_tokens, outcomes)
         for client in self._clients.values():
             forward_log(client, logger)
         is_sure = all(outcome.reason in ("ok", "not_found") for outcome in outcomes)
-        return Found(tokens, rows if paged else tokens, tuple(outcomes)), is_sure
+        return Found(tokens, rows if paged else tokens, tuple(outcomes), trimmed_blocks), is_sure
 
-    def _last_state(self, section: Section, prompt: Prompt, outcomes: list[_native.Outcome]) -> int:
-        """Adds the outcome that ended the search."""
+    def _last_state(
+        self, section: Section, prompt: Prompt, request_tokens: int, outcomes: list[_native.Outcome]
+    ) -> tuple[int, int]:
+        """Its length and its trimmed blocks. Adds the outcome that ended the search."""
         step, count = self._kv_layout.state_tokens, _FIRST_STATES
         lengths = range(step, len(prompt.tokens) + 1, step)
         while lengths:
-            lengths, asked, count = lengths[:-count], lengths[-count:], 4 * count
+            asked = [
+                (length, trimmed)
+                for length in lengths[-count:]
+                for trimmed in range(self._kv_layout.trimmable_blocks(length, request_tokens), -1, -1)
+            ]
+            lengths, count = lengths[:-count], 4 * count
             answers = self._clients[section.path].lookup_each(keyed_states(section, prompt, asked), self._timeout)
-            found = [(length, one) for length, one in zip(asked, answers, strict=True) if one.tokens == section.rows]
+            found = [(state, one) for state, one in zip(asked, answers, strict=True) if one.tokens == section.rows]
             if found or all(one.reason != "not_found" for one in answers):
-                length, outcome = found[-1] if found else (0, answers[-1])
+                state, outcome = found[-1] if found else ((0, 0), answers[-1])
                 outcomes.append(outcome)
-                return length
-        return 0
+                return state
+        return 0, 0

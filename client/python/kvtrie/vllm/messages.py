@@ -37,6 +37,7 @@ class Prompt:
     weights: Weights = Weights()
     salt_tag: int = _native.UNKNOWN_SALT
     following: "array[int]" = field(default_factory=lambda: array("I"))  # The next tokens, which a draft reads.
+    trimmed_blocks: int = 0  # A state lacks so many at the start of a draft's window.
 
     def first(self, count: int) -> Self:
         following = (self.tokens[count : count + len(self.following)] + self.following)[: len(self.following)]

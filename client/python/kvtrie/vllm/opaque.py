@@ -11,7 +11,7 @@ import torch
 from kvtrie import _native
 from kvtrie.vllm.caches import Cache
 from kvtrie.vllm.kv_layout import Layer
-from kvtrie.vllm.support import UnsupportedError
+from kvtrie.vllm.support import UnsupportedError, has_context_parallelism
 
 # The codec exact finds the exponents of these. Other bytes are mostly fp8 values, and go as they are if they are not.
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2)
@@ -47,7 +47,7 @@ class Blocks:
 def blocks_of(config: Any, cache: Cache, ranks: int) -> Blocks:
     """`ranks` is how many hold a share of the layer. A page's padding is left out."""
     runs, parallel = _runs_of(cache), config.parallel_config
-    splits_tokens = parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+    splits_tokens = has_context_parallelism(config)
     is_copy = cache.spec.max_tp_shards == 1 and runs.shape[1] == 1 and not splits_tokens
     settings = {name: vars(cache.module).get(name) for name in ("isa", "_k_scale_float", "_v_scale_float")}
     description = (

@@ -8,6 +8,7 @@ import torch
 from kvtrie import _native
 from kvtrie.vllm.caches import LATENT_MODULES, PLAIN_MODULES, Cache
 from kvtrie.vllm.kv_layout import Layer
+from kvtrie.vllm.support import has_context_parallelism
 
 # Each token's keys are followed by its values, or its latent by its rotated part. Others may shuffle a page's bytes.
 _PLAIN_BACKENDS = frozenset(
@@ -45,7 +46,7 @@ def rows_of(config: Any, cache: Cache, is_predictive: bool) -> Rows | str:
     module, spec, pages, parallel = cache.module, cache.spec, cache.pages, config.parallel_config
     if cache.group.recurrent:
         return "it is recurrent"
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+    if has_context_parallelism(config):
         return "context parallelism deals its tokens out"
     if (kind := type(module).__name__) not in (*PLAIN_MODULES, *LATENT_MODULES):
         return f"it is a {kind}"

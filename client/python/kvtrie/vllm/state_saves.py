@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from kvtrie import _native
@@ -81,14 +82,16 @@ class StateSaves:
         """None if vLLM has freed one."""
         own, kept = self._manager.get_blocks(tracked.request.request_id).blocks, self._held.kept((self, tracked))
         blocks: _Blocks = {}
-        ends_prompt = length + self._kv_layout.boundary_tokens + self._kv_layout.lookahead >= tracked.prefill_tokens
+        trimmable = self._kv_layout.trimmable_blocks(length, tracked.request.num_tokens)
         for number in self._kv_layout.state_groups:
             group = self._kv_layout.groups[number]
-            end = length // group.block_tokens
+            positions = group.state_positions(length)
             first_needed = (length - length % group.window) // group.block_tokens if group.is_chunked else 0
-            for index in range(max(end - group.state_blocks, 0), end) if recurrent or not group.recurrent else ():
+            if group.is_lazy:
+                first_needed = positions.start + trimmable
+            for index in positions if recurrent or not group.recurrent else ():
                 blocks[number, index] = kept.get((number, index)) if own[number][index].is_null else own[number][index]
-                if blocks[number, index] is None and index >= first_needed and not (group.is_lazy and ends_prompt):
+                if blocks[number, index] is None and index >= first_needed:
                     return None
         return blocks
 
@@ -112,9 +115,12 @@ class StateSaves:
             self._held.release(result.job)
 
         tables: dict[int, list[int]] = {group: [] for group in kv_layout.state_groups}
+        trimmed = 0
         for (group, _), block in blocks.items():
             tables[group].append(_native.NO_PAGE if block is None else block.block_id)
-        prompt = tracked.prompt(length)
+            if block is None and kv_layout.groups[group].is_lazy:
+                trimmed = max(trimmed, len(tables[group]))
+        prompt = replace(tracked.prompt(length), trimmed_blocks=trimmed)
         job = self._jobs.begin(on_end)
         self._held.hold(job, tracked, held)
         tracked.sent_state = length

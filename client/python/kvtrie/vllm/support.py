@@ -16,6 +16,11 @@ class UnsupportedError(ValueError):
         return ValueError, self.args
 
 
+def has_context_parallelism(config: Any) -> bool:
+    parallel = config.parallel_config
+    return bool(max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1)
+
+
 def check_engine(config: Any, settings: ConnectorSettings) -> None:
     """`config` is a VllmConfig."""
     parallel, speculative = config.parallel_config, config.speculative_config

@@ -17,6 +17,7 @@ class Found:
     tokens: int = 0  # The longest hit.
     rows: int = 0  # The prefix whose rows and opaque pages are stored, which is longer where a hit needs a state too.
     leases: tuple[object, ...] = ()
+    trimmed_blocks: int = 0  # Of the hit's state.
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Tracked:
     has_tried: bool = False  # To load, since its last preemption.
 
     local_tokens: int = 0  # vLLM's own hit.
+    trimmed_blocks: int = 0  # Of the state that it was last offered.
     is_being_admitted: bool = False
     prefill_tokens: int = 0  # Those that it had when it was last admitted.
     loaded_tokens: int = 0
