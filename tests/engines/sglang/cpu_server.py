@@ -41,6 +41,8 @@ from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative import eagle_utils
 from triton.runtime import autotuner, interpreter
 
+from kvtrie.sglang import identity
+
 
 def copy_between_host_and_device():
     """The host's buffers are [page, layer, slot of the page, ...]."""
@@ -74,6 +76,7 @@ def read_windows_at_their_own_slots():
 
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         setattr(TorchNativeAttnBackend, name, translated(getattr(TorchNativeAttnBackend, name)))
+    identity._MISREAD_WINDOWS = ()
 
 
 def choose_tritons_kernels():

@@ -243,6 +243,17 @@ def test_an_anchor_without_kv_is_no_hit_by_itself(rank):
         assert one.prefetch(2) == {}
 
 
+@pytest.mark.parametrize("option", ["attention_backend", "prefill_attention_backend", "decode_attention_backend"])
+def test_a_backend_that_misreads_windows_is_refused_for_a_model_that_has_them(rank, option):
+    with (
+        pytest.raises(ValueError, match=f"another --{option.replace('_', '-')}$"),
+        rank("gpt-oss", **{option: "torch_native"}),
+    ):
+        pass
+    with rank("qwen3.5", **{option: "torch_native"}) as one:
+        assert one.back_up(2) == one.prefetch(2)
+
+
 def test_pools_and_policies_that_are_unknown_miss_for_every_page(rank):
     with rank("gpt-oss") as one:
         backend, slots = one.controller.storage_backend, torch.arange(64)

@@ -43,6 +43,9 @@ _IGNORED_WORDS = frozenset(
     {"RUN", "RANK", "IP", "PORT", "ADDR", "SERVICE", "DIR", "LOG", "LOGGING", "TIMEOUT", "HICACHE", "DISAGGREGATION"}
 )
 
+# These attention backends read a window's pool at the full pool's slots, which differ after a load from the host.
+_MISREAD_WINDOWS = ("torch_native",)
+
 ANCHOR = "kv"  # The pool that numbers a prompt's pages.
 
 
@@ -58,6 +61,7 @@ class Identity:
         options, anchor = launch.options, pools[ANCHOR]
         if settings.is_predictive:
             _check_predictive(settings, options, config, pools)
+        _check_windows(launch.kernels, pools)
         self.dtype = kv_dtype(config)
         self._settings, self._launch, self._config, self._anchor = settings, launch, config, anchor
         self._is_plain = all(map(is_plain, pools.values()))
@@ -168,6 +172,15 @@ def _check_rope(config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"with LongRoPE, a prompt's KV depends on the others in its batch: set --context-length to {switch} "
                 "or less, where SGLang keeps to the short table"
+            )
+
+
+def _check_windows(kernels: Mapping[str, Any], pools: Mapping[str, Any]) -> None:
+    for option, backend in kernels.items():
+        if "swa" in pools and option.endswith("attention_backend") and backend in _MISREAD_WINDOWS:
+            raise ValueError(
+                f"SGLang's attention backend {backend} reads the wrong rows of a sliding window after a hit: "
+                f"choose another --{option.replace('_', '-')}"
             )
 
 

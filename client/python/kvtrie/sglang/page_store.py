@@ -63,7 +63,11 @@ class PageStore:
         return self._served(call, prefix)
 
     def find_each(self, keys: Sequence[str], deadline: float) -> list[bool]:
-        return self._each(keys, deadline, lambda _, prompt, seconds: self._client.lookup(prompt, seconds))
+        if not keys or (seconds := deadline - time.monotonic()) <= 0:
+            return [False] * len(keys)
+        outcomes = self._client.lookup_each(list(map(self._page_prompt, keys)), seconds)
+        forward_log(self._client)
+        return [outcome.tokens == self._page_tokens for outcome in outcomes]
 
     def load_each(self, keys: Sequence[str], slots: torch.Tensor, deadline: float) -> list[bool]:
         table = self._table([], keys, slots)
@@ -101,15 +105,17 @@ class PageStore:
         self, keys: Sequence[str], deadline: float, start: Callable[[int, _native.Prompt, float], _native.Call]
     ) -> list[bool]:
         served: list[bool] = []
-        tokens = np.zeros(self._page_tokens, np.uint32)
         while len(served) < len(keys) and (seconds := deadline - time.monotonic()) > 0:
-            # The key is the salt, not a digest of media: under one root, only the newest 64 short prompts are found.
             calls = [
-                start(at, self._native_prompt(tokens, f"{self._salt}/{keys[at]}", []), seconds)
+                start(at, self._page_prompt(keys[at]), seconds)
                 for at in range(len(served), min(len(served) + CALLS_AT_ONCE, len(keys)))
             ]
             served += [self._served(call, []) == 1 for call in calls]
         return served + [False] * (len(keys) - len(served))
+
+    def _page_prompt(self, key: str) -> _native.Prompt:
+        # The key is the salt, not a digest of media: under one root, only the newest 64 short prompts are found.
+        return self._native_prompt(np.zeros(self._page_tokens, np.uint32), f"{self._salt}/{key}", [])
 
     def _prompt(self, chain: Sequence[str]) -> _native.Prompt:
         size = self._page_tokens
