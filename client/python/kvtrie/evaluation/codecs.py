@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from kvtrie import _native
-from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.rows import Coded, Row, Source
 from kvtrie.offline.promises import CAPS, QUALITY_OF_BITS
 from kvtrie.offline.runner import Runner, Sample
@@ -70,7 +69,7 @@ class Codecs(Source):
 
     def code(self, sample: Sample, rows: Sequence[Row]) -> Iterator[Coded]:
         runner = self._runner
-        elements = runner.elements(sample.rows) if isinstance(runner, Float8Runner) else sample.rows
+        elements = runner.elements(sample.rows)
         # Each head lies in one piece, as in a transformers cache, since the layout bears on the speed.
         source = [(keys.contiguous(), values.contiguous()) for keys, values in runner.layers(elements.cpu())]
         for row in rows:
@@ -81,7 +80,9 @@ class Codecs(Source):
             options = {name: getattr(choice, name) for name in ("key_bits", "value_bits", "hide_tokens")}
             trip = codec.round_trip(str(row.quality), choice.codec, sample.prefix, source, destination, **options)
             decoded = torch.cat([plane.transpose(0, 1).flatten(1) for layer in destination for plane in layer], dim=1)
-            if isinstance(runner, Float8Runner):
-                decoded = runner.values(decoded)
             counters = ("encode_seconds", "decode_seconds", "frames", "refined_frames", "fallback_frames")
-            yield Coded(decoded.to(sample.rows.device), trip.bytes, {name: getattr(trip, name) for name in counters})
+            yield Coded(
+                runner.values(decoded).to(sample.rows.device),
+                trip.bytes,
+                {name: getattr(trip, name) for name in counters},
+            )

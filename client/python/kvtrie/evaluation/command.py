@@ -99,7 +99,7 @@ class _Evaluation:
         self._request = request
         self._work = work
         self._runner = runner
-        self._wide = runner.wide if isinstance(runner, Float8Runner) else runner
+        self._wide = runner.wide
         self._tokenizer = tokenizer
         self._shape = shape
         self._selection = selection
@@ -125,9 +125,9 @@ class _Evaluation:
         }
 
     def _float8(self) -> Figures | None:
-        if not isinstance(self._runner, Float8Runner):
+        if (float8 := self._runner.layout.float8) is None:
             return None
-        return {"dtype": self._request.kv_dtype, "scales": list(map(list, self._runner.float8.scales))}
+        return {"dtype": self._request.kv_dtype, "scales": list(map(list, float8.scales))}
 
     def _sampled_documents(self) -> list[Document]:
         count, shape = self._request.documents, self._shape

@@ -22,7 +22,7 @@ class Float8Runner(Runner):
 
     def __init__(self, wide: Runner, float8: Float8) -> None:
         super().__init__(wide.model)
-        self.wide = wide
+        self._wide = wide
         self.float8 = float8
         self.layout = replace(self.layout, dtype=float8.dtype, float8=float8)
         self._column_scales = torch.empty(1, self.layout.width)
@@ -33,6 +33,14 @@ class Float8Runner(Runner):
     @property
     def geometry(self) -> _native.Geometry:
         return self.layout.geometry(with_scales=True)
+
+    @property
+    def wide(self) -> Runner:
+        return self._wide
+
+    @property
+    def element_bytes(self) -> int:
+        return self.float8.dtype.itemsize
 
     def elements(self, rows: torch.Tensor) -> torch.Tensor:
         return self.float8.narrow(rows / self._column_scales.to(rows.device), 1.0)

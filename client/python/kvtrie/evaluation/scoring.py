@@ -7,7 +7,6 @@ import torch
 from tqdm import tqdm
 
 from kvtrie import __version__
-from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.rows import Coded, Row, Source
 from kvtrie.evaluation.trials import Planted, Trial
 from kvtrie.offline.promises import CAPS
@@ -25,9 +24,7 @@ class Scoresheet:
         self._runner = runner
         self._trials = trials
         self._plan = plan
-        text = fingerprint([asdict(trial) for trial in trials])
-        if isinstance(runner, Float8Runner):
-            text = fingerprint(text, repr(runner.float8))
+        text = fingerprint([asdict(trial) for trial in trials], repr(runner.layout.float8))
         self._stages = {
             row: work.stage("row", __version__, text, repr(row), source.inputs(row))
             for source, rows in plan.items()
@@ -79,7 +76,7 @@ def _score_hits(runner: Runner, trial: Trial, plan: Plan) -> Iterator[tuple[Row,
     cut_reference = after(sample.rows, cut) if cut else reference
     likeliest = reference.argmax(-1)
     wide_reference = None
-    if isinstance(runner, Float8Runner):
+    if runner.wide is not runner:
         wide_reference = after(runner.wide.prefill(sample.prefix), trial.prefix, runner.wide)
     for row, coded, identical in _coded(sample, plan):
         predicted = reference if identical else after(coded.kv, trial.prefix)

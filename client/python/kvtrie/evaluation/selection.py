@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from kvtrie.evaluation.baselines import BASELINES, Baseline, FittedBaseline, Fp8, TurboQuant
 from kvtrie.evaluation.codecs import Codecs, codec_rows
-from kvtrie.evaluation.float8 import Float8Runner
 from kvtrie.evaluation.request import Request
 from kvtrie.evaluation.rows import ORIGINAL, NotApplicableError, Original, Row, Source
-from kvtrie.offline.runner import STORED_DTYPE, Runner
+from kvtrie.offline.runner import Runner
 from kvtrie.offline.windows import WindowShape
 
 
@@ -51,8 +50,11 @@ class Selection:
         return row in (ORIGINAL, TurboQuant.rows[0])
 
     def plan(self, runner: Runner, profile: bytes | None, windows: Sequence[list[int]]) -> dict[Source, Sequence[Row]]:
-        wide, element_bytes = (runner.wide, 1) if isinstance(runner, Float8Runner) else (runner, STORED_DTYPE.itemsize)
-        plan: dict[Source, Sequence[Row]] = {Original(element_bytes): [ORIGINAL], Codecs(runner, profile): self.codecs}
+        wide = runner.wide
+        plan: dict[Source, Sequence[Row]] = {
+            Original(runner.element_bytes): [ORIGINAL],
+            Codecs(runner, profile): self.codecs,
+        }
         for baseline in self.baselines:
             try:
                 source = baseline(wide, windows) if issubclass(baseline, FittedBaseline) else baseline(wide)

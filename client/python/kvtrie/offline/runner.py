@@ -49,6 +49,23 @@ class Runner:
     def geometry(self) -> _native.Geometry:
         return replace(self.layout, dtype=STORED_DTYPE).geometry()
 
+    @property
+    def wide(self) -> "Runner":
+        """The same model with a 16-bit cache."""
+        return self
+
+    @property
+    def element_bytes(self) -> int:
+        return STORED_DTYPE.itemsize
+
+    def elements(self, rows: torch.Tensor) -> torch.Tensor:
+        """As the cache holds them, and as the codecs take them."""
+        return rows
+
+    def values(self, elements: torch.Tensor) -> torch.Tensor:
+        """The rows that they stand for."""
+        return elements
+
     def layers(self, rows: torch.Tensor) -> LayerTensors:
         """Views of each layer's keys and values."""
         return split_rows(self.layout.layers, rows)

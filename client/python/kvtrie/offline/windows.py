@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvtrie import _native
+from kvtrie.rope_switch import switch_of
 
 _PREFIX = 1024
 _CONTINUATION = 128
@@ -46,12 +47,8 @@ class WindowShape:
 def context_of(config: Any) -> int | None:
     """The longest sequence that a profile serves, which under LongRoPE is the longest that has the short table."""
     rope = getattr(config, "rope_parameters", None) or {}
-    schemes = [x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") == "longrope"]
-    limits = [
-        getattr(config, "max_position_embeddings", None),
-        *(x["original_max_position_embeddings"] for x in schemes),
-    ]
-    return min(filter(None, limits), default=None)
+    switches = [switch_of(x.get("rope_type", "default"), x) for x in (rope, *rope.values()) if isinstance(x, dict)]
+    return min(filter(None, [getattr(config, "max_position_embeddings", None), *switches]), default=None)
 
 
 def tokenise(pieces: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:

@@ -8,16 +8,13 @@ from typing import Any
 
 import torch
 
+from kvtrie.rope_switch import switch_of
+
 
 def switches_of(model: Any) -> set[int]:
     """The most tokens that a sequence may have under a short table. Empty for a model with one table."""
-    return {
-        int(parameters["original_max_position_embeddings"])
-        for module in model.modules()
-        for _, scheme, parameters in _schemes(module)
-        # PhiMoE switches its gain there under any scaled scheme.
-        if scheme == "longrope" or (scheme != "default" and "long_mscale" in parameters)
-    }
+    found = (switch_of(scheme, parameters) for module in model.modules() for _, scheme, parameters in _schemes(module))
+    return set(filter(None, found))
 
 
 def tables_in_use(module: torch.nn.Module) -> list[str]:

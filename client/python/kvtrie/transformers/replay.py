@@ -31,6 +31,7 @@ class Replayer:
     def __init__(self, model: Any, layout: Layout, codec: str) -> None:
         self._model = model
         self._layout = layout
+        self._switches = switches_of(model)
         self._predictor = Predictor(model, layout) if codec == "tokens" else None
 
     def predict(self, tokens: list[int]) -> tuple[Odds, Any]:
@@ -38,7 +39,7 @@ class Replayer:
 
         Past LongRoPE's switch they are all that serves: the odds of a token would depend on how many follow it.
         """
-        if self._predictor is None or any(len(tokens) > switch for switch in switches_of(self._model)):
+        if self._predictor is None or any(len(tokens) > switch for switch in self._switches):
             return unknown_odds(len(tokens)), None
         return self._predictor.predict(tokens)
 
