@@ -89,8 +89,11 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
   KVTRIE_RETURN_IF_ERROR(backend.status());
   // With a profile, exact predicts all heads at once, and knows no scales.
   const bool predicts_exactly = !options.profile.empty() && shard->whole() && !options.model.geometry.has_scales();
-  const Result<CodecId> codec = ChooseCodec(options.quality, options.codec, predicts_exactly);
+  const Result<CodecId> codec =
+      ChooseCodec(options.quality, options.codec, predicts_exactly, options.model.geometry.dtype);
   KVTRIE_RETURN_IF_ERROR(codec.status());
+  if (*codec == CodecId::kExact && options.quality != Quality::kExact && options.codec != CodecId::kExact)
+    (*log)(LogLevel::kWarning, "no lossy step keeps float8_e5m2 within the quality high, so it is stored exactly");
   const Result<std::optional<TurboWidths>> turbo = TurboWidthsOf(options);
   KVTRIE_RETURN_IF_ERROR(turbo.status());
   Result<std::optional<ProfileFile>> profile = OwnProfile(options);

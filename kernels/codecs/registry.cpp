@@ -64,7 +64,7 @@ bool NeedsProfile(CodecId codec) {
   return info.ok() && (*info)->needs_profile;
 }
 
-Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile) {
+Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile, DType dtype) {
   const CodecId chosen = forced.value_or(quality == Quality::kExact ? CodecId::kExact : CodecId::kPredictive);
   const Result<const CodecInfo*> info = FindCodec(chosen);
   KVTRIE_RETURN_IF_ERROR(info.status());
@@ -72,6 +72,8 @@ Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool
     return Invalid("the codec ", (*info)->name,
                    " is lossy, so it cannot give the quality exact: choose high, medium or low");
   }
+  if (chosen == CodecId::kPredictive && quality == Quality::kHigh && dtype == DType::kFloat8E5M2)
+    return CodecId::kExact;
   return chosen == CodecId::kExact && has_profile ? CodecId::kLadder : chosen;
 }
 

@@ -22,8 +22,10 @@ Result<CodecId> ParseCodec(std::string_view name);
 // False for an unknown id.
 bool NeedsProfile(CodecId codec);
 
-// The codec that a writer uses. It fails if `forced` cannot give the quality.
-Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile = false);
+// The codec that a writer uses. It fails if `forced` cannot give the quality. For `high` in float8_e5m2, exact takes
+// the place of predictive: that dtype's own rounding takes any step past the cap.
+Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile = false,
+                            DType dtype = DType::kBFloat16);
 
 // It fails for an unknown codec, for one that cannot give the quality, and for one that lacks its profile.
 // `widths` replaces the quality's own for turbo. It must be valid, and the other codecs ignore it.

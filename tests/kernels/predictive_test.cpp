@@ -95,7 +95,7 @@ TEST_P(Predictive, EachQualityKeepsItsStepAndCoarserOnesAreSmaller) {
 // The twin is float32 KV with the values that the fp8 elements stand for, under the same profile.
 TEST_P(Predictive, ScaledFloat8IsCodedAsWhatItStandsFor) {
   for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
-    Coded scaled(backend(), {1, 200}, Quality::kMedium, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
+    Coded scaled(backend(), {1, 200}, Quality::kLow, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
     Coded twin(backend(), scaled.range, scaled.quality, ToyModel(DType::kFloat32));
     for (uint32_t token = 0; token < 200; ++token) twin.kv.SetRow(token, scaled.kv.Row(token));
     scaled.profile = twin.profile;
@@ -174,7 +174,7 @@ TEST_P(Predictive, TokensThatCostMoreGetFinerSteps) {
   EXPECT_FALSE(fields.refined);
 }
 
-TEST_P(Predictive, Float8GetsTheNextFinerLevelAtHighAlone) {
+TEST_P(Predictive, Float8GetsTheNextFinerLevelWhereItsRoundingCounts) {
   for (const Quality quality : kLossyQualities) {
     const auto levels = [&](DType dtype) {
       std::vector<int> all;
@@ -186,6 +186,7 @@ TEST_P(Predictive, Float8GetsTheNextFinerLevelAtHighAlone) {
     std::vector<int> expected = levels(DType::kBFloat16);
     for (int& level : expected) level += quality == Quality::kHigh ? 1 : 0;
     EXPECT_EQ(levels(DType::kFloat8E4M3), expected);
+    for (int& level : expected) level += quality == Quality::kMedium ? 1 : 0;
     EXPECT_EQ(levels(DType::kFloat8E5M2), expected);
   }
 }
@@ -300,6 +301,10 @@ TEST(CodecChoice, ExactIsNeverServedByALossyCodec) {
   EXPECT_EQ(Must(ChooseCodec(Quality::kExact, std::nullopt)), CodecId::kExact);
   EXPECT_EQ(Must(ChooseCodec(Quality::kExact, std::nullopt, true)), CodecId::kLadder);
   EXPECT_EQ(Must(ChooseCodec(Quality::kLow, std::nullopt)), CodecId::kPredictive);
+  EXPECT_EQ(Must(ChooseCodec(Quality::kHigh, std::nullopt, true, DType::kFloat8E4M3)), CodecId::kPredictive);
+  EXPECT_EQ(Must(ChooseCodec(Quality::kHigh, std::nullopt, true, DType::kFloat8E5M2)), CodecId::kExact);
+  EXPECT_EQ(Must(ChooseCodec(Quality::kHigh, CodecId::kPredictive, true, DType::kFloat8E5M2)), CodecId::kExact);
+  EXPECT_EQ(Must(ChooseCodec(Quality::kMedium, std::nullopt, true, DType::kFloat8E5M2)), CodecId::kPredictive);
   EXPECT_EQ(Must(ChooseCodec(Quality::kLow, CodecId::kRaw)), CodecId::kRaw);
   const auto profile = Must(ToyModel().MakeProfile());
   const Backend& backend = *AvailableBackends().front();

@@ -166,6 +166,15 @@ def test_an_fp8_cache_comes_back_bit_for_bit(open_store, name, kv_dtype):
     assert store.put(generated[0, :-1], hit.cache).tokens == generated.shape[1] - 1
 
 
+def test_high_stores_an_e5m2_cache_exactly_and_says_so(open_store, caplog):
+    model = ARCHITECTURES["llama"].model()
+    store = open_store(model, quality="high", kv_dtype="float8_e5m2")
+    cache = prefill(model, TOKENS[:50], store.new_cache())
+    assert store.put(TOKENS[:50], cache).tokens == 50
+    assert torch.equal(logits_after(model, store.get(TOKENS).cache), logits_after(model, cache))
+    assert "so it is stored exactly" in caplog.text
+
+
 def test_fp8_is_shared_only_under_the_same_dtype_and_scales(open_store):
     model = ARCHITECTURES["llama"].model()
     store = open_store(model, kv_dtype="float8_e4m3fn")

@@ -61,7 +61,8 @@ class LocalCodec {
                                    .codec = Checked(ParseCodec(codec)),
                                    .key_bits = key_bits,
                                    .value_bits = value_bits};
-    const CodecId id = Checked(ChooseCodec(options.quality, options.codec, file_ && !geometry_.has_scales()));
+    const CodecId id =
+        Checked(ChooseCodec(options.quality, options.codec, file_ && !geometry_.has_scales(), geometry_.dtype));
     const FrameEncoder encoder =
         Checked(FrameEncoder::Make(id, options.quality, Checked(TurboWidthsOf(options)), file_, *backend_));
     const FrameEncoder fallback = FrameEncoder::FallbackFor(**FindCodec(id), *backend_);
@@ -129,7 +130,7 @@ class LocalCodec {
 
 // A flat NumPy array that keeps its owner alive.
 template <typename Owner>
-void BindSums(nb::class_<Owner>& owner, const char* name, std::vector<double> Owner::* field) {
+void BindSums(nb::class_<Owner>& owner, const char* name, std::vector<double> Owner::*field) {
   owner.def_prop_ro(name, [field](Owner& self) {
     return nb::ndarray<nb::numpy, double>((self.*field).data(), {(self.*field).size()});
   });

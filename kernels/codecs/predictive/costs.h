@@ -29,8 +29,9 @@ inline constexpr int kMostOctaves = 16;
 
 // Profiles are calibrated on 16-bit KV. An fp8 cache rounds what is decoded, and rounds later tokens differently for
 // it, which about doubles the KL of `high`. So every token gets the next finer level there. The coarser qualities'
-// own error hides that rounding.
+// own error hides that rounding, but for `medium` in float8_e5m2.
 constexpr float CostFactor(Quality quality, DType dtype) {
+  if (quality == Quality::kMedium) return dtype == DType::kFloat8E5M2 ? 2 : 1;
   return quality == Quality::kHigh && ElementBytes(dtype) == 1 ? 2 : 1;
 }
 
