@@ -45,9 +45,10 @@ void Leave(const GpuWork* gpu) {
   if (gpu != nullptr) gpu->Leave();
 }
 
-// The root names a codec whose frames are only for the readers that name it too.
-std::string CodecInRoot(const CodecInfo& codec, std::optional<TurboWidths> turbo) {
-  if (!codec.own_keys) return "";
+// The root names a codec whose frames are only for the readers that name it too. Where predictive cannot give
+// the quality, it names exact, since a writer of 0.1.0 stores predictive frames there.
+std::string CodecInRoot(const ClientOptions& options, const CodecInfo& codec, std::optional<TurboWidths> turbo) {
+  if (!codec.own_keys) return PredictiveGives(options.quality, options.model.geometry.dtype) ? "" : "exact";
   return turbo ? Concat(codec.name, '-', int{turbo->keys}, '-', int{turbo->values}) : std::string(codec.name);
 }
 
@@ -126,8 +127,8 @@ Session::Session(ClientOptions options, Parts parts)
                .codec = parts.codec,
                .turbo = parts.turbo,
                .fallback = FrameEncoder::FallbackFor(*parts.codec, *parts.backend),
-               .label = LabelOf(options_.model_name,
-                                FieldsOfRoot(options_.model, options_.quality, CodecInRoot(*parts.codec, parts.turbo))),
+               .label = LabelOf(options_.model_name, FieldsOfRoot(options_.model, options_.quality,
+                                                                  CodecInRoot(options_, *parts.codec, parts.turbo))),
                .team_timeout = options_.team_timeout,
                .gpu_memory = options_.gpu_memory,
                .backend = parts.backend,
@@ -143,9 +144,9 @@ Session::Session(ClientOptions options, Parts parts)
       hand_offs_(Client::kMaxCalls, Client::kMaxBytesInFlight),
       blocking_(Client::kMaxBlockingCalls, 0),
       awaiting_reads_(Client::kMaxBytesInFlight) {
-  reporter_.Log(LogLevel::kInfo,
-                Concat("node=", options_.address, " backend=", parts.backend->name(), ' ',
-                       DescribeRoot(options_.model, options_.quality, CodecInRoot(*parts.codec, parts.turbo))));
+  reporter_.Log(LogLevel::kInfo, Concat("node=", options_.address, " backend=", parts.backend->name(), ' ',
+                                        DescribeRoot(options_.model, options_.quality,
+                                                     CodecInRoot(options_, *parts.codec, parts.turbo))));
   if (options_.near_duplicates && parts.codec->id != CodecId::kPredictive)
     reporter_.Log(LogLevel::kWarning, "near_duplicates saves bytes only with the codec predictive");
 }
@@ -279,7 +280,8 @@ std::future<Session::Results> Session::Put(std::vector<PutRequest> requests,
 }
 
 Digest Session::RootFor(const std::string& salt, const std::string& adapter) const {
-  return RootOf(options_.model, options_.quality, salt, CodecInRoot(*context_.codec, context_.turbo), adapter);
+  return RootOf(options_.model, options_.quality, salt, CodecInRoot(options_, *context_.codec, context_.turbo),
+                adapter);
 }
 
 Result<PromptKeys> Session::KeysOf(Prompt prompt) const {

@@ -64,6 +64,8 @@ bool NeedsProfile(CodecId codec) {
   return info.ok() && (*info)->needs_profile;
 }
 
+bool PredictiveGives(Quality quality, DType dtype) { return quality != Quality::kHigh || dtype != DType::kFloat8E5M2; }
+
 Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile, DType dtype) {
   const CodecId chosen = forced.value_or(quality == Quality::kExact ? CodecId::kExact : CodecId::kPredictive);
   const Result<const CodecInfo*> info = FindCodec(chosen);
@@ -72,8 +74,7 @@ Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool
     return Invalid("the codec ", (*info)->name,
                    " is lossy, so it cannot give the quality exact: choose high, medium or low");
   }
-  if (chosen == CodecId::kPredictive && quality == Quality::kHigh && dtype == DType::kFloat8E5M2)
-    return CodecId::kExact;
+  if (chosen == CodecId::kPredictive && !PredictiveGives(quality, dtype)) return CodecId::kExact;
   return chosen == CodecId::kExact && has_profile ? CodecId::kLadder : chosen;
 }
 

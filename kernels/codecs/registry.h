@@ -22,8 +22,10 @@ Result<CodecId> ParseCodec(std::string_view name);
 // False for an unknown id.
 bool NeedsProfile(CodecId codec);
 
-// The codec that a writer uses. It fails if `forced` cannot give the quality. For `high` in float8_e5m2, exact takes
-// the place of predictive: that dtype's own rounding takes any step past the cap.
+// False for `high` in float8_e5m2, whose own rounding takes any step past the cap.
+bool PredictiveGives(Quality quality, DType dtype);
+
+// The codec that a writer uses. It fails if `forced` cannot give the quality, but exact stands in for predictive.
 Result<CodecId> ChooseCodec(Quality quality, std::optional<CodecId> forced, bool has_profile = false,
                             DType dtype = DType::kBFloat16);
 

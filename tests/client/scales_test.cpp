@@ -29,6 +29,17 @@ TEST_F(Scales, EachQualityHitsAndAReaderWithOtherScalesMisses) {
   }
 }
 
+TEST_F(Scales, E5M2AtHighGoesExactlyUnderKeysThatNoPredictiveFrameHas) {
+  UseModel(ToyModel(AwkwardGeometry(DType::kFloat8E5M2)));
+  const auto client = Connect(Quality::kHigh);
+  const OwnedKv kv = model.Prefill(tokens);
+  Put(*client, tokens, kv);
+  const Loaded hit = Get(*ConnectReader(Quality::kHigh), tokens);
+  ASSERT_EQ(hit.tokens, 300);
+  EXPECT_TRUE(hit.kv.SameMemory(kv));
+  EXPECT_THAT(Must(ConnectReader(Quality::kMedium)->Explain({tokens}, Soon())).fields, testing::Contains("codec"));
+}
+
 TEST_F(Scales, AnEngineThatStatesNoRopeKeepsThem) {
   ClientOptions options = Options(Quality::kHigh);
   const uint64_t usual = Put(*Must(Client::Connect(options)), tokens).bytes;

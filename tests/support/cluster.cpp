@@ -128,9 +128,11 @@ bool Traffic::LeftLateNodeOut(const Findings& found) const {
   const auto is_late = [frozen = frozen_.load()](const Replica& replica) {
     return !replica.answered && replica.node->slow() && (frozen == nullptr || replica.node->address() != *frozen);
   };
-  return found.routes && std::ranges::any_of(found.routes->full.placements, [&](const PlacementRange& placement) {
-           return std::ranges::any_of(placement.replicas, is_late);
-         });
+  const auto ends_hit_late = [&](const PlacementRange& placement) {
+    return placement.range.end == found.longest() && placement.range.size() == 0 &&
+           std::ranges::any_of(placement.replicas, is_late);
+  };
+  return found.routes && std::ranges::any_of(found.routes->full.placements, ends_hit_late);
 }
 
 void Traffic::Call(uint32_t number) {
@@ -143,9 +145,10 @@ void Traffic::Call(uint32_t number) {
     const bool excused = found.longest() < prompt.tokens.size() && LeftLateNodeOut(found);
     const Outcome hit = Must(client_->Get({{{prompt.tokens}, loaded.view(), found}}, deadline).get()[0]);
     EXPECT_TRUE(loaded.SameMemory(prompt.kv) || loaded.Bits({0, hit.tokens}) == prompt.kv.Bits({0, hit.tokens}));
-    if (!hit.reason.ok() && (!excused || hit.tokens < found.longest())) {
-      spdlog::warn("a read ended at token {}: {}", hit.tokens, hit.reason.message());
-      ++tally_.short_reads;
+    if (!hit.reason.ok()) {
+      spdlog::warn("a read ended at token {}{}: {}", hit.tokens, excused ? ", for a late node" : "",
+                   hit.reason.message());
+      if (!excused || hit.tokens < found.longest()) ++tally_.short_reads;
     }
   } else {
     const Prompt fresh = {{prompt.tokens.front()}, std::to_string(number)};

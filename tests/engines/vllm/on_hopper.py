@@ -117,6 +117,13 @@ class TestDrafts:
             with start("Qwen3", flags, draft) as engine:
                 assert hit_of(engine, prompt(525)[:length], new_tokens=3) == hit
 
+    def test_nor_does_vllms_own_cache_get_the_block_that_is_missing(self, start):
+        draft, flags = ("dflash", 3), "--block-size 48"
+        with start("Qwen3", flags, draft) as engine:
+            engine.ask(prompt(525))
+        with start("Qwen3", flags, draft, prefix_cache_retention_interval=None) as engine:
+            assert [hit_of(engine, prompt(525)[:length], new_tokens=3) for length in (525, 490)] == [480, 336]
+
 
 class TestHybrids:
     @pytest.mark.parametrize(

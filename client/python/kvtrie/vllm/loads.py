@@ -21,12 +21,13 @@ class Loads:
         self,
         settings: ConnectorSettings,
         kv_layout: KVCacheLayout,
+        manager: Any,
         lookups: Lookups,
         costs: Costs,
         jobs: Jobs,
         counts: Counter[str],
     ) -> None:
-        self._settings, self._kv_layout = settings, kv_layout
+        self._settings, self._kv_layout, self._manager = settings, kv_layout, manager
         self._lookups, self._costs, self._jobs, self._counts = lookups, costs, jobs, counts
         self._under_way: dict[int, int] = {}  # The tokens of each job.
         self._ordered: list[Load] = []
@@ -78,6 +79,9 @@ class Loads:
     def order(self, tracked: Tracked, blocks: Any, tokens: int) -> None:
         """`blocks` are the request's KVCacheBlocks. Those of vLLM's own hit are shared, and must not be written."""
         begin, end = tracked.local_tokens, tracked.local_tokens + tokens
+        if tracked.trimmed_blocks:
+            self._free_trimmed_blocks(tracked, end)
+            blocks = self._manager.get_blocks(tracked.request.request_id)
         tables = tuple(
             [
                 _native.NO_PAGE if block.is_null or index < begin // group.block_tokens else block.block_id
@@ -116,6 +120,13 @@ class Loads:
     def take(self) -> list[Load]:
         ordered, self._ordered = self._ordered, []
         return ordered
+
+    def _free_trimmed_blocks(self, tracked: Tracked, end: int) -> None:
+        """vLLM would cache them after the load, and give them to a shorter prompt."""
+        for group, manager in zip(self._kv_layout.groups, self._manager.coordinator.single_type_managers, strict=True):
+            if group.is_lazy:
+                first = (group.state_positions(end).start + tracked.trimmed_blocks) * group.block_tokens
+                manager.remove_skipped_blocks(tracked.request.request_id, first + group.window - 1)
 
     def _extensible(self, end: int) -> int:
         """Ranks extend a stored block from its start, so they need its windowed rows from there."""

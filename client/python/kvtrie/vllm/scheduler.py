@@ -191,7 +191,9 @@ class SchedulerSide:
         self._jobs, self._versions = Jobs(kv_layout.workers), Versions(kv_layout.workers, kv_layout.model.name)
         self._inheritance = Inheritance(kv_layout, self._manager, is_lossy=self._settings.quality != "exact")
         self._lookups = Lookups(self._settings, kv_layout)
-        self._loads = Loads(self._settings, kv_layout, self._lookups, self._costs, self._jobs, self.counts)
+        self._loads = Loads(
+            self._settings, kv_layout, self._manager, self._lookups, self._costs, self._jobs, self.counts
+        )
         self._held = HeldBlocks(self._manager.block_pool)
         shared = kv_layout, self._manager, self._held, self._jobs, self.counts
         self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
