@@ -37,7 +37,8 @@ TEST_F(Scales, E5M2AtHighGoesExactlyUnderKeysThatNoPredictiveFrameHas) {
   const Loaded hit = Get(*ConnectReader(Quality::kHigh), tokens);
   ASSERT_EQ(hit.tokens, 300);
   EXPECT_TRUE(hit.kv.SameMemory(kv));
-  EXPECT_THAT(Must(ConnectReader(Quality::kMedium)->Explain({tokens}, Soon())).fields, testing::Contains("codec"));
+  EXPECT_THAT(Must(ConnectReader(Quality::kMedium)->Explain({tokens}, Soon())).fields,
+              testing::Contains("uncalibrated"));
 }
 
 TEST_F(Scales, AnEngineThatStatesNoRopeKeepsThem) {
@@ -98,7 +99,7 @@ TEST_F(Scales, ANearDuplicateIsAResidual) {
 }
 
 TEST_F(Scales, MustBeFinitePositiveAndOfFloat8) {
-  for (float LayerGeometry::* const scale : {&LayerGeometry::key_scale, &LayerGeometry::value_scale}) {
+  for (float LayerGeometry::*const scale : {&LayerGeometry::key_scale, &LayerGeometry::value_scale}) {
     ClientOptions options = Options();
     for (const float odd : {0.0F, -1.0F, 1e-40F, INFINITY, NAN}) {
       options.model.geometry.layers[1].*scale = odd;
