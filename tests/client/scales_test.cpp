@@ -99,7 +99,7 @@ TEST_F(Scales, ANearDuplicateIsAResidual) {
 }
 
 TEST_F(Scales, MustBeFinitePositiveAndOfFloat8) {
-  for (float LayerGeometry::*const scale : {&LayerGeometry::key_scale, &LayerGeometry::value_scale}) {
+  for (float LayerGeometry::* const scale : {&LayerGeometry::key_scale, &LayerGeometry::value_scale}) {
     ClientOptions options = Options();
     for (const float odd : {0.0F, -1.0F, 1e-40F, INFINITY, NAN}) {
       options.model.geometry.layers[1].*scale = odd;

@@ -130,7 +130,7 @@ class LocalCodec {
 
 // A flat NumPy array that keeps its owner alive.
 template <typename Owner>
-void BindSums(nb::class_<Owner>& owner, const char* name, std::vector<double> Owner::*field) {
+void BindSums(nb::class_<Owner>& owner, const char* name, std::vector<double> Owner::* field) {
   owner.def_prop_ro(name, [field](Owner& self) {
     return nb::ndarray<nb::numpy, double>((self.*field).data(), {(self.*field).size()});
   });
