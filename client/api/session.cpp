@@ -111,6 +111,7 @@ Result<std::unique_ptr<Session>> Session::Open(ClientOptions options, TransportM
 
 Session::Session(ClientOptions options, Parts parts)
     : options_(std::move(options)),
+      codec_in_root_(CodecInRoot(options_, *parts.codec, parts.turbo)),
       shard_(parts.shard),
       reporter_(parts.log, shard_.whole() ? options_.model.geometry : shard_.geometry()),
       router_(std::move(parts.router)),
@@ -127,8 +128,7 @@ Session::Session(ClientOptions options, Parts parts)
                .codec = parts.codec,
                .turbo = parts.turbo,
                .fallback = FrameEncoder::FallbackFor(*parts.codec, *parts.backend),
-               .label = LabelOf(options_.model_name, FieldsOfRoot(options_.model, options_.quality,
-                                                                  CodecInRoot(options_, *parts.codec, parts.turbo))),
+               .label = LabelOf(options_.model_name, FieldsOfRoot(options_.model, options_.quality, codec_in_root_)),
                .team_timeout = options_.team_timeout,
                .gpu_memory = options_.gpu_memory,
                .backend = parts.backend,
@@ -145,8 +145,7 @@ Session::Session(ClientOptions options, Parts parts)
       blocking_(Client::kMaxBlockingCalls, 0),
       awaiting_reads_(Client::kMaxBytesInFlight) {
   reporter_.Log(LogLevel::kInfo, Concat("node=", options_.address, " backend=", parts.backend->name(), ' ',
-                                        DescribeRoot(options_.model, options_.quality,
-                                                     CodecInRoot(options_, *parts.codec, parts.turbo))));
+                                        DescribeRoot(options_.model, options_.quality, codec_in_root_)));
   if (options_.near_duplicates && parts.codec->id != CodecId::kPredictive)
     reporter_.Log(LogLevel::kWarning, "near_duplicates saves bytes only with the codec predictive");
 }
@@ -280,8 +279,7 @@ std::future<Session::Results> Session::Put(std::vector<PutRequest> requests,
 }
 
 Digest Session::RootFor(const std::string& salt, const std::string& adapter) const {
-  return RootOf(options_.model, options_.quality, salt, CodecInRoot(options_, *context_.codec, context_.turbo),
-                adapter);
+  return RootOf(options_.model, options_.quality, salt, codec_in_root_, adapter);
 }
 
 Result<PromptKeys> Session::KeysOf(Prompt prompt) const {

@@ -116,6 +116,7 @@ class Session {
   [[nodiscard]] ObjectKey KeyOf(const ObjectName& name) const;
 
   const ClientOptions options_;
+  const std::string codec_in_root_;
   const RankShard shard_;
   Reporter reporter_;
   const std::unique_ptr<Router> router_;

@@ -95,7 +95,8 @@ TEST_P(Predictive, EachQualityKeepsItsStepAndCoarserOnesAreSmaller) {
 // The twin is float32 KV with the values that the fp8 elements stand for, under the same profile.
 TEST_P(Predictive, ScaledFloat8IsCodedAsWhatItStandsFor) {
   for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
-    Coded scaled(backend(), {1, 200}, Quality::kLow, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
+    const Quality quality = dtype == DType::kFloat8E4M3 ? Quality::kMedium : Quality::kLow;  // With the twin's step.
+    Coded scaled(backend(), {1, 200}, quality, ToyModel(ScaledFloat8(AwkwardGeometry(dtype), dtype)));
     Coded twin(backend(), scaled.range, scaled.quality, ToyModel(DType::kFloat32));
     for (uint32_t token = 0; token < 200; ++token) twin.kv.SetRow(token, scaled.kv.Row(token));
     scaled.profile = twin.profile;

@@ -60,7 +60,7 @@ class Loads:
             patience = HAND_OFF_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
             return None if time.monotonic() - tracked.asked_at < patience else 0
         found, kv_layout = tracked.lookup.result(), self._kv_layout
-        end, tracked.trimmed_blocks = found.tokens, found.trimmed_blocks
+        end = found.tokens
         # The request may ask for less, and another connector may have shortened its prompt.
         if end > kv_layout.longest(last, tracked.request.num_tokens):
             end = 0 if kv_layout.states else kv_layout.longest(last, tracked.request.num_tokens, _native.LINK_TOKENS)
@@ -79,8 +79,9 @@ class Loads:
     def order(self, tracked: Tracked, blocks: Any, tokens: int) -> None:
         """`blocks` are the request's KVCacheBlocks. Those of vLLM's own hit are shared, and must not be written."""
         begin, end = tracked.local_tokens, tracked.local_tokens + tokens
-        if tracked.trimmed_blocks:
-            self._free_trimmed_blocks(tracked, end)
+        trimmed = tracked.lookup.result().trimmed_blocks if tracked.lookup else 0
+        if trimmed:
+            self._free_trimmed_blocks(tracked, end, trimmed)
             blocks = self._manager.get_blocks(tracked.request.request_id)
         tables = tuple(
             [
@@ -110,7 +111,7 @@ class Loads:
             self._counts.update(loads=1, loaded_tokens=arrived, loaded_bytes=result.bytes)
             self._counts["load_microseconds"] += round(result.seconds * 1e6)
 
-        prompt = replace(tracked.prompt(end), trimmed_blocks=tracked.trimmed_blocks)
+        prompt = replace(tracked.prompt(end), trimmed_blocks=trimmed)
         seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end)
         job = self._jobs.begin(on_end)
         self._under_way[job] = tokens
@@ -121,11 +122,11 @@ class Loads:
         ordered, self._ordered = self._ordered, []
         return ordered
 
-    def _free_trimmed_blocks(self, tracked: Tracked, end: int) -> None:
+    def _free_trimmed_blocks(self, tracked: Tracked, end: int, count: int) -> None:
         """vLLM would cache them after the load, and give them to a shorter prompt."""
         for group, manager in zip(self._kv_layout.groups, self._manager.coordinator.single_type_managers, strict=True):
             if group.is_lazy:
-                first = (group.state_positions(end).start + tracked.trimmed_blocks) * group.block_tokens
+                first = (group.state_positions(end).start + count) * group.block_tokens
                 manager.remove_skipped_blocks(tracked.request.request_id, first + group.window - 1)
 
     def _extensible(self, end: int) -> int:

@@ -37,7 +37,6 @@ class Tracked:
     has_tried: bool = False  # To load, since its last preemption.
 
     local_tokens: int = 0  # vLLM's own hit.
-    trimmed_blocks: int = 0  # Of the state that it was last offered.
     is_being_admitted: bool = False
     prefill_tokens: int = 0  # Those that it had when it was last admitted.
     loaded_tokens: int = 0
