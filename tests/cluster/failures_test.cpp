@@ -234,6 +234,7 @@ TEST_F(Failures, CallsMeetTheirDeadlinesWhileEachNodeOrEtcdIsFrozenAndAllRejoin)
     traffic.AwaitCalls(20);
     nodes[frozen]->Thaw();
     AwaitSettled();
+    traffic.AwaitAnswerOf(addresses[frozen]);
     traffic.NoteFrozen(nullptr);
   }
   etcd.Freeze();

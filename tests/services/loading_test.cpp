@@ -251,7 +251,8 @@ TEST_P(Loading, AnIndexThatIsMadeAnewMeanwhileKeepsWhatIsNotLoaded) {
   Restart();
   const BlockPath evicted = MadeUpPath(kLate, 0);
   store->Evict(PatientCaller(), store->Resolve(PatientCaller(), {&evicted, 1}, nullptr).at(0).segment);
-  std::filesystem::remove_all(DriveIn(settings.data_dirs[0]) / "index");
+  // In one step, since RocksDB may be adding files.
+  std::filesystem::rename(DriveIn(settings.data_dirs[0]) / "index", folder.path() / "lost-index");
   uint64_t written = 0;
   ASSERT_TRUE(Eventually([&] {
     MadeUpWriter writer(*store, 2);

@@ -123,6 +123,17 @@ void Traffic::AwaitCalls(int count) const {
   EXPECT_TRUE(Eventually([this, goal = tally_.calls + count] { return tally_.calls >= goal; }));
 }
 
+void Traffic::AwaitAnswerOf(const std::string& address) const {
+  const auto is_its = [&](const Replica& replica) { return replica.answered && replica.node->address() == address; };
+  const auto has_its = [&](const PlacementRange& placement) { return std::ranges::any_of(placement.replicas, is_its); };
+  const auto answers_for = [&](const StoredPrompt& prompt) {
+    const Findings found = Must(client_->Lookup({{prompt.tokens}}, Soon()).get()[0]).found;
+    return found.routes && std::ranges::any_of(found.routes->full.placements, has_its);
+  };
+  EXPECT_TRUE(Eventually([&] { return std::ranges::any_of(*prompts_, answers_for); }));
+  AwaitCalls(2);  // One that is under way may have been planned without it.
+}
+
 // A busy machine can stall a sound node for longer than a lookup waits, and it may hold the only replica that is left.
 bool Traffic::LeftLateNodeOut(const Findings& found) const {
   const auto is_late = [frozen = frozen_.load()](const Replica& replica) {

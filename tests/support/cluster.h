@@ -81,6 +81,9 @@ class Traffic {
 
   void AwaitCalls(int count) const;
 
+  // Until its client asks that node again, which may be after the other nodes do.
+  void AwaitAnswerOf(const std::string& address) const;
+
   // That node's silence explains no short read. The address must outlive it, and null stands for none.
   void NoteFrozen(const std::string* address) { frozen_ = address; }
 
