@@ -44,14 +44,18 @@ class LadderOps {
   virtual void Place(const PlaneModel& plane, ladder::Precision precision, const int32_t* expected, int energy,
                      const Rungs& rungs) const = 0;
 
-  // Each value's distance in rungs from its prediction, and how many of its bits lie below its rung: negative for a
+  // Each value's distance in rungs from its prediction, and its bits below its rung. Their count is negative for a
   // value below the first rung, which needs its exponent too. False if a distance does not fit.
   virtual bool Split(ladder::Precision precision, std::span<const float> values, const Rungs& rungs, int16_t* symbols,
-                     int32_t* low_counts) const = 0;
+                     int32_t* low_counts, uint32_t* low_bits) const = 0;
 
   // The reverse: the values with their low bits still zero, and the same counts.
   virtual void Join(ladder::Precision precision, const int16_t* symbols, const Rungs& rungs, std::span<float> values,
                     int32_t* low_counts) const = 0;
+
+  // Puts the lowest of `low_bits` in place, where their count is not negative.
+  virtual void FillIn(const int32_t* floors, const int32_t* low_counts, const uint32_t* low_bits,
+                      std::span<float> values) const = 0;
 };
 
 }  // namespace kvtrie

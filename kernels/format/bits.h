@@ -9,29 +9,33 @@
 
 namespace kvtrie {
 
+// It writes to memory of the caller's, which needs eight bytes to spare. A copy stays in registers through a loop.
 class BitWriter {
  public:
+  explicit BitWriter(uint8_t* start) : start_(start), next_(start) { std::memset(start, 0, sizeof(pending_)); }
+
   // At most 32 bits, with none set above `count`.
   void Write(uint32_t bits, int count) {
     pending_ |= uint64_t{bits} << filled_;
-    filled_ += count;
-    if (filled_ < 32) return;
-    words_.push_back(static_cast<uint32_t>(pending_));
-    pending_ >>= 32;
-    filled_ -= 32;
+    filled_ += static_cast<uint32_t>(count);
+    std::memcpy(next_, &pending_, sizeof(pending_));
+    next_ += filled_ / 8;
+    pending_ >>= filled_ & ~7U;
+    filled_ %= 8;
   }
 
   // A u32 count of words, then the words.
   void AppendTo(Bytes& out) const {
-    AppendField(out, static_cast<uint32_t>(words_.size() + (filled_ > 0 ? 1 : 0)));
-    AppendBytes(out, BytesOf(std::span(words_)));
-    if (filled_ > 0) AppendField(out, static_cast<uint32_t>(pending_));
+    const size_t bytes = RoundUp(static_cast<size_t>(next_ - start_) + (filled_ > 0 ? 1 : 0), sizeof(uint32_t));
+    AppendField(out, static_cast<uint32_t>(bytes / sizeof(uint32_t)));
+    AppendBytes(out, {start_, bytes});
   }
 
  private:
-  std::vector<uint32_t> words_;
+  uint8_t* start_;
+  uint8_t* next_;
   uint64_t pending_ = 0;
-  int filled_ = 0;
+  uint32_t filled_ = 0;
 };
 
 // Past its end it yields zeros.
@@ -42,18 +46,20 @@ class BitReader {
   [[nodiscard]] uint32_t Peek() const {
     uint64_t window = 0;
     const size_t first = position_ / 8;
-    if (first + sizeof(window) <= bytes_.size()) {
+    if (first + sizeof(window) <= bytes_.size()) [[likely]] {
       std::memcpy(&window, &bytes_[first], sizeof(window));
     } else if (first < bytes_.size()) {
-      std::memcpy(&window, &bytes_[first], bytes_.size() - first);
+      for (size_t index = bytes_.size(); index-- > first;) window = window << 8 | bytes_[index];
     }
     return static_cast<uint32_t>(window >> position_ % 8);
   }
 
+  void Skip(int count) { position_ += static_cast<size_t>(count); }
+
   // Fewer than 32 bits.
   uint32_t Read(int count) {
     const uint32_t bits = Peek() & ((1U << count) - 1);
-    position_ += static_cast<size_t>(count);
+    Skip(count);
     return bits;
   }
 

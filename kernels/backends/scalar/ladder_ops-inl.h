@@ -62,7 +62,8 @@ class LadderSteps final : public LadderOps {
   }
 
   bool Split(ladder::Precision precision, std::span<const float> values, const Rungs& rungs,
-             int16_t* __restrict symbols, int32_t* __restrict low_counts) const override {
+             int16_t* __restrict symbols, int32_t* __restrict low_counts,
+             uint32_t* __restrict low_bits) const override {
     const int32_t* floors = rungs.floor;
     const int32_t* expected = rungs.expected;
     uint32_t too_far = 0;
@@ -72,7 +73,8 @@ class LadderSteps final : public LadderOps {
       const uint32_t distance = static_cast<uint32_t>(rung) - static_cast<uint32_t>(expected[column]);
       symbols[column] = static_cast<int16_t>(distance);
       too_far |= (distance + 0x8000) >> 16;
-      low_counts[column] = scalar::LowCount(precision, value, rung ^ value.sign, floors[column]);
+      const int32_t count = low_counts[column] = scalar::LowCount(precision, value, rung ^ value.sign, floors[column]);
+      low_bits[column] = static_cast<uint32_t>(value.In(floors[column] - count)) & ((1U << (count & 31)) - 1);
     }
     return too_far == 0;
   }
@@ -89,7 +91,18 @@ class LadderSteps final : public LadderOps {
       const float value =
           scalar::TimesPowerOfTwo(magnitude - (octaves << precision.fraction_bits), floors[column] + octaves);
       values[column] = std::bit_cast<float>(std::bit_cast<int32_t>(value) | (sign & INT32_MIN));
-      low_counts[column] = scalar::LowCount(precision, FloatParts(value), magnitude, floors[column]);
+      const int32_t count = scalar::LowCount(precision, FloatParts(value), magnitude, floors[column]);
+      low_counts[column] = std::min(count, precision.fraction_bits);
+    }
+  }
+
+  void FillIn(const int32_t* __restrict floors, const int32_t* __restrict low_counts,
+              const uint32_t* __restrict low_bits, std::span<float> values) const override {
+    for (size_t column = 0; column < values.size(); ++column) {
+      const int32_t count = std::max(low_counts[column], 0);
+      const int32_t place = floors[column] - count + scalar::kFloatFraction - FloatParts(values[column]).exponent;
+      const uint32_t bits = (low_bits[column] & ((1U << count) - 1)) << (place & 31);
+      values[column] = std::bit_cast<float>(std::bit_cast<uint32_t>(values[column]) | bits);
     }
   }
 

@@ -52,6 +52,8 @@ struct Scratch {
   MatrixBuffer<int32_t> floors;
   MatrixBuffer<int32_t> expected;
   MatrixBuffer<int32_t> low_counts;
+  MatrixBuffer<uint32_t> low_bits;
+  MatrixBuffer<uint8_t> bit_stream;
   MatrixBuffer<int16_t> symbols;
   MatrixBuffer<uint8_t> tables;
 };
@@ -91,7 +93,9 @@ Status LadderCodec::Encode(const KvSlice& slice, Bytes& out) const {
   int16_t* const all_symbols = scratch.symbols.Shape(1, walk.symbols()).data;
   uint8_t* const all_tables = scratch.tables.Shape(1, walk.symbols()).data;
   std::vector<rans::Row> stream;
-  BitWriter bits;
+  // A row's energy takes less than a value does.
+  const size_t most_bytes = (walk.symbols() + walk.planes().size() * kv.rows()) * ladder::kMostLowBytes;
+  BitWriter bits(scratch.bit_stream.Shape(1, most_bytes + sizeof(uint64_t)).data);
   for (const ladder::Walk::Plane& plane : walk.planes()) {
     const MatrixView<float> values = scratch.values.Shape(kv.rows(), plane.width);
     const KvRows heads = kv.Columns(plane.column, plane.column + plane.width);
@@ -107,15 +111,16 @@ Status LadderCodec::Encode(const KvSlice& slice, Bytes& out) const {
       bits.Write(static_cast<uint32_t>(energies[row]), ladder::kEnergyBits);
     }
     int32_t* const counts = scratch.low_counts.Shape(1, plane.width).data;
+    uint32_t* const low_bits = scratch.low_bits.Shape(1, plane.width).data;
     for (size_t row = 0; row < kv.rows(); ++row) {
       const size_t first = plane.first_symbol + row * plane.width;
       const Rungs rungs = {scratch.floors.Shape(1, plane.width).data, scratch.expected.Shape(1, plane.width).data,
                            all_tables + first};
       ops.Place(*plane.model, precision, expected.Row(row), energies[row], rungs);
-      if (!ops.Split(precision, {values.Row(row), plane.width}, rungs, all_symbols + first, counts)) {
+      if (!ops.Split(precision, {values.Row(row), plane.width}, rungs, all_symbols + first, counts, low_bits)) {
         return Invalid("the KV lies far outside what the profile was calibrated on");
       }
-      ladder::WriteLowBits(precision, {values.Row(row), plane.width}, rungs.floor, counts, bits);
+      ladder::WriteLowBits(precision, {values.Row(row), plane.width}, {rungs.floor, counts, low_bits}, bits);
     }
     stream.push_back(
         ladder::PaddedRow(plane, kv.rows(), all_symbols + plane.first_symbol, all_tables + plane.first_symbol));
@@ -176,10 +181,12 @@ Status LadderCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t stop
 
     const MatrixView<int32_t> fixed = scratch.fixed.Shape(rows, plane.width);
     int32_t* const counts = scratch.low_counts.Shape(1, plane.width).data;
+    uint32_t* const low_bits = scratch.low_bits.Shape(1, plane.width).data;
     for (size_t row = 0; row < rows; ++row) {
       const std::span values(values_of(plane).Row(row), plane.width);
       ops.Join(precision, symbols + row * plane.width, rungs_of(row), values, counts);
-      ladder::ReadLowBits(precision, bits, floors.Row(row), counts, values);
+      ladder::ReadLowBits(precision, bits, {floors.Row(row), counts, low_bits}, values);
+      ops.FillIn(floors.Row(row), counts, low_bits, values);
       if (!ops.Fix(*plane.model, values.data(), fixed.Row(row))) return Damaged("the exact payload spells no number");
     }
     predictor.Learn(plane.index, fixed);

@@ -7,7 +7,6 @@
 namespace kvtrie::ladder {
 namespace {
 
-using scalar::FloatParts;
 using scalar::kFloatBias;
 using scalar::kFloatFraction;
 
@@ -16,40 +15,40 @@ int32_t FieldBelow(int32_t floor) { return floor - 1 + kFloatBias; }
 
 }  // namespace
 
-void WriteLowBits(Precision precision, std::span<const float> values, const int32_t* floors, const int32_t* counts,
-                  BitWriter& writer) {
+void WriteLowBits(Precision precision, std::span<const float> values, LowBits low, BitWriter& stream) {
+  BitWriter writer = stream;
   for (size_t column = 0; column < values.size(); ++column) {
-    const auto bits = std::bit_cast<uint32_t>(values[column]);
-    if (counts[column] >= 0) {
-      const auto places = static_cast<uint32_t>(FloatParts(values[column]).In(floors[column] - counts[column]));
-      writer.Write(places & ((1U << counts[column]) - 1), counts[column]);
+    if (low.counts[column] >= 0) [[likely]] {
+      writer.Write(low.bits[column], low.counts[column]);
       continue;
     }
+    const auto bits = std::bit_cast<uint32_t>(values[column]);
     const uint32_t field = bits >> kFloatFraction & 0xFF;
-    const int gap = std::min(FieldBelow(floors[column]) - static_cast<int>(field), kLongestGap);
+    const int gap = std::min(FieldBelow(low.floors[column]) - static_cast<int>(field), kLongestGap);
     writer.Write(1U << gap, gap + 1);
     if (gap == kLongestGap) writer.Write(field, 8);
     writer.Write((bits & 0x7FFFFF) >> (kFloatFraction - precision.fraction_bits), precision.fraction_bits);
   }
+  stream = writer;
 }
 
-void ReadLowBits(Precision precision, BitReader& reader, const int32_t* floors, const int32_t* counts,
-                 std::span<float> values) {
+void ReadLowBits(Precision precision, BitReader& stream, LowBits low, std::span<float> values) {
+  BitReader reader = stream;
   for (size_t column = 0; column < values.size(); ++column) {
-    auto bits = std::bit_cast<uint32_t>(values[column]);
-    if (counts[column] >= 0) {
-      const int count = std::min(counts[column], precision.fraction_bits);
-      const int place = floors[column] - count + kFloatFraction - FloatParts(values[column]).exponent;
-      bits |= reader.Read(count) << (place & 31);
-    } else {
-      const int gap = std::countr_zero(reader.Peek() | 1U << kLongestGap);
-      reader.Read(gap + 1);
-      bits |= (gap == kLongestGap ? reader.Read(8) : static_cast<uint32_t>(FieldBelow(floors[column]) - gap))
-              << kFloatFraction;
-      bits |= reader.Read(precision.fraction_bits) << (kFloatFraction - precision.fraction_bits);
+    const uint32_t next = low.bits[column] = reader.Peek();
+    if (low.counts[column] >= 0) [[likely]] {
+      reader.Skip(low.counts[column]);
+      continue;
     }
+    const int gap = std::countr_zero(next | 1U << kLongestGap);
+    reader.Skip(gap + 1);
+    auto bits = std::bit_cast<uint32_t>(values[column]);
+    bits |= (gap == kLongestGap ? reader.Read(8) : static_cast<uint32_t>(FieldBelow(low.floors[column]) - gap))
+            << kFloatFraction;
+    bits |= reader.Read(precision.fraction_bits) << (kFloatFraction - precision.fraction_bits);
     values[column] = std::bit_cast<float>(bits);
   }
+  stream = reader;
 }
 
 }  // namespace kvtrie::ladder

@@ -8,11 +8,19 @@
 
 namespace kvtrie::ladder {
 
-void WriteLowBits(Precision precision, std::span<const float> values, const int32_t* floors, const int32_t* counts,
-                  BitWriter& writer);
+// The longest that one value writes: a gap, an exponent and a float's fraction.
+inline constexpr size_t kMostLowBytes = 6;
 
-// Fills in values whose low bits are zero.
-void ReadLowBits(Precision precision, BitReader& reader, const int32_t* floors, const int32_t* counts,
-                 std::span<float> values);
+// Of one row, as LadderOps takes and gives them.
+struct LowBits {
+  const int32_t* floors = nullptr;
+  int32_t* counts = nullptr;
+  uint32_t* bits = nullptr;
+};
+
+void WriteLowBits(Precision precision, std::span<const float> values, LowBits low, BitWriter& stream);
+
+// It completes the values below the first rung. The others' bits are left for LadderOps::FillIn.
+void ReadLowBits(Precision precision, BitReader& stream, LowBits low, std::span<float> values);
 
 }  // namespace kvtrie::ladder

@@ -42,7 +42,8 @@ Bytes PayloadUnder(uint16_t seed, std::span<const Decision> decisions) {
 
 Bytes Pack(std::span<const Token> ids) {
   const auto width = static_cast<uint8_t>(std::bit_width(std::ranges::max(ids)));
-  BitWriter bits;
+  Bytes room(ids.size_bytes() + sizeof(uint64_t));
+  BitWriter bits(room.data());
   for (const Token id : ids) bits.Write(id, width);
   Bytes payload;
   payload.reserve(2 + ids.size_bytes());
