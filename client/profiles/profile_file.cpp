@@ -24,10 +24,11 @@ Result<nlohmann::json> OpenHeader(FieldReader& start) {
   }
   const nlohmann::json& version = metadata->at("kvtrie_profile");
   if (!version.is_string()) return MalformedHeader();
-  if (version != std::to_string(kProfileVersion)) {
-    return Invalid("it is of format ", version.get<std::string>(), ", and this release reads format ", kProfileVersion);
+  for (int known = 1; known <= kProfileVersion; ++known) {
+    if (version == std::to_string(known)) return header;
   }
-  return header;
+  return Invalid("it is of format ", version.get<std::string>(), ", and this release reads up to format ",
+                 kProfileVersion);
 }
 
 bool ReadStart(const std::filesystem::path& path, uint64_t size, Bytes& bytes) {
@@ -56,14 +57,16 @@ Result<ProfileFile> ParseProfile(Bytes bytes) {
   KVTRIE_RETURN_IF_ERROR(header.status());
 
   ProfileSource source = {.hash = Sha256().Add(*memory).Finish(), .memory = memory};
+  std::string model;
   try {
+    model = header->at("__metadata__").value("model", "");
     KVTRIE_RETURN_IF_ERROR(ReadHeader(*header, reader.rest(), source));
   } catch (const nlohmann::json::exception&) {
     return MalformedHeader();
   }
   Result<std::shared_ptr<const Profile>> profile = Profile::Make(std::move(source));
   KVTRIE_RETURN_IF_ERROR(profile.status());
-  return ProfileFile{*std::move(profile), *memory};
+  return ProfileFile{*std::move(profile), *memory, std::move(model)};
 }
 
 Result<ProfileFile> ReadProfile(const std::filesystem::path& path) {

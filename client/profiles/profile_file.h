@@ -10,7 +10,8 @@ namespace kvtrie {
 
 struct ProfileFile {
   std::shared_ptr<const Profile> profile;
-  ByteSpan bytes;  // The whole file, for as long as the profile lives.
+  ByteSpan bytes;     // The whole file, for as long as the profile lives.
+  std::string model;  // The name that it was calibrated under, if it says.
 };
 
 Result<ProfileFile> ParseProfile(Bytes bytes);

@@ -6,7 +6,10 @@
 
 namespace kvtrie::predictive {
 
+// The second differs only in that it codes a sequence's first token, and is used only where that is smaller.
 inline constexpr uint8_t kPayloadVersion = 1;
+inline constexpr uint8_t kShrunkPayloadVersion = 2;
+inline constexpr uint32_t kOpeningBytes = 4;
 
 // A coefficient is rebuilt as a whole number of quarters of its token's step.
 inline constexpr int32_t kQuartersPerStep = 4;

@@ -1,6 +1,7 @@
 #include "kernels/format/profile.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <utility>
 
@@ -42,6 +43,7 @@ Result<std::shared_ptr<const Profile>> Profile::Make(ProfileSource source) {
       features.rows > 0 && features.rows <= kMaxVocabulary && features.columns > 0 && features.columns <= kMaxFeatures,
       "token_features", "is empty or too large");
   profile->ReadSpans(reader);
+  profile->ReadFirstToken(reader);
   KVTRIE_RETURN_IF_ERROR(reader.status());
   KVTRIE_RETURN_IF_ERROR(profile->ReadExact(reader));
   for (const Quality quality : kLossyQualities) KVTRIE_RETURN_IF_ERROR(profile->ReadTuning(reader, quality));
@@ -131,6 +133,14 @@ void Profile::ReadGroup(TensorReader& reader, size_t span_begin, uint32_t layer_
                                     .by_distance = reader.Finite(prefix + "importance_by_distance", kAny)},
                      .rounding_noise = reader.Finite(prefix + "rounding_noise", probes)});
   reader.Require(!groups_.back().importance.by_distance.empty(), prefix + "importance_by_distance", "is empty");
+}
+
+void Profile::ReadFirstToken(TensorReader& reader) {
+  if (!source_.tensors.contains("first_token.mean")) return;
+  const uint64_t width = geometry_.Width(0, static_cast<uint32_t>(geometry_.layers.size()));
+  first_token_ = {reader.Finite("first_token.mean", width),
+                  reader.Within<float>("first_token.step", width, FLT_MIN, FLT_MAX),
+                  reader.Within<uint8_t>("first_token.table", width, 0, predictive::kLastSymbolTable)};
 }
 
 Status Profile::ReadTuning(TensorReader& reader, Quality quality) {

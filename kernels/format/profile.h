@@ -14,7 +14,7 @@
 
 namespace kvtrie {
 
-inline constexpr int kProfileVersion = 1;
+inline constexpr int kProfileVersion = 2;
 
 // One group's share of the network that says what an error in a token costs.
 struct GroupImportance {
@@ -73,6 +73,13 @@ struct QualityTuning {
   std::vector<GroupTuning> groups;
 };
 
+// A sequence's first token is sent as each value's distance from its mean. It is empty in a profile of format 1.
+struct FirstTokenModel {
+  std::span<const float> mean;  // [the model's width]
+  std::span<const float> step;
+  std::span<const uint8_t> table;
+};
+
 // How `exact` predicts the keys or the values of one layer, from the token and from the end of its row so far.
 struct PlaneModel {
   Weights weights;                  // [features + context, width]
@@ -119,6 +126,7 @@ class Profile {
   [[nodiscard]] MatrixView<const int8_t> token_features() const { return token_features_; }
   [[nodiscard]] std::span<const GroupModel> groups() const { return groups_; }
   [[nodiscard]] std::span<const SpanModel> spans() const { return spans_; }
+  [[nodiscard]] const FirstTokenModel& first_token() const { return first_token_; }
   [[nodiscard]] const ExactModel& exact() const { return exact_; }
 
   // `quality` must be lossy.
@@ -136,6 +144,7 @@ class Profile {
   void ReadLayers(TensorReader& reader);
   void ReadSpans(TensorReader& reader);
   void ReadGroup(TensorReader& reader, size_t span_begin, uint32_t layer_end);
+  void ReadFirstToken(TensorReader& reader);
   Status ReadTuning(TensorReader& reader, Quality quality);
   Status ReadExact(TensorReader& reader);
 
@@ -145,6 +154,7 @@ class Profile {
   std::vector<GroupModel> groups_;
   std::vector<SpanModel> spans_;
   std::vector<QualityTuning> tunings_;
+  FirstTokenModel first_token_;
   ExactModel exact_;
 };
 

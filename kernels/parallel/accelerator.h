@@ -32,6 +32,7 @@ struct DecodeJob {
   uint32_t stop = 0;
   ByteSpan payload;
   Status status;
+  Bytes expanded;  // The accelerator may point `payload` at this copy, which it has changed for its kernels.
 };
 
 // Keeps a profile on the GPU. It must end before its accelerator does.

@@ -41,6 +41,7 @@ struct GoldenPrompt {
             .model = {.weights = "toy", .geometry = geometry, .state_format = state.empty() ? "" : "text"},
             .quality = quality,
             .codec = codec.empty() ? std::nullopt : std::optional(Must(ParseCodec(codec))),
+            .leave_last_tokens = false,
             .lookup_timeout = std::chrono::seconds(60),
             .log = [](LogLevel /*level*/, const std::string& /*line*/) {}};
   }
@@ -53,6 +54,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GoldenPrompt, name, geometry, quality, codec,
 inline std::filesystem::path GoldenFolder(int format) { return Concat(KVTRIE_TESTS_DIR "/golden/format-", format); }
 
 inline std::filesystem::path GoldenScalesFolder() { return GoldenFolder(1) += "-scales"; }
+
+inline std::filesystem::path GoldenFirstTokenFolder() { return GoldenFolder(1) += "-first-token"; }
 
 // The archives are coded under these for every token.
 inline std::vector<float> GoldenLogits() {

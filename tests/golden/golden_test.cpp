@@ -58,6 +58,26 @@ class Golden : public Rig, public testing::WithParamInterface<const char*> {
     for (size_t frame = 0; frame < golden.frames; ++frame) EXPECT_TRUE(fetched.contains(File(golden.FrameName(frame))));
   }
 
+  // The first prompt of a folder that has no data folder.
+  void ExpectDecoded(const std::filesystem::path& own, const std::filesystem::path& profile_file) const {
+    const GoldenPrompt golden = nlohmann::json::parse(File(own / "prompts.json")).front();
+    const Digest root = RootOf(golden.ReaderAt("").model, golden.quality, golden.salt);
+    const KeyChain keys = Must(KeyChain::Make(root, golden.tokens));
+    const std::shared_ptr<const Profile> profile = Must(ReadProfile(profile_file)).profile;
+    for (const Backend* backend : AvailableBackends()) {
+      const auto codec = Must(MakeCodec(CodecId::kPredictive, golden.quality, profile, *backend));
+      const OwnedKv read(golden.geometry, keys.size());
+      for (size_t index = 0; index < golden.frames; ++index) {
+        const Bytes bytes = File(own / golden.FrameName(index));
+        const VerifiedFrame frame = Must(VerifiedFrame::Verify(bytes, keys, keys.size()));
+        KvSlice slice = read.Slice({0, keys.size()}, frame.header().part);
+        slice.prompt = golden.tokens;
+        Must(codec->Decode(frame.payload(), slice, keys.size()));
+      }
+      EXPECT_TRUE(AlmostSame(read, File(own / (golden.name + ".rows")))) << backend->name();
+    }
+  }
+
   const std::filesystem::path files = GoldenFolder(1);  // Format 2 changed only the data folder.
   const std::vector<GoldenPrompt> prompts = nlohmann::json::parse(File("prompts.json"));
 };
@@ -94,22 +114,11 @@ TEST_P(Golden, ItsProfileStillServesAWriter) {
 }
 
 TEST_P(Golden, ItsProfileDecodesTheFramesOfScaledFloat8) {
-  const GoldenPrompt golden = nlohmann::json::parse(File(GoldenScalesFolder() / "prompts.json")).front();
-  const Digest root = RootOf(golden.ReaderAt("").model, golden.quality, golden.salt);
-  const KeyChain keys = Must(KeyChain::Make(root, golden.tokens));
-  const std::shared_ptr<const Profile> profile = Must(ReadProfile(files / "toy.kvprofile")).profile;
-  for (const Backend* backend : AvailableBackends()) {
-    const auto codec = Must(MakeCodec(CodecId::kPredictive, golden.quality, profile, *backend));
-    const OwnedKv read(golden.geometry, keys.size());
-    for (size_t index = 0; index < golden.frames; ++index) {
-      const Bytes bytes = File(GoldenScalesFolder() / golden.FrameName(index));
-      const VerifiedFrame frame = Must(VerifiedFrame::Verify(bytes, keys, keys.size()));
-      KvSlice slice = read.Slice({0, keys.size()}, frame.header().part);
-      slice.prompt = golden.tokens;
-      Must(codec->Decode(frame.payload(), slice, keys.size()));
-    }
-    EXPECT_TRUE(AlmostSame(read, File(GoldenScalesFolder() / (golden.name + ".rows")))) << backend->name();
-  }
+  ExpectDecoded(GoldenScalesFolder(), files / "toy.kvprofile");
+}
+
+TEST_P(Golden, CodedFirstTokensDecode) {
+  ExpectDecoded(GoldenFirstTokenFolder(), GoldenFirstTokenFolder() / "toy.kvprofile");
 }
 
 TEST_P(Golden, ItsArchivesGiveTheirTokens) {

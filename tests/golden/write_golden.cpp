@@ -27,7 +27,7 @@ class GoldenWriter : public Rig {
     OwnedKv kv = toy.Prefill(golden.tokens);
     if (golden.salt == golden.name) AddOddValues(kv);
     ClientOptions options = golden.ReaderAt(settings.listen);
-    if (with_profile) options.profile = GoldenFolder(kFrameVersion) / "toy.kvprofile";
+    if (with_profile) options.profile = profile;
     options.near_duplicates = golden.salt == "near";
     const auto writer = Must(Client::Connect(options));
     Prompt turn = golden.prompt();
@@ -75,6 +75,7 @@ class GoldenWriter : public Rig {
   }
 
   std::filesystem::path out = GoldenFolder(kFrameVersion);
+  std::filesystem::path profile = out / "toy.kvprofile";
   std::vector<GoldenPrompt> prompts;
 };
 
@@ -117,6 +118,19 @@ TEST_F(GoldenWriter, DISABLED_WritesTheFramesOfScaledFloat8) {
   const std::vector<Token> text = ToyModel::Text(1, 96);
   Add({"scaled", {}, Quality::kHigh, "", text, {}, "near"}, toy, true);
   Add({"scaled-residual", {}, Quality::kHigh, "", Edited(text, 2, 3, 6), {}, "near"}, toy, true);
+  std::ofstream(out / "prompts.json") << nlohmann::json(prompts).dump() << '\n';
+}
+
+TEST_F(GoldenWriter, DISABLED_WritesTheFramesOfCodedFirstTokens) {
+  out = GoldenFirstTokenFolder();
+  profile = out / "toy.kvprofile";
+  ASSERT_TRUE(std::filesystem::create_directory(out)) << "golden files are never written twice";
+  ToyModel toy;
+  toy.ModelFirstToken();
+  Save("toy.kvprofile", SafetensorsOf(toy.tensors(), ToyModel::kCheckpoint, "2"));
+  const std::vector<Token> text = ToyModel::Text(1, 96);
+  Add({"coded", {}, Quality::kHigh, "", text, {}, "near"}, toy, true);
+  Add({"coded-residual", {}, Quality::kHigh, "", Edited(text, 0, 4, 2), {}, "near"}, toy, true);
   std::ofstream(out / "prompts.json") << nlohmann::json(prompts).dump() << '\n';
 }
 

@@ -92,6 +92,44 @@ TEST_P(Predictive, EachQualityKeepsItsStepAndCoarserOnesAreSmaller) {
   }
 }
 
+ToyModel WithFirstTokenModel(DType dtype = DType::kBFloat16) {
+  ToyModel toy(dtype);
+  toy.ModelFirstToken();
+  return toy;
+}
+
+TEST_P(Predictive, AModelledFirstTokenIsSmallerAndWithinHalfItsStep) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    const Coded plain(backend(), {0, 40}, Quality::kLow, ToyModel(dtype));
+    const Coded coded(backend(), {0, 40}, Quality::kLow, WithFirstTokenModel(dtype));
+    EXPECT_LT(coded.payloads[0].size() + coded.model.geometry().Width(0, 2), plain.payloads[0].size());
+    const OwnedKv decoded = coded.Decode(backend(), 40);
+    EXPECT_LT(LargestError(decoded, coded.kv, {0, 1}), ToyModel::kFirstTokenStep * 0.65F);
+    EXPECT_EQ(decoded.Bits({1, 40}), plain.Decode(backend(), 40).Bits({1, 40}));
+  }
+}
+
+TEST_P(Predictive, AFirstTokenFarFromItsModelIsSentAsItIs) {
+  for (const float odd : {1e6F, std::numeric_limits<float>::infinity()}) {
+    Coded coded(backend(), {0, 20}, Quality::kHigh, WithFirstTokenModel());
+    coded.kv.SetRow(0, std::vector(coded.kv.Row(0).size(), odd));
+    Must(coded.Encode(backend()));
+    EXPECT_EQ(coded.Decode(backend(), 20).Bits({0, 1}), coded.kv.Bits({0, 1}));
+  }
+}
+
+TEST_P(Predictive, ACodedFirstTokenIsDamagedIfCutShortOrWithoutItsModel) {
+  const Coded coded(backend(), {0, 20}, Quality::kHigh, WithFirstTokenModel());
+  const OwnedKv target(coded.model.geometry(), 20);
+  const auto decode = [&](const std::shared_ptr<const Profile>& profile, size_t bytes) {
+    return PredictiveCodec(backend(), profile, Quality::kHigh)
+        .Decode(ByteSpan(coded.payloads[0]).first(bytes), coded.FirstSpan(target), 20);
+  };
+  EXPECT_TRUE(Fails(decode(coded.profile, 30), Code::kDamaged, "first token"));
+  EXPECT_TRUE(Fails(decode(Must(ToyModel().MakeProfile()), coded.payloads[0].size()), Code::kDamaged, "first token"));
+  EXPECT_TRUE(target.Untouched({0, 20}));
+}
+
 // The twin is float32 KV with the values that the fp8 elements stand for, under the same profile.
 TEST_P(Predictive, ScaledFloat8IsCodedAsWhatItStandsFor) {
   for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {

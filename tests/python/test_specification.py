@@ -14,9 +14,10 @@ from spec_decoder.reader import FormatError
 
 TESTS = Path(__file__).parents[1]
 GOLDEN = TESTS / "golden" / "format-1"
+FIRST_TOKEN = TESTS / "golden" / "format-1-first-token"
 ENTRIES = {
     entry["name"]: entry | {"folder": folder}
-    for folder in (GOLDEN, TESTS / "golden" / "format-1-scales")
+    for folder in (GOLDEN, TESTS / "golden" / "format-1-scales", FIRST_TOKEN)
     for entry in json.loads((folder / "prompts.json").read_text())
 }
 TURBO_BY_QUALITY = {1: "turbo-4-4", 2: "turbo-3-3", 3: "turbo-2-2"}
@@ -76,6 +77,8 @@ def address_of(chain):
 def test_frames_have_the_prompts_links_and_decode_to_its_rows(name, profile):
     asked, fetched = prompt_of(name), Fetched(name)
     dtype = asked.geometry.dtype
+    if ENTRIES[name]["folder"] == FIRST_TOKEN:
+        profile = Profile(golden("toy.kvprofile", FIRST_TOKEN))
     rows = prompt.decode(asked, fetched.rows, profile, fetched.base)
     expected = np.frombuffer(golden(f"{name}.rows", ENTRIES[name]["folder"]), dtype.element).reshape(rows.shape)
 

@@ -44,6 +44,10 @@ class ToyModel : public TensorBuilder {
   // Makes the state depend on the last few dozen tokens, and only faintly on the rest, as in a real model.
   void Forget() { forgets_ = true; }
 
+  // Without it the profile is of format 1, and a first token is sent as it is.
+  static constexpr float kFirstTokenStep = 0.0625F;
+  void ModelFirstToken();
+
   [[nodiscard]] OwnedKv Prefill(std::span<const Token> tokens, Layout layout = Layout::kHeadsFirst) const;
 
   // Tests may change its tensors first.

@@ -60,6 +60,13 @@ void ToyModel::AddProfile() {
   }
 }
 
+void ToyModel::ModelFirstToken() {
+  const size_t width = geometry_.Width(0, static_cast<uint32_t>(geometry_.layers.size()));
+  Fill("first_token.mean", width, kMean);
+  Fill("first_token.step", width, kFirstTokenStep);
+  Fill("first_token.table", width, uint8_t{predictive::kUnitTable + 12});
+}
+
 void ToyModel::AddLayers() {
   std::vector<int32_t> layers;
   std::vector<float> frequencies;

@@ -1,6 +1,7 @@
 #include "kernels/codecs/predictive/payload.h"
 
 #include "kernels/codecs/payload.h"
+#include "kernels/codecs/predictive/first_token.h"
 #include "kernels/codecs/predictive/side_row.h"
 
 namespace kvtrie::predictive {
@@ -12,6 +13,8 @@ struct Opening {
   uint8_t refined = 0;
   uint8_t has_stand_ins = 0;
 };
+
+static_assert(sizeof(Opening) == kOpeningBytes);
 
 using PackedId = std::array<uint8_t, 3>;
 
@@ -64,9 +67,10 @@ Status ReadHeaders(const Coding& coding, uint32_t tokens, rans::Cursor& cursor, 
 
 Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {
   FieldReader version(bytes);
-  KVTRIE_RETURN_IF_ERROR(ReadVersion(version, "predictive", kPayloadVersion));
   FieldReader reader(bytes);
   const auto opening = reader.Read<Opening>();
+  if (opening.version != kPayloadVersion)
+    KVTRIE_RETURN_IF_ERROR(ReadVersion(version, "predictive", kShrunkPayloadVersion));
   if (opening.quality == Quality::kExact || opening.quality > Quality::kLow ||
       &coding.profile->tuning(opening.quality) != coding.quality) {
     return Damaged("the frame is not of the quality that was asked for");
@@ -76,7 +80,11 @@ Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan 
   const uint32_t tokens = Coded(slice.range).size();
   const size_t first_bytes = (slice.range.size() - tokens) * ElementBytes(slice.view->dtype) *
                              slice.geometry->Width(slice.part.layer_begin, slice.part.layer_end);
-  Opened opened = {{opening.quality, opening.refined != 0, reader.Take(first_bytes)}};
+  Result<Bytes> first_token = opening.version == kShrunkPayloadVersion
+                                  ? DecodeFirstToken(coding, slice, reader)
+                                  : reader.ReadArray<uint8_t>(static_cast<uint32_t>(first_bytes));
+  KVTRIE_RETURN_IF_ERROR(first_token.status());
+  Opened opened = {{opening.quality, opening.refined != 0, *std::move(first_token)}};
   if (opening.has_stand_ins != 0) opened.payload.stand_ins = ReadStandIns(reader, tokens);
   KVTRIE_RETURN_IF_ERROR(ReadExactRows(coding, slice, reader, opened.payload.exact_rows));
   do {
@@ -152,10 +160,12 @@ Status ReadExactRows(const Coding& coding, const KvSlice& slice, FieldReader& re
 
 void WritePayload(const Coding& coding, const KvSlice& slice, const Payload& payload, Bytes& out) {
   const uint32_t tokens = Coded(slice.range).size();
+  const size_t start = out.size();
   AppendField(out, Opening{.quality = payload.quality,
                            .refined = static_cast<uint8_t>(payload.refined),
                            .has_stand_ins = static_cast<uint8_t>(!payload.stand_ins.empty())});
   FirstTokenOf(slice).AppendTo(out);
+  ShrinkFirstToken(coding, slice, start, out);
   if (!payload.stand_ins.empty()) WriteStandIns(payload.stand_ins, tokens, out);
   WriteExactRows(coding, slice, payload.exact_rows, out);
 

@@ -24,7 +24,7 @@ struct ExactRow {
 struct Payload {
   Quality quality = Quality::kHigh;
   bool refined = false;  // The guard has spent more bits than usual.
-  ByteSpan first_token;  // Only in a payload that was read.
+  Bytes first_token;     // Its elements. Only in a payload that was read.
   std::vector<StandIn> stand_ins;
   std::vector<ExactRow> exact_rows;
   std::vector<GroupSymbols> groups;

@@ -48,7 +48,7 @@ struct GroupSymbols {
 MatrixView<int16_t> ShapeSymbols(const Coding& coding, size_t group, std::span<const TokenHeader> headers);
 
 // The tokens of a segment that are predicted. Attention leans on a sequence's first token far more than on any other,
-// so that one is stored as it is.
+// so that one is coded apart.
 inline TokenRange Coded(TokenRange range) { return {std::max(range.begin, 1U), range.end}; }
 
 // Its matrices lie in a workspace of the calling thread, so a thread may have only one at a time.

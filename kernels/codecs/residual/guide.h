@@ -51,7 +51,7 @@ class Guide {
   std::vector<bool> guided_;
   std::vector<Cell> cells_;  // [group, row]
   std::vector<int16_t> quarters_;
-  ByteSpan first_token_;
+  Bytes first_token_;
 };
 
 }  // namespace kvtrie::residual

@@ -4,6 +4,7 @@
 
 #include "common/base/varint.h"
 #include "kernels/codecs/payload.h"
+#include "kernels/codecs/predictive/first_token.h"
 #include "kernels/codecs/predictive/side_row.h"
 #include "kernels/codecs/residual/prices.h"
 
@@ -76,37 +77,53 @@ Status UnpackHeaders(const Guide& guide, SideRows& side, std::vector<GroupSymbol
   return {};
 }
 
+// How the first token is sent. From kPatches on, the number also counts the bytes in which it differs from the base's.
+constexpr uint32_t kAsItIs = 0;
+constexpr uint32_t kPatches = 1;
+
+// No row has so many bytes to patch.
+constexpr uint32_t kCoded = 1 << 24;
+static_assert(kCoded > kPatches + kMaxLayerValues * sizeof(float));
+
 // Two prefills of the same first token differ in few bytes, if in any.
-void WriteFirstToken(const KvSlice& slice, ByteSpan base, Bytes& out) {
+void WriteFirstToken(const Coding& coding, const KvSlice& slice, ByteSpan base, Bytes& out) {
   Bytes own;
   predictive::FirstTokenOf(slice).AppendTo(own);
   if (own.empty()) return;
+  const std::optional<Bytes> coded = EncodeFirstToken(coding, slice, own);
+  if (coded) {
+    FieldReader reader(*coded);
+    own = *DecodeFirstToken(coding, slice, reader);
+  }
   Bytes patches;
-  size_t count = 0;
+  uint32_t count = 0;
   for (size_t index = 0, patched = 0; index < base.size(); ++index) {
     if (own[index] == base[index]) continue;
     AppendVarint(patches, index - std::exchange(patched, index + 1));
     patches.push_back(own[index]);
     ++count;
   }
-  const bool patch = !base.empty() && patches.size() < own.size();
-  AppendVarint(out, patch ? count + 1 : 0);
-  AppendBytes(out, patch ? patches : own);
+  const Bytes& whole = coded ? *coded : own;
+  const bool patch = !base.empty() && patches.size() < whole.size();
+  const uint32_t whole_kind = coded ? kCoded : kAsItIs;
+  AppendVarint(out, patch ? kPatches + count : whole_kind);
+  AppendBytes(out, patch ? patches : whole);
 }
 
-Status ReadFirstToken(const KvSlice& slice, ByteSpan base, FieldReader& reader, Bytes& own) {
-  if (slice.range.begin > 0) return {};
-  const uint32_t patches_and_one = ReadVarint(reader);
-  if (patches_and_one > 0 && base.empty()) return Damaged("no base has the residual's first token");
-  const ByteSpan row = patches_and_one > 0 ? base : reader.Take(predictive::FirstTokenOf(slice).row_bytes());
-  own.assign(row.begin(), row.end());
+Result<Bytes> ReadFirstToken(const Coding& coding, const KvSlice& slice, ByteSpan base, FieldReader& reader) {
+  if (slice.range.begin > 0) return Bytes();
+  const uint32_t kind = ReadVarint(reader);
+  if (kind == kCoded) return DecodeFirstToken(coding, slice, reader);
+  if (kind != kAsItIs && base.empty()) return Damaged("no base has the residual's first token");
+  const ByteSpan row = kind != kAsItIs ? base : reader.Take(predictive::FirstTokenOf(slice).row_bytes());
+  Bytes own(row.begin(), row.end());
   size_t index = 0;
-  for (uint32_t left = patches_and_one; left > 1; --left, ++index) {
+  for (uint32_t left = kind; left > kPatches; --left, ++index) {
     index += ReadVarint(reader);
     if (index >= own.size()) return Damaged("a patch lies outside the first token");
     own[index] = reader.Read<uint8_t>();
   }
-  return {};
+  return own;
 }
 
 }  // namespace
@@ -125,7 +142,7 @@ void WritePayload(const Coding& coding, const KvSlice& slice, std::span<const Re
   AppendField(out, kPayloadVersion);
   AppendField(out, body.quality);
   WriteReferences(references, out);
-  WriteFirstToken(slice, guide.first_token(), out);
+  WriteFirstToken(coding, slice, guide.first_token(), out);
   WriteExactRows(coding, slice, body.exact_rows, out);
 
   SideRows side(coding.groups(), guide);
@@ -147,11 +164,12 @@ void WritePayload(const Coding& coding, const KvSlice& slice, std::span<const Re
   coding.backend->EncodeSymbols(coding.quality->tables, rows).AppendTo(out);
 }
 
-Result<predictive::Payload> ReadBody(const Coding& coding, const KvSlice& slice, const Guide& guide, ByteSpan rest,
-                                     Bytes& first_token) {
+Result<predictive::Payload> ReadBody(const Coding& coding, const KvSlice& slice, const Guide& guide, ByteSpan rest) {
   FieldReader reader(rest);
-  KVTRIE_RETURN_IF_ERROR(ReadFirstToken(slice, guide.first_token(), reader, first_token));
-  predictive::Payload body = {.first_token = first_token, .groups = std::vector<GroupSymbols>(coding.groups())};
+  Result<Bytes> first_token = ReadFirstToken(coding, slice, guide.first_token(), reader);
+  KVTRIE_RETURN_IF_ERROR(first_token.status());
+  predictive::Payload body = {.first_token = *std::move(first_token),
+                              .groups = std::vector<GroupSymbols>(coding.groups())};
   KVTRIE_RETURN_IF_ERROR(ReadExactRows(coding, slice, reader, body.exact_rows));
   const auto tables = reader.Read<std::array<uint8_t, 2>>();
   if (reader.overran()) return Damaged("the residual payload is cut short");

@@ -27,8 +27,8 @@ inline int EnergyBefore(std::span<const predictive::GroupSymbols> groups, const 
 void WritePayload(const predictive::Coding& coding, const KvSlice& slice, std::span<const Reference> references,
                   const Guide& guide, const predictive::Payload& body, Bytes& out);
 
-// The result points into `rest`, `first_token` and the thread's workspace.
+// The result points into `rest` and the thread's workspace.
 Result<predictive::Payload> ReadBody(const predictive::Coding& coding, const KvSlice& slice, const Guide& guide,
-                                     ByteSpan rest, Bytes& first_token);
+                                     ByteSpan rest);
 
 }  // namespace kvtrie::residual

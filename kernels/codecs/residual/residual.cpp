@@ -45,8 +45,7 @@ Status ResidualCodec::Decode(ByteSpan payload, const KvSlice& slice, uint32_t st
   const Result<residual::Guide> guide =
       residual::Guide::Make(*coding, slice, stop, preamble->references, bases_.frames);
   KVTRIE_RETURN_IF_ERROR(guide.status());
-  Bytes first_token;
-  const Result<predictive::Payload> body = ReadBody(*coding, slice, *guide, preamble->rest, first_token);
+  const Result<predictive::Payload> body = ReadBody(*coding, slice, *guide, preamble->rest);
   KVTRIE_RETURN_IF_ERROR(body.status());
 
   return Synthesise(*coding, slice, *body, stop, [&](size_t group, CoefficientPlan plan, MatrixView<int16_t> quarters) {

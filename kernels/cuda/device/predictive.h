@@ -115,7 +115,7 @@ struct alignas(8) Turn {
 inline constexpr uint32_t kStandInBit = 1U << 31;
 inline constexpr uint32_t kUnknownId = 0xFFFFFFFF;
 
-inline constexpr uint32_t kPredictiveOpeningBytes = 4;
+inline constexpr uint32_t kPredictiveOpeningBytes = predictive::kOpeningBytes;
 inline constexpr uint32_t kExactRowHeadBytes = 3;
 inline constexpr uint32_t kStreamHeadBytes = 8 + 4 * rans::kLanes;
 

@@ -2,6 +2,7 @@
 
 #include "common/base/copy.h"
 #include "kernels/backends/scalar/scalar_backend.h"
+#include "kernels/codecs/predictive/first_token.h"
 #include "kernels/codecs/predictive/predictive.h"
 #include "kernels/cuda/launch/plain.h"
 #include "kernels/cuda/launch/span_decoder.h"
@@ -80,7 +81,10 @@ Decoding ParseJob(DecodeJob& job) {
   if (job.codec.id != CodecId::kPredictive) return decoding;
   const Result<predictive::Coding> coding =
       PredictiveCodec(ScalarBackend(), job.codec.profile, job.codec.quality).CodingOf(job.slice.part);
-  auto levels = coding.ok() ? CountLevels(*coding, job.slice, job.payload) : Damaged(coding.status().message());
+  Result<Bytes> expanded =
+      coding.ok() ? ExpandFirstToken(*coding, job.slice, job.payload) : Damaged(coding.status().message());
+  if (expanded.ok() && !expanded->empty()) job.payload = job.expanded = *std::move(expanded);
+  auto levels = expanded.ok() ? CountLevels(*coding, job.slice, job.payload) : expanded.status();
   job.status = levels.status();
   if (levels.ok()) decoding.frame.levels = *std::move(levels);
   return decoding;

@@ -1,8 +1,11 @@
 #include "kernels/cuda/runtime/encoding.h"
 
 #include "kernels/backends/kv_rows.h"
+#include "kernels/backends/scalar/scalar_backend.h"
 #include "kernels/codecs/predictive/costs.h"
+#include "kernels/codecs/predictive/first_token.h"
 #include "kernels/codecs/predictive/guard.h"
+#include "kernels/codecs/predictive/predictive.h"
 #include "kernels/cuda/launch/plain.h"
 #include "kernels/cuda/launch/span_encoder.h"
 #include "kernels/cuda/runtime/batches.h"
@@ -92,7 +95,15 @@ std::span<EncodeJob* const> EncodeBatch::Run(Queue& queue) const {
   Collector collector(queue, encoder.encoded());
   const std::span<EncodeJob* const> own = jobs.subspan(std::min(encoder.first_own(), jobs.size()), encoder.own_count());
   encoder.Emit(Refine(queue, encoder, own, weights->tables.group_count));
+  std::vector<size_t> starts(own.size());
+  std::ranges::transform(own, starts.begin(), [](const EncodeJob* job) { return job->out.size(); });
   collector.Collect(own);
+  const PredictiveCodec on_host(ScalarBackend(), codec->profile, codec->quality);
+  for (size_t index = 0; index < own.size(); ++index) {
+    EncodeJob& job = *own[index];
+    if (job.out.size() > starts[index])
+      ShrinkFirstToken(*on_host.CodingOf(job.slice.part), job.slice, starts[index], job.out);
+  }
   return own;
 }
 

@@ -110,6 +110,16 @@ TEST(GpuPredictive, IsTheScalarCodecsTwinInEveryDtype) {
   }
 }
 
+TEST(GpuPredictive, IsTheScalarCodecsTwinWithACodedFirstToken) {
+  ToyModel toy;
+  toy.ModelFirstToken();
+  Prompted prompt(std::move(toy), 50);
+  const std::vector<Bytes> payloads = prompt.ExpectTwins({0, 50}, 48);
+  EXPECT_EQ(payloads[0].front(), predictive::kShrunkPayloadVersion);
+  EXPECT_EQ(prompt.Fields(payloads[0], {0, 50}).first_token,
+            prompt.Fields(prompt.Encode({0, 50}, false)[0], {0, 50}).first_token);
+}
+
 // Heads that fill octets, and heads whose columns go one by one.
 TEST(GpuPredictive, IsTheScalarCodecsTwinInScaledFloat8) {
   for (const auto& [dtype, layout] :

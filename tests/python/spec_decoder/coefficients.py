@@ -95,6 +95,7 @@ class Span:
 
     def __init__(self, frame, geometry, profile, quality):
         self.geometry, self.part, self.ropes = geometry, frame.part, profile.ropes(geometry)
+        self.profile = profile
         self.positions = np.arange(max(frame.first, 1), frame.end)  # Of the rows.
         self.groups = [Group(profile, quality, *group) for group in profile.groups(frame.part).items()]
         self.tables = entropy.tables(profile[f"{QUALITIES[quality]}.frequencies"])
@@ -107,6 +108,17 @@ class Span:
 
     def read_first_row(self, reader):
         return reader.array(self.geometry.dtype.element, self.geometry.width(self.part))
+
+    def decode_first_row(self, reader):
+        start = self.geometry.width(self.part._replace(first_layer=0, end_layer=self.part.first_layer))
+        own = slice(start, start + self.geometry.width(self.part))
+        mean, step, tables = (self.profile[f"first_token.{name}"][own] for name in ("mean", "step", "table"))
+        stream = entropy.EntropyStream(reader)
+        symbols = stream.padded([self.tables[table] for table in tables.tolist()], self.tables[0])
+        stream.finish()
+        return self.geometry.dtype.elements(
+            (symbols * step + mean).astype(np.float32) / self.geometry.scales(self.part)
+        )
 
     def read_exact_rows(self, reader):
         exact_rows = []

@@ -15,11 +15,13 @@ class Payload:
 
     def __init__(self, frame, geometry, profile, quality, ids):
         reader = Reader(frame.payload)
-        reader.version()
+        version = reader.version(latest=2)
         require(reader.u(8) == quality, "wrong quality")
         _refined, self.has_stand_ins = reader.u(8), reader.u(8)
         self.span = Span(frame, geometry, profile, quality)
-        self.first_row = self.span.read_first_row(reader) if frame.first == 0 else None
+        require(version == 1 or frame.first == 0, "there is no token 0 to code")
+        read_first_row = self.span.read_first_row if version == 1 else self.span.decode_first_row
+        self.first_row = read_first_row(reader) if frame.first == 0 else None
         self.ids = list(ids[1:] if frame.first == 0 else ids)
         if self.has_stand_ins:
             for row in np.flatnonzero(reader.planes(len(self.ids), 1)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .geometry import Part, Rope
 from .keys import sha256
-from .reader import VERSION, FormatError, Reader, require
+from .reader import FormatError, Reader, require
 
 TYPES = {"U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "F32": "<f4"}
 
@@ -18,7 +18,7 @@ class Profile:
         reader = Reader(data)
         self.header = json.loads(reader.take(reader.u(64)))
         self.data = reader.rest()
-        require(self.header["__metadata__"]["kvtrie_profile"] == str(VERSION), "unknown version")
+        require(self.header["__metadata__"]["kvtrie_profile"] in ("1", "2"), "unknown version")
 
     def __getitem__(self, name):
         """A tensor. Integers are widened, so that no product of them overflows."""

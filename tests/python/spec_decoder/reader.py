@@ -37,8 +37,10 @@ class Reader:
     def u(self, bits):
         return int.from_bytes(self.take(bits // 8), "little")
 
-    def version(self):
-        require(self.u(8) == VERSION, "unknown version")
+    def version(self, latest=VERSION):
+        version = self.u(8)
+        require(1 <= version <= latest, "unknown version")
+        return version
 
     def varint(self):
         value = 0

@@ -66,6 +66,8 @@ def read_first_row(reader, span, bases):
     count = reader.varint()
     if count == 0:
         return span.read_first_row(reader)
+    if count == 2**24:
+        return span.decode_first_row(reader)
     rows = [base.payload.first_row for base in bases if base.paired.get(0) == 0]
     require(rows, "no base has a row of token 0 to patch")
     row, at = bytearray(rows[0].tobytes()), 0
