@@ -10,6 +10,7 @@ add_library(kvtrie_client STATIC
   api/prompt.cpp
   api/reporter.cpp
   api/session.cpp
+  api/writer_codec.cpp
   core/frame_encoder.cpp
   core/rank_shard.cpp
   extensions/near_duplicates/alignment.cpp
@@ -41,6 +42,8 @@ add_library(kvtrie_client STATIC
   parallel/joint_write.cpp
   profiles/profile_cache.cpp
   profiles/profile_file.cpp
+  publishing/profile_follower.cpp
+  publishing/publisher.cpp
   read/fetcher.cpp
   read/frame_decoder.cpp
   read/loader.cpp

@@ -49,6 +49,7 @@ add_library(kvtrie_services STATIC
   rpc/grpc_transfers.cpp
   rpc/listener.cpp
   rpc/node.cpp
+  rpc/profile_fetcher.cpp
   rpc/uploads.cpp
   shard/pending_writes.cpp
   shard/cache_store.cpp
@@ -61,6 +62,8 @@ add_library(kvtrie_services STATIC
   shard/store_loading.cpp
   shard/store_reads.cpp
   shard/store_upkeep.cpp
+  shard/publications.cpp
+  shard/store_publications.cpp
   shard/tombstones.cpp
   shard/visits.cpp
   storage/memory/blob_memory.cpp
@@ -100,6 +103,7 @@ add_executable(kvtrie
   cli/logging.cpp
   cli/main.cpp
   cli/operation_flags.cpp
+  cli/profiles.cpp
   cli/python.cpp
   cli/replay.cpp
   cli/replay_plot.cpp

@@ -20,6 +20,7 @@ kvtrie_add_test(service_test
     client/objects_test.cpp
     client/pages_test.cpp
     client/profiles_test.cpp
+    client/publishing_test.cpp
     client/ranks_test.cpp
     client/scales_test.cpp
     client/state_test.cpp

@@ -93,6 +93,13 @@ Result<Nearness> Client::Nearest(NearestRequest request, Deadline deadline) {
   return near::FindNearest(session_->context(), *keys, request, deadline);
 }
 
+Status Client::UseProfile(const std::filesystem::path& path) {
+  if (!session_->options().on_published) return Invalid("only a client with on_published can be given another profile");
+  if (path.empty()) return session_->writer_codec().Use(std::nullopt);
+  Result<ProfileFile> file = ReadProfile(path);
+  return file.ok() ? session_->writer_codec().Use(*std::move(file)) : file.status();
+}
+
 Status Client::OpenGpu(int ordinal) { return session_->device().Open(ordinal).status(); }
 
 Result<Bytes> Client::NewTeamId() {

@@ -60,7 +60,8 @@ class Client {
   // The longest stored prefix of each prompt. What it finds is leased for as long as the findings are kept.
   Batch Lookup(std::vector<Prompt> prompts, Deadline deadline, HandOffs hand_offs = HandOffs::kIgnore);
 
-  // Loads the longest stored prefix of each prompt. A request with findings treats hand-offs as their lookup did.
+  // Loads the longest stored prefix of each prompt, but at a lossy quality not the prompt's last tokens. A request with
+  // findings treats hand-offs as their lookup did, and may be cut to what that found without losing more.
   Batch Get(std::vector<GetRequest> requests, Deadline deadline, HandOffs hand_offs = HandOffs::kIgnore);
 
   // Stores what is missing of each prompt. What an outcome counts is readable at once; for ranks, once all have put it.
@@ -84,6 +85,9 @@ class Client {
 
   // The stored prompts that share the most information with this one. It waits for the nodes.
   Result<Nearness> Nearest(NearestRequest request, Deadline deadline);
+
+  // For a writer that has `on_published`. Later puts code by this file, or exactly if the path is empty.
+  Status UseProfile(const std::filesystem::path& path);
 
   // Takes the GPU's memory now, which the first call with a view there would otherwise do before it returns.
   Status OpenGpu(int ordinal);

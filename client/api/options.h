@@ -6,7 +6,9 @@
 #include <optional>
 #include <string>
 
+#include "client/profiles/profile_file.h"
 #include "client/types/rank.h"
+#include "common/base/recompute.h"
 #include "common/keys/root.h"
 #include "common/rpc/credentials.h"
 #include "common/transport/transport_choice.h"
@@ -29,12 +31,22 @@ struct ClientOptions {
   std::optional<int> key_bits;
   std::optional<int> value_bits;
 
-  // Only a writer of a lossy quality needs a profile; one of exact is smaller and slower with it. Readers fetch those
-  // that frames name, and keep them in `profile_cache` if it is set. A profile must be of `checkpoint`, which defaults
-  // to the model's weights.
+  // A writer of a lossy quality that is given no profile follows the published one, and stores exactly while there is
+  // none. One of exact is smaller and slower with a profile. Readers fetch those that frames name. Both keep what they
+  // fetch in `profile_cache` if it is set. A profile must be of `checkpoint`, which defaults to the model's weights.
   std::filesystem::path profile;
   std::filesystem::path profile_cache;
   std::string checkpoint;
+  bool follow_published = true;
+
+  // For an engine that needs its own copy of a profile. `on_published` then gets each one that is published for
+  // `published_checkpoint`, or none after the last is rolled back, and the engine answers with Client::UseProfile.
+  std::string published_checkpoint;
+  std::function<void(std::optional<ProfileFile>)> on_published;
+
+  // A lossy get leaves the prompt's last tokens out, as LoadableTokens says, unless the model has a state. Turn it off
+  // only where the caller does that itself, since the qualities do not hold otherwise.
+  bool leave_last_tokens = true;
 
   // A writer makes its prompts findable by their text, and with the codec predictive stores those that are nearly a
   // stored one as residuals against it. A reader needs no option. docs/near-duplicates.md describes it.

@@ -52,6 +52,12 @@ std::string CodecInRoot(const ClientOptions& options, const CodecInfo& codec, st
   return turbo ? Concat(codec.name, '-', int{turbo->keys}, '-', int{turbo->values}) : std::string(codec.name);
 }
 
+// A hit of a model with a state can end only where the writer left one.
+bool LeavesLastTokens(const PipelineContext& context) {
+  const Geometry& geometry = *context.geometry;
+  return context.quality != Quality::kExact && context.codec->holds_kv && !geometry.has_state();
+}
+
 // Findings keep their transports, and may outlive the client and whatever its log writes to.
 TransportMaker TransportsOf(TransportChoice choice, const std::weak_ptr<const LogSink>& log) {
   return [choice, log](std::shared_ptr<Channel> channel) {
@@ -115,8 +121,7 @@ Session::Session(ClientOptions options, Parts parts)
       shard_(parts.shard),
       reporter_(parts.log, shard_.whole() ? options_.model.geometry : shard_.geometry()),
       router_(std::move(parts.router)),
-      encoder_(FrameEncoder::Make(parts.codec->id, options_.quality, parts.turbo, parts.profile, *parts.backend)),
-      profiles_(options_.profile_cache, parts.profile ? parts.profile->profile : nullptr),
+      profiles_(options_.profile_cache, parts.profile.value_or(ProfileFile())),
       device_(options_.model.geometry, shard_, options_.gpu_memory,
               [this] { reporter_.counters().gpu_profile_evictions->Increment(); }),
       codec_threads_(options_.threads),
@@ -139,6 +144,7 @@ Session::Session(ClientOptions options, Parts parts)
                .size_ratio = &size_ratio_,
                .counters = &reporter_.counters(),
                .extensions = ExtensionsOf(options_)},
+      writer_codec_(options_, context_, reporter_, std::move(parts.profile)),
       reads_(Client::kMaxCalls, Client::kMaxBytesInFlight),
       writes_(Client::kMaxCalls, Client::kMaxBytesInFlight),
       hand_offs_(Client::kMaxCalls, Client::kMaxBytesInFlight),
@@ -306,6 +312,11 @@ Result<Session::Job> Session::Admit(Prompt prompt, GpuWork* /*gpu*/) const {
 Result<Session::Job> Session::Admit(GetRequest request, GpuWork* gpu) const {
   KVTRIE_RETURN_IF_ERROR(CheckGet(request, shard_));
   KVTRIE_RETURN_IF_ERROR(CheckView(context_, request.destination, gpu));
+  if (options_.leave_last_tokens && LeavesLastTokens(context_)) {
+    std::vector<Token>& tokens = request.prompt.tokens;
+    const auto asked = std::max(static_cast<uint32_t>(tokens.size()), request.found ? request.found->prompt_tokens : 0);
+    tokens.resize(std::min<size_t>(tokens.size(), LoadableTokens(asked)));
+  }
   Result<Job> job = Admit(std::exchange(request.prompt, {}));
   if (!job.ok()) return job;
   request.destination = shard_.InModel(std::move(request.destination));
@@ -317,9 +328,9 @@ Result<Session::Job> Session::Admit(GetRequest request, GpuWork* gpu) const {
 Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
   KVTRIE_RETURN_IF_ERROR(CheckPut(request, shard_, options_.model.state_format));
   KVTRIE_RETURN_IF_ERROR(CheckProvenance(request.provenance, options_.quality, context_.turbo));
-  KVTRIE_RETURN_IF_ERROR(encoder_.status());
+  KVTRIE_RETURN_IF_ERROR(writer_codec_.status());
   KVTRIE_RETURN_IF_ERROR(CheckView(context_, request.kv, gpu));
-  if (encoder_->codec->id() == CodecId::kPredictive && shard_.splits_heads() &&
+  if (context_.codec->id == CodecId::kPredictive && writer_codec_.may_have_profile() && shard_.splits_heads() &&
       (gpu == nullptr || !gpu->named_to_team())) {
     return Invalid(
         "the codec predictive needs all heads, so ranks must join a team and have their KV on GPUs, or else store by "
@@ -343,6 +354,7 @@ Task<std::vector<Outcome>> Session::Look(Admitted jobs, const Call& call) const 
   outcomes.reserve(jobs.size());
   for (Findings& found : findings) {
     const uint32_t tokens = found.longest();
+    found.prompt_tokens = prompts[outcomes.size()]->full.size();
     Status reason = ReasonForPrefix(tokens, prompts[outcomes.size()]->full, found.routes->error);
     outcomes.push_back({.tokens = tokens, .reason = std::move(reason), .found = std::move(found)});
   }
@@ -390,15 +402,17 @@ Task<Outcome> Session::ReadOne(const Job& job, Findings found, Deadline deadline
 }
 
 Task<Outcome> Session::Write(const Job& job, const Call& call) {
-  HostEncoder on_host(context_, *encoder_, job.put.kv);
+  const std::shared_ptr<const FrameEncoder> encoder =
+      co_await writer_codec_.ForPut(call.readiness != nullptr, call.deadline);
+  HostEncoder on_host(context_, *encoder, job.put.kv);
   CallQueue& queue = call.readiness ? hand_offs_ : writes_;
   PromptWrite write = {
-      &*encoder_, &job.keys, &job.put, {&on_host, call.readiness.get(), &queue.budget()}, shard_.written()};
+      encoder.get(), &job.keys, &job.put, {&on_host, call.readiness.get(), &queue.budget()}, shard_.written()};
   if (job.gpu == nullptr) co_return co_await WritePrompt(context_, write, call.deadline);
   if (!job.gpu->status().ok()) co_return Outcome{.reason = job.gpu->status()};
   const auto with_team = [&] { return WriteJointly(context_, write, *job.gpu, call.deadline); };
   if (WritesJointly(context_, *job.gpu)) co_return co_await Offload(with_team);
-  GpuEncoder on_gpu(context_, *encoder_, job.put.kv, *job.gpu);
+  GpuEncoder on_gpu(context_, *encoder, job.put.kv, *job.gpu);
   write.supply.encoder = &on_gpu;
   co_return co_await WritePrompt(context_, write, call.deadline);
 }

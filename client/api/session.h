@@ -8,6 +8,7 @@
 #include "client/api/call_queue.h"
 #include "client/api/options.h"
 #include "client/api/reporter.h"
+#include "client/api/writer_codec.h"
 #include "client/core/context.h"
 #include "client/core/prompt_keys.h"
 #include "client/lookup/fanout.h"
@@ -46,6 +47,7 @@ class Session {
 
   [[nodiscard]] Result<PromptKeys> KeysOf(Prompt prompt) const;
   [[nodiscard]] const PipelineContext& context() const { return context_; }
+  [[nodiscard]] WriterCodec& writer_codec() { return writer_codec_; }
   [[nodiscard]] Device& device() { return device_; }
   [[nodiscard]] const ClientOptions& options() const { return options_; }
   [[nodiscard]] const prometheus::Registry& metrics() const { return reporter_.registry(); }
@@ -120,12 +122,12 @@ class Session {
   const RankShard shard_;
   Reporter reporter_;
   const std::unique_ptr<Router> router_;
-  const Result<FrameEncoder> encoder_;  // Only a put minds its failure.
   ProfileCache profiles_;
   Device device_;
   ThreadPool codec_threads_;
   SizeRatio size_ratio_;
   const PipelineContext context_;
+  WriterCodec writer_codec_;
 
   // Apart, so that slow writes turn no read or hand-off away.
   CallQueue reads_;

@@ -13,6 +13,10 @@ struct PipelineCounters {
                                    "Frames that took more bits, because their KV was unlike the calibration's.")),
         fallback_frames(&AddCounter(registry, "kvtrie_client_fallback_frames_total",
                                     "Frames that were sent by exact with no profile, in place of the usual codec.")),
+        puts_without_profile(&AddCounter(registry, "kvtrie_client_puts_without_profile_total",
+                                         "Puts of a lossy quality that were stored exactly, for want of a profile.")),
+        profile_changes(&AddCounter(registry, "kvtrie_client_profile_changes_total",
+                                    "Times that the writer took up a published profile, or gave one up.")),
         host_frames(&AddCounter(registry, "kvtrie_client_host_frames_total",
                                 "Frames of KV on a GPU that the CPU coded, for want of kernels or of gpu_memory.")),
         gpu_profile_evictions(&AddCounter(registry, "kvtrie_client_gpu_profile_evictions_total",
@@ -37,6 +41,8 @@ struct PipelineCounters {
   prometheus::Counter* encoded_frames;
   prometheus::Counter* refined_frames;
   prometheus::Counter* fallback_frames;
+  prometheus::Counter* puts_without_profile;
+  prometheus::Counter* profile_changes;
   prometheus::Counter* host_frames;
   prometheus::Counter* gpu_profile_evictions;
   prometheus::Counter* hedges;

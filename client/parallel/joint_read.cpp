@@ -171,7 +171,7 @@ class JointReader {
   Result<FoundCodec> CodecOnGpu(const FrameHeader& header, Deadline deadline) {
     const bool named = NeedsProfile(static_cast<CodecId>(header.codec));
     const Result<std::shared_ptr<const Codec>> codec =
-        CodecOfFrame(*context_, header, named ? context_->profiles->FindLoaded(header.profile) : nullptr);
+        CodecOfFrame(*context_, header, named ? context_->profiles->FindLoaded(header.profile).profile : nullptr);
     KVTRIE_RETURN_IF_ERROR(codec.status());
     const CodecSpec spec = (*codec)->spec();
     if (spec.id != CodecId::kPredictive) return FoundCodec{spec, true};

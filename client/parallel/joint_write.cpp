@@ -11,7 +11,7 @@ namespace {
 // this share of gpu_memory in their raw bytes, and puts off the rest.
 constexpr uint64_t kShareByHeads = 32;
 
-// What rank 0 says at a collective op. Its orders follow.
+// What rank 0 says at a collective op, after the hash of its profile, which every rank gives. Its orders follow.
 struct ControlHeader {
   bool done = false;
   Code reason = Code::kOk;
@@ -56,7 +56,7 @@ class JointEncoder final : public BatchEncoder {
       for (const size_t index : left) {
         const FrameOrder& order = orders[index];
         AppendField(message, SentOrder{order.range, order.part, order.keys != &write_->keys->full,
-                                       order.encoder != write_->encoder});
+                                       order.encoder == &context().fallback});
       }
       met = Meet(message);
       if (!met.ok()) break;
@@ -103,15 +103,24 @@ class JointEncoder final : public BatchEncoder {
     return work_->Await(context().geometry->whole(), deadline_);
   }
 
-  Status Meet(ByteSpan message) {
+  Status Meet(ByteSpan said) {
+    const Digest profile = write_->encoder->profile_hash().value_or(Digest());
+    Bytes message(profile.begin(), profile.end());
+    AppendBytes(message, said);
     return work_->Attend(write_->keys->full, 0, deadline_, [&](Team& team) {
       const Result<std::vector<Bytes>> heard = team.Exchange(message);
       KVTRIE_RETURN_IF_ERROR(heard.status());
       FieldReader reader(heard->front());
+      reader.Take(sizeof(Digest));
+      // Each rank takes up a published profile in its own time.
+      agreed_ =
+          std::ranges::all_of(*heard, [&](const Bytes& one) { return FieldReader(one).Read<Digest>() == profile; });
       control_ = reader.Read<ControlHeader>();
       std::vector<FrameOrder> orders;
+      lossless_.clear();
       for (const SentOrder& order : reader.ReadArray<SentOrder>(control_.orders)) {
         const PromptKeys& keys = *write_->keys;
+        lossless_.push_back(order.lossless);
         orders.push_back({order.lossless ? &context().fallback : write_->encoder,
                           order.windowed && keys.windowed ? &*keys.windowed : &keys.full, order.range, order.part});
       }
@@ -121,9 +130,10 @@ class JointEncoder final : public BatchEncoder {
 
   // An order that it puts off is left with no frames.
   Status Fill(Team& team, std::span<const FrameOrder> orders) {
-    const auto is_joint = [this](const FrameOrder& order) { return order.encoder == write_->encoder; };
     std::vector<FrameOrder> joint;
-    std::ranges::copy_if(orders, std::back_inserter(joint), is_joint);
+    for (size_t index = 0; index < orders.size() && agreed_; ++index) {
+      if (!lossless_[index]) joint.push_back(orders[index]);
+    }
     GpuEncoder::Jobs begun = own_->Begin(joint);
     if (!joint.empty()) team.Encode(write_->encoder->codec->spec(), begun.jobs);
 
@@ -132,13 +142,15 @@ class JointEncoder final : public BatchEncoder {
     uint64_t lossless_bytes = 0;
     auto job = begun.jobs.begin();
     for (uint32_t index = 0; index < orders.size(); ++index) {
-      EncodeJob* const done = is_joint(orders[index]) ? &*job++ : nullptr;
-      if (done == nullptr) {
+      if (lossless_[index]) {
         if (lossless_bytes <= control_.most_bytes_by_heads) lossless.push_back(index);
         lossless_bytes += context().geometry->BytesOf(orders[index].part, orders[index].range.size());
+      } else if (!agreed_) {
+        filled_[index] = Invalid("the ranks have different profiles");
       } else if (team.rank() == 0) {
-        if (!done->status.ok()) done->status = Invalid(done->status.message());
-        filled_[index] = GpuEncoder::End(orders[index], std::move(*done));
+        EncodeJob& done = *job++;
+        if (!done.status.ok()) done.status = Invalid(done.status.message());
+        filled_[index] = GpuEncoder::End(orders[index], std::move(done));
       }
     }
     return lossless.empty() ? Status() : FillByHeads(team, orders, lossless);
@@ -184,6 +196,8 @@ class JointEncoder final : public BatchEncoder {
   Deadline deadline_;
   Prepared prepared_;
   ControlHeader control_;
+  bool agreed_ = true;
+  std::vector<bool> lossless_;  // For each order of the collective op.
   std::vector<Filled> filled_;
 };
 

@@ -30,12 +30,12 @@ void Save(const fs::path& path, ByteSpan bytes) {
 
 }  // namespace
 
-Result<std::shared_ptr<const Profile>> ProfileCache::Get(const Digest& hash, Channel& node, Deadline deadline,
-                                                         const std::stop_token& stop) {
-  if (auto profile = FindLoaded(hash)) return profile;
+Result<ProfileFile> ProfileCache::Get(const Digest& hash, Channel& node, Deadline deadline,
+                                      const std::stop_token& stop) {
+  if (ProfileFile loaded = FindLoaded(hash); loaded.profile) return loaded;
   const std::unique_lock loading(loading_mutex_, deadline);
   if (!loading) return Error(Code::kDeadlineExceeded, "a profile is still being loaded");
-  if (auto profile = FindLoaded(hash)) return profile;
+  if (ProfileFile loaded = FindLoaded(hash); loaded.profile) return loaded;
 
   const fs::path path = folder_.empty() ? fs::path() : folder_ / (Hex(hash) + ".kvprofile");
   Result<ProfileFile> file = ReadProfile(path);
@@ -45,25 +45,22 @@ Result<std::shared_ptr<const Profile>> ProfileCache::Get(const Digest& hash, Cha
     if (!path.empty()) Save(path, file->bytes);
   }
   const MutexLock lock(loaded_mutex_);
-  loaded_.push_front(file->profile);
+  loaded_.push_front(*file);
   if (loaded_.size() > kProfilesInMemory) loaded_.pop_back();
-  return file->profile;
+  return file;
 }
 
 Status ProfileCache::Upload(const ProfileFile& file, Channel& node, Deadline deadline) {
   const std::unique_lock uploading(uploading_mutex_, deadline);
   if (!uploading) return Error(Code::kDeadlineExceeded, "the profile is still being uploaded");
-  const auto piece_at = [bytes = ByteSpan(file.bytes)](uint64_t offset) {
-    return Result<ByteSpan>(bytes.subspan(offset, std::min(kPieceBytes, bytes.size() - offset)));
-  };
-  return OfferProfile(node, file.profile->hash(), file.bytes.size(), piece_at, deadline);
+  return OfferProfile(node, file.profile->hash(), file.bytes, deadline);
 }
 
-std::shared_ptr<const Profile> ProfileCache::FindLoaded(const Digest& hash) {
-  if (own_ && own_->hash() == hash) return own_;
+ProfileFile ProfileCache::FindLoaded(const Digest& hash) {
+  if (own_.profile && own_.profile->hash() == hash) return own_;
   const MutexLock lock(loaded_mutex_);
-  const auto found = std::ranges::find(loaded_, hash, [](const auto& profile) { return profile->hash(); });
-  if (found == loaded_.end()) return nullptr;
+  const auto found = std::ranges::find(loaded_, hash, [](const ProfileFile& file) { return file.profile->hash(); });
+  if (found == loaded_.end()) return {};
   loaded_.splice(loaded_.begin(), loaded_, found);
   return *found;
 }

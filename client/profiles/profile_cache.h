@@ -15,16 +15,14 @@ namespace kvtrie {
 // Any thread may call.
 class ProfileCache {
  public:
-  // `folder` may be empty. `own` is the client's own profile, or null.
-  ProfileCache(std::filesystem::path folder, std::shared_ptr<const Profile> own)
-      : folder_(std::move(folder)), own_(std::move(own)) {}
+  // `folder` may be empty. `own` is the client's own profile, or empty.
+  ProfileCache(std::filesystem::path folder, ProfileFile own) : folder_(std::move(folder)), own_(std::move(own)) {}
 
   // A download that fails goes on from there at the next call, from any node.
-  Result<std::shared_ptr<const Profile>> Get(const Digest& hash, Channel& node, Deadline deadline,
-                                             const std::stop_token& stop);
+  Result<ProfileFile> Get(const Digest& hash, Channel& node, Deadline deadline, const std::stop_token& stop);
 
-  // Null unless it is in memory.
-  std::shared_ptr<const Profile> FindLoaded(const Digest& hash);
+  // Empty unless it is in memory.
+  ProfileFile FindLoaded(const Digest& hash);
 
   // Gives a node a profile unless it has it. Calls that find it missing together send it once.
   Status Upload(const ProfileFile& file, Channel& node, Deadline deadline);
@@ -33,12 +31,12 @@ class ProfileCache {
   Result<ProfileFile> Download(const Digest& hash, Channel& node, Deadline deadline, const std::stop_token& stop);
 
   const std::filesystem::path folder_;
-  const std::shared_ptr<const Profile> own_;
+  const ProfileFile own_;
 
   std::timed_mutex uploading_mutex_;
 
   Mutex loaded_mutex_;
-  std::list<std::shared_ptr<const Profile>> loaded_ KVTRIE_GUARDED_BY(loaded_mutex_);  // Most recently used first.
+  std::list<ProfileFile> loaded_ KVTRIE_GUARDED_BY(loaded_mutex_);  // Most recently used first.
 
   std::timed_mutex loading_mutex_;  // One load at a time, which does not hold up profiles that are loaded.
   Digest partial_hash_{};

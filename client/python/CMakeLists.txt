@@ -8,6 +8,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   bindings/model.cpp
   bindings/module.cpp
   bindings/paged_client.cpp
+  bindings/publisher.cpp
   bindings/replay.cpp
   bindings/snapshot.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)

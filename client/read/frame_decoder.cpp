@@ -51,8 +51,8 @@ Task<Result<std::shared_ptr<const Codec>>> FrameDecoder::CodecFor(VerifiedFrame&
   const FrameHeader& header = frame.header();
   const auto id = static_cast<CodecId>(header.codec);
   if (!NeedsProfile(id) || !CheckWanted(*context_, id).ok()) co_return CodecOfFrame(*context_, header, nullptr);
-  Result<std::shared_ptr<const Profile>> found = context_->profiles->FindLoaded(header.profile);
-  if (!*found) {
+  Result<ProfileFile> found = context_->profiles->FindLoaded(header.profile);
+  if (!found->profile) {
     frame.Keep();
     const auto load = [&] { return context_->profiles->Get(header.profile, *node_, deadline_, stop_); };
     found = co_await Offload(load);
@@ -60,7 +60,7 @@ Task<Result<std::shared_ptr<const Codec>>> FrameDecoder::CodecFor(VerifiedFrame&
   // A frame whose profile is gone can never be read, and would keep a writer with another one from replacing it.
   if (found.status().code() == Code::kNotFound) co_return Damaged(found.status().message());
   KVTRIE_CO_RETURN_IF_ERROR(found.status());
-  co_return CodecOfFrame(*context_, header, *std::move(found));
+  co_return CodecOfFrame(*context_, header, std::move(found->profile));
 }
 
 Status FrameDecoder::Decode(const Codec& codec, const VerifiedFrame& frame, const KeyChain& keys,

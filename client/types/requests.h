@@ -48,6 +48,7 @@ struct Findings {
   uint32_t windowed_rows = 0;            // The prefix that needs no state, since the other layers are stored as rows.
   std::vector<uint32_t> states;          // The lengths after which a state is stored, in rising order.
   std::shared_ptr<const Routes> routes;  // Which nodes hold all that, and the leases on it.
+  uint32_t prompt_tokens = 0;
 
   [[nodiscard]] uint32_t by_rows() const { return std::min(full_rows, windowed_rows); }
 

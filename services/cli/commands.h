@@ -19,6 +19,7 @@ Command DefineServe(CLI::App& command);
 Command DefineStatus(CLI::App& command);
 Command DefineDrop(CLI::App& command);
 Command DefineDrain(CLI::App& command);
+Command DefineProfiles(CLI::App& command);
 Command DefineBench(CLI::App& command);
 Command DefineReplay(CLI::App& command);
 

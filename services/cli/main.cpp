@@ -21,6 +21,7 @@ int Run(std::span<char*> arguments) {
   add("status", DefineStatus, "Show a cluster's nodes, tiers, hit rates and models");
   add("drop", DefineDrop, "Remove a model or a tenant from every node");
   add("drain", DefineDrain, "Move a node's blocks to the others, so that it can be stopped");
+  add("profiles", DefineProfiles, "List the published profiles, publish one, or roll one back");
   add("bench", DefineBench, "Load a cluster with checked data, and report throughput and latency");
   add("replay", DefineReplay, "Run a trace through the eviction policy, to size memory and disk");
 

@@ -73,6 +73,22 @@ Command DefineDrain(CLI::App& command) {
   return Running(command, DrainNode, options);
 }
 
+Command DefineProfiles(CLI::App& command) {
+  const auto options = std::make_shared<ProfilesOptions>();
+  AddContact(command, options->contact);
+  CLI::Option* publish =
+      AddPath(command, "--publish", options->publish, "Make this file the current profile of its checkpoint")
+          ->check(NotEmpty("it is empty"));
+  command
+      .add_option("--roll-back", options->roll_back,
+                  "Go back from a current profile to the one before; name its model, its id or its checkpoint")
+      ->check(NotEmpty("it is empty"))
+      ->type_name("NAME")
+      ->excludes(publish);
+  command.add_flag("--json", options->json, "Print JSON");
+  return Running(command, ManageProfiles, options);
+}
+
 Command DefineBench(CLI::App& command) {
   const auto options = std::make_shared<BenchOptions>();
   AddContact(command, options->contact);

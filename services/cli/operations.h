@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
 #include <string>
 
 #include "services/cli/inspector.h"
@@ -32,6 +33,16 @@ struct DrainOptions {
 };
 
 Status DrainNode(const DrainOptions& options);
+
+struct ProfilesOptions {
+  ClusterContact contact;
+  std::filesystem::path publish;
+  std::string roll_back;
+  bool json = false;
+};
+
+// Lists them, after any change.
+Status ManageProfiles(const ProfilesOptions& options);
 
 struct BenchOptions {
   ClusterContact contact;

@@ -84,6 +84,7 @@ Status MembershipView::Hear(const v1::Presence& theirs) {
   if (theirs.greeting().cluster().empty()) return Error(Code::kIncompatible, "a probe must name its cluster");
   KVTRIE_RETURN_IF_ERROR(FromWire(theirs.member()).status());
   store_->Drop(theirs.tombstones());
+  store_->Publish(theirs.publications());
   return {};
 }
 
@@ -99,6 +100,7 @@ Result<v1::Presence> MembershipView::Answer(const v1::Presence& theirs) {
   lock.unlock();
   ours.set_drops(store_->drops());
   if (ours.drops() != theirs.drops()) *ours.mutable_tombstones() = store_->tombstones();
+  if (store_->published() != theirs.published()) *ours.mutable_publications() = store_->publications();
   return ours;
 }
 
@@ -195,6 +197,7 @@ void MembershipView::KeepProbing(const std::stop_token& stop) {
     *plain.mutable_presence() = own_;
     lock.unlock();
     plain.mutable_presence()->set_drops(store_->drops());
+    plain.mutable_presence()->set_published(store_->published());
     v1::ProbeRequest with_drops = plain;
     for (const auto& [address, peer] : due) {
       const bool differs = peer.drops != plain.presence().drops();

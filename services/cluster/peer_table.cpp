@@ -31,6 +31,7 @@ void PeerTable::Answered(const std::string& address, v1::Presence presence) {
   if (!peer.presence || peer.failures > 0 || peer.presence->instance() != presence.instance()) ++returns_;
   changed_ = changed_ || !peer.presence || peer.failures > 0 || !SamePresence(*peer.presence, presence);
   presence.clear_tombstones();
+  presence.clear_publications();
   peer.presence = std::move(presence);
   peer.failures = 0;
   peer.error.clear();

@@ -10,10 +10,12 @@ std::span<const uint64_t> IdsOf(const google::protobuf::RepeatedField<uint64_t>&
   return {ids.data(), static_cast<size_t>(ids.size())};
 }
 
-// A lookup that changes nothing also tells a writer what the node has.
+// A lookup that changes nothing also tells a writer what the node has. With no paths, it tells only of the cluster and
+// of a profile.
 Rights RightsFor(const v1::LookupRequest& request) {
   if (request.pins_size() > 0) return kMayWrite;
-  if (request.purpose() == v1::LookupRequest::PURPOSE_PEEK) return kMayRead | kMayWrite;
+  if (request.purpose() == v1::LookupRequest::PURPOSE_PEEK)
+    return request.paths().bounds().empty() ? kAllRights : kMayRead | kMayWrite;
   return request.purpose() == v1::LookupRequest::PURPOSE_READ ? kMayRead : kMayWrite;
 }
 
@@ -87,7 +89,7 @@ grpc::Status CacheService::Explain(grpc::ServerContext* context, const v1::Expla
 
 grpc::Status CacheService::PutProfile(grpc::ServerContext* context, grpc::ServerReader<v1::PutProfileRequest>* reader,
                                       v1::PutProfileResponse* /*response*/) {
-  return ServeIf(*authenticator_, *context, kMayWrite, [&](const Caller& caller) {
+  return ServeIf(*authenticator_, *context, kMayWrite | kMayAdminister, [&](const Caller& caller) {
     const Result<Admission::Slot> slot =
         data_->admission().Enter(caller, Admission::Kind::kGrpcThread, Admission::kThreadBytes);
     KVTRIE_RETURN_IF_ERROR(slot.status());
@@ -99,7 +101,7 @@ grpc::Status CacheService::PutProfile(grpc::ServerContext* context, grpc::Server
 
 grpc::Status CacheService::FetchProfile(grpc::ServerContext* context, const v1::FetchProfileRequest* request,
                                         grpc::ServerWriter<v1::FetchProfileResponse>* writer) {
-  return ServeIf(*authenticator_, *context, kMayRead,
+  return ServeIf(*authenticator_, *context, kMayRead | kMayWrite,
                  [&](const Caller& caller) { return SendProfile(caller, *request, *writer); });
 }
 

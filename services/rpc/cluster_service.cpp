@@ -7,6 +7,16 @@
 #include "services/rpc/grpc_caller.h"
 
 namespace kvtrie {
+namespace {
+
+// Every later drop or publication gets a later time, which must not overflow.
+Status CheckTime(uint64_t unix_microseconds, std::string_view of_what) {
+  const std::chrono::microseconds latest = (WallNow() + std::chrono::days(1)).time_since_epoch();
+  if (std::cmp_greater(unix_microseconds, latest.count())) return Invalid(of_what, "'s time is over a day ahead");
+  return {};
+}
+
+}  // namespace
 
 grpc::Status ClusterService::Probe(grpc::ServerContext* context, const v1::ProbeRequest* request,
                                    v1::ProbeResponse* response) {
@@ -68,11 +78,7 @@ grpc::Status ClusterService::Drop(grpc::ServerContext* context, const v1::DropRe
 Status ClusterService::Confine(const Caller& caller, v1::Tombstone& tombstone) {
   if (tombstone.tenant().empty()) tombstone.set_tenant(caller.tenant);
   if (tombstone.tenant() != caller.tenant) return authenticator_->Deny(caller, "drop what another tenant has");
-  // Every later drop gets a later time, which must not overflow.
-  const std::chrono::microseconds latest = (WallNow() + std::chrono::days(1)).time_since_epoch();
-  if (std::cmp_greater(tombstone.unix_microseconds(), latest.count()))
-    return Invalid("a drop's time is over a day ahead");
-  return {};
+  return CheckTime(tombstone.unix_microseconds(), "a drop");
 }
 
 grpc::Status ClusterService::Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
@@ -80,6 +86,31 @@ grpc::Status ClusterService::Drain(grpc::ServerContext* context, const v1::Drain
   return ServeIf(*authenticator_, *context, kMayOperate, [&](const Caller& /*caller*/) {
     KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
     return membership_view_->SetDraining(request->draining());
+  });
+}
+
+grpc::Status ClusterService::Publish(grpc::ServerContext* context, const v1::PublishRequest* request,
+                                     v1::PublishResponse* response) {
+  return ServeIf(*authenticator_, *context, kMayAdminister, [&](const Caller& caller) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
+    if (!request->has_publication()) return Status();
+    v1::Publication publication = request->publication();
+    publication.set_tenant(caller.tenant);
+    KVTRIE_RETURN_IF_ERROR(CheckTime(publication.unix_microseconds(), "a publication"));
+    KVTRIE_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
+    const Result<v1::Publication> published = store_->Publish(std::move(publication));
+    if (published.ok()) *response->mutable_publication() = *published;
+    return published.status();
+  });
+}
+
+grpc::Status ClusterService::ListProfiles(grpc::ServerContext* context, const v1::ListProfilesRequest* request,
+                                          v1::ListProfilesResponse* response) {
+  return ServeIf(*authenticator_, *context, kAllRights, [&](const Caller& caller) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
+    KVTRIE_RETURN_IF_ERROR(membership_view_->AwaitFirstRound(caller.deadline));
+    *response->mutable_publications() = store_->publications(caller.tenant, request->checkpoint());
+    return Status();
   });
 }
 

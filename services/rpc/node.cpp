@@ -14,6 +14,7 @@
 #include "services/rpc/cluster_service.h"
 #include "services/rpc/direct_service.h"
 #include "services/rpc/listener.h"
+#include "services/rpc/profile_fetcher.h"
 #include "services/storage/disk/disk_tier.h"
 
 namespace kvtrie {
@@ -48,6 +49,7 @@ Node::~Node() {
   workers_.reset();
   direct_service_.reset();
   data_.reset();
+  profile_fetcher_.reset();
   rebalancer_.reset();
   membership_view_.reset();
   store_.reset();
@@ -123,7 +125,10 @@ Status Node::Serve() {
   KVTRIE_RETURN_IF_ERROR(acceptor_->Start([this, adopt = started->adopt](Descriptor socket, bool is_direct) {
     is_direct ? direct_service_->Accept(std::move(socket)) : adopt(std::move(socket));
   }));
-  if (!settings_.alone()) membership_view_->Start(Register(settings_, address_.port));
+  if (!settings_.alone()) {
+    membership_view_->Start(Register(settings_, address_.port));
+    profile_fetcher_ = std::make_unique<ProfileFetcher>(*store_, *membership_view_);
+  }
   ShowReadiness();
   keeper_ = std::jthread([this](const std::stop_token& stop) { KeepUp(stop); });
   return {};

@@ -29,6 +29,7 @@ class DataPlane;
 class DirectService;
 class Authenticator;
 class Keyring;
+class ProfileFetcher;
 class Rebalancer;
 class Workers;
 class MembershipView;
@@ -74,6 +75,7 @@ class Node {
   std::unique_ptr<CacheStore> store_;
   std::unique_ptr<MembershipView> membership_view_;
   std::unique_ptr<Rebalancer> rebalancer_;
+  std::unique_ptr<ProfileFetcher> profile_fetcher_;
   std::unique_ptr<DataPlane> data_;
   std::unique_ptr<Workers> workers_;
   std::unique_ptr<CacheService> cache_service_;

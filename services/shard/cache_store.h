@@ -10,6 +10,7 @@
 #include "services/settings.h"
 #include "services/shard/index_loader.h"
 #include "services/shard/pending_writes.h"
+#include "services/shard/publications.h"
 #include "services/shard/tombstones.h"
 #include "services/shard/visits.h"
 
@@ -127,7 +128,19 @@ class CacheStore {
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
 
+  // Publishing. A publication without a time gets one, and its profile must be here.
+  Result<v1::Publication> Publish(v1::Publication publication);
+  void Publish(const v1::Publications& publications);
+  v1::Publications publications(const std::string& tenant = "", const std::string& checkpoint = "");
+  [[nodiscard]] uint64_t published() const { return published_; }  // Their fingerprint.
+  std::vector<Publications::ProfileOfTenant> MissingProfiles();
+
  private:
+  // store_publications.cpp. The first returns whether anything has changed.
+  bool MergePublications(const v1::Publications& others) KVTRIE_REQUIRES(mutex_);
+  void SaveNodeRecord() KVTRIE_REQUIRES(mutex_);
+  void RestoreNodeRecord(ByteSpan bytes) KVTRIE_REQUIRES(mutex_);
+
   // store_loading.cpp. LoadInTurn returns the id to list next.
   Status StartLoading(uint64_t entries_before_serving);
   void LoadRest(const std::stop_token& stop, EntryId next);
@@ -161,11 +174,13 @@ class CacheStore {
   CapacityManager capacity_manager_ KVTRIE_GUARDED_BY(mutex_);
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
   Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
+  Publications publications_ KVTRIE_GUARDED_BY(mutex_);
   int dropping_ KVTRIE_GUARDED_BY(mutex_) = 0;
   std::unique_ptr<IndexLoader> loader_ KVTRIE_GUARDED_BY(mutex_);
   std::condition_variable_any changed_;  // A drop or the load has ended.
   alignas(64) std::atomic<bool> loading_ = false;
   std::atomic<uint64_t> drops_ = 0;
+  std::atomic<uint64_t> published_ = 0;
   CapacityManager* const unlocked_;  // These three are for the calls that any thread may make.
   Catalog* const catalog_;
   TieredStore* const tiers_;

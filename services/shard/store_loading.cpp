@@ -14,7 +14,7 @@ Status CacheStore::StartLoading(uint64_t entries_before_serving) {
   {
     const MutexLock lock(mutex_);
     // Without it, the node carries out again every drop that it hears of.
-    if (const auto own = first->find(kNodeRecord.entry); own != first->end()) tombstones_.Restore(own->second.record);
+    if (const auto own = first->find(kNodeRecord.entry); own != first->end()) RestoreNodeRecord(own->second.record);
     drops_ = tombstones_.fingerprint();
     const auto microseconds = static_cast<EntryId>(std::chrono::microseconds(WallNow().time_since_epoch()).count());
     capacity_manager_.StartIdsAt(

@@ -65,7 +65,7 @@ bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
 uint64_t CacheStore::Drop(v1::Tombstone& tombstone) {
   if (tombstone.unix_microseconds() == 0) {
     const MutexLock lock(mutex_);
-    tombstone.set_unix_microseconds(tombstones_.NextTime());
+    tombstone.set_unix_microseconds(std::max(tombstones_.NextTime(), publications_.NextTime()));
   }
   v1::Tombstones one;
   *one.add_tombstones() = tombstone;
@@ -86,7 +86,8 @@ uint64_t CacheStore::Drop(const v1::Tombstones& tombstones) {
   const std::vector<v1::Tombstone> news = tombstones_.Merge(tombstones, first_later);
   if (news.empty()) return 0;
   capacity_manager_.StartIdsAt(first_later + 1);  // So that the loader can tell the next drop from this.
-  tiers_->Replace(kNodeRecord, AsBytes(tombstones_.Serialise()));  // With it, a start finishes the drop.
+  MergePublications({});
+  SaveNodeRecord();  // With it, a start finishes the drop.
   const auto covered = [&news](const Ownership& entry) {
     return std::ranges::any_of(news, [&](const v1::Tombstone& one) { return Tombstones::Covers(one, entry); });
   };

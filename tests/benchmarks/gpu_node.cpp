@@ -64,6 +64,7 @@ void RunAll(uint32_t most_tokens, uint32_t rounds, uint32_t most_layers) {
                                                 .model = {.weights = profile.checkpoint, .geometry = geometry},
                                                 .quality = quality,
                                                 .profile = quality == Quality::kExact ? "" : folder.path() / "profile",
+                                                .leave_last_tokens = false,
                                                 .transport = transport,
                                                 .log = [](LogLevel /*level*/, const std::string& /*line*/) {}}));
       const std::string name =

@@ -67,7 +67,7 @@ class Kvtrie:
         options.set_transport(transport)
         if credentials:
             names = ("tls_ca", "tls_cert", "tls_key", "tls_server_name", "token_file")
-            options.set_credentials(*(str(credentials.get(name, "")) for name in names))
+            options.credentials = _native.Credentials(*(str(credentials.get(name, "")) for name in names))
         self._client = _native.Client(options)
         self._tokens = list(range(BATCH_BYTES // size * BLOCK_TOKENS))
         self._salt = 0

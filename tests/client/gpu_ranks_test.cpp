@@ -119,6 +119,20 @@ TEST_P(GpuRanks, WriteOnePredictiveFrameTogetherAndFetchEachOnce) {
   EXPECT_EQ(bytes, Get(*alone, tokens).bytes);
 }
 
+// Each takes up a published profile in its own time.
+TEST_P(GpuPair, StoreExactlyUntilAllHaveTheProfile) {
+  for (const uint32_t with_profile : {width, 0U, 1U}) {
+    tokens = ToyModel::Text(with_profile + 1, 60);
+    const OwnedKv whole = model.Prefill(tokens);
+    adjust = [with_profile](ClientOptions& options) {
+      if (options.rank.tensor_rank != with_profile) options.profile.clear();
+    };
+    Form(Quality::kHigh, true);
+    WhileStepping([&](uint32_t rank) { EXPECT_EQ(PutShare(rank, whole, 1).tokens, 60); });
+    EXPECT_EQ(Get(*ConnectReader(Quality::kHigh), tokens).kv.Bits({0, 60}), whole.Bits({0, 60}));
+  }
+}
+
 TEST_P(GpuRanks, ShareScaledFloat8WithAReaderOnTheHost) {
   UseModel(ToyModel(ScaledFloat8(EightHeads())));
   tokens.resize(60);

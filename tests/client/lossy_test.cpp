@@ -124,17 +124,39 @@ TEST_F(Lossy, FramesThatTheGuardRefinesAreCounted) {
   EXPECT_EQ(CounterValue(*client, kFallbacks), 0);
 }
 
-TEST_F(Lossy, APutNeedsAProfileUnlessRawIsForced) {
-  const std::vector<Token> tokens = ToyModel::Text(1, 40);
-  const OwnedKv kv = model.Prefill(tokens);
-  EXPECT_TRUE(Fails(ConnectReader(Quality::kHigh)->Put({{{tokens}, kv.view()}}, Soon()).get()[0],
-                    Code::kInvalidArgument, "needs a profile"));
-  EXPECT_EQ(node->metrics().entries.Value(), 0);
+TEST_F(Lossy, AWriterWithNoProfileStoresExactly) {
   ClientOptions options = Options(Quality::kHigh);
   options.profile.clear();
-  options.codec = CodecId::kRaw;
-  Put(*Must(Client::Connect(options)), tokens);
-  EXPECT_TRUE(Get(*ConnectReader(Quality::kHigh), tokens).kv.Bits({0, 40}) == kv.Bits({0, 40}));
+  for (const bool raw : {false, true}) {
+    const std::vector<Token> tokens = ToyModel::Text(raw ? 1 : 2, 40);
+    if (raw) options.codec = CodecId::kRaw;
+    const auto writer = Must(Client::Connect(options));
+    Put(*writer, tokens);
+    EXPECT_EQ(CounterValue(*writer, "kvtrie_client_puts_without_profile_total"), raw ? 0 : 1);
+    EXPECT_TRUE(Get(*ConnectReader(Quality::kHigh), tokens).kv.Bits({0, 40}) == model.Prefill(tokens).Bits({0, 40}));
+  }
+}
+
+TEST_F(Lossy, AHitLeavesTheLastTokensOfItsPromptToTheEngine) {
+  const std::vector<Token> tokens = ToyModel::Text(1, 600);
+  const auto reader_of = [&](Quality quality) {
+    ClientOptions options = Options(quality);
+    options.leave_last_tokens = ClientOptions().leave_last_tokens;
+    auto client = Must(Client::Connect(options));
+    Put(*client, tokens);
+    return client;
+  };
+  ExpectHit(*reader_of(Quality::kExact), tokens, 600);
+  const auto reader = reader_of(Quality::kHigh);
+  EXPECT_EQ(Stored(*reader, tokens), 600);
+  const Loaded hit = Get(*reader, tokens);
+  EXPECT_EQ(hit.tokens, 544);
+  EXPECT_TRUE(hit.reason.ok());
+  EXPECT_TRUE(hit.kv.Untouched({544, 600}));
+  EXPECT_EQ(Get(*reader, Branch(tokens, 512, 512)).tokens, 448);
+  EXPECT_EQ(Get(*reader, Branch(tokens, 512, 540)).tokens, 480);
+  EXPECT_EQ(Get(*reader, Branch(tokens, 512, 576)).tokens, 512);
+  EXPECT_EQ(Get(*reader, Branch(tokens, 64, 64)).tokens, 0);
 }
 
 }  // namespace

@@ -35,8 +35,8 @@ TEST_F(Profiles, AFileThatIsNoProfileSaysWhy) {
   EXPECT_TRUE(Fails(ParseProfile({}), kBad, "not a safetensors file"));
   EXPECT_TRUE(Fails(ParseProfile({2, 0, 0, 0, 0, 0, 0, 0, '{', '}'}), kBad, "not one that `kvtrie calibrate` made"));
   EXPECT_TRUE(Fails(ParseProfile({1, 0, 0, 0, 0, 0, 0, 0, '{'}), kBad, "malformed"));
-  EXPECT_TRUE(Fails(ParseProfile(SafetensorsOf(model.tensors(), "toy", "2")), kBad,
-                    "format 2, and this release reads format 1"));
+  EXPECT_TRUE(Fails(ParseProfile(SafetensorsOf(model.tensors(), "toy", "3")), kBad,
+                    "format 3, and this release reads up to format 2"));
   Bytes bytes = SafetensorsOf(model.tensors(), "toy");
   bytes.pop_back();
   EXPECT_TRUE(Fails(ParseProfile(bytes), kBad, "cut short"));

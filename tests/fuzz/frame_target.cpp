@@ -95,9 +95,11 @@ class FrameTarget final : public FuzzTarget {
  public:
   FrameTarget() {
     model_.Forget();
+    model_.ModelFirstToken();
     std::ofstream(folder_.path() / "profile") << AsText(SafetensorsOf(model_.tensors(), ToyModel::kCheckpoint));
     ClientOptions options = {.address = node_->address().ToString(),
                              .model = {.weights = ToyModel::kCheckpoint, .geometry = model_.geometry()},
+                             .leave_last_tokens = false,
                              .lookup_timeout = std::chrono::seconds(60),
                              .lease = {},
                              .threads = 1,

@@ -46,6 +46,7 @@ std::vector<ClientOptions> OptionsOfUsers(const Geometry& geometry) {
   for (const TransportChoice transport : {TransportChoice::kAuto, TransportChoice::kTcp, TransportChoice::kGrpc}) {
     ClientOptions options = {.address = Concat(Sandbox::AddressOf(all.size() % 3), ',', Sandbox::AddressOf(3)),
                              .model = {.weights = ToyModel::kCheckpoint, .geometry = geometry},
+                             .leave_last_tokens = false,
                              .lookup_timeout = std::chrono::milliseconds(kSanitized ? 2000 : 500),
                              .transport = transport,
                              .threads = 2,

@@ -112,6 +112,7 @@ ClientOptions Rig::Options(Quality quality) {
           .model = {.weights = ToyModel::kCheckpoint, .geometry = model.geometry()},
           .quality = quality,
           .profile = quality == Quality::kExact ? "" : folder.path() / "toy.kvprofile",
+          .leave_last_tokens = false,
           .lookup_timeout = std::chrono::seconds(60),
           .lease = {},  // Their release does not wait, so what is evicted next would depend on timing.
           .log = [this](LogLevel /*level*/, const std::string& line) {

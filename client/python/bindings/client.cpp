@@ -103,6 +103,13 @@ class BlockingClient : public HostedClient {
 };
 
 void BindOptions(nb::module_& module) {
+  nb::class_<Credentials>(module, "Credentials")
+      .def(
+          "__init__",
+          [](Credentials* self, const std::string& ca, const std::string& cert, const std::string& key,
+             const std::string& server_name,
+             const std::string& token_file) { new (self) Credentials{ca, cert, key, server_name, token_file}; },
+          "tls_ca"_a, "tls_cert"_a, "tls_key"_a, "tls_server_name"_a, "token_file"_a);
   nb::class_<ClientOptions>(module, "ClientOptions")
       .def(
           "__init__",
@@ -120,15 +127,12 @@ void BindOptions(nb::module_& module) {
       .def_rw("profile_cache", &ClientOptions::profile_cache)
       .def_rw("near_duplicates", &ClientOptions::near_duplicates)
       .def_rw("checkpoint", &ClientOptions::checkpoint)
+      .def_rw("follow_published", &ClientOptions::follow_published)
+      .def_rw("published_checkpoint", &ClientOptions::published_checkpoint)
       .def_rw("model_name", &ClientOptions::model_name)
       .def("set_transport",
            [](ClientOptions& self, const std::string& name) { self.transport = Checked(ParseTransport(name)); })
-      .def(
-          "set_credentials",
-          [](ClientOptions& self, const std::string& ca, const std::string& cert, const std::string& key,
-             const std::string& server_name,
-             const std::string& token_file) { self.credentials = {ca, cert, key, server_name, token_file}; },
-          "tls_ca"_a, "tls_cert"_a, "tls_key"_a, "tls_server_name"_a, "token_file"_a)
+      .def_rw("credentials", &ClientOptions::credentials)
       .def(
           "set_rank",
           [](ClientOptions& self, uint32_t rank, uint32_t width, std::vector<uint32_t> layers) {
@@ -163,6 +167,8 @@ void BindNearness(nb::module_& module) {
 void BindClient(nb::module_& module) {
   BindOptions(module);
   BindNearness(module);
+  module.attr("RECOMPUTED_TOKENS") = kRecomputedTokens;
+  module.def("loadable_tokens", LoadableTokens, "prompt_tokens"_a, "How much of a prompt a lossy hit may load.");
   module.def("forked_after_first_call", ForkedAfterFirstCall, "If so, every request of every client is a miss.");
 
   nb::class_<Provenance>(module, "Provenance")
@@ -211,6 +217,19 @@ void BindClient(nb::module_& module) {
       .def(
           "open_gpu", [](HostedClient& self, int ordinal) { Check(self.client().OpenGpu(ordinal)); }, "ordinal"_a,
           unlocked)
+      .def(
+          "take_published",
+          [](HostedClient& self) -> std::optional<nb::bytes> {
+            const std::optional<ProfileFile> file = self.TakePublished();
+            return file ? std::optional(nb::bytes(file->bytes.data(), file->bytes.size())) : std::nullopt;
+          },
+          "With a published_checkpoint: a profile that is new, or no bytes if the last was rolled back.")
+      .def(
+          "use_profile",
+          [](HostedClient& self, const std::optional<std::filesystem::path>& path) {
+            Check(self.client().UseProfile(path.value_or("")));
+          },
+          "path"_a.none(), unlocked)
       .def("metrics", &HostedClient::Metrics)
       .def("take_log", &HostedClient::TakeLog);
 

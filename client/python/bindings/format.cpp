@@ -33,6 +33,7 @@ void BindFormat(nb::module_& module) {
       {"UNIT_SPREAD", predictive::kUnitSpread},
       {"UNIT_TABLE", predictive::kUnitTable},
       {"LARGEST_HEADER", predictive::TokenHeader::kLargestSymbol},
+      {"LAST_SYMBOL_TABLE", predictive::kLastSymbolTable},
       {"HEADER_TABLE", predictive::kHeaderTable},
       {"TABLES", predictive::kTables},
       {"HIDDEN_UNITS", predictive::kHiddenUnits},

@@ -22,10 +22,17 @@ class HostedClient {
   explicit HostedClient(ClientOptions options)
       : geometry_(Checked(RankShard::Make(GeometryOfViews(options), options.rank)).geometry()) {
     options.log = [this](LogLevel level, const std::string& line) {
-      const MutexLock lock(log_mutex_);
+      const MutexLock lock(mutex_);
       log_.emplace_back(level == LogLevel::kWarning, line);
     };
-    options.greeting_timeout = {};  // Engines fork after they have loaded a model.
+    if (!options.published_checkpoint.empty()) {
+      options.on_published = [this](std::optional<ProfileFile> file) {
+        const MutexLock lock(mutex_);
+        published_ = std::move(file).value_or(ProfileFile());
+      };
+    }
+    options.leave_last_tokens = false;  // Each adapter must know before it loads.
+    options.greeting_timeout = {};      // Engines fork after they have loaded a model.
     const nb::gil_scoped_release release;
     client_ = Checked(Client::Connect(std::move(options)));
   }
@@ -44,14 +51,21 @@ class HostedClient {
   }
 
   LogLines TakeLog() {
-    const MutexLock lock(log_mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(log_, {});
+  }
+
+  // What has been published since the last call, if anything. It is empty if the last profile was rolled back.
+  std::optional<ProfileFile> TakePublished() {
+    const MutexLock lock(mutex_);
+    return std::exchange(published_, {});
   }
 
  private:
   Geometry geometry_;
-  Mutex log_mutex_;
-  LogLines log_ KVTRIE_GUARDED_BY(log_mutex_);
+  Mutex mutex_;
+  LogLines log_ KVTRIE_GUARDED_BY(mutex_);
+  std::optional<ProfileFile> published_ KVTRIE_GUARDED_BY(mutex_);
   std::unique_ptr<Client> client_;
 };
 

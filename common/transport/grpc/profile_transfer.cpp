@@ -69,6 +69,13 @@ Status OfferProfile(Channel& node, const Digest& hash, uint64_t size, const Piec
   return source.ok() ? sent : source;
 }
 
+Status OfferProfile(Channel& node, const Digest& hash, ByteSpan bytes, Deadline deadline) {
+  const auto piece_at = [bytes](uint64_t offset) {
+    return Result<ByteSpan>(bytes.subspan(offset, std::min(kPieceBytes, bytes.size() - offset)));
+  };
+  return OfferProfile(node, hash, bytes.size(), piece_at, deadline);
+}
+
 Status FetchProfile(Channel& node, const Digest& hash, Bytes& bytes, Deadline deadline, const std::stop_token& stop) {
   bytes.resize(bytes.size() / kPieceBytes * kPieceBytes);
   v1::FetchProfileRequest request;

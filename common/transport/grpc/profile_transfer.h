@@ -15,6 +15,7 @@ using PieceSource = std::function<Result<ByteSpan>(uint64_t offset)>;
 // Does nothing if the node has it.
 Status OfferProfile(Channel& node, const Digest& hash, uint64_t size, const PieceSource& pieces, Deadline deadline,
                     const std::stop_token& stop = {});
+Status OfferProfile(Channel& node, const Digest& hash, ByteSpan bytes, Deadline deadline);
 
 // Appends the rest of the profile to `bytes`. After a failure, `bytes` holds what arrived, to resume from.
 Status FetchProfile(Channel& node, const Digest& hash, Bytes& bytes, Deadline deadline, const std::stop_token& stop);
