@@ -64,15 +64,15 @@ class SyntheticModel:
 
 
 def fitted(layers, size, windows):
-    groups = group_layers(layers, size.active_parameters * len(layers) // size.layers)
-    model, moments = SyntheticModel(groups, LLAMA_8B), Moments(groups, LLAMA_8B.hidden_size, torch.device("cpu"))
+    groups = group_layers(layers)
+    model, moments = SyntheticModel(groups, LLAMA_8B), Moments(groups, LLAMA_8B.hidden_size, torch.arange(64))
     for _ in range(windows):
         tokens, rows = model.window()
-        moments.add(model.embed(torch.tensor(tokens)), rows)
+        moments.add(torch.tensor(tokens), model.embed(torch.tensor(tokens)), rows)
     metric = Metric([torch.eye(128).expand(8, 128, 128)] * 2 * len(layers))
     probes = [Probe(window, torch.full((SHAPE.prefix, 16 * len(layers)), 128 / SHAPE.prefix)) for window in range(2)]
     probed, held_out = ((model.window() for _ in range(2)) for _ in range(2))
-    evidence = Evidence(layers, moments, metric, probes, model.embed, size.vocabulary, probed, held_out)
+    evidence = Evidence(layers, moments, metric, probes, model.embed, size.vocabulary, probed, held_out, True)
     with Work("large-model", torch.seed()) as work:
         return model, fit(evidence, work)
 
@@ -93,7 +93,7 @@ def main():
     size = ModelSize.of(LLAMA_8B)
     layers = (Layer(8, 128, 128, Rope(tuple(500000 ** (-pair / 64) for pair in range(64)))),) * arguments.layers
     model, tensors = fitted(layers, size, arguments.windows)
-    draft = Draft(Layout(torch.bfloat16, layers, ()).geometry(), "synthetic", tensors)
+    draft = Draft(Layout(torch.bfloat16, layers, ()).geometry(), {"checkpoint": "synthetic"}, tensors)
     width, scale = sum(layer.width for layer in layers), size.layers / len(layers)
     step = float(torch.cat(draft.deviations).max())
     while sum(columns_by_level(x, step)[UNIT_LEVEL] for x in draft.deviations) < arguments.share * width:

@@ -18,7 +18,7 @@ class MadeUpModel:
         )
         options.model_name = name
         options.set_transport(transport)
-        credentials.apply(options, **caller)
+        options.credentials = credentials.of(**caller)
         self.client = _native.Client(options)
         self._heads = heads
 

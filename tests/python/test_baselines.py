@@ -8,7 +8,7 @@ import torch
 from architectures import ARCHITECTURES
 from support import prompt, relative_error, same_bits
 
-from kvtrie.evaluation.baselines import BASELINES, FittedBaseline, commvq, kvsharer, kvtc
+from kvtrie.evaluation.baselines import BASELINES, FittedBaseline, commvq, gear, kvsharer, kvtc
 from kvtrie.evaluation.baselines.base import rotated
 from kvtrie.evaluation.baselines.kvtc_allocation import allocate, group_bits, quantise
 from kvtrie.evaluation.expected_kv import measure_expected_kv
@@ -79,9 +79,10 @@ def test_kivi_confines_a_loud_key_channel_and_a_loud_value_token(runner):
     assert results["KIVI, no window, 4 bits"].bytes == LAYERS * HEADS * a_head(296, 296)
 
 
-def test_gear_keeps_outliers_and_repairs_part_of_the_error(runner):
+def test_gear_keeps_outliers_and_repairs_part_of_the_error(runner, monkeypatch):
     kv = noise(0, TOKENS + 5, WIDTH)
     kv[7, 3] = 500
+    monkeypatch.setattr(gear, "_OUTLIER_SHARE", 0.05)  # So that a layer this narrow has one at each end.
     result = coded("gear", runner, kv)["GEAR, 4 bits"]
     assert result.kv[7, 3] == 500
     assert relative_error(result.kv[8:, 3], kv[8:, 3]) < 0.12
@@ -92,9 +93,21 @@ def test_gear_keeps_outliers_and_repairs_part_of_the_error(runner):
     assert spectrum[-4] < 0.2 * spectrum[-5]
 
     channels = HEADS * DIM
-    levels, groups, outliers = 2 * TOKENS * channels / 2, channels + TOKENS, 6 * channels
+    levels, groups, outliers = 2 * TOKENS * channels / 2, channels + TOKENS, 2 * (channels + TOKENS)
     factors = 2 * HEADS * 4 * (TOKENS + DIM)
     assert result.bytes == LAYERS * (levels + 4 * groups + 4 * outliers + 2 * factors) + 5 * EXACT_ROW
+
+
+def test_aqua_kv_pays_only_for_what_the_layer_before_does_not_tell(runner):
+    def alike(seed):
+        plain = noise(seed, TOKENS, WIDTH // LAYERS).repeat(1, LAYERS) + 0.1 * noise(seed + 1000)
+        return rotated(runner, plain)
+
+    related, unrelated = (coded("aqua-kv", runner, make(0), make)["AQUA-KV, 2 bits"] for make in (alike, noise))
+    last = slice(-WIDTH // LAYERS, None)
+    assert relative_error(unrelated.kv[4:, last], noise(0)[4:, last]) ** 2 == pytest.approx(0.11, rel=0.2)
+    assert relative_error(related.kv[4:, last], alike(0)[4:, last]) ** 2 < 0.005
+    assert related.bytes == 4 * EXACT_ROW + (TOKENS - 4) * (HEADS * DIM * (2 * 4 + 4 * 2) / 8 + 2 * 2 * LAYERS)
 
 
 def test_kvsharer_shares_the_least_alike_layers_unless_the_output_changes(runner, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import subprocess
 
 import pytest
@@ -13,17 +14,18 @@ from transformers import AutoTokenizer
 
 from kvtrie import _native
 from kvtrie.calibration import gathering
+from kvtrie.calibration.cases import CODES, LONG_TEXT, QUOTATIONS, TEXT, CaseMaker
 from kvtrie.calibration.command import run
 from kvtrie.calibration.grouping import group_layers, spans_of
 from kvtrie.calibration.importance import Examples, train
 from kvtrie.calibration.procedure import round_trip
 from kvtrie.calibration.rounding import round_for_inputs, round_nearest, round_with_refinement
 from kvtrie.calibration.scoring import Bound, Scorer
-from kvtrie.calibration.search import find_step
+from kvtrie.calibration.search import Trial, find_step
 from kvtrie.calibration.tables import frequencies_of
 from kvtrie.node_process import PROGRAM
 from kvtrie.offline.promises import PROMISES
-from kvtrie.offline.runner import Runner, Sample, divergence
+from kvtrie.offline.runner import Runner, divergence
 from kvtrie.offline.text import read_pieces, text_files
 from kvtrie.offline.turboquant import quantise_rows, quantise_vectors
 from kvtrie.offline.windows import WindowShape, draw_split
@@ -38,15 +40,27 @@ def read(model_folder):
 
 
 @torch.no_grad()
-def test_each_quality_keeps_its_promise_on_new_text(model, profile):
+def test_each_quality_keeps_its_promise_on_new_text(model, model_folder, profile):
     runner = Runner(model)
-    windows = [prompt(768, seed=100 + seed) for seed in range(16)]
-    scorer = Scorer(runner, [Sample(tokens, runner.prefill(tokens[:640])) for tokens in windows])
+    maker = CaseMaker(AutoTokenizer.from_pretrained(model_folder), WindowShape(640, 128), True, runner.prefill)
+    scorer = Scorer(runner, maker.of_windows(prompt(768, seed=100 + seed) for seed in range(16)))
     codec = _native.LocalCodec(runner.geometry, profile.read_bytes())
     for quality, (bits, cap) in PROMISES.items():
-        ours = scorer(lambda sample, quality=quality: round_trip(runner, codec, quality, sample)[0], quality).mean(1)
-        theirs = scorer(lambda sample, bits=bits: quantise_rows(runner, sample.rows, bits), "TurboQuant").mean(1)
-        assert 0.3 < max((ours / theirs).max(), ours.max() / cap) < 1.05
+        ours = scorer(lambda sample, quality=quality: round_trip(runner, codec, quality, sample)[0], quality, True)
+        theirs = scorer(lambda sample, bits=bits: quantise_rows(runner, sample.rows, bits), "TurboQuant", False)
+        shares = [sum(ours[kind]) / sum(theirs[kind]) for kind in (TEXT, QUOTATIONS)]
+        assert 0.3 < max(*shares, statistics.fmean(ours[TEXT]) / cap) < 1.05
+        assert sum(ours[CODES]) < 1.05 * sum(theirs[CODES])
+
+
+def test_every_held_out_window_also_lies_in_a_long_prompt(model_folder):
+    maker = CaseMaker(AutoTokenizer.from_pretrained(model_folder), WindowShape(1024, 128), True, torch.tensor)
+    windows = [prompt(1152, seed) for seed in range(8)]
+    cases = maker.of_long_prompts(windows, context=None)
+    assert [case.sample.tokens[:1152] for case in cases] == windows[::4]
+    assert {len(case.sample.rows) for case in cases} == {4096}
+    assert len(maker.of_long_prompts(windows, context=3000)[0].sample.rows) == 2864
+    assert maker.of_long_prompts(windows, context=1500) == []
 
 
 def test_with_no_text_the_command_samples_its_own(model_folder, model, tmp_path):
@@ -80,6 +94,8 @@ def test_other_bad_arguments_name_their_cause(model_folder, text_file, tmp_path)
         ({"text": tmp_path}, "holds no .txt or .jsonl"),
         ({"text": model_folder / "config.json"}, "is not a .txt or .jsonl"),
         ({"output": tmp_path / "absent" / "p"}, "cannot write the profile"),
+        ({"output": None}, "say where the profile goes"),
+        ({"publish": "127.0.0.1:1"}, "cannot publish at 127.0.0.1:1"),
         ({"device": "abacus"}, "device abacus"),
         ({"max_tokens": 100}, "too little calibration text: --max-tokens"),
     ]:
@@ -120,7 +136,7 @@ def test_a_bad_line_is_named(read, tmp_path, contents, cause):
 def test_a_long_text_is_sampled_evenly_with_nothing_held_out_fitted():
     split = draw_split(([index] for index in range(100_000)), WindowShape(8, 2), 2000)
     drawn = [window[0] for window in split.fitting + split.held_out]
-    assert (len(set(drawn)), len(split.held_out)) == (200, 32)
+    assert (len(set(drawn)), len(split.held_out)) == (200, 24)
     assert 40_000 < sum(drawn) / len(drawn) < 60_000
 
 
@@ -130,12 +146,22 @@ def test_the_yardstick_has_the_gaussian_error(bits, error):
     assert float((quantise_vectors(vectors, bits) - vectors).square().mean()) == pytest.approx(error, rel=0.04)
 
 
-def test_the_search_returns_only_a_step_that_it_saw_pass():
-    for first in (0.01, 1.0, 30.0):
-        assert 0.92 <= find_step(first, lambda step: step**1.2, 32) ** 1.2 <= 1
-    assert 0.85 <= find_step(2.9, lambda step: step**8, 32) ** 8 <= 1
-    assert find_step(1.0, lambda step: 1.02 if step > 0.1 else 0.5, 32) <= 0.1
-    assert find_step(1.0, lambda step: 1.1 + step, 32) is None
+def test_the_search_gives_one_step_wherever_it_begins():
+    steps = [find_step(first, lambda step: Trial((step / 0.9) ** 1.2)) for first in (0.01, 1.0, 30.0)]
+    assert steps == pytest.approx([0.9] * 3)
+    assert find_step(2.9, lambda step: Trial(step**8)) == pytest.approx(1)
+    assert find_step(1.0, lambda step: Trial(1.1 + step)) is None
+
+
+def test_a_small_change_of_the_scores_moves_the_step_a_little():
+    finer, coarser = (find_step(1.0, lambda step, x=x: Trial(x * step**1.4)) for x in (1.01, 0.99))
+    assert 1 < coarser / finer < 1.02
+
+
+def test_a_step_that_loses_codes_fails_whatever_its_kl():
+    assert find_step(1.0, lambda step: Trial(step / 10, keeps_codes=step < 0.6)) == 0.5
+    bound = Bound({TEXT: [1.0], CODES: [1.0, 3.0]}, cap=10)
+    assert [bound.keeps_codes({CODES: [2.0, loss]}) for loss in (2.1, 2.3)] == [True, False]
 
 
 def test_a_prediction_of_nan_keeps_no_promise():
@@ -143,26 +169,24 @@ def test_a_prediction_of_nan_keeps_no_promise():
     assert divergence(reference, reference) == 0
     assert divergence(reference, torch.stack([reference[0], torch.full((3,), math.nan)])) == math.inf
 
-    def strain_at(step):
-        scores = torch.full((2, 32), step)
-        scores[0, 0] = math.inf if step > 1.5 else step
-        return Bound(torch.ones(2, 32), cap=10).strain(scores)
+    def trial_at(step):
+        scores = {TEXT: [math.inf if step > 1.2 else step, *[step] * 31]}
+        return Trial(Bound({TEXT: [1.0] * 32}, cap=10).strain(scores))
 
-    assert strain_at(2.0) == math.inf
-    assert 0.85 <= find_step(20.0, strain_at, 32) <= 1
-    assert find_step(1.0, lambda _: math.inf, 32) is None
+    assert trial_at(2.0).strain == math.inf
+    assert find_step(20.0, trial_at) == 1
+    assert find_step(1.0, lambda _: Trial(math.inf)) is None
     with pytest.raises(ValueError, match="predicts NaN"):
-        Bound(torch.full((2, 4), math.inf), cap=10)
+        Bound({TEXT: [math.inf] * 4}, cap=10)
 
 
-def test_noisy_scores_must_stay_further_below_the_bound():
-    bound = Bound(torch.ones(2, 4), cap=10)
-    assert bound.strain(torch.full((2, 4), 0.9)) == pytest.approx(0.9)
-    assert bound.strain(torch.tensor([[0.6, 1.2, 0.7, 1.1], [0.5] * 4])) == pytest.approx(
-        0.9 + 2.353 * 0.1472, rel=0.01
-    )
-    assert bound.strain(torch.tensor([[0.1] * 4, [1.5] * 4])) == pytest.approx(1.5)
-    assert Bound(torch.ones(2, 4), cap=0.45).strain(torch.tensor([[0.1] * 4, [0.9] * 4])) == pytest.approx(2)
+def test_the_worst_kind_of_reading_counts_and_noisy_scores_must_stay_further_below():
+    ones, low = ({kind: [score] * 4 for kind in (TEXT, QUOTATIONS, LONG_TEXT)} for score in (1.0, 0.1))
+    bound = Bound(ones, cap=10)
+    for kind in ones:
+        assert bound.strain(low | {kind: [1.5] * 4}) == pytest.approx(1.5)
+    assert bound.strain(low | {TEXT: [0.6, 1.2, 0.7, 1.1]}) == pytest.approx(0.9 + 1.638 * 0.1472, rel=0.01)
+    assert Bound(ones, cap=0.45).strain(low | {TEXT: [0.9] * 4}) == pytest.approx(2)
 
 
 def test_tables_fill_their_slots_whatever_the_counts():
@@ -188,7 +212,7 @@ def test_rounding_for_correlated_inputs_or_with_refinement_leaves_less_error():
 def test_layers_are_grouped_by_width_and_windowed_ones_begin_a_span():
     widths = (5000, 2000, 2000, 97, 3999, 4000, 100)
     layers = [Layer(1, width, 0, Rope()) for width in widths] + [Layer(1, 100, 0, Rope(), window=8)]
-    groups = group_layers(layers, active_parameters=10**9)
+    groups = group_layers(layers)
     assert [(x.layers.stop, x.columns.stop, list(x.earlier)) for x in groups] == [
         (1, 5000, []),
         (3, 9000, [0]),
@@ -198,7 +222,6 @@ def test_layers_are_grouped_by_width_and_windowed_ones_begin_a_span():
         (8, 17296, []),
     ]
     assert spans_of(groups) == [range(3), range(3, 5), range(5, 6)]
-    assert len(group_layers(layers, active_parameters=10**6)) == 8
 
 
 @pytest.mark.parametrize(("octaves", "learnt"), [(2, (1.1, 2)), (0, (-0.1, 0.1))])
@@ -207,7 +230,7 @@ def test_importance_follows_what_predicts_the_cost_and_not_noise(octaves, learnt
     survey = torch.randn(32, 200, 5)
     window, position = torch.cartesian_prod(torch.arange(32), torch.arange(1, 200)).T
     costs = 2 ** (octaves * survey[window, position, 2:3]) * torch.randn(len(window), 1).square()
-    network = train(Examples(window, position, 199 - position, costs, torch.zeros(32, 200, 3), [survey]))
+    network = train(Examples(window, position, 199 - position, costs, torch.zeros(32, 200, 3), [survey]), True)
     (group,), inputs = network.groups, torch.randn(2000, 4)
     predicted = (inputs @ group.columns + group.bias + 7 * network.position).relu() @ group.output
     assert learnt[0] < float(torch.stack([predicted, inputs[:, 2]]).cov()[0, 1]) < learnt[1]
@@ -230,6 +253,6 @@ def test_an_interrupted_calibration_carries_on_to_the_same_profile(
     with pytest.raises(KeyboardInterrupt):
         run(*arguments)
     run(*arguments)
-    assert prefills.count(768) == 39 + 1
+    assert prefills.count(768) == 39 - 6 + 1
     resumed, whole = load_file(arguments[2]), load_file(profile)
     assert all(torch.equal(resumed[name], tensor) for name, tensor in whole.items())

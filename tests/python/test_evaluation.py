@@ -27,6 +27,7 @@ from kvtrie.evaluation.rows import Coded, NotApplicableError
 from kvtrie.evaluation.tables import tables
 from kvtrie.evaluation.trials import document_trials, length_trials
 from kvtrie.node_process import PROGRAM
+from kvtrie.offline.questions import read_quizzes
 from kvtrie.offline.runner import Runner, divergence
 from kvtrie.offline.student import student_quantile
 from kvtrie.offline.turboquant import quantise_rows
@@ -56,6 +57,20 @@ def scored(tmp_path_factory):
     return path
 
 
+def question_lines(count):
+    records = (
+        {"passage": words(60, x), "question": words(5, x + 100), "answers": [words(62, x)[-12:]]} for x in range(count)
+    )
+    return [json.dumps(record) for record in records]
+
+
+@pytest.fixture(scope="module")
+def questions(tmp_path_factory):
+    path = tmp_path_factory.mktemp("questions") / "questions.jsonl"
+    path.write_text("\n".join(question_lines(40)))
+    return path
+
+
 @pytest.fixture
 def quick(model_folder, scored, tmp_path, monkeypatch):
     monkeypatch.setenv("KVTRIE_CACHE_DIR", str(tmp_path / "cache"))
@@ -63,11 +78,12 @@ def quick(model_folder, scored, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def report(model_folder, profile, scored, text_file, tmp_path_factory):
+def report(model_folder, profile, scored, text_file, questions, tmp_path_factory):
     """The JSON of a run with every row."""
     folder = tmp_path_factory.mktemp("report")
     options = {"profile": profile, "text": scored, "baseline-text": text_file, "baseline-tokens": 10_000}
     options |= {"json": folder / "report.json", "plot": folder / "plot.PNG", "lengths": "256, 640,8000"}
+    options |= {"questions": questions, "question-count": 12}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             sys, "argv", ["kvtrie", "evaluate", str(model_folder), *(f"--{x}={y}" for x, y in options.items())]
@@ -89,6 +105,57 @@ def test_every_row_is_reported_or_skipped_with_a_reason(report):
     assert by_name(report["lengths"][0]["rows"])["high"]["bytes"]["value"] < 0.6 * rows["high"]["bytes"]["value"]
     assert "past the model's context of 768" in report["skipped"]["8,000 tokens"]
     assert {"high", "medium", "low"} <= by_name(report["against_kvtc"]).keys()
+
+
+def test_baselines_are_shown_as_published_and_with_our_recomputed_tokens(report):
+    rows = by_name(report["rows"])
+    yardstick = rows["TurboQuant, 4 bits"]
+    assert 0 < yardstick["recomputed_kl"]["value"] < yardstick["kl"]["value"]
+    assert "recomputed_kl" not in rows["high"]
+    assert rows["high"]["kl_over_turboquant"]["value"] == pytest.approx(
+        rows["high"]["kl"]["value"] / yardstick["kl"]["value"]
+    )
+
+
+def test_answers_are_scored_after_whole_and_cut_hits(report):
+    everything, whole, cut = report["questions"]
+    assert [x["hits"] for x in report["questions"]] == ["all", "whole", "cut"]
+    assert everything["questions"] == whole["questions"] + cut["questions"] == 12
+    rows = by_name(everything["rows"])
+    assert (
+        0
+        == rows["exact"]["answer_kl"]["value"]
+        < rows["high"]["answer_kl"]["value"]
+        < rows["low"]["answer_kl"]["value"]
+    )
+    paired = rows["high"]["answer_kl_over_turboquant"]
+    assert paired["low"] < paired["value"] < paired["high"]
+
+
+def test_each_passage_that_is_asked_about_lies_far_back_in_its_hit(tokenizer, questions, tmp_path):
+    quizzes = read_quizzes(questions, tokenizer, 640, 100)
+    assert [(len(x.prompt), x.reading.hit, len(x.reading.answers)) for x in quizzes[:2]] == [
+        (640, 640, 9),
+        (640, 480, 7),
+    ]
+    saved = tmp_path / "saved.jsonl"
+    lines = [line.replace('"question"', '"Question"') for line in question_lines(40)]
+    saved.write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
+    assert read_quizzes(saved, tokenizer, 640, 100) == quizzes
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"question": "a", "passage": "b"}', 'line 2: it needs a "question", a "passage", and a list of "answers"'),
+        ('{"question": "a", "passage": "b", "answers": ["c"], "title": 3}', 'line 2: its "title"'),
+        ("", "too few passages to fill 640 tokens"),
+    ],
+)
+def test_a_bad_file_of_questions_is_named(tokenizer, tmp_path, line, cause):
+    (tmp_path / "bad.jsonl").write_text("\n".join([*question_lines(1), line]))
+    with pytest.raises(ValueError, match=cause):
+        read_quizzes(tmp_path / "bad.jsonl", tokenizer, 640, 10)
 
 
 def test_our_other_codecs_report_exactness_speed_and_the_guard(report):
@@ -114,8 +181,9 @@ def test_a_domains_figures_are_those_of_its_document(report, model, tokenizer):
     assert rows["original"]["perplexity"]["value"] == pytest.approx(float(loss.exp()))
 
     planted = document_trials([Document("", tokens[:768])], tokenizer, WindowShape(640, 128))[0].planted
-    asked = runner.log_probs(runner.prefill(planted.prefix), planted.questions)
-    losses = [-float(asked[x - 1, planted.questions[x]]) for span in planted.answers for x in range(*span)]
+    following = planted.codes.following
+    asked = runner.log_probs(runner.prefill(planted.prefix), following)
+    losses = [-float(asked[x - 1, following[x]]) for span in planted.codes.answers for x in range(*span)]
     assert rows["original"]["recall_loss"]["value"] == pytest.approx(sum(losses) / 4, rel=1e-4)
 
 

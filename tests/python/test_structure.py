@@ -28,6 +28,7 @@ MAY_INCLUDE = {
     "client/profiles": ["common", "kernels"],
     "client/core": PIPELINE,
     "client/lookup": PIPELINE,
+    "client/publishing": [*PIPELINE, "client/lookup"],
     "client/read": [*PIPELINE, "client/lookup"],
     "client/write": [*PIPELINE, "client/lookup"],
     "client/parallel": [*PIPELINE, "client/lookup", "client/read", "client/write"],

@@ -9,6 +9,7 @@ from typing import Any
 from kvtrie.proxy import settings as proxy_settings
 
 _PAST_THE_LIMIT = 3  # An exit status. 1 is an error, and 2 a bad flag.
+_QUESTIONS_HELP = 'a JSON Lines file of "question", "answers" and "passage"'
 _DEVICE_HELP = "cpu, cuda, cuda:N, or auto to spread the model over all devices (default: a GPU if there is one)"
 
 
@@ -25,7 +26,11 @@ def _add_model_and_text(command: argparse.ArgumentParser) -> None:
 
 def _add_calibrate(command: argparse.ArgumentParser) -> None:
     _add_model_and_text(command)
-    command.add_argument("--output", type=Path, metavar="PROFILE", required=True, help="the file to write")
+    command.add_argument(
+        "--publish", metavar="ADDRESS", help="make it the current profile of the cluster that has a node at HOST:PORT"
+    )
+    command.add_argument("--output", type=Path, metavar="PROFILE", help="the file to write")
+    command.add_argument("--questions", type=Path, metavar="FILE", help=f"also keep the bounds on {_QUESTIONS_HELP}")
     command.add_argument(
         "--max-tokens",
         type=int,
@@ -37,7 +42,8 @@ def _add_calibrate(command: argparse.ArgumentParser) -> None:
 def _calibrate(arguments: argparse.Namespace) -> None:
     from kvtrie.calibration.command import run
 
-    run(arguments.model, arguments.text, arguments.output, arguments.device, arguments.max_tokens)
+    given = arguments.model, arguments.text, arguments.output, arguments.device, arguments.max_tokens
+    run(*given, publish=arguments.publish, questions=arguments.questions)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -62,6 +68,8 @@ def _add_evaluate(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many documents to score, at most (default: 24, or 8 with --endpoint)",
     )
+    add("--questions", type=Path, metavar="FILE", help=f"also score the answers to {_QUESTIONS_HELP}")
+    add("--question-count", type=int, metavar="N", help="how many of them to ask, at most (default: 300)")
     add(
         "--codecs",
         type=_names,
@@ -73,13 +81,14 @@ def _add_evaluate(command: argparse.ArgumentParser) -> None:
         "--baselines",
         type=_names,
         metavar="A,B",
-        help="fp8, turboquant, kivi, gear, kvsharer, commvq, cachegen, kvtc, expected-kv, or none (default: all)",
+        help="fp8, turboquant, turboquant-BITS, kivi, gear, kvsharer, commvq, aqua-kv, cachegen, kvtc, expected-kv, "
+        "or none (default: all)",
     )
     add(
         "--baseline-text",
         type=Path,
         metavar="FILE_OR_FOLDER",
-        help="text to fit kvsharer, commvq, cachegen and kvtc on; without it they are skipped",
+        help="text to fit kvsharer, commvq, aqua-kv, cachegen and kvtc on; without it they are skipped",
     )
     add("--baseline-tokens", type=int, metavar="N", help="how much of it to use, at most (default: 120000)")
     add("--lengths", type=_lengths, metavar="A,B", help="prompt lengths to compare, or none (default: 256,1024,8000)")

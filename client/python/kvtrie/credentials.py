@@ -9,7 +9,9 @@ Given = str | os.PathLike[str] | None
 _NAMES = ("tls_ca", "tls_cert", "tls_key", "tls_server_name", "token_file")
 
 
-def apply(options: _native.ClientOptions, **given: Given) -> None:
+def of(**given: Given) -> _native.Credentials:
     """What is None or left out comes from the environment: tls_ca from KVTRIE_TLS_CA, and so on."""
     chosen = {name: os.environ.get(f"KVTRIE_{name.upper()}", "") for name in _NAMES}
-    options.set_credentials(**chosen | {name: os.fspath(value) for name, value in given.items() if value is not None})
+    return _native.Credentials(
+        **chosen | {name: os.fspath(value) for name, value in given.items() if value is not None}
+    )

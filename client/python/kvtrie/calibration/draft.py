@@ -13,7 +13,7 @@ from kvtrie.offline.work import Tensors
 from kvtrie.transformers.layout import Layer
 
 # A column is sent if its deviation is above this many of its token's steps. Lower gains little and decodes slower.
-_SENT_ABOVE = 0.3
+_SENT_ABOVE = 0.2
 
 # Each level's step, in steps of the quality.
 LEVEL_STEPS = torch.tensor(_native.QUARTER_TICKS) * 4 / _native.TICKS_PER_STEP
@@ -52,7 +52,7 @@ class Tuning:
 @dataclass
 class Draft:
     geometry: _native.Geometry
-    checkpoint: str
+    names: dict[str, str]  # Under "checkpoint", and for people under "model".
     tensors: Tensors  # What all qualities share, on the CPU. Those with "draft." in their name stay out of the file.
     tunings: dict[str, Tuning] = field(default_factory=dict)
     notes: dict[str, object] = field(default_factory=dict)  # For people; no codec reads them.
@@ -71,7 +71,7 @@ class Draft:
             tensors |= {f"{quality}.{name}": tensor for name, tensor in self._tuned(tuning).items()}
         metadata = {
             "kvtrie_profile": str(_native.PROFILE_VERSION),
-            "checkpoint": self.checkpoint,
+            **self.names,
             "notes": json.dumps(self.notes),
         }
         separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}

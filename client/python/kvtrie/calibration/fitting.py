@@ -16,6 +16,7 @@ from kvtrie.calibration.moments import Moments
 from kvtrie.calibration.sensitivity import Probe
 from kvtrie.calibration.token_predictor import TokenPredictor, fit_predictor, fit_signatures
 from kvtrie.calibration.transforms import fit_transforms
+from kvtrie.offline.products import product
 from kvtrie.offline.work import Tensors, Work
 from kvtrie.transformers.layout import Layer
 
@@ -33,6 +34,7 @@ class Evidence:
     vocabulary: int
     probed: Iterable[Plain]  # In the order of the probes' windows. It is not read if its stage was saved.
     held_out: Iterable[Plain]
+    recomputes: bool  # Readers compute the last tokens of their prompts.
 
 
 def fit(evidence: Evidence, work: Work) -> Tensors:
@@ -68,7 +70,7 @@ def _transforms(evidence: Evidence, predictor: TokenPredictor) -> Tensors:
     # On the text that a basis was fitted to, its weak directions look weaker than they are.
     analyses = [group.pop("draft.analysis") for group in groups]
     squares = [
-        [(x[1:] @ analysis.float()).square().mean(0) for x, analysis in zip(residuals, analyses, strict=True)]
+        [product(x[1:], analysis.float()).square().mean(0) for x, analysis in zip(residuals, analyses, strict=True)]
         for residuals in (_residuals(evidence, predictor, plain) for plain in evidence.held_out)
     ]
     tensors: Tensors = {}
@@ -103,5 +105,7 @@ def _importance(evidence: Evidence, predictor: TokenPredictor, groups: Sequence[
             [surveys[f"group{group}"] for group in span],
         )
         own = {group: groups[group] for group in span}
-        tensors |= survey.fit_importance(examples, evidence.moments, predictor, own, f"span{index}")
+        tensors |= survey.fit_importance(
+            examples, evidence.moments, predictor, own, f"span{index}", evidence.recomputes
+        )
     return tensors

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from kvtrie import _native
 from kvtrie.transformers.layout import Layer
 
-# A wider group finds more redundancy, and costs the decoder in proportion. So its width follows what prefill spends on
-# each value of KV, within these bounds.
-_WIDTH_PER_PREFILL_COST = 0.22
-_NARROWEST = 2048
+# A wider group finds more redundancy, and costs the decoder in proportion.
 _WIDEST = 4096
 
 # A span is the least that a pipeline stage can code by itself.
@@ -31,16 +28,14 @@ class Group:
         return slice(2 * self.layers.start, 2 * self.layers.stop)
 
 
-def group_layers(layers: Sequence[Layer], active_parameters: int) -> list[Group]:
+def group_layers(layers: Sequence[Layer]) -> list[Group]:
     """Windowed layers are stored apart from the others, so they begin a span."""
-    prefill_cost = active_parameters / sum(layer.width for layer in layers)
-    widest = min(max(_WIDTH_PER_PREFILL_COST * prefill_cost, _NARROWEST), _WIDEST)
     groups: list[Group] = []
     first = column = span = 0
     while first < len(layers):
         windowed = layers[first].window > 0
         end, width = first + 1, layers[first].width
-        while end < len(layers) and (layers[end].window > 0) == windowed and width + layers[end].width <= widest:
+        while end < len(layers) and (layers[end].window > 0) == windowed and width + layers[end].width <= _WIDEST:
             end, width = end + 1, width + layers[end].width
         if groups and (
             column + width - groups[span].columns.start > _SPAN_WIDTH or (layers[first - 1].window > 0) != windowed

@@ -8,7 +8,7 @@ import torch
 
 from kvtrie import _native
 
-_STEPS = 1200
+_STEPS = 2000
 _PASSES = 30  # At most, over the examples.
 _BATCH = 1024
 _LEARNING_RATE = 4e-3
@@ -23,7 +23,8 @@ _HEAVIEST = 60
 _TRUST = 0.85
 _FLOOR = 0.1
 
-# Attention dwells on the last tokens before a hit's end. This share of hits is taken to end where the prompt did.
+# Attention dwells on the last tokens before a hit's end. Unless the reader computes those, this share of hits is
+# taken to end where the prompt did.
 _WHOLE_HITS = 0.15
 _DISTANCES = 256
 
@@ -94,8 +95,9 @@ class _Model(torch.nn.Module):
 
 
 @torch.no_grad()
-def train(examples: Examples) -> Network:
+def train(examples: Examples, recomputes: bool) -> Network:
     torch.manual_seed(0)
+    whole_hits = 0 if recomputes else _WHOLE_HITS
     by_distance = _by_distance(examples)
     near = by_distance[examples.distance.clamp(max=_DISTANCES)]
     usual = near.mean(0)
@@ -120,7 +122,7 @@ def train(examples: Examples) -> Network:
                 bias=bias + (layers[0][1] if group == 0 else 0),
                 output=trust * model.outputs[group] / math.log(2),
                 offsets=torch.stack([(trust * model.offsets[group] + level) / math.log(2), _FLOOR * mean_cost]),
-                by_distance=1 - _WHOLE_HITS + _WHOLE_HITS * by_distance[:, group] / usual[group],
+                by_distance=1 - whole_hits + whole_hits * by_distance[:, group] / usual[group],
             )
         )
     return Network(layers[0][0][:-1], layers[0][0][-1], groups)

@@ -13,6 +13,11 @@ class Metric:
     def __init__(self, blocks: Sequence[torch.Tensor]) -> None:
         self.blocks = blocks  # For each plane, [head, dim, dim].
 
+    @property
+    def dims(self) -> list[int]:
+        """Of each head."""
+        return [block.shape[1] for block in self.blocks for _ in block]
+
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         pieces = rows.split([block.shape[0] * block.shape[1] for block in self.blocks], dim=1)
         products = [
@@ -31,5 +36,4 @@ class Metric:
         return Metric([block.mT for block in self.blocks])
 
     def sum_by_head(self, values: torch.Tensor) -> torch.Tensor:
-        dims = [block.shape[1] for block in self.blocks for _ in block]
-        return torch.stack([piece.sum() for piece in values.split(dims)])
+        return torch.stack([piece.sum() for piece in values.split(self.dims)])

@@ -44,6 +44,8 @@ def _reorder(tensors: Tensors, shapes: list[list[int]], changed: set[int]) -> No
         planes += keys.flatten(), torch.arange(heads * value_dim)
     starts = [0, *itertools.accumulate(map(len, planes))]
     row = torch.cat([plane + start for plane, start in zip(planes, starts, strict=False)])
+    if "first_token.mean" in tensors:
+        _move_values(tensors, "first_token", ("mean", "step", "table"), row)
 
     first_groups = [0, *tensors["span_ends"].tolist()[:-1]]
     for group, (first, end) in enumerate(itertools.pairwise([0, *tensors["group_ends"].tolist()])):

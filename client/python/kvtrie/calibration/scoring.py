@@ -2,86 +2,100 @@
 
 import functools
 import math
-import random
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from tqdm import tqdm
 
-from kvtrie import _native
+from kvtrie.calibration.cases import CODES, CONTINUATIONS, LONG, Case
 from kvtrie.offline.runner import Runner, Sample, divergence
 from kvtrie.offline.student import student_quantile
 
 Distortion = Callable[[Sample], torch.Tensor]
 
+# For each kind of reading, each case's mean KL divergence. For codes it is their loss, in nats a code.
+Scores = dict[str, list[float]]
+
+_CODE_LOSS_TOLERANCE = 1.05
+
+# Two-sided, so a bound holds with 90% confidence.
+_CONFIDENCE = 0.8
+
 
 class Scorer:
-    """Scores each sample as a whole hit, and as one that is cut short at a random link."""
-
-    def __init__(self, runner: Runner, samples: Sequence[Sample]) -> None:
+    def __init__(self, runner: Runner, cases: Sequence[Case]) -> None:
         self._runner = runner
-        self._samples = samples
-        generator = random.Random(0)
-        links = len(samples[0].rows) // _native.LINK_TOKENS
-        self._ends = [
-            (len(sample.rows), generator.randrange(max(1, links // 8), links) * _native.LINK_TOKENS)
-            for sample in samples
-        ]
+        self._cases = cases
 
     @functools.cached_property
-    def _references(self) -> list[list[torch.Tensor]]:
-        cases = zip(tqdm(self._samples, desc="Scoring the original KV", unit="window"), self._ends, strict=True)
-        return [[x.half() for x in self._predict(sample, sample.rows, ends)] for sample, ends in cases]
-
-    def __call__(self, distort: Distortion, name: str) -> torch.Tensor:
-        """The KL divergences, as [whole or cut, sample]."""
-        scores = []
-        cases = list(zip(self._samples, self._ends, self._references, strict=True))
-        for sample, ends, references in tqdm(cases, desc=f"Scoring {name}", unit="window"):
-            predictions = self._predict(sample, distort(sample), ends)
-            scores.append([divergence(x.float(), y) for x, y in zip(references, predictions, strict=True)])
-        return torch.tensor(scores, dtype=torch.float64).T
-
-    def _predict(self, sample: Sample, rows: torch.Tensor, ends: Sequence[int]) -> list[torch.Tensor]:
-        continuation = len(sample.tokens) - len(sample.rows)
+    def _references(self) -> list[list[torch.Tensor | None]]:
         return [
-            self._runner.log_probs(rows[:end], sample.tokens[end : end + continuation], prefix=sample.tokens).cpu()
-            for end in ends
+            [
+                None if kind == CODES else reading.predict(self._runner, x.sample.tokens, x.sample.rows).half().cpu()
+                for kind, reading in x.readings
+            ]
+            for x in tqdm(self._cases, desc="Scoring the original KV", unit="prompt")
         ]
+
+    def __call__(self, distort: Distortion, name: str, recomputes: bool) -> Scores:
+        scores: Scores = defaultdict(list)
+        cases = list(zip(self._cases, self._references, strict=True))
+        for case, references in tqdm(cases, desc=f"Scoring {name}", unit="prompt"):
+            rows = distort(case.sample)
+            own: Scores = defaultdict(list)
+            for (kind, reading), reference in zip(case.readings, references, strict=True):
+                predicted = reading.predict(self._runner, case.sample.tokens, rows, recomputes).cpu()
+                own[kind] += (
+                    reading.losses(predicted) if reference is None else [divergence(reference.float(), predicted)]
+                )
+            for kind, values in own.items():
+                scores[kind].append(sum(values) / len(values))
+        return dict(scores)
 
 
 @dataclass(frozen=True)
 class Bound:
-    """What a quality promises: whole hits and cut ones each have no more KL than TurboQuant's, or than a cap."""
+    """What a quality promises: on each kind of reading it does as well as TurboQuant with nothing recomputed."""
 
-    turboquant: torch.Tensor  # [whole or cut, sample]
-    cap: float
+    turboquant: Scores
+    cap: float  # On the KL of running text.
 
     def __post_init__(self) -> None:
-        if not self.turboquant.isfinite().all():
+        if not _are_finite(self.turboquant):
             raise ValueError("the model predicts NaN from its own KV or TurboQuant's, so no quality can be measured")
 
     @property
     def divergence(self) -> float:
-        return min(float(self.turboquant.mean()), self.cap)
+        return min(self.cap, *(statistics.fmean(x) for kind, x in self.turboquant.items() if kind in CONTINUATIONS))
 
-    def strain(self, scores: torch.Tensor) -> float:
-        """The scores as a share of the bound. At most 1 keeps the promise.
-
-        Whole hits and the cap are held with confidence. Where a hit is cut adds so much noise that a margin there would
-        cost a sixth of the bytes, so cut hits meet TurboQuant's on average.
-        """
-        if not scores.isfinite().all():
+    def strain(self, scores: Scores) -> float:
+        """The worst KL as a share of its bound, with a margin for chance. At most 1 keeps the promise."""
+        if not _are_finite(scores):
             return math.inf
-        yardstick = self.turboquant.mean(1)
-        whole, cut = scores.mean(1) / yardstick
-        whole = whole + _margin(scores[0] - whole * self.turboquant[0]) / yardstick[0]
-        return max(float(whole), float(cut), float((scores.mean(1) + _margin(scores)).max()) / self.cap)
+        strains = []
+        for kind in scores.keys() - {CODES}:
+            ours, theirs = (torch.tensor(x[kind], dtype=torch.float64) for x in (scores, self.turboquant))
+            yardstick = max(float(theirs.mean()), 1e-30)
+            share = float(ours.mean()) / yardstick
+            # Long prompts are too dear to score many, so a margin there would be mostly chance.
+            strains.append(share + (0 if kind in LONG else _margin(ours - share * theirs) / yardstick))
+            if kind in CONTINUATIONS:
+                strains.append((float(ours.mean()) + _margin(ours)) / self.cap)
+        return max(strains)
+
+    def keeps_codes(self, scores: Scores) -> bool:
+        return CODES not in scores or sum(scores[CODES]) <= _CODE_LOSS_TOLERANCE * sum(self.turboquant[CODES])
 
 
-def _margin(scores: torch.Tensor) -> torch.Tensor:
-    """How far above its mean each row's true mean may lie, with 95% confidence."""
-    samples = scores.shape[-1]
-    student = student_quantile(samples - 1, 0.9)  # Two-sided 90% is one-sided 95%.
-    return student * scores.std(-1) / math.sqrt(samples)
+def _are_finite(scores: Scores) -> bool:
+    return all(math.isfinite(x) for values in scores.values() for x in values)
+
+
+def _margin(scores: torch.Tensor) -> float:
+    """How far above their mean the true mean may lie."""
+    if len(scores) < 2:
+        return 0.0
+    return student_quantile(len(scores) - 1, _CONFIDENCE) * float(scores.std()) / math.sqrt(len(scores))

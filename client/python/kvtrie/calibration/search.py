@@ -1,21 +1,35 @@
-"""Finds the coarsest step that keeps a quality's promise."""
+"""Finds the coarsest step that keeps a quality's promise.
+
+It tries only steps of one fixed series, and interpolates between them. So the result depends on the scores alone, and
+not on where the search began or happened to stop.
+"""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-# One window's scores vary by about this share. Coming nearer the bound than their mean is known gains nothing.
-_WINDOW_NOISE = 0.4
+_STEPS_AN_OCTAVE = 2
+_MOST_TRIALS = 12
 
-_USUAL_TRIALS = 4
-_MOST_TRIALS = 10
-
-# The sensitivities predict a half. Cut hits, the margin and errors that agree between heads add the rest.
-_NATS_PER_SQUARED_ERROR = 1.2
+# The sensitivities predict a half. Errors that agree between heads, and the margin, add to that.
+_NATS_PER_SQUARED_ERROR = 1.1
 
 # KL grows about as this power of the step.
-_USUAL_EXPONENT = 1.5
+_USUAL_EXPONENT = 1.4
+
+# How many octaves of step a trial can leap. KL can lie level, as where a few tokens change their experts.
+_LONGEST_LEAP = 2
+
+
+class Trial(NamedTuple):
+    strain: float
+    keeps_codes: bool = True
+
+    @property
+    def passes(self) -> bool:
+        return self.strain <= 1 and self.keeps_codes
 
 
 def estimate_step(deviation: torch.Tensor, divergence: float) -> float:
@@ -30,27 +44,33 @@ def scale_step(step: float, divergence: float, wanted: float) -> float:
     return float(step * (wanted / divergence) ** (1 / _USUAL_EXPONENT))
 
 
-def find_step(first_step: float, strain_at: Callable[[float], float], windows: int) -> float | None:
-    """A step whose strain was measured to be at most 1, or None if none that was tried is."""
-    slack = _WINDOW_NOISE / math.sqrt(windows)
-    trials: list[tuple[float, float]] = []
-    step = first_step
+def find_step(first_step: float, try_step: Callable[[float], Trial]) -> float | None:
+    """A step from one that passed up to the next of the series, which failed. None if none that was tried passes."""
+    trials: dict[int, Trial] = {}
+    place = round(_STEPS_AN_OCTAVE * math.log2(first_step))
     while len(trials) < _MOST_TRIALS:
-        strain = min(max(strain_at(step), 1e-9), 1e9)  # Ratios of strains must have a logarithm.
-        trials.append((step, strain))
-        passed = max((trial for trial in trials if trial[1] <= 1), default=None)
-        failed = min((trial for trial in trials if trial[1] > 1), default=None)
-        hurried = len(trials) >= _USUAL_TRIALS
-        if passed and passed[1] >= 1 - slack * (2 if hurried else 1):
-            break
-        if hurried and passed and failed:
-            # KL is far from a power of the step here, as where one more group of columns is sent.
-            step = math.sqrt(passed[0] * failed[0])
-            continue
-        exponent = _USUAL_EXPONENT
-        if len(trials) > 1 and trials[-2][0] != step:
-            exponent = min(max(math.log(strain / trials[-2][1]) / math.log(step / trials[-2][0]), 1), 2)
-        # KL can lie level over a range of steps, as where a few tokens change their experts.
-        most = 0.5 if hurried and not passed else 3
-        step *= min(max(((1 - 0.42 * slack) / strain) ** (1 / exponent), 1 / 3), most)
-    return passed[0] if passed else None
+        trial = trials[place] = try_step(_step_at(place))
+        failed = min((x for x, one in trials.items() if not one.passes), default=math.inf)
+        passed = max((x for x, one in trials.items() if one.passes and x < failed), default=-math.inf)
+        if failed == passed + 1:
+            return _step_at(passed + _share_to_bound(trials[int(passed)], trials[int(failed)]))
+        leap = -math.log2(_bounded(trial.strain)) / _USUAL_EXPONENT
+        leap = min(max(leap, -_LONGEST_LEAP), _LONGEST_LEAP)
+        place = int(min(max(place + round(_STEPS_AN_OCTAVE * leap), passed + 1), failed - 1))
+    return _step_at(passed) if math.isfinite(passed) else None
+
+
+def _share_to_bound(passed: Trial, failed: Trial) -> float:
+    """The loss on codes follows no power of the step, so nothing is known between a step that keeps it and one not."""
+    if not (failed.keeps_codes and math.isfinite(failed.strain)):
+        return 0.0
+    return math.log(_bounded(passed.strain)) / math.log(_bounded(passed.strain) / failed.strain)
+
+
+def _step_at(place: float) -> float:
+    return float(2 ** (place / _STEPS_AN_OCTAVE))
+
+
+def _bounded(strain: float) -> float:
+    """So that it has a logarithm."""
+    return min(max(strain, 1e-9), 1e9)

@@ -3,10 +3,12 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from kvtrie.calibration.grouping import Group
+from kvtrie.offline.readings import Reading, continuation, quotations
 from kvtrie.offline.runner import Runner
 from kvtrie.offline.windows import WindowShape
 
@@ -18,8 +20,11 @@ _ORDINARY_QUANTILE = 0.99
 # The share of an error that all tokens have in common. Attention averages noise away, but not that.
 _SHARED_ERROR = 0.02
 
+# Quotations move several times as far as running text does, under any codec, and their bound is looser by as much.
+_QUOTATIONS_WEIGHT = 0.2
+
 # Keeps a direction that the probes hardly touched from being coded as if it did not matter.
-_DAMPING = 0.02
+_DAMPING = 0.15
 
 
 @dataclass(frozen=True)
@@ -33,30 +38,30 @@ class Probe:
 class Sensitivity:
     """For each head the matrix G by which an error e in every token costs about e'Ge/2 nats: the Fisher information."""
 
-    def __init__(self, runner: Runner, shape: WindowShape, groups: Sequence[Group]) -> None:
+    def __init__(self, runner: Runner, tokenizer: Any, shape: WindowShape, groups: Sequence[Group]) -> None:
         self._runner = runner
+        self._tokenizer = tokenizer
         self._shape = shape
         self._groups = groups
         planes = runner.planes(torch.zeros(0, runner.layout.width, device=runner.model.device))
         self._planes = len(planes)
         # For each plane, [own or shared error, head, dim, dim]. Then each probe's energy.
         self.sums = {f"fisher{index}": (plane.mT @ plane).repeat(2, 1, 1, 1) for index, plane in enumerate(planes)}
+        self.sums["first_token"] = torch.zeros(runner.layout.width, device=runner.model.device)
 
-    def add(self, window: int, tokens: Sequence[int], rows: torch.Tensor) -> None:
+    def add(self, window: int, tokens: Sequence[int], rows: torch.Tensor, rounds: int) -> None:
+        """Probes it with `rounds` continuations, and with quotations."""
         generator = random.Random(window)
-        prefix, continuation = self._shape.prefix, self._shape.continuation
-        cut = generator.randrange(prefix // 8, prefix)
-        # Ordinary text seldom makes a model look anything up, so some continuations repeat part of the prefix.
-        start = generator.randrange(1, prefix - continuation) if window % 2 else prefix
-        for kind, (end, first) in enumerate(((cut, cut), (prefix, start))):
-            torch.manual_seed(2 * window + kind)
-            with torch.enable_grad():
-                kv = rows[:end].float().requires_grad_()
-                predicted = self._runner.log_probs(kv, tokens[first : first + continuation], prefix=tokens)
-                drawn = torch.multinomial(predicted.detach().exp(), 1)
-                (gradient,) = torch.autograd.grad(predicted.gather(1, drawn).sum(), kv)
-            gradient[0] = 0  # The first token is stored exactly.
-            planes = self._runner.planes(self._runner.unrotated(gradient / continuation**0.5))
+        self.sums[f"first_row{window}"] = rows[0].to("cpu", copy=True)
+        prefix, length = self._shape.prefix, self._shape.continuation
+        readings = [(continuation(tokens, self._shape.cut(generator), length), 1.0) for _ in range(rounds)]
+        readings.append((quotations(tokens, prefix, length, self._tokenizer, generator), rounds * _QUOTATIONS_WEIGHT))
+        for kind, (reading, weight) in enumerate(readings):
+            torch.manual_seed(len(readings) * window + kind)
+            gradient = self._gradient(reading, tokens, rows) * weight**0.5
+            self.sums["first_token"] += gradient[0].square()
+            gradient[0] = 0  # It is coded apart.
+            planes = self._runner.planes(gradient)
             energy = [self._add_group(group, planes[group.planes]) for group in self._groups]
             self.sums[f"probe{window}.{kind}"] = torch.cat(energy).T.to("cpu", torch.bfloat16).contiguous()
 
@@ -74,6 +79,21 @@ class Sensitivity:
             torch.linalg.cholesky(fisher + torch.diag_embed(_DAMPING * diagonal + floor)).float()
             for fisher, diagonal in zip(fishers, diagonals, strict=True)
         ]
+
+    def first_tokens(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The windows' first rows, and for each of their values the g by which an error e costs g e^2 / 2 nats."""
+        rows = [self.sums[name] for name in sorted(self.sums) if name.startswith("first_row")]
+        return torch.stack(rows).float(), self.sums["first_token"] / len(self.probes())
+
+    def _gradient(self, reading: Reading, tokens: Sequence[int], rows: torch.Tensor) -> torch.Tensor:
+        """With RoPE undone. It passes through the tokens that a reader computes itself."""
+        recomputes = self._runner.recomputes
+        with torch.enable_grad():
+            kv = rows[: reading.loaded(recomputes)].float().requires_grad_()
+            predicted = reading.predict(self._runner, tokens, kv, recomputes)
+            drawn = torch.multinomial(predicted.detach().exp(), 1)
+            (gradient,) = torch.autograd.grad(predicted.gather(1, drawn).sum(), kv)
+        return self._runner.unrotated(gradient / len(predicted) ** 0.5)
 
     def _add_group(self, group: Group, planes: Sequence[torch.Tensor]) -> torch.Tensor:
         """Returns the energy as [head, token]."""

@@ -42,10 +42,15 @@ def examples_of(
 
 
 def fit_importance(
-    examples: Examples, moments: Moments, predictor: TokenPredictor, groups: dict[int, Tensors], name: str
+    examples: Examples,
+    moments: Moments,
+    predictor: TokenPredictor,
+    groups: dict[int, Tensors],
+    name: str,
+    recomputes: bool,
 ) -> Tensors:
     """For the span `name`, which holds these groups."""
-    network = train(examples)
+    network = train(examples, recomputes)
     tensors = round_nearest(network.tokens).tensors(f"{name}.token_importance")
     tensors[f"{name}.position_importance"] = network.position
     for (index, group), own in zip(groups.items(), network.groups, strict=True):

@@ -9,12 +9,14 @@ from kvtrie import _native
 from kvtrie.calibration.metric import Metric
 from kvtrie.calibration.moments import Moments
 from kvtrie.calibration.rounding import MAX_WEIGHT, SevenBit, pack, round_for_inputs, round_nearest
+from kvtrie.offline.products import linear, product
 from kvtrie.offline.work import Tensors
 
 _FEATURES = 256
 
-# The ridge, as a count of tokens that say nothing.
-_RIDGE_TOKENS = 200
+# The ridges, as counts of tokens that say nothing: of the embedding, and of a frequent token's own row.
+_RIDGE_TOKENS = 300
+_OWN_RIDGE_TOKENS = 6
 
 _EMBEDDED_AT_ONCE = 4096
 
@@ -45,36 +47,39 @@ class TokenPredictor:
         return cls(matrix=matrix, **fields)
 
     def predict(self, tokens: Sequence[int]) -> torch.Tensor:
-        return self.mean + self.features[list(tokens)].float() @ self.matrix.real()
+        return self.mean + product(self.features[list(tokens)].float(), self.matrix.real())
 
     def residual_covariance(self, moments: Moments, first: int, second: int) -> torch.Tensor:
         """Between what it leaves of two groups."""
         left, right = (moments.groups[group].columns for group in (first, second))
         matrix = self.matrix.real()
         left_over = self.cross_covariance[:, right] - self.feature_covariance @ matrix[:, right]
-        explained = matrix[:, left].T @ left_over + self.cross_covariance[:, left].T @ matrix[:, right]
+        explained = product(matrix[:, left].T, left_over) + product(self.cross_covariance[:, left].T, matrix[:, right])
         return moments.row_covariance(first, second) - explained
 
 
 def fit_predictor(
     moments: Moments, metric: Metric, embed: Callable[[torch.Tensor], torch.Tensor], vocabulary: int
 ) -> TokenPredictor:
-    """A regression on the token's embedding, cut down to the directions that matter most under `metric`."""
-    covariance = moments.embedding_covariance()
-    ridge = torch.eye(len(covariance), device=covariance.device) * _RIDGE_TOKENS / moments.count
-    whitening = torch.linalg.cholesky(covariance.double() + ridge).inverse().T.float()
+    """A regression on the token's description, cut down to the directions that matter most under `metric`."""
+    covariance = moments.description_covariance()
+    ridge = torch.full_like(covariance[0], _RIDGE_TOKENS)
+    ridge[len(ridge) - len(moments.frequent) :] = _OWN_RIDGE_TOKENS
+    root = torch.linalg.cholesky(covariance.double() + ridge.diag() / moments.count)
+    whitening = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False).T.float()
     explained = torch.zeros_like(covariance)
     for group in moments.groups:
-        weighed = metric.of(group)(whitening.T @ moments.cross_covariance(group))
-        explained += weighed @ weighed.T
-    strengths, directions = torch.linalg.eigh(explained.double())
-    strengths, directions = strengths.flip(0)[:_FEATURES].float(), directions.flip(1)[:, :_FEATURES].float()
+        weighed = metric.of(group)(product(whitening.T, moments.cross_covariance(group)))
+        explained += linear(weighed, weighed)
+    strengths, directions = torch.linalg.eigh(explained / explained.diagonal().max().clamp(min=1e-30))
+    strengths, directions = strengths.flip(0)[:_FEATURES], directions.flip(1)[:, :_FEATURES]
 
     # Features and matrix are both rounded, so they share the range of the directions' strengths between them.
     balance = (strengths / strengths[0]).clamp(min=1e-8) ** 0.25
     to_features = whitening @ directions * balance
     chunks = torch.arange(vocabulary).split(_EMBEDDED_AT_ONCE)
-    features = torch.cat([(embed(chunk) - moments.embedding_mean()) @ to_features for chunk in chunks])
+    descriptions = (torch.cat([embed(chunk), moments.marks(chunk)], 1) for chunk in chunks)
+    features = torch.cat([product(x - moments.description_mean(), to_features) for x in descriptions])
     gain = torch.iinfo(torch.int8).max / features.abs().max()
     to_features *= gain
     cross = torch.cat([to_features.T @ moments.cross_covariance(group) for group in moments.groups], dim=1)

@@ -11,10 +11,11 @@ from kvtrie.calibration.metric import Metric
 from kvtrie.calibration.moments import Moments
 from kvtrie.calibration.rounding import SevenBit, pack, round_for_inputs, round_nearest, round_with_refinement
 from kvtrie.calibration.token_predictor import TokenPredictor
+from kvtrie.offline.products import product
 from kvtrie.offline.work import Tensors
 
 # Later groups are predicted from this many columns, each as a byte of this deviation.
-_CHAINED_COLUMNS = 320
+_CHAINED_COLUMNS = 512
 _CHAINED_DEVIATION = 24
 
 # What quantising adds to those columns, as a share of the weakest one's variance.
@@ -49,12 +50,12 @@ def fit_transforms(moments: Moments, predictor: TokenPredictor, metric: Metric) 
         covariance = predictor.residual_covariance(moments, index, index)
         inputs, cross = _chain_moments(moments, predictor, index, chained)
         regression = torch.linalg.solve(inputs.double(), cross.double()).float()
-        weighed = own_metric(own_metric(covariance - (1 - _PREDICTED_SHARE) * cross.T @ regression).T)
+        weighed = own_metric(own_metric(covariance - (1 - _PREDICTED_SHARE) * product(cross.T, regression)).T)
         directions = torch.linalg.eigh(weighed / weighed.diagonal().max())[1].flip(1).T
         directions = torch.nn.functional.pad(directions, (0, 0, 0, -len(directions) % _native.LANES))
         every_column = own_metric.transposed()(directions).T
         analysis = every_column[:, : _native.MAX_COLUMNS]
-        variance = ((covariance @ analysis) * analysis).sum(0)
+        variance = (product(covariance, analysis) * analysis).sum(0)
         variance = variance.clamp(min=1e-10 * float(variance.max()))
 
         gain = _CHAINED_DEVIATION / variance[:_CHAINED_COLUMNS].sqrt()
@@ -91,7 +92,8 @@ def _chain_moments(
         return predictor.mean.new_zeros(0, 0), predictor.mean.new_zeros(0, width)
 
     def with_group(other: int) -> torch.Tensor:
-        return torch.cat([chained[x].analysis.T @ predictor.residual_covariance(moments, x, other) for x in earlier])
+        covariances = ((chained[x].analysis.T, predictor.residual_covariance(moments, x, other)) for x in earlier)
+        return torch.cat([product(*pair) for pair in covariances])
 
     inputs = torch.cat([with_group(other) @ chained[other].analysis for other in earlier], dim=1)
     against_overfitting = _CHAINED_DEVIATION**2 * (len(inputs) / moments.count + 1e-4)
@@ -113,7 +115,7 @@ def _round(
     forward_error = (forward.real() - scaled)[:, :likely]
     refinement, rows = backward.real().split([_native.REFINED_COLUMNS, len(synthesis)])
     rows[: len(refinement)] += refinement / 2**_native.REFINEMENT_BITS
-    forward_noise = ((covariance @ forward_error) * forward_error).sum()
+    forward_noise = (product(covariance, forward_error) * forward_error).sum()
     forward_noise += _INPUT_NOISE * covariance.diagonal().mean() * scaled[:, :likely].square().sum()
     # Rows past the likely ones are clipped, so each probe's columns have their own.
     backward_noise = (variance * metric(rows - synthesis).square().sum(1)).view(-1, _native.LANES).sum(1)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kvtrie import __version__
+from kvtrie import __version__, _native
 from kvtrie.evaluation.baselines import FittedBaseline
-from kvtrie.evaluation.documents import Document, read_documents, read_fitting_windows
+from kvtrie.evaluation.documents import Document, read_documents, read_fitting_windows, read_long_documents
 from kvtrie.evaluation.estimate import estimate
 from kvtrie.evaluation.expected_kv import PROMPTS, measure_expected_kv
 from kvtrie.evaluation.fitting import fit_baselines, fitting_stage
@@ -28,12 +28,13 @@ from kvtrie.evaluation.request import EXPECTED_KV, Request
 from kvtrie.evaluation.rows import NotApplicableError
 from kvtrie.evaluation.scoring import Plan, Scoresheet
 from kvtrie.evaluation.selection import Selection
-from kvtrie.evaluation.summary import Figures, Records, against_kvtc, by_domain, summarise
+from kvtrie.evaluation.summary import Figures, Records, against_kvtc, by_domain, by_kind_of_hit, summarise
 from kvtrie.evaluation.tables import tables
-from kvtrie.evaluation.trials import document_trials, length_trials
+from kvtrie.evaluation.trials import MAX_LONG_PROMPTS, document_trials, length_trials
 from kvtrie.files import write_whole
 from kvtrie.offline.cost import ModelSize, matmul_rate
 from kvtrie.offline.loading import choose_placement, load_config, load_model, load_tokenizer, model_fingerprint
+from kvtrie.offline.questions import Quiz, read_quizzes
 from kvtrie.offline.runner import Runner
 from kvtrie.offline.sampling import sample_documents
 from kvtrie.offline.windows import WindowShape, context_of, cut_windows
@@ -48,6 +49,7 @@ def run(request: Request) -> Figures:
     size = ModelSize.of(config)
     if not size.kv_width:
         raise ValueError(f"the model {request.model} has no attention layer, so it keeps no KV to code")
+    placement = placement.for_parameters(size.parameters)
     text_config = config.get_text_config(decoder=True)
     shape = WindowShape.for_model(text_config)
     selection = Selection(request, shape, context_of(text_config))
@@ -58,6 +60,9 @@ def run(request: Request) -> Figures:
 
     tokenizer = load_tokenizer(request.model)
     documents = read_documents(request.text, tokenizer, shape, request.documents) if request.text else []
+    quizzes = []
+    if request.questions:
+        quizzes = read_quizzes(request.questions, tokenizer, shape.prefix, request.question_count)
     windows = []
     if request.baseline_text and selection.needs_fitting:
         windows = read_fitting_windows(request.baseline_text, tokenizer, shape, request.baseline_tokens, documents)
@@ -66,7 +71,8 @@ def run(request: Request) -> Figures:
         runner = Runner(load_model(request.model, placement))
         runner = _with_cache_of(request, work, runner, [document.tokens[: shape.prefix] for document in documents])
         plan = selection.plan(runner, request.profile.read_bytes() if request.profile else None, windows)
-        report = _Evaluation(request, work, runner, tokenizer, shape, selection).report(plan, documents, windows)
+        evaluation = _Evaluation(request, work, runner, tokenizer, shape, selection)
+        report = evaluation.report(plan, documents, quizzes, windows)
         print(tables(report))
         _write(request, report)
     return report
@@ -104,9 +110,11 @@ class _Evaluation:
         self._shape = shape
         self._selection = selection
 
-    def report(self, plan: Plan, documents: Sequence[Document], windows: Sequence[list[int]]) -> Figures:
+    def report(
+        self, plan: Plan, documents: Sequence[Document], quizzes: Sequence[Quiz], windows: Sequence[list[int]]
+    ) -> Figures:
         documents = documents or self._sampled_documents()
-        records = self._score(plan, documents, windows)
+        records, answers = self._score(plan, documents, quizzes, windows)
         return {
             "kvtrie": __version__,
             "model": self._request.model,
@@ -114,9 +122,11 @@ class _Evaluation:
             "documents": len(documents),
             "prefix_tokens": self._shape.prefix,
             "continuation_tokens": self._shape.continuation,
+            "recomputed_tokens": _native.RECOMPUTED_TOKENS if self._runner.recomputes else 0,
             "baseline_tokens": sum(map(len, windows)),
             "confidence": CONFIDENCE,
             "rows": summarise(records),
+            "questions": by_kind_of_hit(answers, [quiz.is_cut for quiz in quizzes]),
             "against_kvtc": against_kvtc(records),
             "domains": by_domain(records, [document.domain for document in documents]),
             "lengths": self._lengths(plan, documents, records),
@@ -139,14 +149,18 @@ class _Evaluation:
 
         return [Document("sampled", tokens) for tokens in self._work.stage("text", __version__, count).json(sample)]
 
-    def _score(self, plan: Plan, documents: Sequence[Document], windows: Sequence[list[int]]) -> Records:
+    def _score(
+        self, plan: Plan, documents: Sequence[Document], quizzes: Sequence[Quiz], windows: Sequence[list[int]]
+    ) -> tuple[Records, Records]:
+        """The documents' records, and the quizzes'."""
         trials = document_trials(documents, self._tokenizer, self._shape)
         if not trials[0].planted:
             self._selection.skipped["recall"] = f"a prefix of {self._shape.prefix} tokens is too short for the codes"
-        sheet = Scoresheet(self._work, self._runner, trials, plan)
+        sheets = [Scoresheet(self._work, self._runner, prompts, plan) for prompts in (trials, quizzes)]
         stages = {source: fitting_stage(self._work, source) for source in plan if isinstance(source, FittedBaseline)}
-        fit_baselines(self._wide, {x: stage for x, stage in stages.items() if sheet.unfinished(x)}, windows)
-        return sheet.fill()
+        needed = {x: stage for x, stage in stages.items() if any(sheet.unfinished(x) for sheet in sheets)}
+        fit_baselines(self._wide, needed, windows)
+        return sheets[0].fill(), sheets[1].fill() if quizzes else {}
 
     def _lengths(self, plan: Plan, documents: Sequence[Document], scored: Records) -> list[Figures]:
         chosen = {source: list(filter(Selection.at_other_lengths, rows)) for source, rows in plan.items()}
@@ -155,7 +169,7 @@ class _Evaluation:
         summaries = []
         for length in self._selection.lengths:
             try:
-                trials = length_trials(documents, self._tokenizer, self._shape, length)
+                trials = length_trials(documents, self._long_documents(length), self._tokenizer, self._shape, length)
             except NotApplicableError as reason:
                 self._selection.skip_length(length, str(reason))
                 continue
@@ -165,6 +179,12 @@ class _Evaluation:
                 records = dict(Scoresheet(self._work, self._runner, trials, chosen).fill())
             summaries.append({"tokens": length, "prompts": len(trials), "rows": summarise(records)})
         return summaries
+
+    def _long_documents(self, length: int) -> list[Document]:
+        if not self._request.text or length <= self._shape.prefix:
+            return []
+        shape = WindowShape(length, self._shape.continuation)
+        return read_long_documents(self._request.text, self._tokenizer, shape, MAX_LONG_PROMPTS)
 
     def _expected_kv(self, documents: Sequence[Document]) -> Any:
         prompts = [document.tokens[: self._shape.prefix] for document in documents[:PROMPTS]]

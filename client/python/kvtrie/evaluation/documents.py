@@ -51,6 +51,17 @@ def read_documents(text: Path, tokenizer: Any, shape: WindowShape, count: int) -
     return [Document(domain, window) for _, _, domain, window in sorted(ranked[:count], key=lambda entry: entry[1])]
 
 
+def read_long_documents(text: Path, tokenizer: Any, shape: WindowShape, count: int) -> list[Document]:
+    """The starts of the first `count` documents that fill a window by themselves."""
+    windows = (
+        Document(domain, window)
+        for domain, piece in _labelled_pieces(text, tokenizer)
+        if len(piece) >= shape.tokens // 2  # Tokenising is slow, and few tokens are shorter than half a character.
+        for window in itertools.islice(cut_windows(tokenise([piece], tokenizer), tokenizer, shape), 1)
+    )
+    return list(itertools.islice(windows, count))
+
+
 def _labelled_pieces(text: Path, tokenizer: Any) -> Iterator[tuple[str, str]]:
     for path in text_files(text):
         name = path.relative_to(text).as_posix() if text.is_dir() else path.name

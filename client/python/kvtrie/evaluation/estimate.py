@@ -2,6 +2,7 @@
 
 import contextlib
 
+from kvtrie import _native
 from kvtrie.evaluation import expected_kv
 from kvtrie.evaluation.baselines import Kvtc, kvtc
 from kvtrie.evaluation.request import EXPECTED_KV, Request
@@ -20,6 +21,7 @@ _SECONDS_A_VALUE = {"cpu": 1.2e-8, "cuda": 3e-10}
 _TOKENS_A_PASS = {"cpu": 32, "cuda": 256}
 
 _QUESTION_TOKENS = 64
+_QUESTIONS_A_PROMPT = 5
 _FITTING_PASSES = 150  # Fitting costs about as much as coding this many prompts.
 _COPIES_OF_LOGITS = 8
 _BYTES_A_VALUE = 24  # The KV, a coded copy, the model's cache, and temporaries in float32.
@@ -32,7 +34,7 @@ def estimate(
     """For a run from the start, at `rate` floating-point operations a second."""
     device = "cpu" if placement.device.type == "cpu" else "cuda"
     baselines = [baseline for baseline in selection.baselines if baseline is not Kvtc or _kvtc_fits(size, placement)]
-    rows = [ORIGINAL, *selection.codecs, *(row for baseline in baselines for row in baseline.rows)]
+    rows = [ORIGINAL, *selection.codecs, *(row for baseline in baselines for row in selection.baselines[baseline])]
     waiting = size.parameters / size.active_parameters * _TOKENS_A_PASS[device]
 
     def forward(tokens: int, context: int = 0, logits: int = 0) -> float:
@@ -40,14 +42,20 @@ def estimate(
         return seconds_for(max(flops, 2 * size.active_parameters * waiting), rate)
 
     def prompt(length: int, read: int, scored: list[Row], cut: bool = False) -> float:
-        passes = sum((row.quality != "exact") + (cut and row.quality in CAPS) for row in scored)
+        passes = sum(((row.quality != "exact") + (cut and row.quality in CAPS)) * (2 - row.ours) for row in scored)
         coding = sum(_SECONDS_A_VALUE["cpu" if row.ours else device] for row in scored if row != ORIGINAL)
-        return forward(length) + passes * forward(read, length, read) + coding * length * size.kv_width
+        return (
+            forward(length)
+            + passes * forward(read + _native.RECOMPUTED_TOKENS, length, read)
+            + coding * length * size.kv_width
+        )
 
     document = prompt(shape.prefix, shape.continuation, rows, cut=True) + prompt(shape.prefix, _QUESTION_TOKENS, rows)
     if request.kv_dtype:
         document += forward(shape.prefix) + forward(shape.continuation, shape.prefix, shape.continuation)
     seconds = request.documents * document
+    if request.questions:
+        seconds += request.question_count / _QUESTIONS_A_PROMPT * prompt(shape.prefix, shape.continuation, rows)
     for length in set(selection.lengths) - {shape.prefix}:
         prompts = request.documents if length < shape.prefix else MAX_LONG_PROMPTS
         seconds += prompts * prompt(length, shape.continuation, list(filter(selection.at_other_lengths, rows)))

@@ -1,4 +1,4 @@
-"""Compares a row's bytes with those of other codecs at the same KL."""
+"""Compares a row's bytes with those of other codecs at the same KL, with the same tokens recomputed."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtrie.evaluation.intervals import CONFIDENCE, Interval
+from kvtrie.evaluation.rows import RECOMPUTED
 from kvtrie.evaluation.scoring import Record
 
 _RESAMPLES = 1000
@@ -45,4 +46,4 @@ def share_at_equal_kl(records: Sequence[Record], curves: Mapping[str, Curve]) ->
 
 
 def _table(records: Sequence[Record]) -> NDArray[np.float64]:
-    return np.array([(record["kl"], record["bytes"]) for record in records])
+    return np.array([(record.get(f"{RECOMPUTED}kl", record["kl"]), record["bytes"]) for record in records])

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from kvtrie.evaluation.rows import RECOMPUTED
 from kvtrie.evaluation.summary import Figures
 from kvtrie.evaluation.wording import cache_name, printable
 from kvtrie.offline.promises import CAPS
@@ -25,6 +26,7 @@ _LOOKS = {
     "GEAR": ("#8d6e4a", "v"),
     "CacheGen": ("#8659b5", "P"),
     "CommVQ": ("#1ba3b0", "p"),
+    "AQUA-KV": ("#7a8f1e", "<"),
     "KVSharer": ("#c76fa6", "h"),
     "fp8": (_MUTED, "*"),
 }
@@ -45,7 +47,8 @@ def plot(report: Figures, file_format: str) -> bytes:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(10, 5.6), layout="constrained", facecolor="white")
         axes = figure.add_subplot(xscale="log", yscale="log")
-        _draw_curves(axes, [row for row in report["rows"] if 0 < row["kl"]["value"] < math.inf])
+        rows = [row | {"kl": row.get(f"{RECOMPUTED}kl", row["kl"])} for row in report["rows"]]
+        _draw_curves(axes, [row for row in rows if 0 < row["kl"]["value"] < math.inf])
         _draw_lossless(axes, [row for row in report["rows"] if row.get("bit_exact")])
         _draw_frame(axes, report)
         if axes.get_legend_handles_labels()[0]:
@@ -63,6 +66,7 @@ def _draw_curves(axes: Any, rows: list[Figures]) -> None:
     for family, curves in families.items():
         colour, marker = _LOOKS[family]
         headline = family == "predictive"
+        # The first lies on top, or a curve that nearly matches it would hide its markers.
         for index, (name, points) in enumerate(curves.items()):
             points.sort(key=lambda row: row["ratio"]["value"])
             ratios, divergences = ([row[field]["value"] for row in points] for field in ("ratio", "kl"))
@@ -76,7 +80,7 @@ def _draw_curves(axes: Any, rows: list[Figures]) -> None:
                 markerfacecolor="white" if index else colour,
                 linestyle="none" if len(points) == 1 or "mixed" in name else _LINES[index],
                 linewidth=2.6 if headline else 1.2,
-                zorder=4 if points[0]["ours"] else 3,
+                zorder=(4 if points[0]["ours"] else 3) + (index == 0) / 2,
             )
             for row in points:
                 if row["kl"]["low"]:
@@ -113,8 +117,9 @@ def _draw_frame(axes: Any, report: Figures) -> None:
     axes.set_xlabel(f"Times smaller than {cache_name(report)}, every byte counted (further right is better)")
     axes.set_ylabel("KL divergence of the next tokens, nats (lower is better)")
     axes.set_title(f"KV cache size against quality: {printable(report['model'])}", loc="left", weight="bold", pad=22)
+    recomputed = f", the last {count} recomputed for every codec" if (count := report["recomputed_tokens"]) else ""
     method = (
-        f"{report['documents']} documents of {report['prefix_tokens']:,} tokens. "
+        f"{report['documents']} documents of {report['prefix_tokens']:,} tokens{recomputed}. "
         f"Bars are {report['confidence']:.0%} confidence intervals."
     )
     axes.annotate(method, (0, 1), (0, 7), xycoords="axes fraction", textcoords="offset points", color=_MUTED)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from kvtrie import _native
-from kvtrie.evaluation.baselines import BASELINES
+from kvtrie.evaluation.baselines import BASELINES, TurboQuant
 from kvtrie.evaluation.codecs import DEFAULT_CODECS, codec_rows
 from kvtrie.evaluation.float8 import MEASURED_SCALES, given_scales, parse_float8
 from kvtrie.evaluation.report_files import check_writable
@@ -24,6 +24,8 @@ class Request:
     profile: Path | None = None
     text: Path | None = None
     documents: int = 24
+    questions: Path | None = None
+    question_count: int = 300
     codecs: tuple[str, ...] = DEFAULT_CODECS
     baselines: tuple[str, ...] = ALL_BASELINES
     baseline_text: Path | None = None
@@ -39,10 +41,15 @@ class Request:
     def check(self) -> None:
         codec_rows(self.codecs)
         for name in self.baselines:
-            if name not in ALL_BASELINES:
-                raise ValueError(f"--baselines has no {name!r}: choose from {', '.join(ALL_BASELINES)}, or say none")
+            if name not in (*ALL_BASELINES, *TurboQuant.widths):
+                choices = ", ".join(ALL_BASELINES)
+                raise ValueError(f"--baselines has no {name!r}: choose from {choices}, turboquant-BITS, or say none")
         if self.documents < 1:
             raise ValueError("--documents must be at least 1")
+        if self.question_count < 1:
+            raise ValueError("--question-count must be at least 1")
+        if self.questions and not self.questions.is_file():
+            raise ValueError(f"the questions {self.questions} are not a file")
         if any(length < _native.LINK_TOKENS for length in self.lengths):
             raise ValueError(f"each of --lengths must be at least {_native.LINK_TOKENS} tokens")
         for text in filter(None, (self.text, self.baseline_text)):
@@ -64,7 +71,7 @@ class Request:
             raise ValueError(f"--kv-scales {MEASURED_SCALES} needs --text")
 
     def _check_outputs(self) -> None:
-        check_writable((self.json, self.plot), inputs=(self.profile, self.text, self.baseline_text))
+        check_writable((self.json, self.plot), inputs=(self.profile, self.text, self.baseline_text, self.questions))
         if self.plot and self.plot.suffix.lower() not in PLOT_FORMATS:
             raise ValueError(f"the plot {self.plot} must end in {' or '.join(PLOT_FORMATS)}")
         if self.plot and not importlib.util.find_spec("matplotlib"):

@@ -9,6 +9,9 @@ import torch
 
 from kvtrie.offline.runner import Sample
 
+# A baseline has each figure of quality twice: as published, and under this prefix with the last tokens recomputed.
+RECOMPUTED = "recomputed_"
+
 
 class NotApplicableError(Exception):
     """A row cannot be measured here. The report gives the reason in its place."""

@@ -1,26 +1,32 @@
-"""Measures rows on trials. Only one trial's KV and predictions are in memory at a time."""
+"""Measures rows on trials and quizzes. Only one prompt's KV and predictions are in memory at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 import torch
 from tqdm import tqdm
 
 from kvtrie import __version__
-from kvtrie.evaluation.rows import Coded, Row, Source
-from kvtrie.evaluation.trials import Planted, Trial
+from kvtrie.evaluation.rows import ORIGINAL, RECOMPUTED, Coded, Row, Source
+from kvtrie.evaluation.trials import Trial
 from kvtrie.offline.promises import CAPS
+from kvtrie.offline.questions import Quiz
+from kvtrie.offline.readings import Reading, continuation
 from kvtrie.offline.runner import Runner, Sample, divergence
 from kvtrie.offline.work import Work, fingerprint
 
-Record = dict[str, float]  # One row's figures on one trial.
+Record = dict[str, float]  # One row's figures on one trial or quiz.
 Plan = Mapping[Source, Sequence[Row]]
+
+# Takes a row, its result, and whether that has the original's bits, in which case the model need not run again.
+_Measure = Callable[[Row, Coded, bool], Record]
 
 
 class Scoresheet:
-    """Saves each row's records by themselves after every trial, so that any later run reuses what it can."""
+    """Saves each row's records by themselves after every prompt, so that any later run reuses what it can."""
 
-    def __init__(self, work: Work, runner: Runner, trials: Sequence[Trial], plan: Plan) -> None:
+    def __init__(self, work: Work, runner: Runner, trials: Sequence[Trial | Quiz], plan: Plan) -> None:
         self._runner = runner
         self._trials = trials
         self._plan = plan
@@ -36,7 +42,8 @@ class Scoresheet:
         return any(len(self._records[row]) < len(self._trials) for row in self._plan[source])
 
     def fill(self) -> dict[Row, list[Record]]:
-        description = f"Scoring {self._trials[0].prefix:,} tokens"
+        first = self._trials[0]
+        description = f"Scoring {first.prefix:,} tokens" if isinstance(first, Trial) else "Scoring questions"
         for index, trial in enumerate(tqdm(self._trials, desc=description, unit="prompt")):
             due = {
                 source: waiting
@@ -49,71 +56,109 @@ class Scoresheet:
         return self._records
 
 
-def _score(runner: Runner, trial: Trial, plan: Plan) -> dict[Row, Record]:
-    records = dict(_score_hits(runner, trial, plan))
-    if trial.planted:
-        for row, record in _score_recall(runner, trial.planted, plan):
-            records[row] |= record | {"identical": min(record["identical"], records[row]["identical"])}
+def _score(runner: Runner, trial: Trial | Quiz, plan: Plan) -> dict[Row, Record]:
+    if isinstance(trial, Quiz):
+        sample = Sample(trial.prompt, runner.prefill(trial.prompt))
+        return _measure(sample, plan, [_answers(runner, sample, trial)])
+    sample = Sample(trial.tokens, runner.prefill(trial.tokens[: trial.prefix]))
+    hits, planted = _hits(runner, sample, trial.cut), trial.planted
+    if planted is None or planted.prefix == sample.prefix:
+        return _measure(sample, plan, [hits, *([_recall(runner, sample, planted.codes)] if planted else [])])
+    records = _measure(sample, plan, [hits])
+    sample = Sample(planted.prefix, runner.prefill(planted.prefix))
+    for row, record in _measure(sample, plan, [_recall(runner, sample, planted.codes)]).items():
+        records[row] |= record | {"identical": min(record["identical"], records[row]["identical"])}
     return records
 
 
-def _coded(sample: Sample, plan: Plan) -> Iterator[tuple[Row, Coded, bool]]:
-    """Each row's result, and whether it has the original's bits, in which case the model need not run again."""
+def _measure(sample: Sample, plan: Plan, measures: Sequence[_Measure]) -> dict[Row, Record]:
+    records = {}
     for source, rows in plan.items():
         for row, coded in zip(rows, source.code(sample, rows), strict=True):
-            yield row, coded, torch.equal(coded.kv.view(torch.int16), sample.rows.view(torch.int16))
+            identical = torch.equal(coded.kv.view(torch.int16), sample.rows.view(torch.int16))
+            records[row] = {"identical": float(identical)}
+            for measure in measures:
+                records[row] |= measure(row, coded, identical)
+    return records
 
 
-def _score_hits(runner: Runner, trial: Trial, plan: Plan) -> Iterator[tuple[Row, Record]]:
-    sample = Sample(trial.tokens, runner.prefill(trial.tokens[: trial.prefix]))
-    continuation = trial.tokens[trial.prefix :]
+class _Reader:
+    """The model's predictions on one reading, from the original KV and from each row's."""
 
-    def after(kv: torch.Tensor, end: int, reader: Runner = runner) -> torch.Tensor:
-        return reader.log_probs(kv[:end], trial.tokens[end : end + len(continuation)], prefix=trial.tokens)
+    def __init__(self, runner: Runner, sample: Sample, reading: Reading) -> None:
+        self._runner, self._tokens, self._reading = runner, sample.tokens, reading
+        self.reference = reading.predict(runner, sample.tokens, sample.rows)
 
-    cut = trial.cut if any(row.quality in CAPS for rows in plan.values() for row in rows) else None
-    reference = after(sample.rows, trial.prefix)
-    cut_reference = after(sample.rows, cut) if cut else reference
-    likeliest = reference.argmax(-1)
+    def read(self, row: Row, coded: Coded, identical: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each comes with the prefix of its figures. Our rows are read as our adapters do, and baselines both ways."""
+        recomputes = self._runner.recomputes
+        ways = {"": row.ours and recomputes} | ({RECOMPUTED: True} if recomputes and not row.ours else {})
+        for prefix, way in ways.items() if row != ORIGINAL else [("", False)]:
+            yield (
+                prefix,
+                self.reference if identical else self._reading.predict(self._runner, self._tokens, coded.kv, way),
+            )
+
+
+def _hits(runner: Runner, sample: Sample, cut: int | None) -> _Measure:
+    reading = continuation(sample.tokens, len(sample.rows), len(sample.tokens) - len(sample.rows))
+    whole = _Reader(runner, sample, reading)
+    short = _Reader(runner, sample, continuation(sample.tokens, cut, len(reading.following))) if cut else None
+    targets = torch.tensor(reading.following[1:], device=whole.reference.device)[:, None]
     wide_reference = None
     if runner.wide is not runner:
-        wide_reference = after(runner.wide.prefill(sample.prefix), trial.prefix, runner.wide)
-    for row, coded, identical in _coded(sample, plan):
-        predicted = reference if identical else after(coded.kv, trial.prefix)
-        record = coded.counters | {
+        wide_reference = reading.predict(runner.wide, sample.tokens, runner.wide.prefill(sample.prefix))
+
+    def measure(row: Row, coded: Coded, identical: bool) -> Record:
+        predictions = dict(whole.read(row, coded, identical))
+        predicted = predictions[""]
+        record = coded.counters | {f"{way}kl": divergence(whole.reference, x) for way, x in predictions.items()}
+        record |= {
             "bytes": coded.bytes,
             "raw_bytes": sample.rows.nbytes,
-            "identical": float(identical),
-            "kl": 0.0 if identical else divergence(reference, predicted),
-            "top1": float((predicted.argmax(-1) == likeliest).float().mean()),
-            "loss": float(_losses(predicted[:-1], continuation[1:]).mean()),
+            "top1": float((predicted.argmax(-1) == whole.reference.argmax(-1)).float().mean()),
+            "loss": -float(predicted[:-1].gather(1, targets).mean()),
         }
         if wide_reference is not None:
             record |= {"raw_bytes": sample.rows.numel(), "bf16_bytes": sample.rows.nbytes}
             record["bf16_kl"] = divergence(wide_reference, predicted)
-        if cut and row.quality in CAPS:
-            record["cut_kl"] = divergence(cut_reference, after(coded.kv, cut))
-        yield row, record
+        if short and row.quality in CAPS:
+            record |= {f"{way}cut_kl": divergence(short.reference, x) for way, x in short.read(row, coded, identical)}
+        return record
+
+    return measure
 
 
-def _score_recall(runner: Runner, planted: Planted, plan: Plan) -> Iterator[tuple[Row, Record]]:
-    sample = Sample(planted.prefix, runner.prefill(planted.prefix))
-    lengths = [end - start for start, end in planted.answers]
-    before = [place - 1 for start, end in planted.answers for place in range(start, end)]
-    answers = [planted.questions[place + 1] for place in before]
+def _recall(runner: Runner, sample: Sample, codes: Reading) -> _Measure:
+    reader = _Reader(runner, sample, codes)
 
-    def recall(kv: torch.Tensor) -> Record:
-        predicted = runner.log_probs(kv, planted.questions, prefix=planted.prefix, positions=before)
-        right = predicted.argmax(-1).cpu() == torch.tensor(answers)
-        return {
-            "recall": sum(bool(code.all()) for code in right.split(lengths)) / len(lengths),
-            "recall_loss": float(_losses(predicted, answers).sum()) / len(lengths),
-        }
+    def measure(row: Row, coded: Coded, identical: bool) -> Record:
+        record = {}
+        for way, predicted in reader.read(row, coded, identical):
+            record[f"{way}recall"] = statistics.fmean(codes.right(predicted))
+            record[f"{way}recall_loss"] = statistics.fmean(codes.losses(predicted))
+        return record
 
-    original = recall(sample.rows)
-    for row, coded, identical in _coded(sample, plan):
-        yield row, (original if identical else recall(coded.kv)) | {"identical": float(identical)}
+    return measure
 
 
-def _losses(predicted: torch.Tensor, tokens: list[int]) -> torch.Tensor:
-    return -predicted.gather(1, torch.tensor(tokens, device=predicted.device)[:, None])[:, 0]
+def _answers(runner: Runner, sample: Sample, quiz: Quiz) -> _Measure:
+    """Its figures are sums over the quiz's questions."""
+    reading = quiz.reading
+    reader = _Reader(runner, sample, reading)
+    references, known = reading.by_answer(reader.reference), reading.right(reader.reference)
+
+    def measure(row: Row, coded: Coded, identical: bool) -> Record:
+        record = {"questions": len(reading.answers), "bytes": coded.bytes}
+        record["raw_bytes"] = sample.rows.numel() * runner.element_bytes
+        for way, predicted in reader.read(row, coded, identical):
+            right = reading.right(predicted)
+            record |= {
+                f"{way}answer_kl": sum(map(divergence, references, reading.by_answer(predicted))),
+                f"{way}answer_loss": sum(reading.losses(predicted)),
+                f"{way}right": sum(right),
+                f"{way}lost": sum(before and not now for before, now in zip(known, right, strict=True)),
+            }
+        return record
+
+    return measure

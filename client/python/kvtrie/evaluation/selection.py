@@ -14,7 +14,7 @@ class Selection:
     def __init__(self, request: Request, shape: WindowShape, context: int | None) -> None:
         self.skipped: dict[str, str] = {}
         self.codecs: list[Row] = []
-        self.baselines: list[type[Baseline]] = []
+        self.baselines: dict[type[Baseline], Sequence[Row]] = {}
         self.lengths: list[int] = []
         for row in codec_rows(request.codecs):
             if row.settings.profile and not request.profile:
@@ -27,7 +27,9 @@ class Selection:
             elif name in request.baselines and baseline is Fp8 and request.kv_dtype:
                 self.skipped[name] = "with --kv-dtype, that is the row original"
             elif name in request.baselines:
-                self.baselines.append(baseline)
+                self.baselines[baseline] = baseline.rows
+        if widths := [row for name, row in TurboQuant.widths.items() if name in request.baselines]:
+            self.baselines.setdefault(TurboQuant, widths)
         for length in sorted(set(request.lengths)):
             if context and length + shape.continuation > context:
                 reason = f"with {shape.continuation} more to read, that is past the model's context of {context:,}"
@@ -44,10 +46,10 @@ class Selection:
 
     @staticmethod
     def at_other_lengths(row: Row) -> bool:
-        """Those of our rows that context may help, and their yardstick."""
+        """Those of our rows that context may help, and the yardsticks of `high` and `medium`."""
         if row.ours:
             return row.curve in ("exact", "predictive")
-        return row in (ORIGINAL, TurboQuant.rows[0])
+        return row in (ORIGINAL, *TurboQuant.rows[:2])
 
     def plan(self, runner: Runner, profile: bytes | None, windows: Sequence[list[int]]) -> dict[Source, Sequence[Row]]:
         wide = runner.wide
@@ -55,10 +57,10 @@ class Selection:
             Original(runner.element_bytes): [ORIGINAL],
             Codecs(runner, profile): self.codecs,
         }
-        for baseline in self.baselines:
+        for baseline, rows in self.baselines.items():
             try:
                 source = baseline(wide, windows) if issubclass(baseline, FittedBaseline) else baseline(wide)
-                plan[source] = baseline.rows
+                plan[source] = rows
             except NotApplicableError as reason:
                 self.skipped[baseline.name] = str(reason)
         return plan

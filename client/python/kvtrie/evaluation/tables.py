@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from kvtrie.evaluation.rows import RECOMPUTED
 from kvtrie.evaluation.summary import Figures
 from kvtrie.evaluation.wording import cache_name, printable, with_margin
 
@@ -45,9 +46,32 @@ _QUALITY = (
     _column("recall loss", "recall_loss", 2),
     _WARNING,
 )
+_RECOMPUTED = (
+    _NAME,
+    _RATIO,
+    _column("KL", f"{RECOMPUTED}kl", 4),
+    _column("KL, cut", f"{RECOMPUTED}cut_kl", 4),
+    _column("recall", f"{RECOMPUTED}recall", 2),
+    _column("recall loss", f"{RECOMPUTED}recall_loss", 2),
+)
+_ANSWERS = (
+    ("hits", lambda row: row["hits"]),
+    _NAME,
+    _RATIO,
+    _column("KL", "answer_kl", 4),
+    _column("/ TurboQuant's", "answer_kl_over_turboquant", 2),
+    _column("loss", "answer_loss", 2),
+    _column("right", "right", 3),
+    _column("less the original's", "right_less_original", 3),
+    ("lost", lambda row: str(row["lost"])),
+    _column("KL, recomputed", f"{RECOMPUTED}answer_kl", 4),
+    _column("right, recomputed", f"{RECOMPUTED}right", 3),
+)
 _OURS = (
     _NAME,
     _OVER_TURBOQUANT,
+    _column("when cut", "cut_kl_over_turboquant", 2),
+    _column("recall loss / its", "recall_loss_over_turboquant", 2),
     _column("encode, GB/s", "encode_gb_s", 2),
     _column("decode, GB/s", "decode_gb_s", 2),
     _column("hand-off, Gbit/s", "hand_off_break_even_gbit_s", 2),
@@ -59,7 +83,7 @@ _AGAINST_KVTC = (
     _column("share of bytes", "share_of_bytes", 2),
     ("against", lambda row: row["form"] or "nothing: its KL is outside KVTC's curves"),
 )
-_BREAKDOWN = (_NAME, _RATIO, _KL, _CUT_KL, _OVER_TURBOQUANT, _GUARD, _WARNING)
+_BREAKDOWN = (_NAME, _RATIO, _KL, _CUT_KL, _OVER_TURBOQUANT, _column("recall loss", "recall_loss", 2), _GUARD, _WARNING)
 
 
 def _table(heading: str, columns: Sequence[Column], rows: Sequence[Figures]) -> str:
@@ -81,11 +105,24 @@ def _sections(report: Figures) -> Iterator[str]:
         _QUALITY,
         report["rows"],
     )
+    if baselines := [row for row in report["rows"] if f"{RECOMPUTED}kl" in row]:
+        heading = (
+            f"After our lossy hits the model computes the last {report['recomputed_tokens']} tokens itself. The "
+            "baselines above are as published, and these have the same tokens recomputed."
+        )
+        yield _table(heading, _RECOMPUTED, baselines)
+    if kinds := report["questions"]:
+        heading = f"The answers to {kinds[0]['questions']:,} questions about passages in {kinds[0]['prompts']} prompts"
+        yield _table(heading, _ANSWERS, [row | {"hits": kind["hits"]} for kind in kinds for row in kind["rows"]])
     if ours := [row for row in report["rows"] if row["ours"]]:
         heading = "Our codecs. Speeds are of raw KV on one core. On a link below the Gbit/s given, it beats raw bytes."
         yield _table(heading, _OURS, ours)
     if report["against_kvtc"]:
-        yield _table("Our bytes against KVTC's at equal KL, in its best form", _AGAINST_KVTC, report["against_kvtc"])
+        yield _table(
+            "Our bytes against KVTC's at equal KL, in its best form and with the same tokens recomputed",
+            _AGAINST_KVTC,
+            report["against_kvtc"],
+        )
     if report["lengths"]:
         yield _breakdown("By length", "tokens", [(f"{x['tokens']:,}", x["prompts"], x) for x in report["lengths"]])
     if len(domains := report["domains"]) > 1:

@@ -8,11 +8,8 @@ from typing import Any
 from kvtrie import _native
 from kvtrie.evaluation.documents import Document
 from kvtrie.evaluation.rows import NotApplicableError
-from kvtrie.offline.windows import WindowShape
-
-# The published figures depend on these, on the sentence and on the seeds below.
-_PLACES = ("harbour", "library", "garden", "station")
-_FIRST_PLANTED, _UNPLANTED_END, _SPACING = 80, 160, 40
+from kvtrie.offline.readings import Reading, plant_codes
+from kvtrie.offline.windows import WindowShape, joined
 
 MAX_LONG_PROMPTS = 3
 
@@ -20,8 +17,7 @@ MAX_LONG_PROMPTS = 3
 @dataclass(frozen=True)
 class Planted:
     prefix: list[int]
-    questions: list[int]
-    answers: list[tuple[int, int]]  # Where each code starts and ends in `questions`.
+    codes: Reading
 
 
 @dataclass(frozen=True)
@@ -33,54 +29,43 @@ class Trial:
 
 
 def document_trials(documents: Sequence[Document], tokenizer: Any, shape: WindowShape) -> list[Trial]:
+    """The codes lie in a second copy of each prefix."""
     codes, cuts = random.Random(0), random.Random(1)
-    links = shape.prefix // _native.LINK_TOKENS
     return [
-        Trial(
-            document.tokens,
-            shape.prefix,
-            cuts.randrange(1, links) * _native.LINK_TOKENS,
-            _plant_codes(document.tokens[: shape.prefix], tokenizer, codes),
-        )
-        for document in documents
+        Trial(x.tokens, shape.prefix, _cut(shape.prefix, cuts), _planted(x.tokens[: shape.prefix], tokenizer, codes))
+        for x in documents
     ]
 
 
-def _plant_codes(prefix: list[int], tokenizer: Any, generator: random.Random) -> Planted | None:
-    """Overwrites stretches of `prefix` with sentences that give six-digit codes. None if it is too short for that."""
+def length_trials(
+    documents: Sequence[Document], long_ones: Sequence[Document], tokenizer: Any, shape: WindowShape, length: int
+) -> list[Trial]:
+    """The start of every document. For a longer length, a few `long_ones` or else documents joined end to end.
 
-    def sentence(place: str, code: int) -> list[list[int]]:
-        parts = (f"\nThe secret code for the {place} is", f" {code}", ".\n")
-        return [tokenizer(part, add_special_tokens=False).input_ids for part in parts]
-
-    longest = max(sum(map(len, sentence(place, 987_654))) for place in _PLACES)
-    starts = range(_FIRST_PLANTED, len(prefix) - _UNPLANTED_END, max(_SPACING, longest))
-    if len(starts) < len(_PLACES):
-        return None
-    questions: list[int] = []
-    answers = []
-    for place, start in zip(_PLACES, generator.sample(starts, len(_PLACES)), strict=True):
-        lead, code, end = sentence(place, generator.randrange(100_000, 1_000_000))
-        answers.append((len(questions) + len(lead), len(questions) + len(lead) + len(code)))
-        whole = lead + code + end
-        prefix[start : start + len(whole)] = whole
-        questions += whole
-    return Planted(prefix, questions, answers)
-
-
-def length_trials(documents: Sequence[Document], tokenizer: Any, shape: WindowShape, length: int) -> list[Trial]:
-    """The start of every document, or for a longer length a few prompts of documents joined end to end."""
+    A long prompt is dear to prefill, so its codes lie in the prompt itself.
+    """
     needed = length + shape.continuation
     if needed <= shape.tokens:
         return [Trial(document.tokens[:needed], length) for document in documents]
-    trials: list[Trial] = []
-    joined: list[int] = []
-    for document in documents:
-        repeats_opening = bool(joined) and document.tokens[0] == tokenizer.bos_token_id
-        joined += document.tokens[repeats_opening:]
-        if len(joined) >= needed:
-            trials.append(Trial(joined[:needed], length))
-            joined = []
-    if not trials:
-        raise NotApplicableError(f"the documents hold {len(joined):,} tokens in all, and it needs {needed:,}")
-    return trials[:MAX_LONG_PROMPTS]
+    prompts = [x.tokens for x in long_ones] or joined((x.tokens for x in documents), tokenizer, needed)
+    if not prompts:
+        held = sum(len(document.tokens) for document in documents)
+        raise NotApplicableError(f"the documents hold {held:,} tokens in all, and it needs {needed:,}")
+    generator, trials = random.Random(2), []
+    for tokens in prompts[:MAX_LONG_PROMPTS]:
+        planted = _planted(tokens[:length], tokenizer, generator)
+        prefix = planted.prefix if planted else tokens[:length]
+        trials.append(Trial(prefix + tokens[length:], length, _cut(length, generator), planted))
+    return trials
+
+
+def _cut(prefix: int, generator: random.Random) -> int:
+    """At a link. Where there is room, it leaves a lossy reader something to load."""
+    links = prefix // _native.LINK_TOKENS
+    least = min(_native.RECOMPUTED_TOKENS // _native.LINK_TOKENS + 1, links - 1)
+    return generator.randrange(least, links) * _native.LINK_TOKENS
+
+
+def _planted(prefix: list[int], tokenizer: Any, generator: random.Random) -> Planted | None:
+    codes = plant_codes(prefix, tokenizer, generator)
+    return Planted(prefix, codes) if codes else None

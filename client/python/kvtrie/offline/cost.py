@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kvtrie.offline.loading import Placement, is_fp8, layer_configs, model_class
+from kvtrie.offline.products import linear
 
 # A whole model reaches about this share of the rate of one large product.
 _EFFICIENCY = 0.6
@@ -62,7 +63,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     timings: list[float] = []
     while sum(timings[1:]) < _MEASURING_SECONDS:  # The first product also starts the library.
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        linear(matrix, matrix)[0, 0].item()
         timings.append(time.perf_counter() - start)
     return 2 * side**3 / min(timings)
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,6 +21,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from kvtrie.files import cache_folder
+from kvtrie.offline.products import speed_up
 from kvtrie.offline.work import fingerprint
 
 _FIRST_GPU_WITH_FP8 = (8, 9)
@@ -28,20 +29,32 @@ _FIRST_GPU_WITH_FP8 = (8, 9)
 # The rest of each device is for activations, logits and the caller's own matrices.
 _WEIGHTS_SHARE_OF_MEMORY = 0.75
 
+# On a CPU, float32 adds less noise to a score. Past this size, half the memory and twice the speed count for more.
+_MOST_WIDE_PARAMETERS = 2e9
+
 
 @dataclass(frozen=True)
 class Placement:
     device: torch.device  # The only device, or the first of several.
     spread: bool = False
+    is_large: bool = False
+
+    def for_parameters(self, count: int) -> "Placement":
+        return replace(self, is_large=count > _MOST_WIDE_PARAMETERS)
 
     @property
     def dtype(self) -> torch.dtype:
-        # Many CPUs are ten times slower in bfloat16.
-        return torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        # A CPU without instructions for bfloat16 is ten times slower in it.
+        is_wide = self.device.type == "cpu" and not (self.is_large and _has_bfloat16())
+        return torch.float32 if is_wide else torch.bfloat16
 
     @property
     def runs_fp8(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= _FIRST_GPU_WITH_FP8
+
+
+def _has_bfloat16() -> bool:
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def choose_placement(name: str | None) -> Placement:
@@ -73,7 +86,7 @@ def load_model(name: str, placement: Placement, *, gradients: bool = False, dtyp
     with _loading(name), _allowing_partial_blocks(config) if fp8 else contextlib.nullcontext():
         where = _spread_over_devices() if placement.spread else {"device_map": placement.device}
         model = model_class(config).from_pretrained(name, config=config, dtype=dtype or placement.dtype, **where)
-    return model.eval().requires_grad_(False)
+    return speed_up(model.eval().requires_grad_(False))
 
 
 def model_class(config: Any) -> Any:

@@ -55,6 +55,11 @@ class Runner:
         return self
 
     @property
+    def recomputes(self) -> bool:
+        """Whether every engine computes the last tokens of a prompt after a lossy hit."""
+        return self.layout.resumes_anywhere
+
+    @property
     def element_bytes(self) -> int:
         return STORED_DTYPE.itemsize
 

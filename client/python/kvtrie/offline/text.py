@@ -1,13 +1,16 @@
 """Reads text files, a piece at a time."""
 
+import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 _SUFFIXES = (".txt", ".jsonl")
 _PIECE_CHARACTERS = 1 << 16
 _MAX_LINE_CHARACTERS = 1 << 26
+
+_Parsed = TypeVar("_Parsed")
 
 
 def text_files(path: Path) -> list[Path]:
@@ -45,33 +48,45 @@ def read_pieces(files: list[Path], tokenizer: Any) -> Iterator[str]:
 
 def read_passages(path: Path, tokenizer: Any) -> Iterator[Passage]:
     """The tokenizer gives conversations their chat template."""
+    if path.suffix.lower() == ".jsonl":
+        records = read_records(path, lambda record: (checked_text(_document_of(record, tokenizer)), record))
+        yield from (Passage(text, record, line) for line, (text, record) in records)
+        return
+    with _opened(path) as file:
+        while piece := file.read(_PIECE_CHARACTERS):
+            yield Passage(piece + file.readline(_PIECE_CHARACTERS))
+
+
+def read_records(path: Path, parse: Callable[[object], _Parsed]) -> Iterator[tuple[int, _Parsed]]:
+    """Each line's number, and what `parse` makes of its JSON. A ValueError from `parse` gets the line's name."""
+    with _opened(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), 1):
+            if line.isspace():
+                continue
+            try:
+                if len(line) == _MAX_LINE_CHARACTERS:
+                    raise ValueError(f"it is past the limit of {_MAX_LINE_CHARACTERS} characters")
+                parsed = parse(json.loads(line))
+            except json.JSONDecodeError as error:
+                reason = f"it is not JSON ({error.msg}); write one object a line"
+                raise ValueError(f"{path}, line {number}: {reason}") from None
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+            yield number, parsed
+
+
+def checked_text(text: str) -> str:
+    text.encode()  # JSON can spell half of a surrogate pair, which tokenizers refuse.
+    return text
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            yield from _records(file, path, tokenizer) if path.suffix.lower() == ".jsonl" else _plain_pieces(file)
+            yield file
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-
-
-def _plain_pieces(file: TextIO) -> Iterator[Passage]:
-    while piece := file.read(_PIECE_CHARACTERS):
-        yield Passage(piece + file.readline(_PIECE_CHARACTERS))
-
-
-def _records(file: TextIO, path: Path, tokenizer: Any) -> Iterator[Passage]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), 1):
-        if line.isspace():
-            continue
-        try:
-            if len(line) == _MAX_LINE_CHARACTERS:
-                raise ValueError(f"it is past the limit of {_MAX_LINE_CHARACTERS} characters")
-            record = json.loads(line)
-            text = _document_of(record, tokenizer)
-            text.encode()  # JSON can spell half of a surrogate pair, which tokenizers refuse.
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: it is not JSON ({error.msg}); write one object a line") from None
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-        yield Passage(text, record, number)
 
 
 def field_of(record: object, name: str) -> Any:

@@ -1,11 +1,13 @@
 """Cuts text into windows of tokens, and decides what each is used for."""
 
+import heapq
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kvtrie import _native
+from kvtrie.offline.work import fingerprint
 from kvtrie.rope_switch import switch_of
 
 _PREFIX = 1024
@@ -13,8 +15,8 @@ _CONTINUATION = 128
 
 _MIN_WINDOWS = 12
 _MIN_HELD_OUT = 4
-_MAX_HELD_OUT = 32
-_MAX_PROBED = 96
+_MAX_HELD_OUT = 24
+_MAX_PROBED = 160
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class WindowShape:
         continuation = min(_CONTINUATION, positions // 4)
         return cls(min(_PREFIX, (positions - continuation) // _native.LINK_TOKENS * _native.LINK_TOKENS), continuation)
 
+    def cut(self, generator: random.Random) -> int:
+        """Where a reader's prompt parts from the prefix."""
+        return generator.randrange(self.prefix // 4, self.prefix)
+
     def require(self, windows: int, what: str) -> None:
         if windows < _MIN_WINDOWS:
             raise ValueError(
@@ -55,10 +61,15 @@ def tokenise(pieces: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
     return (tokenizer(piece, add_special_tokens=False, verbose=False).input_ids for piece in pieces)
 
 
+def opening_of(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any prompt."""
+    bos = tokenizer.bos_token_id
+    return [bos] if tokenizer("a").input_ids[:1] == [bos] else []
+
+
 def cut_windows(documents: Iterable[list[int]], tokenizer: Any, shape: WindowShape) -> Iterator[list[int]]:
     """A window lies inside one document where it can. What is left over is joined into further windows."""
-    bos = tokenizer.bos_token_id
-    opening = [bos] if tokenizer("a").input_ids[:1] == [bos] else []
+    opening = opening_of(tokenizer)
     size = shape.tokens - len(opening)
     left_over: list[int] = []
     for tokens in documents:
@@ -70,6 +81,16 @@ def cut_windows(documents: Iterable[list[int]], tokenizer: Any, shape: WindowSha
             del left_over[:size]
 
 
+def joined(windows: Iterable[list[int]], tokenizer: Any, length: int) -> list[list[int]]:
+    """Prompts of windows end to end, as many as they fill."""
+    prompts: list[list[int]] = [[]]
+    for window in windows:
+        prompts[-1] += window[len(opening_of(tokenizer)) :] if prompts[-1] else window
+        if len(prompts[-1]) >= length:
+            prompts[-1:] = prompts[-1][:length], []
+    return prompts[:-1]
+
+
 @dataclass(frozen=True)
 class Split:
     fitting: list[list[int]]  # The first `probed` of these also measure the model's sensitivity.
@@ -78,17 +99,9 @@ class Split:
 
 
 def draw_split(windows: Iterable[list[int]], shape: WindowShape, max_tokens: int) -> Split:
-    """Draws up to `max_tokens` evenly from text of any length, in one pass."""
-    generator = random.Random(0)
-    capacity = max_tokens // shape.tokens
-    drawn: list[list[int]] = []
-    for seen, window in enumerate(windows):
-        if seen < capacity:
-            drawn.append(window)
-        elif (place := generator.randrange(seen + 1)) < capacity:
-            drawn[place] = window
+    """Draws up to `max_tokens` evenly from text of any length, in one pass. A smaller draw is part of a larger one."""
+    drawn = heapq.nsmallest(max_tokens // shape.tokens, windows, key=fingerprint)
     shape.require(len(drawn), "the text")
-    generator.shuffle(drawn)
     _, probed, held_out = split_sizes(len(drawn))
     return Split(drawn[held_out:], probed, drawn[:held_out])
 

@@ -1,5 +1,6 @@
 """Published codecs, as yardsticks. None is on the data path. docs/evaluation.md lists their departures."""
 
+from kvtrie.evaluation.baselines.aquakv import AquaKv
 from kvtrie.evaluation.baselines.base import Baseline, FittedBaseline
 from kvtrie.evaluation.baselines.cachegen import CacheGen
 from kvtrie.evaluation.baselines.commvq import CommVq
@@ -13,5 +14,5 @@ from kvtrie.evaluation.baselines.turboquant import TurboQuant
 __all__ = ["BASELINES", "Baseline", "FittedBaseline", "Fp8", "Kvtc", "TurboQuant"]
 
 BASELINES: dict[str, type[Baseline]] = {
-    baseline.name: baseline for baseline in (Fp8, TurboQuant, Kivi, Gear, KvSharer, CommVq, CacheGen, Kvtc)
+    baseline.name: baseline for baseline in (Fp8, TurboQuant, Kivi, Gear, KvSharer, CommVq, AquaKv, CacheGen, Kvtc)
 }

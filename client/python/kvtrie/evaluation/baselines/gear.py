@@ -41,7 +41,9 @@ class Gear(Baseline):
                     original = plane.float()
                     turned = original.permute(axes)  # Swapping two axes is its own inverse.
                     vectors = turned.flatten(0, 1) if plane is keys else turned.flatten(1)
-                    restored, coded_size = _quantise_without_outliers(vectors, row.settings)
+                    # As in the authors' code, a key channel has as many as a token's values, whatever its length.
+                    each_end = int(plane.shape[0] * plane.shape[2] * _OUTLIER_SHARE / 2)
+                    restored, coded_size = _quantise_without_outliers(vectors, each_end, row.settings)
                     restored = restored.reshape(turned.shape).permute(axes)
                     left, right = _low_rank(original - restored)
                     plane.copy_(restored + left.float() @ right.float().mT)
@@ -49,9 +51,9 @@ class Gear(Baseline):
             yield Coded(kv, size)
 
 
-def _quantise_without_outliers(vectors: torch.Tensor, settings: _Settings) -> tuple[torch.Tensor, float]:
+def _quantise_without_outliers(vectors: torch.Tensor, each_end: int, settings: _Settings) -> tuple[torch.Tensor, float]:
     vectors, length = vectors.contiguous(), vectors.shape[1]
-    each_end = round(length * _OUTLIER_SHARE / 2)
+    each_end = min(each_end, length // 2)
     outliers = torch.cat([vectors.topk(each_end, largest=largest).indices for largest in (False, True)], dim=1)
     tamed = vectors.scatter(1, outliers, vectors.mean(1, keepdim=True).expand(outliers.shape))
     restored, size = quantise_groups(tamed, settings.bits, settings.group or length)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from kvtrie import _native
 from kvtrie.evaluation.endpoint.divergence import LISTED, Prediction, divergence
 from kvtrie.evaluation.endpoint.server import Server
 
@@ -74,7 +75,9 @@ class Trial:
                 continue
             continuation = self._continue(salt, hand_off | {"do_remote_prefill": True, "kvtrie": "measure"})
             loaded = continuation.params["kvtrie_loaded_tokens"]
-            if loaded >= stored - 1:  # vLLM always computes the last token.
+            # vLLM always computes the last token, and after a lossy hit some more.
+            is_exact = continuation.params["kvtrie_quality"] == "exact"
+            if loaded >= min(stored - 1, stored if is_exact else max(_native.loadable_tokens(len(self._prompt)), 1)):
                 return continuation
             trouble = f"loaded {loaded:,} of the {stored:,} tokens that it was given to store"
         raise ValueError(
