@@ -199,8 +199,9 @@ vllm:
   # credentials and, with rdma, the transport. The modes "on" and "off" need their quotes.
   connector:
     quality: exact
-  # A lossy quality needs a profile: this file, in a claim that pods on several machines can mount. The servers wait
-  # until it is there, and hold their GPUs meanwhile. For a calibration, user 10001 must be able to write to it.
+  # At a lossy quality the servers use the published profile, and store exactly until there is one. To pin a profile
+  # instead, name its file in a claim that pods on several machines can mount. The servers then wait until it is there,
+  # and hold their GPUs meanwhile. For a calibration, user 10001 must be able to write to it.
   profile:
     existingClaim: ""
     file: ""
@@ -255,11 +256,17 @@ vllm:
     nodeSelector: {}
     tolerations: []
     affinity: {}
-  # A Job that writes the profile, unless its file exists.
+  # A Job that makes a profile and publishes it. With profile.file, it writes that file unless it exists.
   calibration:
     enabled: false
-    # A file or a folder in the profile's claim. Without it the model samples its own text.
+    # A file or a folder in textClaim, or else in the profile's claim. Without it the model samples its own text.
     text: ""
+    textClaim: ""
+    # To publish under TLS: those of a caller with the right admin in the servers' tenant. Without tenants, only the
+    # nodes' own Secret has that right.
+    credentials:
+      tlsSecret: ""
+      tokenKey: ""
     # A claim of the Job's own for its work, which holds KV of that text. With one, a Job that was interrupted carries on.
     existingClaim: ""
     # The cluster must have these beyond the pools' own, or the Job never starts.

@@ -203,3 +203,27 @@ tests:
         exp_alerts:
           - exp_labels: {job: drifts, severity: warning}
             exp_annotations: {summary: 4% of the frames of drifts fall back from the predictor.}
+
+  - name: An audit fails, and an engine has no profile
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'vllm:kvtrie_audit_mismatches_total{instance="misled"}', values: 0x9 1x80}
+      - {series: 'kvtrie_client_audit_mismatches_total{instance="sound"}', values: 0x90}
+      - {series: 'kvtrie_client_puts_without_profile_total{job="waits"}', values: 0+5x90}
+      - {series: 'kvtrie_client_puts_without_profile_total{job="calibrated"}', values: 0+5x20 100x70}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m}
+    alert_rule_test:
+      - alertname: KVTrieAuditFailed
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {instance: misled, severity: critical}
+            exp_annotations:
+              summary: The engine misled was given KV that is not its model's, and has stopped using the cache.
+      - alertname: KVTrieNoProfile
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {job: waits, severity: warning}
+            exp_annotations:
+              summary: The engines of waits ask for a lossy quality, and store exactly for want of a profile.

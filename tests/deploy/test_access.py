@@ -49,14 +49,14 @@ def connector_settings(manifests, role):
 
 
 def test_by_default_only_the_releases_own_pods_reach_the_nodes_and_the_servers():
-    manifests = Manifests(values=POOLS)
+    manifests = Manifests(values=POOLS | {"vllm": POOLS["vllm"] | {"calibration": {"enabled": True}}})
     own = pods(manifests)
 
     def callers(target, port):
         everyone = own | {"stranger": STRANGER}
         return {name for name, pod in everyone.items() if admits(manifests, pod, own[target], port)}
 
-    assert callers("node", 7420) == {"node", "prefill", "decode", "test"}
+    assert callers("node", 7420) == {"node", "prefill", "decode", "calibration", "test"}
     assert callers("prefill", 8000) == callers("decode", 8000) == {"proxy"}
     assert callers("node", 7421) == callers("node", 9420) == set()  # No policy holds the kubelet's probes back.
     assert "stranger" in callers("proxy", 8080)
@@ -105,7 +105,9 @@ def test_the_proxy_and_the_servers_are_given_the_api_key():
     ("claim", "volume"), [("", {"emptyDir": {}}), ("work", {"persistentVolumeClaim": {"claimName": "work"}})]
 )
 def test_the_servers_see_neither_the_calibrations_text_nor_its_kv(claim, volume):
-    own = pods(Manifests("vllm-pools", {"vllm": {"calibration": {"existingClaim": claim}}}))
+    file = "llama.kvprofile"
+    pinned = {"existingClaim": "profiles", "file": file}
+    own = pods(Manifests("vllm-pools", {"vllm": {"profile": pinned, "calibration": {"existingClaim": claim}}}))
 
     def mounts(component):
         spec = own[component]["spec"]
@@ -118,7 +120,6 @@ def test_the_servers_see_neither_the_calibrations_text_nor_its_kv(claim, volume)
     assert volume.items() <= holder.items()
     for role in ("prefill", "decode"):
         (shared,) = (mount for mount in mounts(role) if "persistentVolumeClaim" in mount)
-        file = "llama-3.1-8b-1.kvprofile"
         assert (shared["subPath"], shared["mountPath"], shared["readOnly"]) == (file, f"/profiles/{file}", True)
 
 

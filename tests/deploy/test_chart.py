@@ -78,7 +78,12 @@ def test_a_cache_larger_than_its_volume_or_its_memory_limit_is_refused(values, w
         (OPEN | {"monitoring": {"serviceMonitor": {"enabled": True}}}, "would keep Prometheus out"),
         (TLS | {"vllm": {"enabled": True, "model": "m"}}, "would refuse the vllm pods"),
         (TLS | {"vllm": {"enabled": True, "model": "m", "credentials": {"tlsSecret": "tls"}}}, "a Secret of its own"),
-        (OPEN | {"vllm": {"enabled": True, "model": "m", "connector": {"quality": "high"}}}, "need a profile"),
+        (
+            TLS | {"vllm": VLLM | {"credentials": {"tlsSecret": "own"}, "calibration": {"enabled": True}}},
+            "would refuse the vllm.calibration pods",
+        ),
+        (OPEN | {"vllm": VLLM | {"profile": {"file": "f"}}}, "set both"),
+        (OPEN | {"vllm": VLLM | {"calibration": {"enabled": True, "text": "t"}}}, "needs a claim"),
         (OPEN | {"monitoring": {"prometheusRule": {"enabled": True}}}, "serviceMonitor.enabled=true"),
     ],
 )
@@ -136,8 +141,13 @@ def test_values_stay_text(tmp_path):
         "extraConfig": {"member-timeout": AWKWARD},
         "podAnnotations": {"note": AWKWARD},
         "commonLabels": {"team": "true"},
-        "vllm": {"model": AWKWARD, "connector": {"weights_id": AWKWARD}, "calibration": {"text": AWKWARD}},
+        "vllm": {
+            "model": AWKWARD,
+            "connector": {"weights_id": AWKWARD},
+            "calibration": {"text": AWKWARD, "textClaim": ""},
+        },
     }
+    values["vllm"] |= PROFILE
     manifests = Manifests("vllm-pools", values)
     assert config(manifests)["member-timeout"] == AWKWARD
     pod = pod_of(manifests.one("StatefulSet", "node"))["metadata"]
@@ -158,8 +168,23 @@ def test_values_stay_text(tmp_path):
     assert arrived[-2:] == [AWKWARD, f"--text=/profiles/{AWKWARD}"]
 
 
-def test_the_proxy_is_given_every_server_and_the_servers_the_calibrations_profile():
+def test_the_calibration_publishes_where_the_servers_read():
     manifests = Manifests("vllm-pools")
+    job, words = manifests.container("Job", "calibration"), manifests.container("StatefulSet", "prefill")["args"]
+    settings = json.loads(words[words.index("--kv-transfer-config") + 1])["kv_connector_extra_config"]
+    assert job["command"] == ["kvtrie", "calibrate", f"--publish={settings['address']}"]
+    assert "profile" not in settings
+    assert job["args"][1] == "--text=/text/prompts.jsonl"
+    assert {"/text", "/etc/kvtrie/client"} <= {mount["mountPath"] for mount in job["volumeMounts"]}
+    assert "KVTRIE_TLS_CERT" in {variable["name"] for variable in job["env"]}
+    for role in ("prefill", "decode"):
+        pod = pod_of(manifests.one("StatefulSet", role))["spec"]
+        assert "initContainers" not in pod
+        assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
+
+
+def test_the_proxy_is_given_every_server_and_the_servers_a_pinned_profile():
+    manifests = Manifests("vllm-pools", {"vllm": PROFILE})
     proxy, output = (
         manifests.container("Deployment", "proxy")["args"],
         manifests.container("Job", "calibration")["command"][-1],

@@ -1,6 +1,6 @@
-# Two prefill and two decode servers on GPUs behind the proxy, at the quality "high". A Job makes the profile first.
-# It needs the Secrets kvtrie-tls, vllm-tls, vllm-api-key and hugging-face, the Prometheus Operator, and a ReadWriteMany
-# claim kvtrie-profiles that holds prompts.jsonl and that user 10001 may write to. The Job takes a fifth GPU.
+# Two prefill and two decode servers on GPUs behind the proxy, at the quality "high" once a Job has published a profile.
+# It needs the Secrets kvtrie-tls, vllm-tls, vllm-api-key and hugging-face, the Prometheus Operator, and a claim
+# calibration-text that holds prompts.jsonl. The Job takes a fifth GPU.
 replicaCount: 3
 
 cache:
@@ -18,9 +18,6 @@ vllm:
     tlsSecret: vllm-tls
   connector:
     quality: high
-  profile:
-    existingClaim: kvtrie-profiles
-    file: llama-3.1-8b-1.kvprofile
   prefill: &pool
     replicaCount: 2
     # The connector's gpu_memory must fit in the rest.
@@ -35,6 +32,9 @@ vllm:
   calibration:
     enabled: true
     text: prompts.jsonl
+    textClaim: calibration-text
+    credentials:
+      tlsSecret: kvtrie-tls
     resources:
       requests: {cpu: "16", memory: 64Gi}
     tolerations: *gpu-machines

@@ -125,6 +125,20 @@ groups:
         annotations:
           summary: "The engine {{ $labels.instance }} has lost hits to damaged frames."
 
+      # The counter stays up until the engine restarts, and so does its refusal to load.
+      - alert: KVTrieAuditFailed
+        expr: '{__name__=~"vllm:kvtrie_audit_mismatches_total|kvtrie_client_audit_mismatches_total"} > 0'
+        labels: {severity: critical}
+        annotations:
+          summary: "The engine {{ $labels.instance }} was given KV that is not its model's, and has stopped using the cache."
+
+      - alert: KVTrieNoProfile
+        expr: sum by (namespace, job) (rate(kvtrie_client_puts_without_profile_total[15m])) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The engines of {{ $labels.job }} ask for a lossy quality, and store exactly for want of a profile."
+
       # About 5% are refined on text like the calibration's.
       - alert: KVTrieProfileMisfit
         expr: >-

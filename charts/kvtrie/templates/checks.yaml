@@ -72,7 +72,9 @@
 {{- if and $tokenKeys (not $v.tokensSecret) }}
 {{- fail "A caller has a tokenKey. Set tokensSecret to the Secret that holds it." }}
 {{- end }}
-{{- range $name, $client := pick $v "test" "vllm" }}
+{{- $publishes := and $v.vllm.enabled $v.vllm.calibration.enabled (not $v.vllm.profile.file) }}
+{{- $clients := set (pick $v "test" "vllm") "vllm.calibration" (dict "enabled" $publishes "credentials" $v.vllm.calibration.credentials) }}
+{{- range $name, $client := $clients }}
 {{- with $client.credentials }}
 {{- if and .tlsSecret .tokenKey }}
 {{- fail (printf "Give %s.credentials either a tlsSecret or a tokenKey." $name) }}
@@ -124,9 +126,11 @@
 {{- if and $v.tls.existingSecret (eq .credentials.tlsSecret $v.tls.existingSecret) }}
 {{- fail "The nodes' certificate has every right. Give vllm.credentials.tlsSecret a Secret of its own." }}
 {{- end }}
-{{- $predictive := and (ne .connector.quality "exact") (eq (.connector.codec | default "predictive") "predictive") }}
-{{- if and (or $predictive .calibration.enabled .profile.file) (not (and .profile.existingClaim .profile.file)) }}
-{{- fail "A lossy quality and the calibration need a profile. Set both vllm.profile.existingClaim and vllm.profile.file." }}
+{{- if ne (empty .profile.existingClaim) (empty .profile.file) }}
+{{- fail "For a profile in a file, set both vllm.profile.existingClaim and vllm.profile.file. For the published one, set neither." }}
+{{- end }}
+{{- if and .calibration.enabled .calibration.text (not (or .calibration.textClaim .profile.existingClaim)) }}
+{{- fail "The calibration's text needs a claim to lie in. Set vllm.calibration.textClaim." }}
 {{- end }}
 {{- if and .calibration.existingClaim (eq .calibration.existingClaim .profile.existingClaim) }}
 {{- fail "The calibration's work holds KV of its text. Give vllm.calibration.existingClaim a claim that the servers do not mount." }}

@@ -11,7 +11,7 @@ spec:
         - podSelector:
             matchLabels: {{- include "kvtrie.releaseSelector" . | nindent 14 }}
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [node, prefill, decode, test]}
+              - {key: app.kubernetes.io/component, operator: In, values: [node, prefill, decode, calibration, test]}
         {{- with .Values.networkPolicy.clients }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {protocol: TCP, port: 7420}

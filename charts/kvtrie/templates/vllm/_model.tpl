@@ -3,6 +3,7 @@
 {{- $calibrates := eq (last .) "calibration" }}
 {{- with (first .).Values.vllm }}
 {{- $workClaim := and $calibrates .calibration.existingClaim }}
+{{- $textClaim := and $calibrates .calibration.textClaim }}
 env:
   - {name: HOME, value: /home/kvtrie}
   {{- if $workClaim }}
@@ -17,7 +18,10 @@ volumeMounts:
   - {name: home, mountPath: /home/kvtrie}
   - {name: tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
-  {{- if $calibrates }}
+  {{- if $textClaim }}
+  - {name: text, mountPath: /text, readOnly: true}
+  {{- end }}
+  {{- if and $calibrates .profile.file }}
   - {name: profiles, mountPath: /profiles}
   {{- else if .profile.file }}
   # Only the profile, since the claim also holds the calibration's text.
@@ -33,6 +37,9 @@ volumes:
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ toJson .sharedMemory }}}}
   {{- if .profile.file }}
   - {name: profiles, persistentVolumeClaim: {claimName: {{ quote .profile.existingClaim }}}}
+  {{- end }}
+  {{- with $textClaim }}
+  - {name: text, persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}}
   {{- end }}
   {{- with $workClaim }}
   - {name: work, persistentVolumeClaim: {claimName: {{ quote . }}}}

@@ -2,7 +2,11 @@
 {{- $part := list . "calibration" }}
 {{- $vllm := .Values.vllm }}
 {{- $job := $vllm.calibration }}
-{{- $model := include "kvtrie.modelPod" $part | fromYaml -}}
+{{- $model := include "kvtrie.modelPod" $part | fromYaml }}
+{{- $client := dict "env" list "volumeMounts" list "volumes" list }}
+{{- if not $vllm.profile.file }}
+{{- $client = include "kvtrie.client" (list . $job.credentials) | fromYaml }}
+{{- end -}}
 metadata:
   labels: {{- include "kvtrie.podLabels" $part | nindent 4 }}
   annotations: {{- toYaml $job.podAnnotations | nindent 4 }}
@@ -12,25 +16,29 @@ spec:
   containers:
     - name: calibrate
       {{- include "kvtrie.container" (list . $vllm.image) | nindent 6 }}
+      {{- if $vllm.profile.file }}
       # A profile that servers may be using is never replaced.
       command:
         - sh
         - -c
         - 'if [ -e "$0" ]; then echo "$0 exists"; else exec kvtrie calibrate --output "$0" "$@"; fi'
         - /profiles/{{ $vllm.profile.file }}
+      {{- else }}
+      command: [kvtrie, calibrate, {{ printf "--publish=%s" (include "kvtrie.address" .) | quote }}]
+      {{- end }}
       args:
         - {{ include "kvtrie.literal" $vllm.model }}
         {{- with $job.text }}
-        - {{ printf "--text=/profiles/%s" . | include "kvtrie.literal" }}
+        - {{ printf "--text=/%s/%s" (empty $job.textClaim | ternary "profiles" "text") . | include "kvtrie.literal" }}
         {{- end }}
         {{- if gt (int $job.gpus) 1 }}
         - --device=auto
         {{- end }}
         {{- with $job.extraArgs }}{{ toYaml . | nindent 8 }}{{ end }}
-      env: {{- toYaml $model.env | nindent 8 }}
+      env: {{- concat $client.env $model.env | toYaml | nindent 8 }}
       resources: {{- merge (deepCopy $job.resources) (dict "limits" (dict $vllm.gpuResource $job.gpus)) | toYaml | nindent 8 }}
-      volumeMounts: {{- toYaml $model.volumeMounts | nindent 8 }}
-  volumes: {{- toYaml $model.volumes | nindent 4 }}
+      volumeMounts: {{- concat $client.volumeMounts $model.volumeMounts | toYaml | nindent 8 }}
+  volumes: {{- concat $client.volumes $model.volumes | toYaml | nindent 4 }}
 {{- end }}
 
 {{- if .Values.vllm.calibration.enabled }}
