@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from brevity import size
+from kvtrie._native import loadable_tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvtrie.node_process import NodeProcess
@@ -87,8 +88,9 @@ def measure(model, writer, reader, tokens, salt):
     written = time.process_time()
     hit = reader.get(prompt, salt=salt)
     read = time.process_time()
-    assert sent.tokens == hit.tokens == PREFIX, (sent.reason, hit.reason)
-    wanted, got = model.log_probs(kv, rest), model.log_probs(stacked(hit.cache), rest)
+    assert (sent.tokens, hit.tokens) == (PREFIX, loadable_tokens(PREFIX)), (sent.reason, hit.reason)
+    wanted = model.log_probs(kv, rest)
+    got = model.log_probs(stacked(hit.cache), prompt[hit.tokens :] + rest)[-len(rest) :]
     divergence = float((wanted.exp() * (wanted - got)).sum(-1).mean())
     return {"sent": sent.bytes, "kl": divergence, "fetched": hit.bytes, "put": written - began, "get": read - written}
 

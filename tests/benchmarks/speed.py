@@ -12,6 +12,7 @@ from pathlib import Path
 
 import brevity
 import torch
+from kvtrie._native import loadable_tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvtrie.demo.engine import fastest_dtype
@@ -21,10 +22,11 @@ from kvtrie.transformers import connect
 TOKENS = brevity.size(1024, 128)
 
 
-def prefill(model, tokens):
+def prefill(model, tokens, cache=None):
     """Without the output layer, which a prefill needs for one token only."""
-    cache = DynamicCache(config=model.config)
-    model.base_model(input_ids=torch.tensor([tokens]), cache=cache, use_cache=True)
+    cache = DynamicCache(config=model.config) if cache is None else cache
+    if rest := tokens[cache.get_seq_length() :]:
+        model.base_model(input_ids=torch.tensor([rest]), cache=cache, use_cache=True)
     return cache
 
 
@@ -54,7 +56,7 @@ def working_memory(connect_store, tokens, cache):
     before = resident_mib("VmRSS")
     for call in (lambda: store.put(tokens, cache, salt="memory"), lambda: store.get(tokens, salt="memory")):
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        assert call().tokens == len(tokens)
+        assert call().tokens >= loadable_tokens(len(tokens))
         peaks.append(resident_mib("VmHWM") - before)
     return peaks[0], peaks[1] - sum(x.keys.nbytes + x.values.nbytes for x in cache.layers) / 2**20
 
@@ -94,8 +96,10 @@ def main():
             for size, tokens, kv in (("", prompt, cache), (" x10", long_prompt, long_cache)):
                 sent = timed("put" + size, writer.put, tokens, kv, salt=salt + size)
                 hit = timed("get" + size, reader.get, tokens, salt=salt + size)
-                assert hit.tokens == len(tokens)
+                assert hit.tokens >= loadable_tokens(len(tokens))
                 assert hit.bytes == sent.bytes > 0
+                if not size:
+                    timed("the rest", prefill, model, tokens, hit.cache)
                 del hit
 
     print(f"{arguments.quality}, {dtype}, {torch.get_num_threads()} threads, medians of {arguments.rounds} rounds")
@@ -104,6 +108,8 @@ def main():
     for name in ("put", "get"):
         print(f"{name} is {timed.ratio('prefill', name)} faster than prefill")
         print(f"  ten times the tokens take {timed.ratio(f'{name} x10', name)}")
+    timed.seconds["hit"] = [a + b for a, b in zip(timed.seconds["get"], timed.seconds["the rest"], strict=True)]
+    print(f"with the tokens that it leaves to the model, get is {timed.ratio('prefill', 'hit')} faster than prefill")
     print(f"working memory for {10 * TOKENS} tokens: put {put_memory:.0f} MiB, get {get_memory:.0f} MiB")
 
 

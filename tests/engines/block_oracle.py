@@ -38,7 +38,7 @@ class AttentionOracle:
             self._write(run, 0, begin, blocks)
         is_routine = begin > len(run.prompt) and run.ends.get(self) == begin and begin % 32
         run.ends[self] = end
-        if not is_routine:
+        if run.checks_kv and not is_routine:
             first = begin - begin % self._chunk if self._chunk else max(begin - (self._window or begin + 1) + 1, 0)
             if self._is_rebuilt:
                 first = begin

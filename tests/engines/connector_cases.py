@@ -10,6 +10,7 @@ import pytest
 from engine_support import make_clients_patient, prompt
 from oracle import Run
 
+from kvtrie.engine import audit
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 from kvtrie.vllm import costs
 
@@ -240,3 +241,39 @@ def test_what_another_connector_loaded_is_never_stored_nor_what_follows_from_it(
     engine.ask(prompt(300, 2))
     reader = start(node.address)
     assert [reader.ask(tokens).computed for tokens in (prompt(600), prompt(300, 2))] == [600, 12]
+
+
+@pytest.mark.parametrize("model", ["full", "windows"])
+def test_sound_hits_are_audited_and_raise_no_alarm(start, node, model):
+    engine = start(node.address, model)
+    tokens = engine.ask(prompt(200)).prompt
+    for _ in range(2 * audit.EVERY):
+        assert engine.ask(tokens).computed < 50
+    assert (engine.counts["audits"], engine.counts["audit_error"], engine.counts["audit_mismatches"]) == (2, 0, 0)
+
+
+def test_the_audit_stops_an_engine_that_is_given_kv_of_other_weights(start, node):
+    engine = start(node.address)
+    tokens = engine.ask(prompt(200), weights="an adapter that no key names").prompt
+    computed = [engine.ask(tokens, checks_kv=False).computed for _ in range(audit.EVERY + 2)]
+    assert (computed[0], computed[-2:], engine.counts["audit_mismatches"]) == (8, [200, 200], 1)
+    saves = engine.counts["saves"]
+    engine.ask(prompt(200, 1))
+    assert engine.counts["saves"] == saves > 0
+
+
+def test_a_lossy_hit_leaves_the_last_tokens_to_the_engine(start, node):
+    """With no profile, it is stored exactly, so the oracle can check it."""
+    engine = start(node.address, quality="high")
+    tokens = engine.ask(prompt(512)).prompt
+    assert [engine.ask(tokens + prompt(more, more)).computed - more for more in (0, 30, 70)] == [64, 32, 0]
+    prefill = engine.run_to_end(Run(prompt(300, 1), params=HAND_OFF))
+    assert engine.ask(prefill.prompt, params=prefill.reply).computed == 300 - 240
+
+
+def test_the_engines_own_hit_does_not_end_a_prompt_in_lossy_kv(start, node):
+    tokens = start(node.address, quality="high").ask(prompt(600)).prompt
+    engine = start(node.address, quality="high", caching=True)
+    assert engine.ask(tokens).computed == 600 - 544
+    assert engine.ask(tokens[:385]).computed + 15 >= 64
+    assert engine.ask(tokens).computed < 32

@@ -22,6 +22,7 @@ class Run:
     pixels: str | None = None  # What the images show, if their names are a client's own.
     xargs: dict = field(default_factory=dict)
     weights: str = ""  # Those that the engine has when it runs the request.
+    checks_kv: bool = True  # Off where a test plants wrong KV.
 
     computed: int = 0
     reply: dict | None = None

@@ -222,7 +222,8 @@ class MiniVllm(OracleEngine):
     ):
         settings = ConnectorSettings.parse({"address": address} | more)
         self._windows = {"full": [0], "windows": [70, 0, 70], "hybrid": [0, RECURRENT]}[model]
-        self.coordinator = Record(single_type_managers=[Record(block_size=BLOCK)] * len(self._windows))
+        managers = [Record(block_size=BLOCK)] * len(self._windows)
+        self.coordinator = Record(single_type_managers=managers, find_longest_cache_hit=self._find_hit)
         self.block_pool, self._caching, self._requests, self._count = Pool(blocks), caching, [], 0
         self.before_load, self.preemptions, self.workers = None, 0, []
         self._side = SchedulerSide(settings, 128, self, lambda *_: None, {})
@@ -359,11 +360,15 @@ class MiniVllm(OracleEngine):
             kv_connector_block_state=Record(boundary_state_offloads={}),
         )
 
+    def _find_hit(self, request, longest):
+        hit = []
+        while (len(hit) + 1) * BLOCK <= longest and self._key(request, len(hit)) in self.block_pool.cached:
+            hit.append(self.block_pool.cached[self._key(request, len(hit))])
+        return (hit,), len(hit) * BLOCK
+
     def _admit(self, request):
         """True if it may run at once."""
-        hit = []
-        while (len(hit) + 1) * BLOCK < request.num_tokens and self._key(request, len(hit)) in self.block_pool.cached:
-            hit.append(self.block_pool.cached[self._key(request, len(hit))])
+        (hit,), _ = self.coordinator.find_longest_cache_hit(request, request.num_tokens - 1)
         external = self._side.match(request, len(hit) * BLOCK)
         if external is None or len(self.block_pool.free) <= len(self._windows) * (request.num_tokens // BLOCK + 1):
             return False

@@ -14,6 +14,7 @@ MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
 
 # Each with its arguments, and a part of its last figures.
 IN_PYTHON = {
+    "audit.py": ("{profile} {text} --model {model}", "stopped at hit"),
     "disk_get.py": ("", "| warm |"),
     "first_token.py": ("{profile} {text} --model {model} --tokens 256 --rounds 1", "faster than recomputing"),
     "fleet.py": ("", "p90 hand-off"),

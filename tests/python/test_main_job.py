@@ -1,5 +1,6 @@
 """The main job on a real model: calibrate, then prefill in one process and decode in another."""
 
+import functools
 import hashlib
 import re
 import subprocess
@@ -13,6 +14,7 @@ import kvtrie
 from kvtrie import _native
 from kvtrie.calibration.procedure import round_trip
 from kvtrie.offline.loading import choose_placement, load_model, load_tokenizer
+from kvtrie.offline.readings import continuation
 from kvtrie.offline.runner import Runner, Sample, divergence
 from kvtrie.offline.turboquant import quantise_rows
 
@@ -51,9 +53,10 @@ def licence_divergences(profile):
     for start in (0, 600, 1100):
         tokens = text[start : start + 1152]
         sample = Sample(tokens, runner.prefill(tokens[:1024]))
-        forms = sample.rows, round_trip(runner, codec, "high", sample)[0], quantise_rows(runner, sample.rows, 4)
-        original, *others = (runner.log_probs(form, tokens[1024:]) for form in forms)
-        scores.append([divergence(original, other) for other in others])
+        read = functools.partial(continuation(tokens, 1024, 128).predict, runner, tokens)
+        ours = read(round_trip(runner, codec, "high", sample)[0], recomputes=True)
+        original, theirs = read(sample.rows), read(quantise_rows(runner, sample.rows, 4))
+        scores.append([divergence(original, ours), divergence(original, theirs)])
     return torch.tensor(scores).mean(0).tolist()
 
 
@@ -73,7 +76,7 @@ def test_a_real_model_answers_from_predictive_kv(monkeypatch, pytestconfig):
     assert "quick, small profile" in printed
     assert number(rows(printed, "Sent")[0].split("ratio")[1]) > 12
     tokens, reused = number(rows(printed, "Prompt")[1]), number(rows(printed, "Reused")[1])
-    assert 2000 < tokens - 40 < reused < tokens
+    assert 2000 < tokens - 100 < reused < tokens
     assert "Apache" in " ".join(rows(printed, "From fetched KV"))
 
     # Greedy answers part at any near tie, so the quality itself is measured. The profile has seen no legal text.

@@ -371,7 +371,6 @@ def test_wrong_indices_miss_instead_of_raising(rank):
         ({"hicache_storage_backend": None}, "named at launch"),
         ({"settings": {"quality": "high", "profile": "any"}, "pools": [PoolName.SWA]}, "in one host pool"),
         ({"load_format": "dummy"}, "give a 'weights_id'"),
-        ({"settings": {"quality": "high"}}, "needs a 'profile'"),
         ({"settings": {"quality": "high", "profile": "any"}, "tensor": (0, 2)}, "on one rank"),
         ({"settings": {"quality": "high", "profile": "any"}, "shape": MLA}, "MLA rows"),
     ],

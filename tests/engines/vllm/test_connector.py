@@ -116,7 +116,6 @@ def test_beside_another_connector_it_hands_off_and_reports(start, node):
     ("options", "reason"),
     [
         ({"qualty": "high"}, "did you mean 'quality'"),
-        ({"quality": "high"}, "without a profile"),
         ({"quality": "high", "profile": "/no/such/file"}, "/no/such/file"),
         ({"engine": {"load_format": "dummy"}}, "weights_id"),
         ({"other_connector": True, "engine": {"policy": "fail"}}, '"kv_load_failure_policy": "recompute"'),

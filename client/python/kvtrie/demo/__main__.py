@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from kvtrie import _native
 from kvtrie.demo import engine
 from kvtrie.demo.quick_profile import quick_profile
 from kvtrie.node_process import NodeProcess
@@ -69,7 +70,8 @@ def _run(arguments: argparse.Namespace, held: ExitStack) -> None:
     decoded = _in_new_process(engine.decode, job)
     for number, results in enumerate(zip(questions, prefilled, decoded, strict=True), 1):
         _report(number, *results)
-    if any(read.hit_tokens < written.tokens - 1 for written, read in zip(prefilled, decoded, strict=True)):
+    left = 0 if arguments.quality == "exact" else _native.RECOMPUTED_TOKENS
+    if any(read.hit_tokens < written.tokens - 1 - left for written, read in zip(prefilled, decoded, strict=True)):
         sys.exit("demo: the decode process did not get all that was prefilled")
     if arguments.keep_going:
         print("\nStoring and loading a prompt every second, until interrupted.", flush=True)

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.utils import logging as transformers_logging
 
+from kvtrie import _native
 from kvtrie.transformers import Store, connect
 from kvtrie.transformers.releases import with_cache
 
@@ -87,7 +88,9 @@ def keep_going(job: Job, profile: Path | None, metrics_listen: str | None) -> No
 def decode(job: Job) -> list[Decoded]:
     model, tokenizer, prompts = _load(job)
     store = connect(job.address, model, quality=job.quality)
-    _answer(model, tokenizer, prompts[0][:32], store, 1)  # Fetches the profile, which a server does once.
+    _answer(
+        model, tokenizer, prompts[0][: 2 * _native.RECOMPUTED_TOKENS], store, 1
+    )  # Fetches the profile, which a server does once.
     results = []
     for prompt in prompts:
         hit_tokens, cached = _answer(model, tokenizer, prompt, store, _ANSWER_TOKENS)

@@ -5,6 +5,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kvtrie import _native, credentials
 from kvtrie.engine.settings import Settings
@@ -41,8 +42,7 @@ def client_options(settings: Settings, model: ModelFacts, geometry: _native.Geom
     options.backend = os.environ.get("KVTRIE_BACKEND", "")
     if settings.profile is not None:
         options.profile = Path(settings.profile)
-    credentials.apply(
-        options,
+    options.credentials = credentials.of(
         tls_ca=settings.tls_ca,
         tls_cert=settings.tls_cert,
         tls_key=settings.tls_key,
@@ -53,10 +53,19 @@ def client_options(settings: Settings, model: ModelFacts, geometry: _native.Geom
 
 
 def connect(
-    settings: Settings, model: ModelFacts, geometry: _native.Geometry, rank: Rank | None = None
+    settings: Settings,
+    model: ModelFacts,
+    geometry: _native.Geometry,
+    rank: Rank | None = None,
+    published: Literal["used", "copied", "ignored"] = "used",
 ) -> _native.PagedClient:
-    """No node need be up. Raises ValueError for settings that do not go together."""
+    """No node need be up. Raises ValueError for settings that do not go together.
+
+    `published` says what becomes of published profiles. They are copied by a ProfileCopier.
+    """
     options = client_options(settings, model, geometry)
+    options.follow_published = published != "ignored"
+    options.published_checkpoint = model.checkpoint if published == "copied" else ""
     if rank is not None:
         options.set_rank(rank.tensor_rank, rank.tensor_width, rank.layers)
     return _native.PagedClient(options)

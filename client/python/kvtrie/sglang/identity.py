@@ -60,7 +60,7 @@ class Identity:
         """Takes SGLang's HiCacheStorageConfig, and the host pools of the model itself by name."""
         options, anchor = launch.options, pools[ANCHOR]
         if settings.is_predictive:
-            _check_predictive(settings, options, config, pools)
+            _check_predictive(options, config, pools)
         _check_windows(launch.kernels, pools)
         self.dtype = kv_dtype(config)
         self._settings, self._launch, self._config, self._anchor = settings, launch, config, anchor
@@ -192,10 +192,9 @@ def _adapter_files(path: str, settings: Settings) -> list[Path]:
     return files
 
 
-def _check_predictive(settings: Settings, options: Mapping[str, Any], config: Any, pools: Mapping[str, Any]) -> None:
+def _check_predictive(options: Mapping[str, Any], config: Any, pools: Mapping[str, Any]) -> None:
     overrides = str(options["json_model_override_args"])
     obstacles = {
-        "needs a 'profile' from `kvtrie calibrate`": settings.profile is None,
         "needs every layer and head on one rank": max(config.tp_size, config.pp_size, config.attn_cp_size) > 1,
         "cannot code SGLang's MLA rows, whose order is not the profile's": config.is_mla_model,
         "cannot code KV of 8 bits, whose scales it does not know": pools[ANCHOR].dtype.itemsize == 1,

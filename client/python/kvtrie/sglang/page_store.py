@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvtrie import _native
+from kvtrie.engine import audit
 from kvtrie.engine.connection import ModelFacts, connect, forward_log
 from kvtrie.engine.lossy_keys import LossyKeys
 from kvtrie.engine.settings import Settings
@@ -34,9 +35,9 @@ class PageStore:
         self._settings = settings
         self._page_tokens = pool.page_tokens
         self._page_slots = page_slots or pool.page_tokens
-        self._client = connect(settings, model, pool.geometry())
+        self._client = connect(settings, model, pool.geometry(), published="used" if model.is_certain else "ignored")
         layers: list[Any] = list(zip(pool.keys, pool.values, strict=True))
-        self._pages = _native.Pages(self._client, layers, [0] * len(layers), 1)
+        self._pool, self._pages = pool, _native.Pages(self._client, layers, [0] * len(layers), 1)
         self._lossy = LossyKeys()
         self._salt = "" if model.is_certain else secrets.token_hex()
         self._has_other_weights_than_profile = False
@@ -61,6 +62,29 @@ class PageStore:
         chain = [*prefix, *keys]
         call = self._put(self._prompt(chain), chain, self._table(prefix, keys, slots), self._settings.timeout)
         return self._served(call, prefix)
+
+    def audit_error(self, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor) -> float | None:
+        """Compares the first of these pages with what is stored. None if there is too little of that."""
+        count = -(-audit.MOST_ROWS // self._page_tokens)
+        if self._pool.is_opaque or self._lossy.reach(keys[:count]):
+            return None
+        table = self._table(prefix, keys, slots)[: len(prefix) + count]
+        own = torch.from_numpy(table[len(prefix) :].astype(np.int64))
+        planes = [plane for layer in zip(self._pool.keys, self._pool.values, strict=True) for plane in layer]
+        stored = [torch.empty(len(own), *plane.shape[1:], dtype=plane.dtype) for plane in planes]
+        layers: list[Any] = list(zip(stored[::2], stored[1::2], strict=True))
+        table[len(prefix) :] = np.arange(len(own))
+        pages, prompt = (
+            _native.Pages(self._client, layers, [0] * len(layers), 1),
+            self._prompt([*prefix, *keys[:count]]),
+        )
+        found = self._served(self._client.get(prompt, pages, table, self._settings.timeout), prefix)
+        if found * self._page_tokens < audit.LEAST_ROWS:
+            return None
+        computed = (torch.stack([plane[page] for page in own[:found]]) for plane in planes)
+        pairs = zip((plane[:found] for plane in stored), computed, strict=True)
+        by_head = ((x.transpose(0, 1).flatten(1, 2), y.transpose(0, 1).flatten(1, 2)) for x, y in pairs)
+        return audit.row_error(by_head, self._settings.quality)
 
     def find_each(self, keys: Sequence[str], deadline: float) -> list[bool]:
         if not keys or (seconds := deadline - time.monotonic()) <= 0:

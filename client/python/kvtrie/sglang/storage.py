@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransfer, PoolTransferResult
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
+from kvtrie.engine.audit import Audit
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.settings import Settings
 from kvtrie.sglang.hits import restorable_prefixes
-from kvtrie.sglang.identity import ANCHOR, Identity
+from kvtrie.sglang.identity import ANCHOR, Identity, is_draft
 from kvtrie.sglang.launch import read_launch
 from kvtrie.sglang.page_store import PageStore
 from kvtrie.sglang.pool_store import PoolStore
+from kvtrie.sglang.prefix_limit import leave_last_tokens
 from kvtrie.sglang.updates import updates
 
 
@@ -38,6 +41,8 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         self._pools: dict[str, Any] = {}
         self._stores: dict[str, PoolStore] = {}
         self._contained = Containment("a call from SGLang misses")
+        self._audit = Audit(self._settings, Counter(), logging.getLogger("kvtrie"))
+        leave_last_tokens(self._leaves_last_tokens)
 
     @property
     def requires_rank_local_backup(self) -> bool:
@@ -64,7 +69,7 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: Any = None
     ) -> PoolTransferResult:
         with self._contained:
-            self._follow_weights()
+            self._check_state()
             return self._find(_prefix(extra_info), keys, [PoolTransfer(ANCHOR), *(pool_transfers or ())])
         return PoolTransferResult(0, {}, [])
 
@@ -139,8 +144,10 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
         keys = transfer.keys or []
         served = [False] * len(keys)
         with self._contained:
-            self._follow_weights()
+            self._check_state()
             store = self._store(transfer.name)
+            if keys and transfer.name == ANCHOR:
+                self._follow_audit(store, chain is PoolStore.load, _prefix(extra_info), keys, transfer.host_indices)
             if keys and _is_trailing(transfer):
                 served = each(store, keys, transfer.host_indices, time.monotonic() + self._settings.timeout)
             elif keys:
@@ -148,7 +155,27 @@ class KvtrieStorage(HiCacheStorage):  # type: ignore[misc]
                 served = [index < count for index in range(len(keys))]
         return served
 
-    def _follow_weights(self) -> None:
+    def _leaves_last_tokens(self) -> bool:
+        """An audit needs rows that are both stored and computed. A model with states can end a hit only at one."""
+        is_wanted = self._settings.quality != "exact" or self._audit.is_due
+        return is_wanted and all(name == ANCHOR or is_draft(name) for name in self._stores)
+
+    def _follow_audit(
+        self, store: PoolStore, is_load: bool, prefix: Sequence[str], keys: Sequence[str], slots: torch.Tensor
+    ) -> None:
+        """SGLang backs up the pages that it has computed, though they may be stored."""
+        if is_load:
+            self._audit.note_hit(is_audited=False)
+        elif self._audit.is_due:
+            errors = [error for part in store.parts if (error := part.audit_error(prefix, keys, slots)) is not None]
+            if errors:
+                self._audit.note_hit(is_audited=True)
+                self._audit.judge(max(errors), len(prefix) * len(slots) // len(keys))
+                self._check_state()
+
+    def _check_state(self) -> None:
+        if self._audit.trouble:
+            raise ValueError(self._audit.trouble)
         if (weights := self._updates.weights) == self._weights:
             return
         if weights != self._updates.at_last_flush:

@@ -23,3 +23,9 @@ def merged(main: str, others: Mapping[str, str]) -> str:
                 continue
             lines[line] = None
     return "".join(f"{line}\n" for lines in metrics.values() for line in lines)
+
+
+def counters(meanings: Mapping[str, str], counts: Mapping[str, float]) -> str:
+    """For those that Python keeps. They are named as the native client's are."""
+    series = {f"kvtrie_client_{name}_total": (meaning, counts.get(name, 0)) for name, meaning in meanings.items()}
+    return "".join(f"# HELP {x} {meaning}\n# TYPE {x} counter\n{x} {count}\n" for x, (meaning, count) in series.items())

@@ -85,6 +85,11 @@ class Layout:
         return bool(self.states or self.pooled)
 
     @property
+    def resumes_anywhere(self) -> bool:
+        """Whether a hit can end at any link, and not only where its writer left a state or a window."""
+        return not self.always_has_state and self.full_layers == len(self.layers)
+
+    @property
     def width(self) -> int:
         return sum(layer.width for layer in self.layers)
 

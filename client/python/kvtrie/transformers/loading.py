@@ -5,14 +5,21 @@ import time
 
 import torch
 
+from kvtrie.engine.audit import MOST_ROWS, Audit
+from kvtrie.engine.containment import Containment
 from kvtrie.transformers import caches, place, states
+from kvtrie.transformers.audit import audit_error, can_audit
 from kvtrie.transformers.history import remember
 from kvtrie.transformers.results import Hit
 from kvtrie.transformers.session import Session
 
+_auditing = Containment("kvtrie has left out an audit")
 
-def load(session: Session, tokens: list[int], salt: str, timeout: float, wait: bool) -> Hit:
+
+def load(session: Session, tokens: list[int], most: int, salt: str, timeout: float, wait: bool, audit: Audit) -> Hit:
+    """Gives no more than `most` of the tokens. An audit may read the others too."""
     client, layout, deadline = session.client, session.layout, time.monotonic() + timeout
+    tokens = tokens if audit.is_due else tokens[:most]
 
     def left() -> float:
         return deadline - time.monotonic()
@@ -47,6 +54,16 @@ def load(session: Session, tokens: list[int], salt: str, timeout: float, wait: b
             if layout.always_has_state or layout.full_layers < len(layout.layers):
                 return miss(received, indexed.reason)
             count, reason = indexed.tokens, indexed.reason
+
+    if is_audited := audit.is_due and can_audit(session, count):
+        with _auditing:
+            audit.judge(audit_error(session, tokens[:count], tensors, audit.quality), count - MOST_ROWS)
+        if audit.trouble:
+            return miss(received, "mismatch")
+    if count:
+        audit.note_hit(is_audited)
+    if count >= most:
+        count, reason = most, "ok"
 
     recurrent: list[torch.Tensor] = []
     if len(loaded.state) > 0:

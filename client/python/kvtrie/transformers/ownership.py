@@ -38,3 +38,16 @@ def profile_for(model: Any, digest: str, profile: Path) -> Path | None:
     if not belongs:
         return None
     return profile if named == own else save_copy(profile.read_bytes(), metadata | {"checkpoint": own})
+
+
+def name_of_files(model: Any, digest: str) -> str:
+    """The checkpoint that a profile for this model is published under, or nothing if that is the model's own name."""
+    files = weight_files(model.config.name_or_path)
+    named = files_digest(files) if files else digest
+    return "" if named == digest == leading_digest(digest) else named
+
+
+def own_copy(model: Any, digest: str, profile: Path) -> Path:
+    if (copy := profile_for(model, digest, profile)) is None:
+        raise ValueError("the model's weights are not those of the files that it was calibrated on")
+    return copy

@@ -1,9 +1,11 @@
 """Keeps a store's native client in step with its model."""
 
+import functools
 import itertools
 import logging
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,9 @@ from typing import Any
 import torch
 
 from kvtrie import _native
+from kvtrie.engine import audit
 from kvtrie.engine.connection import ModelFacts, client_options, forward_log
+from kvtrie.engine.profile_copier import ProfileCopier
 from kvtrie.engine.settings import Settings
 from kvtrie.transformers import (
     adapters,
@@ -52,6 +56,7 @@ class Session:
     placeholders: frozenset[int]
     keeps_offset: bool  # Such a model places an image rightly only in a pass that starts from an empty cache.
     index: IndexClient | None
+    profile_copier: ProfileCopier
     is_long: bool = False  # It is for the sequences past LongRoPE's switch.
     long: "Session | None" = None  # The one that is.
 
@@ -77,6 +82,7 @@ class Session:
     def forward_log(self) -> None:
         for client in self.clients:
             forward_log(client)
+        self.profile_copier.poll()
 
     def new_cache(self) -> Any:
         cache = caches.copy_if_plain(self.empty)
@@ -105,6 +111,8 @@ class Sessions:
         self.trouble = ""  # Why `current` last gave no session.
         self._settings, self._kv_dtype, self._kv_scales = settings, kv_dtype, kv_scales
         self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self.audit = audit.Audit(settings, self._counts, logger)
         self._refused: tuple[Epoch | None, float] = (None, 0.0)  # An epoch, and when to try it again.
         self._keeps_offset = positions.guard_offsets(model)
         layout = probe(model)
@@ -121,6 +129,9 @@ class Sessions:
         """For a sequence of these tokens and `following` more. Or the reason why nothing can be stored or loaded."""
         if _native.forked_after_first_call():
             return self._refuse("stale", "this process was forked from one that had used kvtrie: start it with spawn")
+        if self.audit.trouble:
+            self.trouble = self.audit.trouble
+            return "mismatch"
         with self._lock:
             try:
                 epoch = self.recorder.watch.epoch(tokens)
@@ -138,10 +149,22 @@ class Sessions:
         self.trouble = ""
         return session.for_length(len(tokens) + following)
 
+    def loadable_tokens(self, session: Session, prompt_tokens: int) -> int:
+        """Under the long RoPE table, a hit must still pass the switch."""
+        loadable = _native.loadable_tokens(prompt_tokens)
+        leaves = self._settings.quality != "exact" and session.layout.resumes_anywhere and session.may_give(loadable)
+        return loadable if leaves else prompt_tokens
+
     def that_computed(self, tokens: list[int], cache: Any) -> Session | None:
         """Its keys are right for the cache whatever has become of the model, which then needs no check."""
         session = self.last.for_length(len(tokens))
-        if self.trouble or session.identity.hooks or session.replayer or _native.forked_after_first_call():
+        if (
+            self.trouble
+            or self.audit.trouble
+            or session.identity.hooks
+            or session.replayer
+            or _native.forked_after_first_call()
+        ):
             return None
         history = history_of(cache)
         if not (history and history.is_checked and session.placeholders.isdisjoint(tokens)):
@@ -152,7 +175,8 @@ class Sessions:
         short, long = self.last, self.last.long
         parts = dict(zip(("index",), short.clients[1:], strict=False))
         parts |= zip(("long_rope", "long_rope_index"), long.clients if long else (), strict=False)
-        return exposition.merged(short.client.metrics(), {part: x.metrics() for part, x in parts.items()})
+        page = exposition.merged(short.client.metrics(), {part: x.metrics() for part, x in parts.items()})
+        return page + exposition.counters(audit.COUNTERS, self._counts)
 
     def _refuse(self, reason: str, trouble: str) -> str:
         if trouble != self.trouble:
@@ -188,7 +212,8 @@ class Sessions:
         short = self._open_table(epoch, layout, settings, "")
         if epoch.switch is None:
             return short
-        if settings.profile and settings.codec != "turbo":  # A profile knows the KV of the short table alone.
+        # A profile knows the KV of the short table alone.
+        if settings.is_predictive or (settings.profile and settings.codec != "turbo"):
             settings = settings.without_loss()
         table = f" long RoPE {list(map(tensor_digest, longrope.long_tables(self.model)))}"
         return replace(short, long=replace(self._open_table(epoch, layout, settings, table), is_long=True))
@@ -206,12 +231,26 @@ class Sessions:
         geometry = layout.geometry(self._settings.is_predictive)
         options = client_options(settings, facts, geometry)
         options.checkpoint = identity.leading_digest(drawn.checkpoint)
+        if settings.is_predictive and not settings.profile:
+            options.published_checkpoint = ownership.name_of_files(model, drawn.checkpoint)
         client = _native.Client(options)
+        copier = ProfileCopier(client, functools.partial(ownership.own_copy, model, drawn.checkpoint))
         replayer = replay.Replayer(model, layout, settings.codec) if settings.codec in replay.CODECS else None
         device = place.HOST if replayer else place.choose(client, layout.devices)
         forward_log(client)
         placeholders = identity.media_placeholders(model.config)
         index = IndexClient(settings, facts, layout) if layout.index and not replayer else None
         return Session(
-            model, epoch, drawn, client, layout, device, replayer, empty, placeholders, self._keeps_offset, index
+            model,
+            epoch,
+            drawn,
+            client,
+            layout,
+            device,
+            replayer,
+            empty,
+            placeholders,
+            self._keeps_offset,
+            index,
+            copier,
         )

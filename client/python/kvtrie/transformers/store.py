@@ -190,6 +190,7 @@ class Store:
     def get(self, token_ids: Sequence[int], *, salt: str | None = None, wait: bool = False) -> Hit:
         """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last.
 
+        A lossy hit leaves up to 64 of the last tokens to the model, which gives far better KV for them.
         With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
@@ -199,7 +200,8 @@ class Store:
         if session.replayer:
             hit = session.replayer.get(session.client, text, session.salted(salt), self._timeout, wait)
         else:
-            hit = loading.load(session, text, session.salted(salt), self._timeout, wait)
+            most = min(len(text), self._sessions.loadable_tokens(session, len(tokens)))
+            hit = loading.load(session, text, most, session.salted(salt), self._timeout, wait, self._sessions.audit)
         session.forward_log()
         if hit.tokens and not session.may_give(hit.tokens):
             hit = Hit(0, session.new_cache(), hit.bytes, "not_found" if hit.reason == "ok" else hit.reason)

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from kvtrie.vllm.messages import Load, Result, Save, StateSave
+from kvtrie.vllm.messages import Load, Order, Result
 
 # For loads, for saves, and for each of those in a hand-off. A thread holds one transfer's bytes in the host's memory.
 _THREADS = 2
@@ -39,7 +39,7 @@ class Copier:
             partial(ThreadPoolExecutor, _THREADS, "kvtrie-copier")
         )
 
-    def start(self, order: Load | Save | StateSave, seconds: float, work: Work) -> CopyCall:
+    def start(self, order: Order, seconds: float, work: Work) -> CopyCall:
         """The time that it waits for a thread counts towards `seconds`."""
         computed = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
         began = time.monotonic()
@@ -50,7 +50,8 @@ class Copier:
                 result = work(began + seconds, partial(self._copying, computed))
             return replace(result, seconds=time.monotonic() - began)
 
-        kind = (True, order.awaits_hand_off) if isinstance(order, Load) else (False, order.hands_off)
+        is_load = isinstance(order, Load)
+        kind = is_load, getattr(order, "awaits_hand_off" if is_load else "hands_off", False)
         return CopyCall(self._threads[kind].submit(in_turn))
 
     @contextmanager

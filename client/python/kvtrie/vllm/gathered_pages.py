@@ -35,6 +35,7 @@ class GatheredPages(SectionPages):
         self._gathered: dict[int, list[_Copies]] = {}
         if self.stores:
             self.clients.append(section.connect(settings, Rank(layers=tuple(map(section.layers.index, planes)))))
+            self.profile_copiers.append(section.copier_for(self.clients[-1]))
 
     def gather(self, saves: list[Save]) -> None:
         """All ranks call it in the same steps. One leaves out the saves that it does not vouch for."""

@@ -1,7 +1,7 @@
 """Gives each request the lineage of the blocks that it hits, and its new blocks that of the request."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvtrie.vllm.kv_layout import KVCacheLayout
@@ -19,6 +19,9 @@ class Inheritance:
     def admit(self, tracked: Tracked, loaded_tokens: int | None) -> None:
         """`loaded_tokens` is None when the request goes on after its load."""
         self._admitted.append((tracked, loaded_tokens))
+
+    def decoded_tokens(self, block_ids: Sequence[int], tokens: int) -> int:
+        return self._lineages.worst(block_ids, tokens).decoded_tokens
 
     def disown_all(self) -> None:
         """For new weights. vLLM would still give old KV to new requests."""

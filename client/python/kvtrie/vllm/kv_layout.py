@@ -9,6 +9,7 @@ from typing import Literal
 from kvtrie import _native
 from kvtrie.calibration.pairing import with_neighbours
 from kvtrie.engine.connection import ModelFacts, Rank, connect
+from kvtrie.engine.profile_copier import ProfileCopier
 from kvtrie.engine.settings import Settings
 
 # docs/models.md describes each.
@@ -70,13 +71,20 @@ class Section:
     def groups(self) -> list[int]:
         return sorted({layer.group for layer in self.layers})
 
-    def connect(self, settings: Settings, rank: Rank | None = None) -> _native.PagedClient:
+    @cached_property
+    def neighbours(self) -> list[int]:
+        """The layers for which a profile has to be put into another order."""
+        return [number for number, layer in enumerate(self.layers) if layer.pairs_neighbours]
+
+    def copier_for(self, client: _native.PagedClient) -> ProfileCopier:
+        return ProfileCopier(client, lambda profile: with_neighbours(profile, self.neighbours))
+
+    def connect(self, settings: Settings, rank: Rank | None = None, follows: bool = True) -> _native.PagedClient:
         """vLLM does not tell a connector its RoPE, so the codecs take the profile's."""
         if self.path != "rows":
             settings = settings.without_loss()
-        neighbours = [number for number, layer in enumerate(self.layers) if layer.pairs_neighbours]
-        if settings.profile is not None and neighbours:
-            settings = replace(settings, profile=str(with_neighbours(pathlib.Path(settings.profile), neighbours)))
+        if settings.profile is not None and self.neighbours:
+            settings = replace(settings, profile=str(with_neighbours(pathlib.Path(settings.profile), self.neighbours)))
         layers = [
             _native.LayerGeometry(
                 *(layer.heads, layer.key_dim, layer.value_dim, [], False, 1.0, layer.window),
@@ -84,7 +92,10 @@ class Section:
             )
             for layer in self.layers
         ]
-        return connect(settings, self.model, _native.Geometry(self.dtype, layers), rank)
+        geometry = _native.Geometry(self.dtype, layers)
+        if not (follows and self.model.is_certain):
+            return connect(settings, self.model, geometry, rank, "ignored")
+        return connect(settings, self.model, geometry, rank, "copied" if self.neighbours else "used")
 
 
 @dataclass(frozen=True)
@@ -157,7 +168,12 @@ class KVCacheLayout:
     @property
     def resumes_loads(self) -> bool:
         """Whether vLLM can keep the first blocks of a load that fell short."""
-        return len(self.groups) == 1 and not self.windowed_groups and not self.states
+        return len(self.groups) == 1 and self.resumes_anywhere
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether a hit can end at any link, and not only where its writer left a state or a window."""
+        return not self.windowed_groups and not self.states
 
     def longest(self, tokens: int, known: int, step: int = 1) -> int:
         """The longest prefix of `tokens` that can be keyed once `known` are known, as a multiple of `step`."""

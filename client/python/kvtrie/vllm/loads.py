@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvtrie import _native
+from kvtrie.vllm.audits import Audits
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.jobs import MOST_JOBS, Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
@@ -24,11 +25,13 @@ class Loads:
         manager: Any,
         lookups: Lookups,
         costs: Costs,
+        audits: Audits,
         jobs: Jobs,
         counts: Counter[str],
     ) -> None:
         self._settings, self._kv_layout, self._manager = settings, kv_layout, manager
         self._lookups, self._costs, self._jobs, self._counts = lookups, costs, jobs, counts
+        self._audits = audits
         self._under_way: dict[int, int] = {}  # The tokens of each job.
         self._ordered: list[Load] = []
 
@@ -38,7 +41,7 @@ class Loads:
     def promised_tokens(self, tracked: Tracked) -> int:
         """Some routers tell a decode server only that there was a prefill, and not what that replied."""
         params, kv_layout = tracked.params, self._kv_layout
-        if not self._settings.loads:
+        if not self._settings.loads or self._audits.has_failed:
             return 0
         if params.awaited_tokens is not None or not params.is_decode or kv_layout.shares_engine:
             return min(params.awaited_tokens or 0, params.most_loaded)
@@ -49,8 +52,10 @@ class Loads:
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
         begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.params.most_loaded)
+        if self._settings.loads_lossy_kv and self._kv_layout.resumes_anywhere:
+            last = min(last, _native.loadable_tokens(tracked.request.num_tokens))
         insists = _insists(tracked)
-        if not self._settings.loads or not tracked.params.loads or tracked.has_tried:
+        if not self._settings.loads or not tracked.params.loads or tracked.has_tried or self._audits.has_failed:
             return 0
         if last - begin < (1 if insists else _native.LINK_TOKENS):
             return 0
@@ -74,12 +79,15 @@ class Loads:
             end = self._costs.worth_loading(begin, self._extensible(end), backlog, step_seconds, unit)
         if end <= begin:
             return 0
+        if not tracked.params.measures:
+            end = self._audits.shortened(begin, end, found.rows)
         return end - begin if len(self._under_way) < MOST_JOBS else None
 
     def order(self, tracked: Tracked, blocks: Any, tokens: int) -> None:
         """`blocks` are the request's KVCacheBlocks. Those of vLLM's own hit are shared, and must not be written."""
         begin, end = tracked.local_tokens, tracked.local_tokens + tokens
         trimmed = tracked.lookup.result().trimmed_blocks if tracked.lookup else 0
+        self._audits.note_load(tracked, end, tracked.lookup.result().rows if tracked.lookup else 0)
         if trimmed:
             self._free_trimmed_blocks(tracked, end, trimmed)
             blocks = self._manager.get_blocks(tracked.request.request_id)

@@ -78,12 +78,26 @@ class StateSave:
     hands_off: bool
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """For an audit, of the rows from `begin` to the prompt's end. The step that carries it computes them."""
+
+    job: int
+    prompt: Prompt
+    tables: Tables
+    begin: int
+
+
+Order = Load | Save | StateSave | Comparison
+
+
 @dataclass
 class Step:
     number: int = 0
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     state_saves: list[StateSave] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     has_team_work: bool = False  # Of this step or an earlier one. All ranks then meet, which stalls them.
     weights: Weights = Weights()
     heard: int = 0  # The last step on which every worker has reported.
@@ -100,10 +114,12 @@ class Result:
     bytes: int
     seconds: float
     reason: str
+    error: float | None = None  # That a comparison has found.
 
     def joined(self, other: Self) -> Self:
         shorter = min(self, other, key=lambda result: result.tokens)
-        return replace(shorter, bytes=self.bytes + other.bytes, seconds=max(self.seconds, other.seconds))
+        error = max((one.error for one in (self, other) if one.error is not None), default=None)
+        return replace(shorter, bytes=self.bytes + other.bytes, seconds=max(self.seconds, other.seconds), error=error)
 
 
 @dataclass

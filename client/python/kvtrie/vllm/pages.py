@@ -1,17 +1,21 @@
 """Moves the rows or the opaque pages of one section between a worker's tensors and the cluster."""
 
 import math
+import time
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from kvtrie import _native
+from kvtrie.engine.audit import row_error
 from kvtrie.engine.connection import Rank
-from kvtrie.vllm.copier import CopyCall
+from kvtrie.vllm.copier import Copier, CopyCall, Copying
 from kvtrie.vllm.keys import keyed
 from kvtrie.vllm.kv_layout import KVCacheLayout, Layer, Section
-from kvtrie.vllm.messages import Load, Result, Save
+from kvtrie.vllm.messages import Comparison, Load, Result, Save
 from kvtrie.vllm.settings import ConnectorSettings
 
 Planes = dict[Layer, tuple[torch.Tensor, torch.Tensor]]  # Keys and values, as [page, head, row, dim].
@@ -45,9 +49,15 @@ class SectionPages:
     codes_in_place = True  # If not, it copies the pages first, so a hand-off cannot leave layer by layer.
 
     def __init__(
-        self, settings: ConnectorSettings, kv_layout: KVCacheLayout, section: Section, planes: Planes, rank: Rank
+        self,
+        settings: ConnectorSettings,
+        kv_layout: KVCacheLayout,
+        section: Section,
+        planes: Planes,
+        rank: Rank,
+        follows: bool = True,
     ) -> None:
-        """`rank` is the worker's among those of its pipeline stage."""
+        """`rank` is the worker's among those of its pipeline stage. It `follows` the published profile."""
         self.section, self.device = section, next(iter(planes.values()))[0].device
         self.number_of = {layer.name: number for number, layer in enumerate(planes)}
         is_copy = all(layer.heads == 1 for layer in section.layers)
@@ -58,8 +68,9 @@ class SectionPages:
         self.stores = rank.tensor_rank == 0 or not is_copy or self.needs_team
         rank = Rank() if is_copy and not self.needs_team else rank
         settings = replace(settings, gpu_memory=kv_layout.gpu_memory_of(section, settings.gpu_memory))
-        self.client = section.connect(settings, replace(rank, layers=tuple(map(section.layers.index, planes))))
+        self.client = section.connect(settings, replace(rank, layers=tuple(map(section.layers.index, planes))), follows)
         self.clients = [self.client]
+        self.profile_copiers = [section.copier_for(self.client)]
         if self._codes_on_gpu:
             self.client.open_gpu(self.device.index)
         self._settings, self._groups, self._planes = settings, kv_layout.groups, planes
@@ -76,8 +87,41 @@ class SectionPages:
         """If it `streams`, the call waits to hear that its layers are ready."""
         return self._put(self.client, save, self._pages, self._table(save), self._settings.timeout, streams)
 
+    def compare(self, order: Comparison) -> CopyCall:
+        """It copies the computed rows at once, so their blocks need not be held."""
+        table, tokens = self._table(order), np.arange(order.begin, len(order.prompt.tokens))
+        entry_rows = math.gcd(*(page_rows for _, page_rows in self._tables))
+        computed = []
+        for own, halves in zip(self._table_of, self._planes.values(), strict=True):
+            pages = table[tokens // entry_rows, self._tables.index(own)].astype(np.int64)
+            if (pages == _native.NO_PAGE).any():
+                raise ValueError("the rows to audit have left their window")
+            pages_at, rows_at = (torch.from_numpy(x).to(self.device) for x in (pages, tokens % own[1]))
+            computed += [as_integers(half)[pages_at, :, rows_at].view(half.dtype).transpose(0, 1) for half in halves]
+        return self._copier.start(order, self._settings.timeout, partial(self._compare, order, computed))
+
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.device).cuda_stream) if self._codes_on_gpu else 0
+
+    @cached_property
+    def _copier(self) -> Copier:
+        return Copier(self.device)
+
+    def _compare(self, order: Comparison, computed: list[torch.Tensor], deadline: float, copying: Copying) -> Result:
+        with copying():
+            computed = [plane.cpu() for plane in computed]
+        # The stored rows go to pages of one link each.
+        heads_by_link = [plane.unflatten(1, (-1, _native.LINK_TOKENS)).transpose(0, 1) for plane in computed]
+        stored = [torch.empty(plane.shape, dtype=plane.dtype) for plane in heads_by_link]
+        layers: list[Any] = list(zip(stored[::2], stored[1::2], strict=True))
+        table = np.r_[np.full(order.begin // _native.LINK_TOKENS, _native.NO_PAGE), np.arange(len(stored[0]))]
+        pages, seconds = _native.Pages(self.client, layers, [0] * len(layers), 1), deadline - time.monotonic()
+        outcome = self.client.get(keyed(self.section, order.prompt), pages, table.astype(np.uint32), seconds).wait()
+        error = None
+        if outcome.tokens == len(order.prompt.tokens):
+            pairs = zip((plane.transpose(0, 1).flatten(1, 2) for plane in stored), computed, strict=True)
+            error = row_error(pairs, self._settings.quality)
+        return Result(order.job, outcome.tokens, outcome.bytes, outcome.seconds, outcome.reason, error)
 
     def _paged(self, client: _native.PagedClient, planes: list[tuple[torch.Tensor, torch.Tensor]]) -> _native.Pages:
         tables = list(map(self._tables.index, self._table_of))
@@ -113,7 +157,7 @@ class SectionPages:
         )
         return PageCall(save.job, self.section, call)
 
-    def _table(self, order: Load | Save) -> Table:
+    def _table(self, order: Load | Save | Comparison) -> Table:
         section, tokens = self.section, len(order.prompt.tokens)
         entry_rows = math.gcd(*(page_rows for _, page_rows in self._tables))
         entries, columns = -(-tokens * section.rows // section.tokens // entry_rows), []

@@ -60,7 +60,7 @@ _READS = {
     "v1.core.block_pool:BlockPool": "blocks enable_kv_cache_events free_blocks get_num_free_blocks hash_block_size"
     " num_gpu_blocks touch",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator evict_blocks get_blocks reset_prefix_cache",
-    "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
+    "v1.core.kv_cache_coordinator:KVCacheCoordinator": "find_longest_cache_hit single_type_managers",
     "v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "block_size",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id is_null",
     "v1.core.sched.output:CachedRequestData": "new_block_ids req_ids",

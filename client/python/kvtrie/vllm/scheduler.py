@@ -10,12 +10,14 @@ from typing import Any
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
 from kvtrie.vllm.admission import Admission
+from kvtrie.vllm.audits import Audits
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.held_blocks import HeldBlocks
 from kvtrie.vllm.inheritance import Inheritance
 from kvtrie.vllm.jobs import Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
 from kvtrie.vllm.loads import Loads
+from kvtrie.vllm.local_hits import leave_last_tokens
 from kvtrie.vllm.lookups import Lookups
 from kvtrie.vllm.messages import Report, Step
 from kvtrie.vllm.request_params import RequestParams
@@ -111,7 +113,7 @@ class SchedulerSide:
             if not self._is_off:
                 self._costs.step_began(step.number, self._follow(scheduled, self._kv_layout))
         step.checks_weights = self._versions.orders_check(step.number)
-        step.loads = self._loads.take()
+        step.loads, step.comparisons = self._loads.take(), self._audits.take()
         if not self._versions.is_in_doubt:  # The workers would refuse them now.
             step.saves, step.state_saves = self._saves.take(), self._state_saves.take()
         step.has_team_work = len(self._jobs if self._settings.is_predictive else self._loads) > 0
@@ -191,13 +193,16 @@ class SchedulerSide:
         self._jobs, self._versions = Jobs(kv_layout.workers), Versions(kv_layout.workers, kv_layout.model.name)
         self._inheritance = Inheritance(kv_layout, self._manager, is_lossy=self._settings.quality != "exact")
         self._lookups = Lookups(self._settings, kv_layout)
+        self._audits = Audits(self._settings, kv_layout, self._manager, self._jobs, self.counts)
         self._loads = Loads(
-            self._settings, kv_layout, self._manager, self._lookups, self._costs, self._jobs, self.counts
+            self._settings, kv_layout, self._manager, self._lookups, self._costs, self._audits, self._jobs, self.counts
         )
         self._held = HeldBlocks(self._manager.block_pool)
         shared = kv_layout, self._manager, self._held, self._jobs, self.counts
         self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
+        if self._settings.loads_lossy_kv and kv_layout.resumes_anywhere:
+            leave_last_tokens(self._manager.coordinator, self._inheritance.decoded_tokens)
         self._kv_layout = kv_layout
         for tracked in self._requests.values():
             self._look_up(tracked)
@@ -236,6 +241,8 @@ class SchedulerSide:
             self._running.add(tracked)
             begin = tracked.request.num_computed_tokens
             ranges.append((begin, begin + count))
+            if tracked.audited:
+                self._audits.advance(tracked, begin, begin + count)
             if self._stores(tracked):
                 # Drafted tokens, and those that a step under way is still to sample, are not in the request yet.
                 end = min(begin + count, tracked.request.num_tokens)
@@ -267,6 +274,7 @@ class SchedulerSide:
 
     def _stores(self, tracked: Tracked) -> bool:
         may = self._settings.stores and tracked.params.stores and not self._is_off
+        may = may and not self._audits.has_failed  # Its prefix cache may hold wrong KV, or it may be the odd one out.
         return may and tracked.is_keyed and not tracked.lineage.is_foreign
 
     def _count(self, tracked: Tracked) -> None:

@@ -35,4 +35,4 @@ class ConnectorSettings(Settings, RequestSettings):
 
     @property
     def stores(self) -> bool:
-        return self.mode in ("shadow", "on") and (self.profile is not None or not self.is_predictive)
+        return self.mode in ("shadow", "on")

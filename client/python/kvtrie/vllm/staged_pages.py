@@ -2,11 +2,11 @@
 
 import time
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 
-from kvtrie.vllm.copier import Copier, CopyCall, Copying
+from kvtrie.vllm.copier import CopyCall, Copying
 from kvtrie.vllm.messages import Load, Result, Save
 from kvtrie.vllm.pages import SectionPages, as_integers
 
@@ -24,10 +24,6 @@ class StagedPages(SectionPages):
 
     def save(self, save: Save, streams: bool = False) -> CopyCall:
         return self._copier.start(save, self._settings.timeout, partial(self._save, save))
-
-    @cached_property
-    def _copier(self) -> Copier:
-        return Copier(self.device)
 
     def _load(self, load: Load, deadline: float, copying: Copying) -> Result:
         table, held = self._compact(load)

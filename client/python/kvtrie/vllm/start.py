@@ -79,9 +79,9 @@ def _open(
     needs_all_heads = section.path == "rows" and settings.is_predictive and settings.stores and splits_heads
     device = next(iter(planes.values()))[0].device
     if lacks_kernels(device):
-        if needs_all_heads:
+        if needs_all_heads and settings.profile is not None:
             raise UnsupportedError("the codec predictive with tensor parallelism on ROCm", "use exact or turbo")
-        return StagedPages(settings, kv_layout, section, planes, rank)
+        return StagedPages(settings, kv_layout, section, planes, rank, follows=not needs_all_heads)
     if needs_all_heads and device.type == "cpu":
         return GatheredPages(settings, kv_layout, section, planes, rank, place.gather_ranks)
     pages = SectionPages(settings, kv_layout, section, planes, rank)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import prometheus_client
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from kvtrie.engine import audit
 from kvtrie.engine.containment import Containment
 
 _guard = Containment("kvtrie has lost a metric")
@@ -30,6 +31,7 @@ _COUNTERS = {
     "saved_state_bytes": "Their part of the bytes that were sent.",
     "dropped_states": "States that were given up, for want of their blocks or of room, or as too fine for a page.",
     "stateless_tokens": "Prompt tokens that the cluster had, but past the last state, so that they could not hit.",
+    **audit.COUNTERS,
 }
 
 

@@ -33,12 +33,6 @@ def check_engine(config: Any, settings: ConnectorSettings) -> None:
         raise UnsupportedError("the executor external_launcher", "its ranks' schedulers would see different hits")
     if parallel.enable_fault_tolerance:
         raise UnsupportedError("--enable-fault-tolerance", "a step may turn out to have failed after its KV was stored")
-    only_reads = settings.mode == "read_only" or config.kv_transfer_config.kv_role == "kv_consumer"
-    if not settings.stores and not (only_reads and settings.loads):
-        raise UnsupportedError(
-            f"the quality {settings.quality} without a profile",
-            "make one with `kvtrie calibrate`, or set the mode read_only",
-        )
 
 
 def check_neighbours(outermost: Any, settings: ConnectorSettings) -> None:

@@ -40,6 +40,7 @@ class Tracked:
     is_being_admitted: bool = False
     prefill_tokens: int = 0  # Those that it had when it was last admitted.
     loaded_tokens: int = 0
+    audited: range = range(0)  # Stored rows that it is still to compute, some of which are then compared.
     lineage: Lineage = field(default_factory=Lineage)
 
     stored_tokens: int = 0  # As far as anything has confirmed.

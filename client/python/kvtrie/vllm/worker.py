@@ -12,7 +12,7 @@ from kvtrie.metrics import CounterTap
 from kvtrie.vllm.copier import CopyCall
 from kvtrie.vllm.gathered_pages import GatheredPages
 from kvtrie.vllm.kv_layout import KVCacheLayout
-from kvtrie.vllm.messages import Load, Prompt, Report, Result, Save, StateSave, Step
+from kvtrie.vllm.messages import Load, Order, Prompt, Report, Result, Step
 from kvtrie.vllm.pages import PageCall, SectionPages
 from kvtrie.vllm.state_pages import StatePages
 from kvtrie.vllm.weights import WeightWatch
@@ -24,7 +24,7 @@ _Call = PageCall | CopyCall
 
 @dataclass
 class _Transfer:
-    order: Load | Save | StateSave
+    order: Order
     calls: list[_Call] = field(default_factory=list)
     is_refused: bool = True  # Until every section's call has begun.
 
@@ -106,19 +106,21 @@ class WorkerSide:
             self._start(save, [partial(one.save, save) for one in self._pages if one.stores])
         for state in self._step.state_saves:
             self._start(state, [partial(self._states.save, state)] if self._states and self._states.stores else [])
+        for comparison in self._step.comparisons:
+            self._start(comparison, [partial(self._rows.compare, comparison)] if self._rows else [])
         if self._step.has_team_work and self._has_team and self._rows is not None:
             self._has_team = False
             with Containment("kvtrie's ranks go on without their team"):
                 self._rows.client.step(self._rows.stream())
                 self._has_team = True
-        self._filling, self._step = [], replace(self._step, saves=[], state_saves=[])
+        self._filling, self._step = [], replace(self._step, saves=[], state_saves=[], comparisons=[])
 
     def abandon_step(self) -> None:
         """Of a step that has not ended: the model has failed, so its KV is not to be trusted."""
         self._cancel_filling()
-        unsent = [save.job for save in self._step.saves] + [state.job for state in self._step.state_saves]
-        self._results += [Result(job, 0, 0, 0.0, "abandoned") for job in unsent]
-        self._step = replace(self._step, saves=[], state_saves=[])
+        unsent: list[Order] = [*self._step.saves, *self._step.state_saves, *self._step.comparisons]
+        self._results += [Result(order.job, 0, 0, 0.0, "abandoned") for order in unsent]
+        self._step = replace(self._step, saves=[], state_saves=[], comparisons=[])
 
     def collect(self) -> Arrivals:
         arrivals = Arrivals(set(self._unordered_loads), self._unordered_loads)
@@ -130,6 +132,8 @@ class WorkerSide:
         with self._guard:
             for client in (client for section in self._sections for client in section.clients):
                 forward_log(client, logger)
+            for copier in self._rows.profile_copiers if self._rows else ():
+                copier.poll()
         return arrivals
 
     def report(self) -> Report:
@@ -162,7 +166,7 @@ class WorkerSide:
             is_current and self._weights.is_resident and (prompt.adapter is None or self._weights.holds(prompt.adapter))
         )
 
-    def _start(self, order: Load | Save | StateSave, starts: Sequence[Callable[[], _Call]]) -> list[_Call]:
+    def _start(self, order: Order, starts: Sequence[Callable[[], _Call]]) -> list[_Call]:
         transfer = self._under_way[order.job] = _Transfer(order)
         with self._guard:
             if self._computes_kv_of(order.prompt):

@@ -1,0 +1,76 @@
+"""Compares KV that an engine has computed with what the cluster holds under the same keys."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from kvtrie.engine.settings import Settings
+from kvtrie.offline.promises import PROMISES
+
+# One hit in this many is audited.
+EVERY = 32
+
+# An audit needs this many rows, and takes no more than the most.
+LEAST_ROWS, MOST_ROWS = 16, 64
+
+# Past this error the stored KV is not this model's. docs/monitoring.md has the errors that were measured.
+LIMITS = {"exact": 0.1, "high": 0.2, "medium": 0.3, "low": 0.5}
+
+# Quantiles over a head's tokens, and then over heads. Rounding can send a few tokens to other experts, and an adapter
+# may leave some heads alone. A lossy codec keeps little of most tokens and heads, so only its best can tell.
+_EXACT_QUANTILES, _LOSSY_QUANTILES = (0.5, 0.75), (0.1, 0.1)
+
+_MOST_ERROR = 10.0  # So that the series stays finite.
+
+COUNTERS = {
+    "audits": "Hits whose stored rows were compared with rows that the engine computed.",
+    "audit_error": "The sum of their relative errors.",
+    "audit_mismatches": "Audits whose error was past the quality's limit. After one, nothing is loaded or stored.",
+}
+
+
+def row_error(planes: Iterable[tuple[torch.Tensor, torch.Tensor]], quality: str) -> float:
+    """Takes the stored and the computed keys or values of each layer, as [head, token, dim]."""
+    of_tokens, of_heads = _EXACT_QUANTILES if quality == "exact" else _LOSSY_QUANTILES
+    errors, rounding = [], 0.0
+    for stored, computed in planes:
+        if computed.numel():
+            gap, size = (stored.float() - computed.float()).norm(dim=-1), computed.float().norm(dim=-1)
+            relative = (gap / size.clamp(min=1e-30)).nan_to_num(torch.inf).clamp(max=_MOST_ERROR)
+            errors.append(relative.quantile(of_tokens, dim=1))
+            rounding = torch.finfo(computed.dtype).eps / 2
+    return max(float(torch.cat(errors).quantile(of_heads)) - rounding, 0.0)
+
+
+class Audit:
+    """Says when one is due, and whether one has failed."""
+
+    def __init__(self, settings: Settings, counts: Counter[str], logger: logging.Logger) -> None:
+        self.trouble = ""  # Why nothing is loaded or stored any more.
+        self.quality, self._counts, self._logger = settings.quality, counts, logger
+        widths = settings.key_bits, settings.value_bits
+        self._limit = max(
+            LIMITS[x] for x in (self.quality, *(x for x, (bits, _) in PROMISES.items() if bits in widths))
+        )
+        self._hits = 0
+
+    @property
+    def is_due(self) -> bool:
+        """It stays so until a hit lends itself to one."""
+        return self._hits >= EVERY - 1
+
+    def note_hit(self, is_audited: bool) -> None:
+        self._hits = 0 if is_audited else self._hits + 1
+
+    def judge(self, error: float, first_token: int) -> None:
+        limit = self._limit
+        self._counts.update({"audits": 1, "audit_error": error, "audit_mismatches": int(error > limit)})
+        if error > limit and not self.trouble:
+            self.trouble = (
+                f"stored KV differs by {error:.0%} from what this model computes at token {first_token}, where the "
+                f"codec explains {limit:.0%} at most. Some writer has other weights, adapters or settings under "
+                "the same keys: mend it, remove the model with `kvtrie drop`, and restart"
+            )
+            self._logger.error("kvtrie loads and stores no more KV, because %s", self.trouble)
