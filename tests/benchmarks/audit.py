@@ -1,4 +1,4 @@
-"""Counts the audit's alarms over sound hits, and over KV of LoRA adapters that is planted under the base model's keys."""
+"""Counts the audit's alarms over sound hits, and over KV of LoRA adapters that has the base model's keys."""
 
 import argparse
 import copy

@@ -29,7 +29,7 @@ class Publishing : public Cluster {
     Put(writer, tokens);
     Digest named{};
     const auto note = [&named](const std::vector<CaughtFrame>& frames) {
-      named = FieldReader(frames.front().bytes).Read<FrameHeader>().profile;
+      named = Must(OpenFrame(frames.front().bytes)).header.profile;
     };
     ExpectHit(*Connect(Following(address), {.fetched = note}), tokens, 48);
     return named;

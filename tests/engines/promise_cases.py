@@ -119,7 +119,7 @@ def test_a_request_that_opts_out_gets_no_lossy_kv_from_the_engines_own_cache(sta
     engine = start(node.address, caching=True, **LOSSY)
     with monkeypatch.context() as briefly:
         briefly.setattr(torch, "equal", lambda *_: True)  # The oracle would object to lossy rows.
-        assert engine.ask(prompt(300)).computed == 12
+        assert engine.ask(prompt(300)).computed == 60
     assert [engine.ask(prompt(300), params={"kvtrie": "off"}).computed for _ in range(2)] == [300, 12]
 
 

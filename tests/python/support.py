@@ -3,6 +3,7 @@ import re
 import time
 
 import torch
+from kvtrie._native import RECOMPUTED_TOKENS
 from transformers import DynamicCache, LlamaConfig
 
 from kvtrie.transformers.releases import with_cache
@@ -38,6 +39,11 @@ def prefill(model, tokens, cache=None):
     ids = torch.tensor([tokens[cache.get_seq_length() :]], device=model.device)
     model.base_model(input_ids=ids, **with_cache(cache))
     return cache
+
+
+def get_whole(store, tokens, **options):
+    """For a prompt that goes on so far past these tokens that a lossy hit leaves none of them to the model."""
+    return store.get([*tokens, *[3] * RECOMPUTED_TOKENS], **options)
 
 
 def values(cache, tokens=None):

@@ -50,7 +50,6 @@ def test_each_quality_keeps_its_promise_on_new_text(model, model_folder, profile
         theirs = scorer(lambda sample, bits=bits: quantise_rows(runner, sample.rows, bits), "TurboQuant", False)
         shares = [sum(ours[kind]) / sum(theirs[kind]) for kind in (TEXT, QUOTATIONS)]
         assert 0.3 < max(*shares, statistics.fmean(ours[TEXT]) / cap) < 1.05
-        assert sum(ours[CODES]) < 1.05 * sum(theirs[CODES])
 
 
 def test_every_held_out_window_also_lies_in_a_long_prompt(model_folder):
@@ -162,6 +161,7 @@ def test_a_step_that_loses_codes_fails_whatever_its_kl():
     assert find_step(1.0, lambda step: Trial(step / 10, keeps_codes=step < 0.6)) == 0.5
     bound = Bound({TEXT: [1.0], CODES: [1.0, 3.0]}, cap=10)
     assert [bound.keeps_codes({CODES: [2.0, loss]}) for loss in (2.1, 2.3)] == [True, False]
+    assert Bound(bound.turboquant, cap=10, original_code_loss=4.2).keeps_codes({CODES: [2.0, 2.3]})
 
 
 def test_a_prediction_of_nan_keeps_no_promise():
@@ -253,6 +253,6 @@ def test_an_interrupted_calibration_carries_on_to_the_same_profile(
     with pytest.raises(KeyboardInterrupt):
         run(*arguments)
     run(*arguments)
-    assert prefills.count(768) == 39 - 6 + 1
+    assert prefills.count(768) == 39 + 1
     resumed, whole = load_file(arguments[2]), load_file(profile)
     assert all(torch.equal(resumed[name], tensor) for name, tensor in whole.items())

@@ -101,9 +101,6 @@ def test_a_hand_off_that_cannot_be_stored_says_so_before_the_prefill(model):
         assert not hand_off.announced
         prefill(model, TOKENS, cache)
     assert hand_off.sent.reason == "unavailable"
-    reader = connect(free_addresses(1)[0], model, "high")
-    with pytest.raises(ValueError, match="needs a profile"), reader.hand_off(TOKENS, reader.new_cache()):
-        pytest.fail("the prefill began")
 
 
 def test_a_pin_holds_a_prompt_past_its_time_to_live(open_store, model, monkeypatch):

@@ -365,24 +365,27 @@ def test_baselines_are_never_fitted_on_a_scored_document(tokenizer, tmp_path):
 
 
 def test_each_question_asks_for_a_code_that_was_planted():
-    def letters(text, add_special_tokens):
+    def letters(text, **_):
         return type("Encoding", (), {"input_ids": list(text.encode())})
 
     (trial,) = document_trials([Document("", [ord("-")] * 1152)], letters, WindowShape(1024, 128))
     planted = trial.planted
     assert (len(planted.prefix), set(trial.tokens), trial.cut % 16) == (1024, {ord("-")}, 0)
-    for place, (start, end) in zip((b"harbour", b"library", b"garden", b"station"), planted.answers, strict=True):
-        code = bytes(planted.questions[start:end])
+    for place, (start, end) in zip((b"harbour", b"library", b"garden", b"station"), planted.codes.answers, strict=True):
+        code = bytes(planted.codes.following[start:end])
         assert 100_000 <= int(code) <= 999_999
         assert b"%b is%b." % (place, code) in bytes(planted.prefix)
 
 
 def test_long_prompts_are_documents_joined_end_to_end(tokenizer):
     documents = [Document("", prompt(64, seed)) for seed in range(5)]
-    trials = length_trials(documents, tokenizer, SHAPE, 96)
+    trials = length_trials(documents, [], tokenizer, SHAPE, 96)
     assert [(x.tokens, x.prefix) for x in trials] == [(prompt(64, i) + prompt(48, i + 1), 96) for i in (0, 2)]
+    assert [x.tokens for x in length_trials(documents, [Document("", prompt(112))], tokenizer, SHAPE, 96)] == [
+        prompt(112)
+    ]
     with pytest.raises(NotApplicableError, match="hold 320 tokens in all, and it needs 416"):
-        length_trials(documents, tokenizer, SHAPE, 400)
+        length_trials(documents, [], tokenizer, SHAPE, 400)
 
 
 def test_intervals_follow_students_distribution():

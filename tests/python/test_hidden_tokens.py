@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from support import prefill, prompt
+from support import get_whole, prefill, prompt
 
 from kvtrie.checkpoint import files_digest, weight_files
 from kvtrie.engine.connection import ModelFacts
@@ -62,7 +62,7 @@ def test_predictive_codes_pages_as_well_as_tokens_and_only_once(node, page_store
     cache = prefill(model, tokens)
     known = connect(node.address, model, quality="high", profile=profile)
     known.put(tokens, cache)
-    written, usual = pool_of(cache), pool_of(known.get(tokens).cache)
+    written, usual = pool_of(cache), pool_of(get_whole(known, tokens).cache)
 
     read, lossy = empty_like(written), {"quality": "high", "profile": str(profile)}
     writer, reader = page_store(written, **lossy), page_store(read, **lossy)

@@ -9,7 +9,7 @@ from architectures import ARCHITECTURES, RELATIVES
 from checkpoints import calibrate, save
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import prefill, prompt
+from support import get_whole, prefill, prompt
 from test_offline import save_as_fp8
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -82,7 +82,7 @@ def test_a_store_gives_up_its_profile_when_such_a_tensor_changes(calibrated, nod
     model.model.get_parameter(CHECKPOINTS[kind][1]).mul_(1.5)
     cache = prefill(model, TOKENS)
     store.put(TOKENS, cache)
-    assert torch.equal(store.get(TOKENS).cache.layers[1].keys, cache.layers[1].keys)
+    assert torch.equal(get_whole(store, TOKENS).cache.layers[1].keys, cache.layers[1].keys)
 
 
 def test_a_profile_that_names_the_loaded_tensors_still_serves_writers_and_readers(calibrated, node, tmp_path):

@@ -1,5 +1,6 @@
 """Calibrated profiles at work: on each kind of architecture, without token ids, and on KV unlike the calibration's."""
 
+import itertools
 import shutil
 
 import accelerate.utils
@@ -42,18 +43,21 @@ def test_each_kind_of_cache_is_smaller_with_a_profile(name, model_folder, text_f
     folder = saved(name, model_folder, tmp_path / "model")
     profile = calibrated(folder, text_file)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    tokens, following = prompt(96, seed=7), prompt(32, seed=8)
-    expected, sizes, divergences = next_log_probs(model, prefill(model, tokens), following), [], []
-    for quality, own_profile in (("exact", None), ("exact", profile), ("high", profile)):
-        writer, salt = connect(node.address, model, quality, own_profile), str(len(sizes))
+    writers = ("exact", None), ("exact", profile), ("high", profile)
+    sizes, divergences = torch.zeros(2, 3, dtype=torch.float64)
+    for seed, (kind, (quality, own_profile)) in itertools.product(range(4), enumerate(writers)):
+        tokens, following = prompt(96, seed=7 + seed), prompt(32, seed=20 + seed)
+        writer, salt = connect(node.address, model, quality, own_profile), str(kind)
         cache = writer.new_cache()
         for layer in cache.layers:
             if getattr(layer, "is_sliding", False):
                 layer.activate_past_recording()
-        sizes.append(writer.put(tokens, prefill(model, tokens, cache), salt=salt).bytes)
+        sizes[kind] += writer.put(tokens, prefill(model, tokens, cache), salt=salt).bytes
         hit = connect(node.address, model, quality).get(tokens, salt=salt)
-        assert hit.tokens == len(tokens)
-        divergences.append(divergence(expected, next_log_probs(model, hit.cache, following)))
+        assert hit.tokens == (32 if quality == "high" and name not in ("gpt-oss", "qwen3-next") else 96)
+        expected = next_log_probs(model, prefill(model, tokens), following)
+        got = next_log_probs(model, hit.cache, tokens[hit.tokens :] + following)[-len(following) :]
+        divergences[kind] += divergence(expected, got) / 4
     assert sizes[0] > sizes[1] > 1.5 * sizes[2]
     assert max(divergences[:2]) < 1e-9
     assert 0 < divergences[2] < 0.02

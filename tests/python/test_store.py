@@ -8,7 +8,7 @@ import random
 
 import pytest
 import torch
-from support import prefill, prompt, relative_error, same_bits, series, values
+from support import get_whole, prefill, prompt, relative_error, same_bits, series, values
 from transformers import AutoModelForCausalLM, DynamicCache, Gemma3Config, StaticCache
 
 from kvtrie.node_process import NodeProcess
@@ -74,8 +74,9 @@ def test_one_profile_serves_each_quality_in_any_dtype(node, model_folder, profil
     for quality in ("high", "medium", "low"):
         sizes.append(connect(node.address, model, quality, profile).put(tokens, cache).bytes)
         hit = connect(node.address, model, quality).get(tokens)
-        errors.append(relative_error(values(hit.cache), values(cache)))
-        assert same_bits(values(hit.cache, 1), values(cache, 1))
+        assert (hit.tokens, hit.reason) == (448, "ok")
+        errors.append(relative_error(values(hit.cache), values(cache, 448)))
+        assert relative_error(values(hit.cache, 1), values(cache, 1)) < 0.6 * errors[1]
     assert sizes == sorted(sizes, reverse=True)
     assert errors == sorted(errors)
     assert errors[1] < 0.35  # Unweighted, so it counts in full the tokens and heads that matter little.
@@ -116,7 +117,7 @@ def test_turbo_needs_no_profile_and_its_cache_is_never_stored_as_better(node, mo
     tokens = prompt(120)
     cache, store = prefill(model, tokens[:100]), connect(node.address, model, "high", codec="turbo", value_bits=2)
     assert store.put(tokens[:100], cache).bytes < values(cache).nbytes / 6
-    hit = store.get(tokens)
+    hit = get_whole(store, tokens)
     got, original = hit.cache.layers[1], cache.layers[1]
     assert relative_error(got.keys, original.keys) < 0.12 < relative_error(got.values, original.values) < 0.4
 
@@ -132,11 +133,11 @@ def test_a_conversation_does_not_drift_over_fifty_turns(node, model, profile):
     conversation, lengths = prompt(700), random.Random(0)
     store = connect(node.address, model, "medium", profile)
     store.put(conversation[:5], prefill(model, conversation[:5]))
-    before = values(store.get(conversation).cache)
+    before = values(get_whole(store, conversation).cache)
     for _ in range(50):
         tokens = conversation[: len(before) + lengths.randint(1, 20)]
-        store.put(tokens, prefill(model, tokens, store.get(tokens).cache))
-        now = values(store.get(conversation).cache)
+        store.put(tokens, prefill(model, tokens, get_whole(store, tokens).cache))
+        now = values(get_whole(store, conversation).cache)
         assert len(now) == len(tokens)
         assert same_bits(now[: len(before)], before)
         before = now
@@ -144,11 +145,21 @@ def test_a_conversation_does_not_drift_over_fifty_turns(node, model, profile):
     assert series(store.metrics(), "kvtrie_client_fallback_frames_total") <= len(before) // 256 + 1
 
 
+def test_turns_that_compute_the_last_tokens_again_change_no_stored_link(node, model, profile):
+    conversation, store = prompt(600), connect(node.address, model, "medium", profile)
+    store.put(conversation[:160], prefill(model, conversation[:160]))
+    before = values(get_whole(store, conversation[:160]).cache)
+    for length in range(170, 600, 25):
+        tokens = conversation[:length]
+        assert store.put(tokens, prefill(model, tokens, store.get(tokens).cache)).tokens == length
+    assert same_bits(values(store.get(conversation).cache, 160), before)
+
+
 def test_a_lossy_hit_that_is_cropped_and_carried_on_is_still_compressed(node, model, profile):
     tokens, store = prompt(300), connect(node.address, model, "high", profile)
     store.put(tokens, prefill(model, tokens))
     cache = store.get(tokens).cache
-    cache.crop(-300 + 32)
+    cache.crop(32 - cache.get_seq_length())
     branch = tokens[:32] + prompt(200, seed=1)
     assert store.put(branch, prefill(model, branch, cache)).tokens == 232
     assert series(store.metrics(), "kvtrie_client_fallback_frames_total") == 0
@@ -201,8 +212,6 @@ def test_a_cache_that_does_not_fit_is_refused(node, model, spoil, cause):
 def test_other_bad_arguments_name_their_cause(node, model):
     tokens = prompt(40)
     cache, store = prefill(model, tokens), connect(node.address, model)
-    with pytest.raises(ValueError, match="needs a profile"):
-        connect(node.address, model, "high").put(tokens, cache)
     with pytest.raises(TypeError, match="transformers Cache, not tuple"):
         store.put(tokens, tuple(cache))
     with pytest.raises(ValueError, match="only a DynamicCache"):

@@ -11,7 +11,7 @@ from importlib.metadata import version
 import pytest
 from authority import NODES, Authority, flags_of
 from made_up import MadeUpModel
-from support import prefill, prompt, series, wait_until
+from support import get_whole, prefill, prompt, series, wait_until
 
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 from kvtrie.transformers import connect
@@ -50,6 +50,18 @@ def await_members(address, caller, count):
     wait_until(lambda: [node["state"] for node in status(address, caller)["nodes"]] == ["up"] * count)
 
 
+def test_a_profile_is_published_only_with_the_right_and_only_for_its_tenant(authority, start, profile):
+    authority.admit(a=None, b=None)
+    writer = '[tenants.c]\ncallers = [{ token_file = "c", rights = ["read", "write"] }]\n'
+    callers = {name: authority.token(name) for name in "abc"}
+    authority.tenants.write_text(authority.tenants.read_text() + writer)
+    node = start(*authority.node_flags())
+    assert run("profiles", node.address, callers["a"], "--publish", profile).returncode == 0
+    refused = run("profiles", node.address, callers["c"], "--publish", profile)
+    assert (refused.returncode, "admin" in refused.stderr) == (1, True)
+    assert [len(json.loads(run("profiles", node.address, x, "--json").stdout)) for x in callers.values()] == [1, 0, 0]
+
+
 def test_another_tenant_finds_nothing_even_with_the_same_keys(authority, start, model, profile):
     authority.admit(a=None, b=None)
     node = start(*authority.node_flags())
@@ -58,7 +70,7 @@ def test_another_tenant_finds_nothing_even_with_the_same_keys(authority, start, 
     )
     tokens = prompt(512)
     edited = [7, 8, 9, *tokens[3:]]
-    assert own.put(tokens, prefill(model, tokens)).tokens == own.get(tokens).tokens == 512
+    assert own.put(tokens, prefill(model, tokens)).tokens == get_whole(own, tokens).tokens == 512
     assert own.nearest(edited, log_probs="estimate").near_duplicates
 
     assert (other.get(tokens).tokens, other.pin(tokens).tokens) == (0, 0)

@@ -71,11 +71,14 @@ class Server:
 
 
 @contextmanager
-def sglang_server(model, node, *flags):
+def sglang_server(model, node, *flags, **settings):
     (address,), admin_key = free_addresses(1), secrets.token_hex()
     command = [sys.executable, Path(__file__).with_name("cpu_server.py"), "--model-path", model, *FLAGS.split(), *flags]
     command += ["--host", "127.0.0.1", "--port", address.split(":")[1], "--admin-api-key", admin_key]
-    command += ["--hicache-storage-backend-extra-config", extra_config(node.address, extra={"prefetch_threshold": 16})]
+    command += [
+        "--hicache-storage-backend-extra-config",
+        extra_config(node.address, settings, extra={"prefetch_threshold": 16}),
+    ]
     with subprocess.Popen(command, env=os.environ | ENVIRONMENT, start_new_session=True) as process:
         try:
             server, deadline = Server(address, admin_key), time.monotonic() + 600

@@ -23,6 +23,7 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.runtime_context import get_context
 
+from kvtrie.engine import audit
 from kvtrie.node_process import PROGRAM
 from kvtrie.sglang import launch
 
@@ -224,6 +225,14 @@ def test_turbo_loses_a_little(rank, shape):
         stored = torch.cat(one.back_up(TOKENS[:512])[5:]).view(torch.bfloat16).float()
         loaded = torch.cat(one.prefetch(TOKENS[:512], begin=80)).view(torch.bfloat16).float()
     assert 0 < (loaded - stored).norm() / stored.norm() < 0.15
+
+
+def test_the_audit_stops_a_server_that_computes_other_kv_than_is_stored(rank, caplog):
+    with rank() as one:
+        one.back_up(TOKENS[:64])
+        assert all(one.prefetch(TOKENS[:64]) for _ in range(audit.EVERY))
+        assert one.back_up(TOKENS[:64]) == one.prefetch(TOKENS[:64]) == []
+    assert "stored KV differs" in caplog.text
 
 
 def test_a_node_that_dies_between_the_lookup_and_the_load_misses(rank, node):

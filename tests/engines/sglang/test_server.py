@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from server_process import sglang_server
 from transformers import AutoTokenizer
 
+from kvtrie.engine import audit
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[3] / "LICENSE"
 
@@ -32,6 +34,16 @@ def test_after_a_restart_a_real_model_hits_and_gives_the_same_answer(node):
     assert (computed.cached, local.cached, hit.loaded, salted.cached) == (0, 592, 592, 0)
     assert_alike(hit, local, 0)
     assert_alike(hit, computed)
+
+
+def test_a_lossy_hit_leaves_the_last_tokens_to_the_server_and_passes_its_audit(node, tmp_path):
+    tokens, hits = prompt(330), set()
+    with sglang_server(save_model(tmp_path / "model"), node, quality="high", codec="turbo") as server:
+        server.generate(tokens, 1)
+        for _ in range(audit.EVERY + 2):
+            server.flush()
+            hits.add(server.generate(tokens, 1).loaded)
+    assert hits == {272}
 
 
 _WINDOWS = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]}

@@ -16,13 +16,14 @@ from kvtrie.calibration.procedure import Material, Measured, calibrate
 from kvtrie.checkpoint import files_digest, weight_files
 from kvtrie.files import cache_folder, write_whole
 from kvtrie.offline.cost import ModelSize, matmul_rate
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.offline.loading import choose_placement, load_config, load_model, load_tokenizer, model_fingerprint
 from kvtrie.offline.questions import read_quizzes
 from kvtrie.offline.runner import Runner
 from kvtrie.offline.sampling import sample_documents
 from kvtrie.offline.text import read_pieces, text_files
 from kvtrie.offline.windows import WindowShape, cut_windows, draw_split, tokenise
-from kvtrie.offline.work import Work, fingerprint
+from kvtrie.offline.work import Work
 from kvtrie.transformers.identity import checkpoint_digest
 
 _DEFAULT_TEXT_TOKENS = 300_000

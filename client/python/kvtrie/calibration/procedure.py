@@ -71,7 +71,8 @@ def calibrate(
     context = context_of(runner.model.config.get_text_config(decoder=True))
     cases += maker.of_long_prompts(split.held_out, context) + maker.of_quizzes(material.quizzes)
     trials = _Trials(runner, draft, Scorer(runner, cases), tap_prompts, work)
-    bounds = {quality: Bound(trials.of_turboquant(bits), cap) for quality, (bits, cap) in PROMISES.items()}
+    code_loss = work.stage("code-loss").json(trials.scorer.original_code_loss)
+    bounds = {quality: Bound(trials.of_turboquant(bits), cap, code_loss) for quality, (bits, cap) in PROMISES.items()}
     aimed_at = bounds["high"].divergence
     step, scores = estimate_step(torch.cat(draft.deviations), aimed_at), {}
     draft.tunings = {quality: tuning.untuned(step, draft.deviations) for quality in bounds}

@@ -40,6 +40,15 @@ class Scorer:
             for x in tqdm(self._cases, desc="Scoring the original KV", unit="prompt")
         ]
 
+    def original_code_loss(self) -> float:
+        """Summed over the cases."""
+        return sum(
+            statistics.fmean(reading.losses(reading.predict(self._runner, x.sample.tokens, x.sample.rows)))
+            for x in self._cases
+            for kind, reading in x.readings
+            if kind == CODES
+        )
+
     def __call__(self, distort: Distortion, name: str, recomputes: bool) -> Scores:
         scores: Scores = defaultdict(list)
         cases = list(zip(self._cases, self._references, strict=True))
@@ -62,6 +71,7 @@ class Bound:
 
     turboquant: Scores
     cap: float  # On the KL of running text.
+    original_code_loss: float = 0  # By chance TurboQuant's can be lower, which no step could match.
 
     def __post_init__(self) -> None:
         if not _are_finite(self.turboquant):
@@ -87,7 +97,8 @@ class Bound:
         return max(strains)
 
     def keeps_codes(self, scores: Scores) -> bool:
-        return CODES not in scores or sum(scores[CODES]) <= _CODE_LOSS_TOLERANCE * sum(self.turboquant[CODES])
+        yardstick = max(sum(self.turboquant.get(CODES, ())), self.original_code_loss)
+        return sum(scores.get(CODES, ())) <= _CODE_LOSS_TOLERANCE * yardstick
 
 
 def _are_finite(scores: Scores) -> bool:

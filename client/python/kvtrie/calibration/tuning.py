@@ -16,9 +16,11 @@ Prompts = Sequence[tuple[list[int], LayerTensors]]
 # The taps' ridge, in squared steps.
 _TAP_RIDGE = 20
 
-# The guard passes this share of the frames of held-out text, and any within this factor of the usual error.
-_PASSED_FRAMES = 0.95
-_LEAST_TOLERANCE = 1.1
+# The guard passes frames up to a factor above this quantile of held-out text's error. The step was found with the guard
+# off, so refining text of the same kind is waste. Other kinds of text begin at about 1.3.
+_USUAL_FRAMES = 0.95
+_TOLERANCE = 1.2
+_LEAST_EXCESS = 1.1  # For that quantile, as a factor on the mean error.
 
 # A level's usual error is measured if its tokens cost this share of all.
 _WELL_SEEN = 0.002
@@ -72,7 +74,7 @@ def fit_tables_and_guard(draft: Draft, prompts: Prompts) -> None:
         tuning.frequencies = frequencies_of(_total(x.letters for x in tallies).view(_native.TABLES, _native.LETTERS))
         excesses = torch.cat([torch.from_numpy(x.excesses) for x in tallies])
         for group in tuning.groups:
-            group.allowed_error *= max(float(excesses.quantile(_PASSED_FRAMES)), _LEAST_TOLERANCE)
+            group.allowed_error *= _TOLERANCE * max(float(excesses.quantile(_USUAL_FRAMES)), _LEAST_EXCESS)
 
 
 def _usual_errors(costs: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from kvtrie.engine.settings import Settings
-from kvtrie.offline.promises import PROMISES
+from kvtrie.offline.promises import QUALITY_OF_BITS
 
 # One hit in this many is audited.
 EVERY = 32
@@ -50,10 +50,7 @@ class Audit:
     def __init__(self, settings: Settings, counts: Counter[str], logger: logging.Logger) -> None:
         self.trouble = ""  # Why nothing is loaded or stored any more.
         self.quality, self._counts, self._logger = settings.quality, counts, logger
-        widths = settings.key_bits, settings.value_bits
-        self._limit = max(
-            LIMITS[x] for x in (self.quality, *(x for x, (bits, _) in PROMISES.items() if bits in widths))
-        )
+        self._widths = settings.key_bits, settings.value_bits
         self._hits = 0
 
     @property
@@ -65,7 +62,8 @@ class Audit:
         self._hits = 0 if is_audited else self._hits + 1
 
     def judge(self, error: float, first_token: int) -> None:
-        limit = self._limit
+        # turbo may have fewer bits than its quality's own.
+        limit = max(LIMITS[QUALITY_OF_BITS[bits] if bits else self.quality] for bits in self._widths)
         self._counts.update({"audits": 1, "audit_error": error, "audit_mismatches": int(error > limit)})
         if error > limit and not self.trouble:
             self.trouble = (

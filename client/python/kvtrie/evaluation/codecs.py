@@ -11,9 +11,9 @@ import torch
 
 from kvtrie import _native
 from kvtrie.evaluation.rows import Coded, Row, Source
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.offline.promises import CAPS, QUALITY_OF_BITS
 from kvtrie.offline.runner import Runner, Sample
-from kvtrie.offline.work import fingerprint
 from kvtrie.transformers.layout import LayerTensors
 
 _TURBO = ("turbo-4", "turbo-3", "turbo-2", "turbo-4/2", "turbo-2/4")

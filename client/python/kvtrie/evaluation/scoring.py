@@ -10,11 +10,12 @@ from tqdm import tqdm
 from kvtrie import __version__
 from kvtrie.evaluation.rows import ORIGINAL, RECOMPUTED, Coded, Row, Source
 from kvtrie.evaluation.trials import Trial
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.offline.promises import CAPS
 from kvtrie.offline.questions import Quiz
 from kvtrie.offline.readings import Reading, continuation
 from kvtrie.offline.runner import Runner, Sample, divergence
-from kvtrie.offline.work import Work, fingerprint
+from kvtrie.offline.work import Work
 
 Record = dict[str, float]  # One row's figures on one trial or quiz.
 Plan = Mapping[Source, Sequence[Row]]

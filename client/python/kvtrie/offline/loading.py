@@ -21,8 +21,8 @@ from transformers import (
 from transformers.utils import cached_file
 
 from kvtrie.files import cache_folder
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.offline.products import speed_up
-from kvtrie.offline.work import fingerprint
 
 _FIRST_GPU_WITH_FP8 = (8, 9)
 

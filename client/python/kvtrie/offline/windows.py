@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvtrie import _native
-from kvtrie.offline.work import fingerprint
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.rope_switch import switch_of
 
 _PREFIX = 1024

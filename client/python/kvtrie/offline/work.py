@@ -1,7 +1,6 @@
 """Keeps the finished stages of a long command, so that it resumes after an interruption."""
 
 import contextlib
-import hashlib
 import json
 import secrets
 import zlib
@@ -15,14 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from kvtrie.files import cache_folder, write_whole
+from kvtrie.offline.fingerprint import fingerprint
 
 Tensors = dict[str, torch.Tensor]
-
-
-def fingerprint(*parts: Any) -> str:
-    """Of anything that JSON can hold, and of bytes."""
-    text = json.dumps(parts, sort_keys=True, default=lambda contents: hashlib.sha256(contents).hexdigest())
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class Stage:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import torch
 
 from kvtrie.evaluation.rows import NotApplicableError, Row, Source
+from kvtrie.offline.fingerprint import fingerprint
 from kvtrie.offline.loading import layer_configs
 from kvtrie.offline.runner import Runner, Sample
-from kvtrie.offline.work import Tensors, fingerprint
+from kvtrie.offline.work import Tensors
 
 SINKS = 4  # The first tokens, which attention leans on, and which quantisers usually leave exact.
 HALF_BYTES = 2  # The size of an exact value, and of a scale, an offset or a norm.
