@@ -30,7 +30,7 @@ from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.groups import read_groups
 from kvtrie.vllm.identity import Engine
 from kvtrie.vllm.keys import keyed
-from kvtrie.vllm.kv_layout import Layer, Section
+from kvtrie.vllm.kv_layout import Group, KVCacheLayout, Layer, Section
 from kvtrie.vllm.lineage import Lineage, Lineages
 from kvtrie.vllm.messages import Prompt
 from kvtrie.vllm.pages import PageCall
@@ -286,6 +286,15 @@ def test_a_growing_request_has_each_token_read_once():
     assert request.all_token_ids.read == 1000
     request.all_token_ids[899], request.num_prompt_tokens = 7, 899
     assert tracked.prompt(900).tokens[-1] == 7
+
+
+@pytest.mark.parametrize(("path", "leaves"), [("rows", False), ("draft rows", True)])
+def test_only_the_models_own_windows_excuse_a_predictive_hit_from_leaving_its_last_tokens(path, leaves):
+    facts, settings = ModelFacts("m", "w", ""), ConnectorSettings(address="a:1", quality="high")
+    full = Section("rows", facts, "bfloat16", (Layer("a", 0, 1, 8, 8),))
+    windowed = Section(path, facts, "bfloat16", (Layer("b", 1, 1, 8, 8, window=64),))
+    layout = KVCacheLayout(facts, (Group(16), Group(16, window=64)), (full, windowed), 1, False)
+    assert layout.leaves_last_tokens(settings) == leaves
 
 
 def test_every_attribute_that_is_read_with_a_default_is_one_that_each_release_is_probed_for():

@@ -139,7 +139,7 @@ groups:
         annotations:
           summary: "The engines of {{ $labels.job }} ask for a lossy quality, and store exactly for want of a profile."
 
-      # About 5% are refined on text like the calibration's.
+      # A few percent are refined on text like the calibration's.
       - alert: KVTrieProfileMisfit
         expr: >-
           sum by (namespace, job) (rate(kvtrie_client_refined_frames_total[15m]))

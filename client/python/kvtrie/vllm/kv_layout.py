@@ -175,6 +175,11 @@ class KVCacheLayout:
         """Whether a hit can end at any link, and not only where its writer left a state or a window."""
         return not self.windowed_groups and not self.states
 
+    def leaves_last_tokens(self, settings: Settings) -> bool:
+        """A profile counts on that unless the model itself has windows or a state. A draft's may then cost the hit."""
+        has_windows = any(layer.window for one in self.sections if one.path == "rows" for layer in one.layers)
+        return self.resumes_anywhere or (settings.is_predictive and not has_windows and not self.recurrent_groups)
+
     def longest(self, tokens: int, known: int, step: int = 1) -> int:
         """The longest prefix of `tokens` that can be keyed once `known` are known, as a multiple of `step`."""
         most = max(min(tokens, known - self.lookahead), 0)

@@ -52,7 +52,7 @@ class Loads:
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
         begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.params.most_loaded)
-        if self._settings.loads_lossy_kv and self._kv_layout.resumes_anywhere:
+        if self._settings.loads_lossy_kv and self._kv_layout.leaves_last_tokens(self._settings):
             last = min(last, _native.loadable_tokens(tracked.request.num_tokens))
         insists = _insists(tracked)
         if not self._settings.loads or not tracked.params.loads or tracked.has_tried or self._audits.has_failed:

@@ -201,7 +201,7 @@ class SchedulerSide:
         shared = kv_layout, self._manager, self._held, self._jobs, self.counts
         self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
-        if self._settings.loads_lossy_kv and kv_layout.resumes_anywhere:
+        if self._settings.loads_lossy_kv and kv_layout.leaves_last_tokens(self._settings):
             leave_last_tokens(self._manager.coordinator, self._inheritance.decoded_tokens)
         self._kv_layout = kv_layout
         for tracked in self._requests.values():
