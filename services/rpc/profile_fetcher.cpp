@@ -51,7 +51,7 @@ Status ProfileFetcher::Fetch(const Publications::ProfileOfTenant& wanted, const 
   const Caller caller = {wanted.first, After(kLongestFetch)};
   Status status = Error(Code::kNotFound, "no other node is a member");
   Bytes bytes;
-  const uint32_t first = static_cast<uint32_t>(RandomId());
+  const auto first = static_cast<uint32_t>(RandomId());
   for (size_t turn = 0; turn < members.size() && state.self && !stop.stop_requested(); ++turn) {
     const size_t index = (first + turn) % members.size();
     if (index == *state.self) continue;

@@ -83,8 +83,10 @@ Decoding ParseJob(DecodeJob& job) {
       PredictiveCodec(ScalarBackend(), job.codec.profile, job.codec.quality).CodingOf(job.slice.part);
   Result<Bytes> expanded =
       coding.ok() ? ExpandFirstToken(*coding, job.slice, job.payload) : Damaged(coding.status().message());
-  if (expanded.ok() && !expanded->empty()) job.payload = job.expanded = *std::move(expanded);
-  auto levels = expanded.ok() ? CountLevels(*coding, job.slice, job.payload) : expanded.status();
+  job.status = expanded.status();
+  if (!job.status.ok()) return decoding;
+  if (!expanded->empty()) job.payload = job.expanded = *std::move(expanded);
+  auto levels = CountLevels(*coding, job.slice, job.payload);
   job.status = levels.status();
   if (levels.ok()) decoding.frame.levels = *std::move(levels);
   return decoding;
