@@ -144,7 +144,8 @@ def test_every_query_of_the_dashboard_returns_data_under_load(network, tmp_path)
 
         # An alert on a misspelt series would never fire.
         named = set(re.findall(r"(?<![\w:])kvtrie_\w+", RULES + source))
-        assert named <= set(prometheus.get("label/__name__/values"))
+        of_adapters = {f"kvtrie_client_{name}_total" for name in audit.COUNTERS}
+        assert named <= {*prometheus.get("label/__name__/values"), *of_adapters}
 
 
 def test_stopping_a_node_and_corrupting_a_frame_each_fire_their_alert(network, tmp_path, pytestconfig):
