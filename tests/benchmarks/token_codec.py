@@ -144,7 +144,7 @@ def main():
         measure_packed(model, node.address, documents[0].tokens[:length], timed)
         measure_archive(model, documents[0].tokens[:length], timed)
         if long := arguments.long_blocks * BLOCK:
-            measure_long(model, node.address, length_trials(documents, tokenizer, shape, long)[0].tokens[:long])
+            measure_long(model, node.address, length_trials(documents, [], tokenizer, shape, long)[0].tokens[:long])
 
     prefill_seconds = statistics.median(timed.seconds["prefill"])
     for name, all_seconds in timed.seconds.items():

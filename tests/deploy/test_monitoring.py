@@ -11,6 +11,8 @@ from prometheus import Prometheus
 from release import Release
 from tools import CHECKOUT, TOOLS, background, eventually, run
 
+from kvtrie.engine import audit
+
 RULES = (CHART / "files/alerts.yaml").read_text()
 UNIT_TESTS = CHECKOUT / "deploy/prometheus/alerts_test.yaml"
 # Small enough for a short load to fill it. It has TLS, tenants and a disk.

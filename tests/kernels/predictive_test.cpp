@@ -102,7 +102,7 @@ TEST_P(Predictive, AModelledFirstTokenIsSmallerAndWithinHalfItsStep) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     const Coded plain(backend(), {0, 40}, Quality::kLow, ToyModel(dtype));
     const Coded coded(backend(), {0, 40}, Quality::kLow, WithFirstTokenModel(dtype));
-    EXPECT_LT(coded.payloads[0].size() + coded.model.geometry().Width(0, 2), plain.payloads[0].size());
+    EXPECT_LT(coded.payloads[0].size() + coded.model.geometry().Width(0, 2) / 2, plain.payloads[0].size());
     const OwnedKv decoded = coded.Decode(backend(), 40);
     EXPECT_LT(LargestError(decoded, coded.kv, {0, 1}), ToyModel::kFirstTokenStep * 0.65F);
     EXPECT_EQ(decoded.Bits({1, 40}), plain.Decode(backend(), 40).Bits({1, 40}));

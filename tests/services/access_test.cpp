@@ -226,7 +226,7 @@ TEST_F(Access, EachRightOpensItsOwnMethods) {
   EXPECT_EQ(MethodsOpenTo(WithToken("write")),
             "/Release/Put/Repair/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
   EXPECT_EQ(MethodsOpenTo(WithToken("admin")), "/PutProfile/Report/Drop/Publish/ListProfiles");
-  EXPECT_EQ(MethodsOpenTo(WithToken("operator")), "/PutProfile/Report/Drop/Drain/Publish/ListProfiles");
+  EXPECT_EQ(MethodsOpenTo(WithToken("operator")), "/Report/Drop/Drain/ListProfiles");
   EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
 
   v1::LookupRequest pin;
