@@ -11,8 +11,6 @@ from prometheus import Prometheus
 from release import Release
 from tools import CHECKOUT, TOOLS, background, eventually, run
 
-from kvtrie.engine import audit
-
 RULES = (CHART / "files/alerts.yaml").read_text()
 UNIT_TESTS = CHECKOUT / "deploy/prometheus/alerts_test.yaml"
 # Small enough for a short load to fill it. It has TLS, tenants and a disk.
@@ -146,7 +144,7 @@ def test_every_query_of_the_dashboard_returns_data_under_load(network, tmp_path)
 
         # An alert on a misspelt series would never fire.
         named = set(re.findall(r"(?<![\w:])kvtrie_\w+", RULES + source))
-        of_adapters = {f"kvtrie_client_{name}_total" for name in audit.COUNTERS}
+        of_adapters = {"kvtrie_client_audit_mismatches_total"}  # tests/python/test_audit.py reads it from a store.
         assert named <= {*prometheus.get("label/__name__/values"), *of_adapters}
 
 
