@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from kvtrie.vllm.messages import Load, Order, Result, Save, StateSave
+from kvtrie.vllm.messages import Load, Order, Result
 
 # For loads, for saves, and for each of those in a hand-off. A thread holds one transfer's bytes in the host's memory.
 _THREADS = 2
@@ -50,10 +50,7 @@ class Copier:
                 result = work(began + seconds, partial(self._copying, computed))
             return replace(result, seconds=time.monotonic() - began)
 
-        if isinstance(order, Load):
-            kind = True, order.awaits_hand_off
-        else:
-            kind = False, isinstance(order, Save | StateSave) and order.hands_off
+        kind = (True, order.awaits_hand_off) if isinstance(order, Load) else (False, order.hands_off)
         return CopyCall(self._threads[kind].submit(in_turn))
 
     @contextmanager

@@ -87,6 +87,8 @@ class Comparison:
     tables: Tables
     begin: int
 
+    hands_off = False
+
 
 Order = Load | Save | StateSave | Comparison
 
