@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import statistics
 import subprocess
 
@@ -56,7 +57,7 @@ def test_every_held_out_window_also_lies_in_a_long_prompt(model_folder):
     maker = CaseMaker(AutoTokenizer.from_pretrained(model_folder), WindowShape(1024, 128), True, torch.tensor)
     windows = [prompt(1152, seed) for seed in range(8)]
     cases = maker.of_long_prompts(windows, context=None)
-    assert [case.sample.tokens[:1152] for case in cases] == windows[::4]
+    assert [case.sample.tokens[:1152] for case in cases] == windows[::2]
     assert {len(case.sample.rows) for case in cases} == {4096}
     assert len(maker.of_long_prompts(windows, context=3000)[0].sample.rows) == 2864
     assert maker.of_long_prompts(windows, context=1500) == []
@@ -147,18 +148,30 @@ def test_the_yardstick_has_the_gaussian_error(bits, error):
 
 def test_the_search_gives_one_step_wherever_it_begins():
     steps = [find_step(first, lambda step: Trial((step / 0.9) ** 1.2)) for first in (0.01, 1.0, 30.0)]
-    assert steps == pytest.approx([0.9] * 3)
+    assert steps == pytest.approx([0.9 * 0.99 ** (1 / 1.2)] * 3)
     assert find_step(2.9, lambda step: Trial(step**8)) == pytest.approx(1)
     assert find_step(1.0, lambda step: Trial(1.1 + step)) is None
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_gives_only_a_step_that_it_tried_and_that_passed(seed):
+    generator, trials = random.Random(seed), {}
+
+    def try_step(step):
+        trials[step] = Trial(step * generator.uniform(0.7, 1.4), keeps_codes=generator.random() < 0.8)
+        return trials[step]
+
+    assert trials[find_step(generator.uniform(0.1, 10), try_step)].passes
+    assert find_step(1.0, lambda step: Trial(1.02 if step > 0.1 else 0.5)) <= 0.1
+
+
 def test_a_small_change_of_the_scores_moves_the_step_a_little():
     finer, coarser = (find_step(1.0, lambda step, x=x: Trial(x * step**1.4)) for x in (1.01, 0.99))
-    assert 1 < coarser / finer < 1.02
+    assert 1 < coarser / finer < 1.03
 
 
 def test_a_step_that_loses_codes_fails_whatever_its_kl():
-    assert find_step(1.0, lambda step: Trial(step / 10, keeps_codes=step < 0.6)) == 0.5
+    assert 0.575 < find_step(1.0, lambda step: Trial(step / 10, keeps_codes=step < 0.6)) < 0.6
     bound = Bound({TEXT: [1.0], CODES: [1.0, 3.0]}, cap=10)
     assert [bound.keeps_codes({CODES: [2.0, loss]}) for loss in (2.1, 2.3)] == [True, False]
     assert Bound(bound.turboquant, cap=10, original_code_loss=4.2).keeps_codes({CODES: [2.0, 2.3]})

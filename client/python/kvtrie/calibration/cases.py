@@ -19,6 +19,7 @@ LONG_TEXT, LONG_QUOTATIONS = LONG = "text after a long hit", "quotations from a 
 CONTINUATIONS = (TEXT, CUT_TEXT)
 
 LONG_TOKENS = 4096
+_MOST_LONG_PROMPTS = 6
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,17 @@ class CaseMaker:
         return cases
 
     def of_long_prompts(self, windows: Sequence[list[int]], context: int | None) -> list[Case]:
-        """Windows joined end to end. There are none if the model's context holds too few."""
+        """Windows joined end to end, each time from another. There are none if the model's context holds too few."""
         generator, following = random.Random(1), self.shape.continuation
         length = min(LONG_TOKENS, (context or LONG_TOKENS + following) - following)
+        length = min(length, len(windows) * (self.shape.tokens - 1) - following)
         length -= length % _native.LINK_TOKENS
         if length < 2 * self.shape.prefix:
             return []
         cases = []
-        for tokens in joined(windows, self.tokenizer, length + following):
+        count = min(_MOST_LONG_PROMPTS, len(windows) // 2)
+        for first in (index * len(windows) // count for index in range(count)):
+            tokens = joined([*windows[first:], *windows[:first]], self.tokenizer, length + following)[0]
             hits = (length, length * 7 // 8, length * 3 // 4)
             readings = [(LONG_TEXT, continuation(tokens, hit, following)) for hit in hits]
             readings += [(LONG_QUOTATIONS, self._quotations(tokens, hit, generator)) for hit in hits[:2]]

@@ -1,7 +1,6 @@
 """The stages of a calibration, in order. Each saves its result, so that an interrupted run carries on."""
 
 import functools
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -48,7 +47,7 @@ class Measured:
 
     step: float
     ratio: float  # Against bfloat16, with every byte of every frame counted.
-    scores: dict[str, float]  # For each kind of reading, between those of the nearest steps that were tried.
+    scores: dict[str, float]  # For each kind of reading.
     turboquant: dict[str, float]
 
 
@@ -163,9 +162,7 @@ class _Trials:
         if (step := find_step(first_step, try_step)) is None:
             raise ValueError(f"no step keeps the quality {quality} on this model and text: calibrate on more text")
         self._tune(quality, step)
-        finer, coarser = max(x for x in tried if x <= step), min((x for x in tried if x >= step), default=step)
-        share = math.log(step / finer) / math.log(coarser / finer) if coarser > finer else 0
-        return {kind: x + share * (_means(tried[coarser])[kind] - x) for kind, x in _means(tried[finer]).items()}
+        return _means(tried[step])
 
     def _tune(self, quality: str, step: float) -> None:
         self.draft.tunings[quality] = tuning.untuned(step, self.draft.deviations)
