@@ -1,15 +1,14 @@
 """Counts the audit's alarms over sound hits, and over KV of LoRA adapters that has the base model's keys."""
 
-import argparse
 import copy
 import itertools
 import logging
 import re
-from pathlib import Path
 
 import brevity
 import peft
 import torch
+from real_model import parser_of
 from speed import prefill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -49,10 +48,7 @@ def audited(store, prompts, caches, hits, salt):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", type=Path)
-    parser.add_argument("text", type=Path, help='JSON lines with a "text"')
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_of(__doc__)
     parser.add_argument("--qualities", default="exact,high")
     arguments = parser.parse_args()
     logging.getLogger("kvtrie").disabled = True

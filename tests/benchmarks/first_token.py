@@ -10,9 +10,9 @@ import os
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
+from real_model import parser_of
 from speed import Stopwatch, prefill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -32,10 +32,7 @@ def first_token(model, prompt, store=None):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", type=Path)
-    parser.add_argument("text", type=Path, help='JSON lines with a "text"')
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_of(__doc__)
     parser.add_argument("--megabits", type=int, default=200)
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=9)

@@ -3,7 +3,6 @@
 The model computes in float32, and its KV is rounded to bfloat16.
 """
 
-import argparse
 import hashlib
 import json
 import statistics
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 from brevity import size
 from kvtrie._native import loadable_tokens
+from real_model import parser_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvtrie.node_process import NodeProcess
@@ -110,10 +110,7 @@ def report(name, beside, alone):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", type=Path)
-    parser.add_argument("text", type=Path, help='JSON lines with a "text"')
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_of(__doc__)
     parser.add_argument("--quality", default="high")
     parser.add_argument("--edit", action="append", help="only these edits")
     parser.add_argument("--documents", type=int, help="only the first so many")

@@ -1,6 +1,5 @@
 """Times put and get against prefill in interleaved rounds, and at ten times the tokens."""
 
-import argparse
 import itertools
 import json
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 import brevity
 import torch
 from kvtrie._native import loadable_tokens
+from real_model import parser_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvtrie.demo.engine import fastest_dtype
@@ -63,10 +63,7 @@ def working_memory(connect_store, tokens, cache):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", type=Path)
-    parser.add_argument("text", type=Path, help='JSON lines with a "text"')
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_of(__doc__)
     parser.add_argument("--quality", default="high")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()

@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
+from kvtrie import _native
 from kvtrie.engine.settings import Settings
 from kvtrie.offline.promises import QUALITY_OF_BITS
 
@@ -42,6 +44,24 @@ def row_error(planes: Iterable[tuple[torch.Tensor, torch.Tensor]], quality: str)
             errors.append(relative.quantile(of_tokens, dim=1))
             rounding = torch.finfo(computed.dtype).eps / 2
     return max(float(torch.cat(errors).quantile(of_heads)) - rounding, 0.0)
+
+
+class ScratchPages:
+    """Room to load the stored rows of pages that the engine has computed."""
+
+    def __init__(self, client: _native.PagedClient, computed: Sequence[torch.Tensor]) -> None:
+        """`computed` has each layer's keys and then its values, as [page, head, token, dim] on the CPU."""
+        self._computed = computed
+        self._stored = [torch.empty(plane.shape, dtype=plane.dtype) for plane in computed]
+        layers: list[Any] = list(zip(self._stored[::2], self._stored[1::2], strict=True))
+        self.pages = _native.Pages(client, layers, [0] * len(layers), 1)
+
+    def error(self, quality: str, pages: int | None = None) -> float:
+        """Of the first `pages`, or of all."""
+        stored, computed = (
+            (plane[:pages].transpose(0, 1).flatten(1, 2) for plane in side) for side in (self._stored, self._computed)
+        )
+        return row_error(zip(stored, computed, strict=True), quality)
 
 
 class Audit:

@@ -71,20 +71,11 @@ class PageStore:
         table = self._table(prefix, keys, slots)[: len(prefix) + count]
         own = torch.from_numpy(table[len(prefix) :].astype(np.int64))
         planes = [plane for layer in zip(self._pool.keys, self._pool.values, strict=True) for plane in layer]
-        stored = [torch.empty(len(own), *plane.shape[1:], dtype=plane.dtype) for plane in planes]
-        layers: list[Any] = list(zip(stored[::2], stored[1::2], strict=True))
+        scratch = audit.ScratchPages(self._client, [torch.stack([plane[page] for page in own]) for plane in planes])
         table[len(prefix) :] = np.arange(len(own))
-        pages, prompt = (
-            _native.Pages(self._client, layers, [0] * len(layers), 1),
-            self._prompt([*prefix, *keys[:count]]),
-        )
-        found = self._served(self._client.get(prompt, pages, table, self._settings.timeout), prefix)
-        if found * self._page_tokens < audit.LEAST_ROWS:
-            return None
-        computed = (torch.stack([plane[page] for page in own[:found]]) for plane in planes)
-        pairs = zip((plane[:found] for plane in stored), computed, strict=True)
-        by_head = ((x.transpose(0, 1).flatten(1, 2), y.transpose(0, 1).flatten(1, 2)) for x, y in pairs)
-        return audit.row_error(by_head, self._settings.quality)
+        prompt = self._prompt([*prefix, *keys[:count]])
+        found = self._served(self._client.get(prompt, scratch.pages, table, self._settings.timeout), prefix)
+        return scratch.error(self._settings.quality, found) if found * self._page_tokens >= audit.LEAST_ROWS else None
 
     def find_each(self, keys: Sequence[str], deadline: float) -> list[bool]:
         if not keys or (seconds := deadline - time.monotonic()) <= 0:

@@ -4,13 +4,12 @@ import math
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from kvtrie import _native
-from kvtrie.engine.audit import row_error
+from kvtrie.engine.audit import ScratchPages
 from kvtrie.engine.connection import Rank
 from kvtrie.vllm.copier import Copier, CopyCall, Copying
 from kvtrie.vllm.keys import keyed
@@ -111,16 +110,12 @@ class SectionPages:
         with copying():
             computed = [plane.cpu() for plane in computed]
         # The stored rows go to pages of one link each.
-        heads_by_link = [plane.unflatten(1, (-1, _native.LINK_TOKENS)).transpose(0, 1) for plane in computed]
-        stored = [torch.empty(plane.shape, dtype=plane.dtype) for plane in heads_by_link]
-        layers: list[Any] = list(zip(stored[::2], stored[1::2], strict=True))
-        table = np.r_[np.full(order.begin // _native.LINK_TOKENS, _native.NO_PAGE), np.arange(len(stored[0]))]
-        pages, seconds = _native.Pages(self.client, layers, [0] * len(layers), 1), deadline - time.monotonic()
-        outcome = self.client.get(keyed(self.section, order.prompt), pages, table.astype(np.uint32), seconds).wait()
-        error = None
-        if outcome.tokens == len(order.prompt.tokens):
-            pairs = zip((plane.transpose(0, 1).flatten(1, 2) for plane in stored), computed, strict=True)
-            error = row_error(pairs, self._settings.quality)
+        by_link = [plane.unflatten(1, (-1, _native.LINK_TOKENS)).transpose(0, 1) for plane in computed]
+        scratch = ScratchPages(self.client, by_link)
+        table = np.r_[np.full(order.begin // _native.LINK_TOKENS, _native.NO_PAGE), np.arange(len(by_link[0]))]
+        prompt, seconds = keyed(self.section, order.prompt), deadline - time.monotonic()
+        outcome = self.client.get(prompt, scratch.pages, table.astype(np.uint32), seconds).wait()
+        error = scratch.error(self._settings.quality) if outcome.tokens == len(order.prompt.tokens) else None
         return Result(order.job, outcome.tokens, outcome.bytes, outcome.seconds, outcome.reason, error)
 
     def _paged(self, client: _native.PagedClient, planes: list[tuple[torch.Tensor, torch.Tensor]]) -> _native.Pages:
