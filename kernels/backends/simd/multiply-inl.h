@@ -5,18 +5,36 @@
 struct PlainDot {
   static constexpr size_t kVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
   static constexpr size_t kRows = 5;
+  static constexpr bool kHasHalves = true;
 
-  static HWY_INLINE void Add(IntVector weights, IntVector factors, IntVector& sums) {
+  // Each lane's two 16-bit halves get two of its products each.
+  static HWY_INLINE void AddToHalves(IntVector weights, IntVector factors, IntVector& halves) {
 #if HWY_TARGET == HWY_AVX3
-    sums += IntVector{_mm512_madd_epi16(_mm512_maddubs_epi16(weights.raw, factors.raw), _mm512_set1_epi16(1))};
+    halves.raw = _mm512_add_epi16(halves.raw, _mm512_maddubs_epi16(weights.raw, factors.raw));
 #elif HWY_TARGET == HWY_AVX2
-    sums += IntVector{_mm256_madd_epi16(_mm256_maddubs_epi16(weights.raw, factors.raw), _mm256_set1_epi16(1))};
+    halves.raw = _mm256_add_epi16(halves.raw, _mm256_maddubs_epi16(weights.raw, factors.raw));
 #else
     const int8x16_t left = vreinterpretq_s8_s32(weights.raw);
     const int8x16_t right = vreinterpretq_s8_s32(factors.raw);
-    sums.raw =
-        vpadalq_s16(sums.raw, vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right)));
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+    halves.raw = vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(halves.raw), pairs));
 #endif
+  }
+
+  static HWY_INLINE IntVector Joined(IntVector halves) {
+#if HWY_TARGET == HWY_AVX3
+    return IntVector{_mm512_madd_epi16(halves.raw, _mm512_set1_epi16(1))};
+#elif HWY_TARGET == HWY_AVX2
+    return IntVector{_mm256_madd_epi16(halves.raw, _mm256_set1_epi16(1))};
+#else
+    return IntVector{vpaddlq_s16(vreinterpretq_s16_s32(halves.raw))};
+#endif
+  }
+
+  static HWY_INLINE void Add(IntVector weights, IntVector factors, IntVector& sums) {
+    IntVector halves = Splat(0);
+    AddToHalves(weights, factors, halves);
+    sums += Joined(halves);
   }
 };
 
@@ -24,6 +42,7 @@ struct PlainDot {
 struct FusedDot {
   static constexpr size_t kVectors = 4;
   static constexpr size_t kRows = 6;
+  static constexpr bool kHasHalves = false;
 
   // The intrinsic would need VNNI of the whole target, and Highway's only such target leaves out Cascade Lake.
   static HWY_INLINE void Add(IntVector weights, IntVector factors, IntVector& sums) {
@@ -52,6 +71,22 @@ HWY_INLINE int32_t QuadAt(const int8_t* bytes, size_t quad) {
   return four;
 }
 
+// Joining halves is half of PlainDot's multiplications. Most of a decoder's factors are so small that a run of this
+// many quads cannot overflow a half, and needs one joining.
+inline constexpr size_t kRunQuads = 16;
+
+inline bool FitsHalves(const int8_t* run) {
+  constexpr int kLargestWeight = 2 * Weights::kBias - 1;
+  int sum = 0;
+  int magnitudes = 0;
+  for (size_t index = 0; index < kRunQuads * Weights::kQuadRows; ++index) {
+    sum += run[index];
+    magnitudes += std::abs(run[index]);
+  }
+  // Weights are unsigned, so the worst is that only the factors of one sign count.
+  return (magnitudes + std::abs(sum)) / 2 * kLargestWeight <= INT16_MAX;
+}
+
 // A few rows whose sums stay in registers together.
 template <typename Dot>
 struct Tile {
@@ -59,6 +94,7 @@ struct Tile {
   std::array<int32_t, Dot::kRows> unbias{};  // Takes the weights' bias back out.
   const int8_t* low = nullptr;
   size_t quads = 0;
+  size_t large_quads = 0;  // Whole runs follow them, and each fits the halves.
   size_t columns = 0;
   size_t first_high = 0;  // Its quads with any high byte, in the list of all tiles'.
   size_t end_high = 0;
@@ -81,26 +117,39 @@ HWY_NOINLINE void MultiplyTile(const Tile<Dot>& tile, size_t stride, const HighQ
   IntVector sums[Dot::kRows][Dot::kVectors];  // NOLINT(modernize-avoid-c-arrays)
   IntVector weights[Dot::kVectors];           // NOLINT(modernize-avoid-c-arrays)
 #define KVTRIE_EACH(index, count) _Pragma("GCC unroll 8") for (size_t index = 0; (index) < (count); ++(index))
-#define KVTRIE_ADD_QUAD(quad, factors_of_row)                                                                       \
+#define KVTRIE_ADD_QUAD(add, quad, factors_of_row)                                                                  \
   KVTRIE_EACH(i, Dot::kVectors) {                                                                                   \
     weights[i] = hn::BitCast(Ints(), hn::LoadU(hn::Repartition<uint8_t, Ints>(), panels[i] + (quad) * kQuadBytes)); \
   }                                                                                                                 \
   KVTRIE_EACH(row, Dot::kRows) {                                                                                    \
     const IntVector factors = Splat(factors_of_row);                                                                \
-    KVTRIE_EACH(i, Dot::kVectors) Dot::Add(weights[i], factors, sums[row][i]);                                      \
+    KVTRIE_EACH(i, Dot::kVectors) Dot::add(weights[i], factors, sums[row][i]);                                      \
   }
 
   KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) sums[row][i] = Splat(0);
   for (size_t index = tile.first_high; index < tile.end_high; ++index) {
-    KVTRIE_ADD_QUAD(high[index].quad, high[index].bytes[row])
+    KVTRIE_ADD_QUAD(Add, high[index].quad, high[index].bytes[row])
   }
   KVTRIE_EACH(row, Dot::kRows) {
     KVTRIE_EACH(i, Dot::kVectors) sums[row][i] = hn::ShiftLeft<8>(sums[row][i]) + Splat(tile.unbias[row]);
   }
-  for (size_t quad = 0; quad < tile.quads; ++quad) {
-    KVTRIE_ADD_QUAD(quad, QuadAt(tile.low + row * stride, quad))
+  for (size_t quad = 0; quad < tile.large_quads; ++quad) {
+    KVTRIE_ADD_QUAD(Add, quad, QuadAt(tile.low + row * stride, quad))
   }
   KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) Put(sums[row][i], tile.out[row] + column + i * kWidth);
+  if constexpr (Dot::kHasHalves) {
+    for (size_t first = tile.large_quads; first < tile.quads; first += kRunQuads) {
+      KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) sums[row][i] = Splat(0);
+#pragma GCC unroll 1
+      for (size_t quad = first; quad < first + kRunQuads; ++quad) {
+        KVTRIE_ADD_QUAD(AddToHalves, quad, QuadAt(tile.low + row * stride, quad))
+      }
+      KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) {
+        int32_t* const out = tile.out[row] + column + i * kWidth;
+        Put(Get(out) + Dot::Joined(sums[row][i]), out);
+      }
+    }
+  }
 #undef KVTRIE_ADD_QUAD
 #undef KVTRIE_EACH
 }
@@ -117,7 +166,9 @@ class Factors {
     std::iota(order.begin(), order.end(), size_t{0});
     std::ranges::stable_sort(order, std::greater(),
                              [&](size_t row) { return extent(row).inner + extent(row).columns; });
-    // The last tile is filled up with repeats of a row.
+    // The last tile is filled up with repeats of a row, whose sums go to a spare one.
+    thread_local MatrixBuffer<int32_t> spare_buffer;
+    const MatrixView<int32_t> spare = ShapeSums(spare_buffer, 1, right);
     if (!order.empty()) order.resize(RoundUp(order.size(), Dot::kRows), order.back());
 
     thread_local MatrixBuffer<int8_t> buffer;
@@ -137,8 +188,9 @@ class Factors {
             SplitFactors({left.Row(rows[i]), extent(rows[i]).inner}, RoundUp(tile.quads, kWidth) * Weights::kQuadRows,
                          bytes.Row(first + i), high.Row(i));
         tile.unbias[i] = static_cast<int32_t>(int64_t{-Weights::kBias} * sum);
-        tile.out[i] = out.Row(rows[i]);
+        tile.out[i] = first + i < left.rows ? out.Row(rows[i]) : spare.data;
       }
+      tile.large_quads = CountLargeQuads(tile);
       ListHighQuads(high, tile);
     }
   }
@@ -155,6 +207,16 @@ class Factors {
   }
 
  private:
+  [[nodiscard]] size_t CountLargeQuads(const Tile<Dot>& tile) const {
+    size_t quads = tile.quads;
+    for (; Dot::kHasHalves && quads >= kRunQuads; quads -= kRunQuads) {
+      for (size_t row = 0; row < Dot::kRows; ++row) {
+        if (!FitsHalves(tile.low + row * stride_ + (quads - kRunQuads) * Weights::kQuadRows)) return quads;
+      }
+    }
+    return quads;
+  }
+
   void ListHighQuads(MatrixView<const int8_t> high, Tile<Dot>& tile) {
     tile.first_high = high_.size();
     for (size_t first = 0; first < tile.quads; first += kWidth) {
