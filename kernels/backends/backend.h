@@ -62,9 +62,6 @@ struct CoefficientPlan {
 inline constexpr float kResidualRms = 28;
 inline constexpr float kFaintestRms = 1e-12F;
 
-// A coefficient rounds away from zero only past 1 - this of a step, which saves more bits than it adds error.
-inline constexpr float kRoundingOffset = 0.44F;
-
 // Stateless, so any thread may call. Integer results are the same on every back end; real ones differ by rounding.
 class Backend {
  public:
@@ -100,7 +97,8 @@ class Backend {
   virtual void ScatterRows(const ScaledSums& residuals, const Prediction& prediction, const KvRows& kv) const = 0;
 
   // Turns coefficients, in quarters of each token's step, into symbols, and into the quarters that Dequantise will
-  // make of those. Each token's squared error, in quarters, goes to `errors`.
+  // make of those. Each token's squared error, in quarters, goes to `errors`. It rounds to the nearest: a dead zone
+  // would lower the squared error for its bits, but raise the KL.
   virtual void Quantise(const CoefficientPlan& plan, const ScaledSums& coefficients, MatrixView<int16_t> symbols,
                         MatrixView<int16_t> quarters, float* errors) const = 0;
 

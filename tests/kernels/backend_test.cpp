@@ -116,6 +116,27 @@ TEST_P(Arithmetic, MultipliesTheExtremesWithoutSaturating) {
   }
 }
 
+// Without VNNI, runs of small factors are summed in 16 bits.
+TEST_P(Arithmetic, MultipliesSmallFactorsOnBothSidesOfWhatSixteenBitsHold) {
+  constexpr uint32_t kRows = 7;
+  constexpr uint32_t kInner = 352;
+  const PackedWeights heaviest(kInner, 70, [](size_t, size_t) { return 63; });
+  for (const int sum : {258, 259, -258, -259}) {
+    std::vector<int16_t> left(size_t{kRows} * kInner);
+    for (const size_t index : {4U, 8U, 12U}) left[left.size() - index] = static_cast<int16_t>(sum / 3);
+    left[left.size() - 3] = static_cast<int16_t>(sum % 3);
+    EXPECT_EQ(Product(backend(), MatrixOf(left, kRows), heaviest).back(), 63 * sum);
+  }
+  Random random(4);
+  const PackedWeights right(kInner, 70, [&](size_t, size_t) { return random.Between(-64, 63); });
+  std::vector<int16_t> left = random.Many<int16_t>(size_t{kRows} * kInner, -9, 9);
+  left[300] = 1024;
+  std::vector<Extent> extents(kRows);
+  for (Extent& extent : extents) extent = {random.Between(100U, kInner), 70};
+  EXPECT_EQ(Product(backend(), MatrixOf(left, kRows), right, extents),
+            Product(ScalarBackend(), MatrixOf(left, kRows), right, extents));
+}
+
 TEST_P(Arithmetic, FindsTheFirstBestScore) {
   std::vector<int32_t> sums = Random(1).Many<int32_t>(101, -50, 50);
   const std::vector<int32_t> penalty = Random(2).Many<int32_t>(101, 0, 50);
@@ -143,7 +164,7 @@ TEST_P(Arithmetic, DequantisesAndChainsAnySymbolsToTheReferenceIntegers) {
   }
 }
 
-TEST_P(Arithmetic, QuantisesToWithinTheDeadZoneOfWhatTheReferenceRebuildsAndSaysHowFar) {
+TEST_P(Arithmetic, QuantisesToWithinHalfAStepOfWhatTheReferenceRebuildsAndSaysHowFar) {
   constexpr size_t kRows = RandomPlan::kRows;
   Random random(3);
   RandomPlan plan(random, 30, 0.037F);
@@ -163,7 +184,7 @@ TEST_P(Arithmetic, QuantisesToWithinTheDeadZoneOfWhatTheReferenceRebuildsAndSays
     for (size_t cell = row * RandomPlan::kColumns; cell < row * RandomPlan::kColumns + plan.tokens[row].columns;
          ++cell) {
       const double error = rebuilt[cell] - sums[cell] / 64.0;
-      ASSERT_TRUE(cell == 5 || std::abs(error) <= (1 - kRoundingOffset) * predictive::kQuartersPerStep + 1e-3);
+      ASSERT_TRUE(cell == 5 || std::abs(error) <= 0.5 * predictive::kQuartersPerStep + 1e-3);
       squares += error * error;
     }
     EXPECT_NEAR(errors[row], squares, 1e-3 * squares);

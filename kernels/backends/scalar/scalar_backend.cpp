@@ -100,7 +100,7 @@ class Reference final : public Backend {
         const int32_t guess = history.Guess(row, column);
         const float steps =
             (Bounded(coefficient, predictive::kMaxQuarters) - static_cast<float>(guess)) / predictive::kQuartersPerStep;
-        const auto symbol = static_cast<int16_t>(steps + std::copysign(kRoundingOffset, steps));
+        const auto symbol = static_cast<int16_t>(std::nearbyint(steps));
         symbols.Row(row)[column] = symbol;
         const int16_t rebuilt = quarters.Row(row)[column] = history.Record(row, column, guess, symbol);
         const float error = coefficient - static_cast<float>(rebuilt);

@@ -88,7 +88,7 @@ inline void Quantise(const CoefficientPlan& plan, const ScaledSums coefficients,
       const IntVector guess = history.Guess(column, chained);
       const FloatVector steps = (Bounded(coefficient, predictive::kMaxQuarters) - ToFloats(guess)) *
                                 Splat(1.0F / predictive::kQuartersPerStep);
-      const IntVector symbol = ToInts(steps + hn::CopySignToAbs(Splat(kRoundingOffset), steps));
+      const IntVector symbol = hn::NearestInt(steps);
       const IntVector rebuilt = history.Record(column, chained, guess, symbol);
       Put(symbol, symbols.Row(row) + column);
       Put(rebuilt, quarters.Row(row) + column);

@@ -120,7 +120,7 @@ __global__ void Quantise(EncodeArgs args) {
       [&](uint32_t row, float coefficient, int32_t guess) {
         const float steps = (Clamp<float>(coefficient, -kMaxQuarters, kMaxQuarters) - static_cast<float>(guess)) /
                             predictive::kQuartersPerStep;
-        const auto symbol = static_cast<int16_t>(steps + copysignf(kRoundingOffset, steps));
+        const auto symbol = static_cast<int16_t>(__float2int_rn(steps));
         args.symbols[walk.plan(row).symbols + column] = symbol;
         return symbol;
       },

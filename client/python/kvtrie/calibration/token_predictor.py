@@ -12,7 +12,7 @@ from kvtrie.calibration.rounding import MAX_WEIGHT, SevenBit, pack, round_for_in
 from kvtrie.offline.products import linear, product
 from kvtrie.offline.work import Tensors
 
-_FEATURES = 256
+_FEATURES = 512
 
 # The ridges, as counts of tokens that say nothing: of the embedding, and of a frequent token's own row.
 _RIDGE_TOKENS = 300
