@@ -128,6 +128,15 @@ TEST_P(Arithmetic, MultipliesSmallFactorsOnBothSidesOfWhatSixteenBitsHold) {
     EXPECT_EQ(Product(backend(), MatrixOf(left, kRows), heaviest).back(), 63 * sum);
   }
   Random random(4);
+  // Runs of every length, each as full as it can be.
+  for (int16_t largest = 1; largest < 128; ++largest) {
+    for (const auto& [least, most] : {std::array<int16_t, 2>{0, largest}, {static_cast<int16_t>(-largest), 0}}) {
+      std::vector<int16_t> left = random.Many<int16_t>(size_t{kRows} * kInner, least, most);
+      ASSERT_EQ(Product(backend(), MatrixOf(left, kRows), heaviest),
+                Product(ScalarBackend(), MatrixOf(left, kRows), heaviest))
+          << least << " to " << most;
+    }
+  }
   const PackedWeights right(kInner, 70, [&](size_t, size_t) { return random.Between(-64, 63); });
   std::vector<int16_t> left = random.Many<int16_t>(size_t{kRows} * kInner, -9, 9);
   left[300] = 1024;

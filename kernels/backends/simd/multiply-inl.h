@@ -8,16 +8,27 @@ struct PlainDot {
   static constexpr bool kHasHalves = true;
 
   // Each lane's two 16-bit halves get two of its products each.
-  static HWY_INLINE void AddToHalves(IntVector weights, IntVector factors, IntVector& halves) {
+  static HWY_INLINE IntVector Halves(IntVector weights, IntVector factors) {
 #if HWY_TARGET == HWY_AVX3
-    halves.raw = _mm512_add_epi16(halves.raw, _mm512_maddubs_epi16(weights.raw, factors.raw));
+    return IntVector{_mm512_maddubs_epi16(weights.raw, factors.raw)};
 #elif HWY_TARGET == HWY_AVX2
-    halves.raw = _mm256_add_epi16(halves.raw, _mm256_maddubs_epi16(weights.raw, factors.raw));
+    return IntVector{_mm256_maddubs_epi16(weights.raw, factors.raw)};
 #else
     const int8x16_t left = vreinterpretq_s8_s32(weights.raw);
     const int8x16_t right = vreinterpretq_s8_s32(factors.raw);
     const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
-    halves.raw = vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(halves.raw), pairs));
+    return IntVector{vreinterpretq_s32_s16(pairs)};
+#endif
+  }
+
+  static HWY_INLINE void AddToHalves(IntVector weights, IntVector factors, IntVector& halves) {
+    const IntVector products = Halves(weights, factors);
+#if HWY_ARCH_X86
+    // With the intrinsic, GCC keeps some of a tile's sums on the stack.
+    asm("vpaddw %1, %0, %0" : "+v"(halves.raw) : "v"(products.raw));
+#else
+    halves.raw =
+        vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(halves.raw), vreinterpretq_s16_s32(products.raw)));
 #endif
   }
 
@@ -32,9 +43,7 @@ struct PlainDot {
   }
 
   static HWY_INLINE void Add(IntVector weights, IntVector factors, IntVector& sums) {
-    IntVector halves = Splat(0);
-    AddToHalves(weights, factors, halves);
-    sums += Joined(halves);
+    sums += Joined(Halves(weights, factors));
   }
 };
 
@@ -71,21 +80,31 @@ HWY_INLINE int32_t QuadAt(const int8_t* bytes, size_t quad) {
   return four;
 }
 
-// Joining halves is half of PlainDot's multiplications. Most of a decoder's factors are so small that a run of this
-// many quads cannot overflow a half, and needs one joining.
-inline constexpr size_t kRunQuads = 16;
+// Joining halves is half of PlainDot's multiplications. Most factors are so small that a run of many quads cannot
+// overflow a half, and needs one joining. A run that is shorter than this gains nothing.
+inline constexpr size_t kLeastRunQuads = 4;
 
-inline bool FitsHalves(const int8_t* run) {
-  constexpr int kLargestWeight = 2 * Weights::kBias - 1;
-  int sum = 0;
-  int magnitudes = 0;
-  for (size_t index = 0; index < kRunQuads * Weights::kQuadRows; ++index) {
-    sum += run[index];
-    magnitudes += std::abs(run[index]);
+// Bounds what a row's two halves can hold, whatever the weights.
+class HalvesBound {
+ public:
+  // Returns whether the halves still fit.
+  bool Add(const int8_t* quad) {
+    int largest = 0;
+    for (size_t half = 0; half < 2; ++half) {
+      const int first = quad[2 * half];
+      const int second = quad[2 * half + 1];
+      sum_[half] += first + second;
+      magnitude_[half] += std::abs(first) + std::abs(second);
+      largest = std::max(largest, magnitude_[half] + std::abs(sum_[half]));
+    }
+    // Weights are unsigned, so the worst is that only the factors of one sign count.
+    return largest * (2 * Weights::kBias - 1) <= 2 * INT16_MAX;
   }
-  // Weights are unsigned, so the worst is that only the factors of one sign count.
-  return (magnitudes + std::abs(sum)) / 2 * kLargestWeight <= INT16_MAX;
-}
+
+ private:
+  std::array<int, 2> sum_{};
+  std::array<int, 2> magnitude_{};
+};
 
 // A few rows whose sums stay in registers together.
 template <typename Dot>
@@ -94,7 +113,8 @@ struct Tile {
   std::array<int32_t, Dot::kRows> unbias{};  // Takes the weights' bias back out.
   const int8_t* low = nullptr;
   size_t quads = 0;
-  size_t large_quads = 0;  // Whole runs follow them, and each fits the halves.
+  size_t large_quads = 0;
+  std::vector<size_t> run_ends;  // The other quads, in runs that fit the halves.
   size_t columns = 0;
   size_t first_high = 0;  // Its quads with any high byte, in the list of all tiles'.
   size_t end_high = 0;
@@ -138,10 +158,11 @@ HWY_NOINLINE void MultiplyTile(const Tile<Dot>& tile, size_t stride, const HighQ
   }
   KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) Put(sums[row][i], tile.out[row] + column + i * kWidth);
   if constexpr (Dot::kHasHalves) {
-    for (size_t first = tile.large_quads; first < tile.quads; first += kRunQuads) {
+    size_t quad = tile.large_quads;
+    for (const size_t end : tile.run_ends) {
       KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) sums[row][i] = Splat(0);
 #pragma GCC unroll 1
-      for (size_t quad = first; quad < first + kRunQuads; ++quad) {
+      for (; quad < end; ++quad) {
         KVTRIE_ADD_QUAD(AddToHalves, quad, QuadAt(tile.low + row * stride, quad))
       }
       KVTRIE_EACH(row, Dot::kRows) KVTRIE_EACH(i, Dot::kVectors) {
@@ -190,7 +211,7 @@ class Factors {
         tile.unbias[i] = static_cast<int32_t>(int64_t{-Weights::kBias} * sum);
         tile.out[i] = first + i < left.rows ? out.Row(rows[i]) : spare.data;
       }
-      tile.large_quads = CountLargeQuads(tile);
+      FindRuns(tile);
       ListHighQuads(high, tile);
     }
   }
@@ -207,14 +228,22 @@ class Factors {
   }
 
  private:
-  [[nodiscard]] size_t CountLargeQuads(const Tile<Dot>& tile) const {
-    size_t quads = tile.quads;
-    for (; Dot::kHasHalves && quads >= kRunQuads; quads -= kRunQuads) {
+  // From the end, where the factors are smallest.
+  void FindRuns(Tile<Dot>& tile) const {
+    for (tile.large_quads = tile.quads; Dot::kHasHalves;) {
+      const size_t end = tile.large_quads;
+      size_t first = 0;
       for (size_t row = 0; row < Dot::kRows; ++row) {
-        if (!FitsHalves(tile.low + row * stride_ + (quads - kRunQuads) * Weights::kQuadRows)) return quads;
+        HalvesBound bound;
+        size_t quad = end;
+        while (quad > first && bound.Add(tile.low + row * stride_ + (quad - 1) * Weights::kQuadRows)) --quad;
+        first = quad;
       }
+      if (end - first < kLeastRunQuads) break;
+      tile.run_ends.push_back(end);
+      tile.large_quads = first;
     }
-    return quads;
+    std::ranges::reverse(tile.run_ends);
   }
 
   void ListHighQuads(MatrixView<const int8_t> high, Tile<Dot>& tile) {
