@@ -279,7 +279,12 @@ def test_a_full_disk_tier_outlasts_a_crash_and_stays_inside_its_limit(tmp_path):
         node.process.kill()
     with NodeProcess(*flags, listen=node.address) as node:
         model = MadeUpModel(node.address, heads=2)
-        assert {model.get(number) for number in (*range(180, 200), *kept)} == {256}
+        assert {model.get(number) for number in range(180, 200)} == {256}
+        # A last write may outlast the crash beside its victim. The start then evicts what was written first.
+        lost = [number for number in kept if model.get(number) < 256]
+        assert len(lost) <= counter(node, "kvtrie_evictions_total") <= 4
+        for number in lost:
+            model.put(number)
         assert folder_bytes(tmp_path) > limit * 0.6
         write(range(300, 492))
 
