@@ -199,6 +199,8 @@ def test_the_worst_kind_of_reading_counts_and_noisy_scores_must_stay_further_bel
     for kind in ones:
         assert bound.strain(low | {kind: [1.5] * 4}) == pytest.approx(1.5)
     assert bound.strain(low | {TEXT: [0.6, 1.2, 0.7, 1.1]}) == pytest.approx(0.9 + 1.638 * 0.1472, rel=0.01)
+    assert bound.strain(low | {LONG_TEXT: [0.6, 1.2, 0.7, 1.1]}) == pytest.approx(0.9 + 0.1)
+    assert bound.strain(low | {LONG_TEXT: [0.87, 0.93, 0.88, 0.92]}) == pytest.approx(0.9 + 1.638 * 0.01472, rel=0.001)
     assert Bound(ones, cap=0.45).strain(low | {TEXT: [0.9] * 4}) == pytest.approx(2)
 
 

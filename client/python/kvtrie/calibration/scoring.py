@@ -24,6 +24,9 @@ _CODE_LOSS_TOLERANCE = 1.05
 # Two-sided, so a bound holds with 90% confidence.
 _CONFIDENCE = 0.8
 
+# As a share of the bound. Long prompts are too dear to score many, so a wider margin would be mostly chance.
+_WIDEST_LONG_MARGIN = 0.1
+
 
 class Scorer:
     def __init__(self, runner: Runner, cases: Sequence[Case]) -> None:
@@ -90,8 +93,8 @@ class Bound:
             ours, theirs = (torch.tensor(x[kind], dtype=torch.float64) for x in (scores, self.turboquant))
             yardstick = max(float(theirs.mean()), 1e-30)
             share = float(ours.mean()) / yardstick
-            # Long prompts are too dear to score many, so a margin there would be mostly chance.
-            strains.append(share + (0 if kind in LONG else _margin(ours - share * theirs) / yardstick))
+            margin = _margin(ours - share * theirs) / yardstick
+            strains.append(share + (min(margin, _WIDEST_LONG_MARGIN) if kind in LONG else margin))
             if kind in CONTINUATIONS:
                 strains.append((float(ours.mean()) + _margin(ours)) / self.cap)
         return max(strains)
