@@ -14,6 +14,7 @@ set(host_sources
   runtime/lane.cpp
   runtime/library.cpp
   runtime/pinned_pool.cpp
+  runtime/staging.cpp
   runtime/device_profiles.cpp)
 list(TRANSFORM host_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(KVTRIE_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
