@@ -9,12 +9,15 @@ set(host_sources
   launch/span_weights.cpp
   runtime/decoding.cpp
   runtime/encoding.cpp
+  runtime/fence.cpp
   runtime/gpu.cpp
   runtime/gpu_team.cpp
   runtime/lane.cpp
   runtime/library.cpp
   runtime/pinned_pool.cpp
+  runtime/resources.cpp
   runtime/staging.cpp
+  runtime/view_check.cpp
   runtime/device_profiles.cpp)
 list(TRANSFORM host_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(KVTRIE_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)

@@ -18,12 +18,16 @@ inline constexpr size_t kMostLanes = 4;
 
 enum class Direction : uint8_t { kEncode, kDecode };
 
+// Urgent work, which a request waits for, gets a lane first and runs ahead of the engine's. All decoding is urgent.
+enum class Urgency : uint8_t { kUsual, kUrgent };
+
 // A job's status is kInvalidArgument for KV that the codec cannot hold, kDamaged or kIncompatible for a payload that it
 // cannot read, kExhausted for what does not fit the memory, and kUnavailable if the GPU or another rank has failed.
 struct EncodeJob {
   KvSlice slice;
   Bytes out;  // The payload is appended.
   Status status;
+  Urgency urgency = Urgency::kUsual;
 };
 
 struct DecodeJob {
@@ -115,6 +119,10 @@ struct AcceleratorOptions {
   std::vector<Part> held;
   std::vector<Part> written;          // A head that several ranks hold counts once.
   std::function<void()> on_eviction;  // Any thread may call it, when a profile has made room for another.
+
+  // Whether it takes the memory for these when it opens. Otherwise it tries to when they are first needed.
+  bool expects_profiles = true;
+  bool expects_team = false;
 };
 
 // What the shared library with the kernels offers. It must be of the same release as its caller.

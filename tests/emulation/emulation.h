@@ -13,12 +13,18 @@ cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work);
 
 bool IsOnCurrentDevice(const void* pointer);
 
+// Keeps the error for cudaGetLastError, and returns it.
+cudaError_t Failure(cudaError_t error);
+
 // Of this thread's next calls that queue work or load a kernel, this one fails, counting from one. Zero for none. It
 // returns how many were still to go of the last plan.
 int FailCall(int number);
 
 // While it is set, every copy from or to pinned memory fails, on any thread.
 void FailPinnedCopies(bool fail);
+
+// The bytes that cudaMalloc can still give, on either device. It returns how many there were.
+size_t SetFreeDeviceBytes(size_t bytes);
 
 // The most device memory that was allocated at once since the last call, above what there was then.
 size_t TakePeakDeviceBytes();

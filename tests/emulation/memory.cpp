@@ -14,14 +14,18 @@
 
 namespace {
 
+using kvtrie::emulation::Failure;
+
 struct Allocation {
   size_t bytes = 0;
   cudaPointerAttributes attributes{};
+  bool is_registered = false;
 };
 
 struct Heap {
   std::mutex mutex;
   std::map<const uint8_t*, Allocation, std::greater<>> allocations;
+  size_t capacity = size_t{80} << 30;
   size_t device_bytes = 0;
   size_t first_bytes = 0;
   size_t peak_bytes = 0;
@@ -52,11 +56,13 @@ void FillWithGarbage(uint8_t* memory, size_t bytes) {
 }
 
 cudaError_t Allocate(void** memory, size_t bytes, cudaMemoryType type) {
-  if (posix_memalign(memory, 256, bytes) != 0) return cudaErrorMemoryAllocation;
+  const std::scoped_lock lock(heap.mutex);
+  if ((type == cudaMemoryTypeDevice && heap.device_bytes + bytes > heap.capacity) ||
+      posix_memalign(memory, 256, bytes) != 0)
+    return Failure(cudaErrorMemoryAllocation);
   FillWithGarbage(static_cast<uint8_t*>(*memory), bytes);
   Allocation allocation = {bytes, {type, 0}};
   cudaGetDevice(&allocation.attributes.device);
-  const std::scoped_lock lock(heap.mutex);
   heap.allocations[static_cast<uint8_t*>(*memory)] = allocation;
   if (type == cudaMemoryTypeDevice) heap.peak_bytes = std::max(heap.peak_bytes, heap.device_bytes += bytes);
   return cudaSuccess;
@@ -65,7 +71,8 @@ cudaError_t Allocate(void** memory, size_t bytes, cudaMemoryType type) {
 cudaError_t Free(void* memory, cudaMemoryType type) {
   const std::scoped_lock lock(heap.mutex);
   const auto found = heap.allocations.find(static_cast<uint8_t*>(memory));
-  if (found == heap.allocations.end() || found->second.attributes.type != type) return cudaErrorInvalidValue;
+  if (found == heap.allocations.end() || found->second.attributes.type != type || found->second.is_registered)
+    return Failure(cudaErrorInvalidValue);
   if (type == cudaMemoryTypeDevice) heap.device_bytes -= found->second.bytes;
   heap.allocations.erase(found);
   std::free(memory);
@@ -77,6 +84,16 @@ cudaPointerAttributes AttributesOf(const void* pointer) {
   const auto found = heap.allocations.lower_bound(static_cast<const uint8_t*>(pointer));
   const bool inside = found != heap.allocations.end() && pointer < found->first + found->second.bytes;
   return inside ? found->second.attributes : cudaPointerAttributes{cudaMemoryTypeUnregistered, -1};
+}
+
+// CUDA refuses a copy that begins in memory it knows, and runs past the end of that.
+bool Overruns(const void* pointer, size_t bytes) {
+  const auto* const first = static_cast<const uint8_t*>(pointer);
+  const std::scoped_lock lock(heap.mutex);
+  const auto found = heap.allocations.lower_bound(first);
+  if (found == heap.allocations.end()) return false;
+  const uint8_t* const end = found->first + found->second.bytes;
+  return first < end && first + bytes > end;
 }
 
 }  // namespace
@@ -92,6 +109,11 @@ bool IsOnCurrentDevice(const void* pointer) {
 
 void FailPinnedCopies(bool fail) { pinned_copies_fail = fail; }
 
+size_t SetFreeDeviceBytes(size_t bytes) {
+  const std::scoped_lock lock(heap.mutex);
+  return std::exchange(heap.capacity, heap.device_bytes + bytes) - heap.device_bytes;
+}
+
 size_t TakePeakDeviceBytes() {
   const std::scoped_lock lock(heap.mutex);
   return std::exchange(heap.peak_bytes, heap.device_bytes) - std::exchange(heap.first_bytes, heap.device_bytes);
@@ -106,6 +128,34 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
 cudaError_t cudaFree(void* memory) { return Free(memory, cudaMemoryTypeDevice); }
 cudaError_t cudaFreeHost(void* memory) { return Free(memory, cudaMemoryTypeHost); }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  const auto* const first = static_cast<const uint8_t*>(memory);
+  if (first == nullptr || bytes == 0) return Failure(cudaErrorInvalidValue);
+  Allocation registered = {bytes, {cudaMemoryTypeHost, 0}, true};
+  cudaGetDevice(&registered.attributes.device);
+  const std::scoped_lock lock(heap.mutex);
+  if (const auto last = heap.allocations.lower_bound(first + bytes - 1);
+      last != heap.allocations.end() && first < last->first + last->second.bytes)
+    return Failure(last->second.is_registered ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue);
+  heap.allocations[first] = registered;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  const std::scoped_lock lock(heap.mutex);
+  const auto found = heap.allocations.find(static_cast<uint8_t*>(memory));
+  if (found == heap.allocations.end() || !found->second.is_registered) return Failure(cudaErrorHostMemoryNotRegistered);
+  heap.allocations.erase(found);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const std::scoped_lock lock(heap.mutex);
+  *free = heap.capacity - heap.device_bytes;
+  *total = heap.capacity;
+  return cudaSuccess;
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   *attributes = AttributesOf(pointer);
   return cudaSuccess;
@@ -116,10 +166,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   using kvtrie::emulation::Enqueue;
   using kvtrie::emulation::IsOnCurrentDevice;
   if (IsOnCurrentDevice(to) != (kind != cudaMemcpyDeviceToHost) ||
-      IsOnCurrentDevice(from) != (kind != cudaMemcpyHostToDevice))
-    return cudaErrorInvalidValue;
+      IsOnCurrentDevice(from) != (kind != cudaMemcpyHostToDevice) || Overruns(to, bytes) || Overruns(from, bytes))
+    return Failure(cudaErrorInvalidValue);
   if (pinned_copies_fail && AttributesOf(kind == cudaMemcpyHostToDevice ? from : to).type == cudaMemoryTypeHost)
-    return cudaErrorUnknown;
+    return Failure(cudaErrorUnknown);
   const cudaError_t error = Enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   if (AttributesOf(to).type == cudaMemoryTypeUnregistered) cudaStreamSynchronize(stream);
   return error;

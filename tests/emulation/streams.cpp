@@ -1,4 +1,5 @@
 // Two devices. Each stream is a thread, so that work really runs later than its call.
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <condition_variable>
@@ -14,13 +15,17 @@
 
 namespace {
 
+using kvtrie::emulation::Failure;
+
 constexpr int kDevices = 2;
+constexpr int kGreatestPriority = -5;
 
 std::array<int, kDevices> contexts = {0, 1};
 std::mutex kernels_mutex;
 std::set<const void*> loaded_kernels;
 
 thread_local int* current_context = nullptr;
+thread_local cudaError_t last_error = cudaSuccess;
 thread_local int calls_until_failure = 0;
 
 int CurrentDevice() { return current_context == nullptr ? 0 : *current_context; }
@@ -50,7 +55,17 @@ struct EmulatedStream {
     }
   }
 
+  // A call that a capture forbids also spoils it.
+  bool SpoilsCapture() {
+    if (capture == cudaStreamCaptureStatusNone) return false;
+    capture = cudaStreamCaptureStatusInvalidated;
+    return true;
+  }
+
   int device;
+  int priority = 0;
+  bool is_blocking = false;
+  std::atomic<cudaStreamCaptureStatus> capture = cudaStreamCaptureStatusNone;
   std::mutex mutex;
   std::condition_variable_any changed;
   std::deque<std::function<void()>> queue;
@@ -60,9 +75,13 @@ struct EmulatedStream {
 struct EmulatedEvent {
   int device = CurrentDevice();
   std::shared_ptr<std::atomic<bool>> reached;
+  cudaStream_t capturing = nullptr;
 };
 
 namespace {
+
+// The legacy stream waits for blocking streams, so it cannot be used while one of them captures.
+std::atomic<cudaStream_t> blocking_capture = nullptr;
 
 EmulatedStream& OrDefault(cudaStream_t stream) {
   static std::array<EmulatedStream, kDevices> defaults = {EmulatedStream(0), EmulatedStream(1)};
@@ -73,12 +92,16 @@ EmulatedStream& OrDefault(cudaStream_t stream) {
 
 namespace kvtrie::emulation {
 
+cudaError_t Failure(cudaError_t error) { return last_error = error; }
+
 int FailCall(int number) { return std::exchange(calls_until_failure, number); }
 
 cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work) {
-  if (OrDefault(stream).device != CurrentDevice()) return cudaErrorInvalidResourceHandle;
-  if (FailsAsPlanned()) return cudaErrorUnknown;
-  OrDefault(stream).Push(std::move(work));
+  if (OrDefault(stream).device != CurrentDevice()) return Failure(cudaErrorInvalidResourceHandle);
+  if (FailsAsPlanned()) return Failure(cudaErrorUnknown);
+  if (EmulatedStream* const other = blocking_capture; stream == nullptr && other != nullptr && other->SpoilsCapture())
+    return Failure(cudaErrorStreamCaptureImplicit);
+  if (OrDefault(stream).capture == cudaStreamCaptureStatusNone) OrDefault(stream).Push(std::move(work));
   return cudaSuccess;
 }
 
@@ -100,10 +123,22 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
-  constexpr std::array kNames = {"no error",  "invalid argument", "out of memory", "invalid resource handle",
-                                 "not ready", "planned failure"};
+  constexpr std::array kNames = {"no error",
+                                 "invalid argument",
+                                 "out of memory",
+                                 "invalid resource handle",
+                                 "not ready",
+                                 "planned failure",
+                                 "already registered",
+                                 "not registered",
+                                 "not permitted while capturing",
+                                 "the capture is spoilt",
+                                 "the legacy stream would depend on a capture",
+                                 "the event is of a capture"};
   return kNames.at(error);
 }
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = kDevices;
@@ -127,9 +162,63 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = new EmulatedStream(CurrentDevice());
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = kGreatestPriority;
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  *stream = new EmulatedStream(CurrentDevice());
+  (*stream)->priority = std::clamp(priority, kGreatestPriority, 0);
+  (*stream)->is_blocking = flags != cudaStreamNonBlocking;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
+  *priority = OrDefault(stream).priority;
+  return cudaSuccess;
+}
+
+// What a capture is given never runs, and its graph is null.
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  if (stream == nullptr || stream->SpoilsCapture()) return Failure(cudaErrorStreamCaptureUnsupported);
+  stream->capture = cudaStreamCaptureStatusActive;
+  if (stream->is_blocking) blocking_capture = stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  *graph = nullptr;
+  if (stream->is_blocking) blocking_capture = nullptr;
+  const bool is_sound = stream->capture.exchange(cudaStreamCaptureStatusNone) == cudaStreamCaptureStatusActive;
+  return is_sound ? cudaSuccess : Failure(cudaErrorStreamCaptureInvalidated);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  if (stream == nullptr && blocking_capture != nullptr) return Failure(cudaErrorStreamCaptureImplicit);
+  *status = OrDefault(stream).capture;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t /*graph*/) { return cudaSuccess; }
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  EmulatedStream& own = OrDefault(stream);
+  if (own.SpoilsCapture()) return Failure(cudaErrorStreamCaptureUnsupported);
+  const std::scoped_lock lock(own.mutex);
+  return own.queue.empty() ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (event->capturing != nullptr) return Failure(cudaErrorCapturedEvent);
+  return kvtrie::emulation::Enqueue(stream, [reached = event->reached] {
+    if (reached) reached->wait(false);
+  });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -139,6 +228,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   EmulatedStream& own = OrDefault(stream);
+  if (own.SpoilsCapture()) return Failure(cudaErrorStreamCaptureUnsupported);
   std::unique_lock lock(own.mutex);
   own.changed.wait(lock, [&own] { return own.queue.empty(); });
   return cudaSuccess;
@@ -159,11 +249,25 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  if (event->device != OrDefault(stream).device) return cudaErrorInvalidResourceHandle;
-  event->reached = std::make_shared<std::atomic<bool>>();
-  return kvtrie::emulation::Enqueue(stream, [reached = event->reached] { *reached = true; });
+  if (event->device != OrDefault(stream).device) return Failure(cudaErrorInvalidResourceHandle);
+  const auto reached = std::make_shared<std::atomic<bool>>();
+  const cudaError_t error = kvtrie::emulation::Enqueue(stream, [reached] {
+    *reached = true;
+    reached->notify_all();
+  });
+  if (error != cudaSuccess) return error;
+  event->reached = reached;
+  event->capturing = OrDefault(stream).capture == cudaStreamCaptureStatusNone ? nullptr : stream;
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return !event->reached || *event->reached ? cudaSuccess : cudaErrorNotReady;
+  if (event->capturing == nullptr) return !event->reached || *event->reached ? cudaSuccess : cudaErrorNotReady;
+  event->capturing->SpoilsCapture();
+  return Failure(cudaErrorCapturedEvent);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (cudaEventQuery(event) == cudaErrorNotReady) event->reached->wait(false);
+  return cudaEventQuery(event);
 }

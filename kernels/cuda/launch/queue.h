@@ -36,6 +36,7 @@ class Queue {
     timeout_ = timeout;
   }
 
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
   [[nodiscard]] uint32_t rank() const { return collective_ == nullptr ? 0 : collective_->rank(); }
   [[nodiscard]] uint32_t width() const { return collective_ == nullptr ? 1 : collective_->width(); }
 
@@ -82,6 +83,9 @@ class Queue {
   void Copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
   void Clear(void* memory, size_t bytes);
   void Multiply(const Product& product);
+
+  // What is queued later waits for the work that the event was last recorded behind.
+  void WaitFor(cudaEvent_t event);
 
   template <typename Args>
   void Launch(void (*kernel)(Args), dim3 grid, uint32_t threads, std::type_identity_t<Args> args) {

@@ -30,11 +30,6 @@ class DeviceProfiles {
   // Null unless it is loaded.
   std::shared_ptr<const LoadedProfile> Find(const CodecSpec& codec, Direction direction);
 
-  void Clear() {
-    const MutexLock lock(loaded_mutex_);
-    loaded_.clear();
-  }
-
  private:
   bool DropUnused();
 

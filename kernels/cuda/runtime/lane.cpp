@@ -5,6 +5,18 @@
 
 namespace kvtrie::cuda {
 
+// An engine's streams have the least priority, unless it asks for more.
+Result<Stream> MakeStream(Urgency urgency) {
+  int least = 0;
+  int greatest = 0;
+  KVTRIE_RETURN_IF_ERROR(Checked(cudaDeviceGetStreamPriorityRange(&least, &greatest), "make a stream"));
+  cudaStream_t stream = nullptr;
+  KVTRIE_RETURN_IF_ERROR(Checked(
+      cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgency == Urgency::kUrgent ? greatest : least),
+      "make a stream"));
+  return Stream(stream, cudaStreamDestroy);
+}
+
 Result<std::unique_ptr<Lane>> Lane::Make(Budget& budget, size_t bytes) {
   const auto aligned = [](size_t size) { return size / Arena::kAlignment * Arena::kAlignment; };
   KVTRIE_RETURN_IF_ERROR(PreloadKernels());
@@ -15,7 +27,11 @@ Result<std::unique_ptr<Lane>> Lane::Make(Budget& budget, size_t bytes) {
   Result<Memory> pinned = AllocatePinned(aligned(bytes / 4));
   KVTRIE_RETURN_IF_ERROR(pinned.status());
   lane->pinned_ = *std::move(pinned);
-  KVTRIE_RETURN_IF_ERROR(Checked(cudaStreamCreateWithFlags(&lane->stream_, cudaStreamNonBlocking), "make a stream"));
+  for (const Urgency urgency : {Urgency::kUsual, Urgency::kUrgent}) {
+    Result<Stream> stream = MakeStream(urgency);
+    KVTRIE_RETURN_IF_ERROR(stream.status());
+    lane->streams_.at(static_cast<size_t>(urgency)) = *std::move(stream);
+  }
 
   const size_t workspace = aligned(std::min<size_t>(bytes / 16, 32 * kMiB));
   lane->scratch_ = {lane->device_.bytes.subspan(workspace), lane->pinned_.bytes, lane->device_.bytes.first(workspace)};
@@ -27,7 +43,6 @@ Result<std::unique_ptr<Lane>> Lane::Make(Budget& budget, size_t bytes) {
 
 Lane::~Lane() {
   if (scratch_.blas != nullptr) cublasLtDestroy(scratch_.blas);
-  if (stream_ != nullptr) cudaStreamDestroy(stream_);
 }
 
 }  // namespace kvtrie::cuda

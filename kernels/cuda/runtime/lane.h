@@ -1,13 +1,20 @@
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "kernels/cuda/launch/queue.h"
 #include "kernels/cuda/runtime/memory.h"
+#include "kernels/parallel/accelerator.h"
 
 namespace kvtrie::cuda {
 
-// A stream with scratch and pinned staging of its own, for one thread at a time. While one lane's kernels run,
+using Stream = std::shared_ptr<std::remove_pointer_t<cudaStream_t>>;
+
+// On the current GPU. It does not wait for the default stream.
+Result<Stream> MakeStream(Urgency urgency);
+
+// Scratch and pinned staging with a stream for each urgency, for one thread at a time. While one lane's kernels run,
 // another's bytes are copied.
 class Lane {
  public:
@@ -19,16 +26,18 @@ class Lane {
   ~Lane();
 
   // The queue before must have finished.
-  [[nodiscard]] Queue NewQueue() const { return {stream_, scratch_}; }
+  [[nodiscard]] Queue NewQueue(Urgency urgency = Urgency::kUrgent) const { return {stream(urgency), scratch_}; }
   [[nodiscard]] const Scratch& scratch() const { return scratch_; }
-  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] cudaStream_t stream(Urgency urgency = Urgency::kUrgent) const {
+    return streams_.at(static_cast<size_t>(urgency)).get();
+  }
 
  private:
   Lane() = default;
 
   Memory device_;
   Memory pinned_;
-  cudaStream_t stream_ = nullptr;
+  std::array<Stream, 2> streams_;
   Scratch scratch_;
 };
 
