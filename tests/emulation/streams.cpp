@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -23,6 +24,8 @@ constexpr int kGreatestPriority = -5;
 std::array<int, kDevices> contexts = {0, 1};
 std::mutex kernels_mutex;
 std::set<const void*> loaded_kernels;
+std::mutex streams_mutex;
+std::set<cudaStream_t> streams;
 
 thread_local int* current_context = nullptr;
 thread_local cudaError_t last_error = cudaSuccess;
@@ -172,6 +175,8 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
   *stream = new EmulatedStream(CurrentDevice());
   (*stream)->priority = std::clamp(priority, kGreatestPriority, 0);
   (*stream)->is_blocking = flags != cudaStreamNonBlocking;
+  const std::scoped_lock lock(streams_mutex);
+  streams.insert(*stream);
   return cudaSuccess;
 }
 
@@ -222,7 +227,28 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  {
+    const std::scoped_lock lock(streams_mutex);
+    streams.erase(stream);
+  }
   delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  std::vector<std::future<void>> ends;
+  std::unique_lock lock(streams_mutex);
+  std::set<cudaStream_t> all = streams;
+  all.insert(&OrDefault(nullptr));
+  for (EmulatedStream* stream : all) {
+    if (stream->device != CurrentDevice()) continue;
+    if (stream->SpoilsCapture()) return Failure(cudaErrorStreamCaptureUnsupported);
+    const auto end = std::make_shared<std::promise<void>>();
+    ends.push_back(end->get_future());
+    stream->Push([end] { end->set_value(); });
+  }
+  lock.unlock();
+  for (const std::future<void>& end : ends) end.wait();
   return cudaSuccess;
 }
 
