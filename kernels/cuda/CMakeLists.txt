@@ -1,6 +1,7 @@
 set(host_sources
   launch/frame_tables.cpp
-  launch/multiply.cpp
+  launch/known_product.cpp
+  launch/multiplier.cpp
   launch/plain.cpp
   launch/preload.cpp
   launch/queue.cpp
@@ -34,8 +35,11 @@ target_compile_options(kvtrie_cuda_kernels PRIVATE
   $<$<BOOL:${KVTRIE_WERROR}>:--Werror=all-warnings -Xptxas=--warning-as-error>)
 set_target_properties(kvtrie_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-add_library(kvtrie_cuda_static STATIC ${host_sources} runtime/context.cpp $<TARGET_OBJECTS:kvtrie_cuda_kernels>)
-target_link_libraries(kvtrie_cuda_static PUBLIC kvtrie_kernels CUDA::cublasLt CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
+add_library(kvtrie_cuda_static STATIC ${host_sources} launch/cublas_lt.cpp runtime/context.cpp
+  $<TARGET_OBJECTS:kvtrie_cuda_kernels>)
+target_link_libraries(kvtrie_cuda_static PUBLIC kvtrie_kernels CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})
+# Where cuBLASLt and NCCL are opened from, if the process has not loaded its own.
+target_link_options(kvtrie_cuda_static INTERFACE "LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR}")
 target_compile_definitions(kvtrie_cuda_static PRIVATE KVTRIE_VERSION="${kvtrie_VERSION}")
 target_compile_options(kvtrie_cuda_static PRIVATE -O2)
 set_target_properties(kvtrie_cuda_static PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+
 namespace kvtrie::emulation {
 
 // Runs every thread of every block, one at a time. It aborts if they do not meet as they must.
@@ -25,6 +27,20 @@ void FailPinnedCopies(bool fail);
 
 // The bytes that cudaMalloc can still give, on either device. It returns how many there were.
 size_t SetFreeDeviceBytes(size_t bytes);
+
+// The arrays are by kind of number: int8, fp16 and bf16.
+struct BlasCounts {
+  std::array<uint64_t, 3> calls{};
+  std::array<uint64_t, 3> multiply_adds{};
+  uint64_t heuristics = 0;
+  uint64_t kernel_loads = 0;
+};
+
+// What cuBLASLt has been asked to do since the last call, on any thread.
+BlasCounts TakeBlasCounts();
+
+enum class BlasFault : uint8_t { kNone, kRefuses, kMiscalculates };
+void SetBlasFault(size_t number, BlasFault fault);
 
 // The most device memory that was allocated at once since the last call, above what there was then.
 size_t TakePeakDeviceBytes();

@@ -1,11 +1,6 @@
 // Products on tensor cores.
 #pragma once
 
-#include <cublasLt.h>
-
-#include <span>
-
-#include "common/base/result.h"
 #include "kernels/cuda/device/repack.h"
 
 namespace kvtrie::cuda {
@@ -34,7 +29,5 @@ struct Product {
   void* out = nullptr;
   size_t out_stride = 0;
 };
-
-Status Multiply(const Product& product, cublasLtHandle_t handle, std::span<uint8_t> workspace, cudaStream_t stream);
 
 }  // namespace kvtrie::cuda

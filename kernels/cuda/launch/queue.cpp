@@ -1,5 +1,7 @@
 #include "kernels/cuda/launch/queue.h"
 
+#include "kernels/cuda/launch/multiplier.h"
+
 namespace kvtrie::cuda {
 
 Queue Queue::Rehearsal() const {
@@ -33,7 +35,7 @@ void Queue::Clear(void* memory, size_t bytes) {
 
 void Queue::Multiply(const Product& product) {
   if (live() && product.rows > 0 && product.right.outputs > 0 && product.right.inputs > 0)
-    status_ = cuda::Multiply(product, scratch_.blas, scratch_.blas_workspace, stream_);
+    status_ = scratch_.multiplier->Multiply(product, scratch_.blas_workspace, stream_);
 }
 
 void Queue::WaitFor(cudaEvent_t event) {

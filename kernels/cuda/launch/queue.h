@@ -12,12 +12,14 @@
 
 namespace kvtrie::cuda {
 
+class Multiplier;
+
 // The spans are aligned to Arena::kAlignment, and must last until the stream has done the work.
 struct Scratch {
   std::span<uint8_t> device;
   std::span<uint8_t> pinned;
   std::span<uint8_t> blas_workspace;
-  cublasLtHandle_t blas = nullptr;
+  Multiplier* multiplier = nullptr;
 };
 
 constexpr uint32_t CeilDivide(size_t count, size_t unit) { return static_cast<uint32_t>((count + unit - 1) / unit); }
@@ -37,6 +39,7 @@ class Queue {
   }
 
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] const Scratch& scratch() const { return scratch_; }
   [[nodiscard]] uint32_t rank() const { return collective_ == nullptr ? 0 : collective_->rank(); }
   [[nodiscard]] uint32_t width() const { return collective_ == nullptr ? 1 : collective_->width(); }
 

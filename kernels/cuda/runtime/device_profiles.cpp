@@ -1,5 +1,7 @@
 #include "kernels/cuda/runtime/device_profiles.h"
 
+#include "kernels/cuda/launch/multiplier.h"
+
 namespace kvtrie::cuda {
 
 Result<const SpanWeights*> LoadedProfile::SpanOf(const Part& part) const {
@@ -27,6 +29,7 @@ Result<std::shared_ptr<const LoadedProfile>> DeviceProfiles::Get(const CodecSpec
   const MutexLock loading(loading_mutex_);
   if (auto found = Find(codec, direction)) return found;
 
+  KVTRIE_RETURN_IF_ERROR(queue.scratch().multiplier->Prepare(queue));
   Arena counted;
   Queue rehearsal = queue.Rehearsal();
   LoadSpanWeights(codec, direction, *rank_, counted, rehearsal);

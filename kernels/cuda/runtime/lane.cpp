@@ -1,6 +1,7 @@
 #include "kernels/cuda/runtime/lane.h"
 
 #include "common/base/limits.h"
+#include "kernels/cuda/launch/multiplier.h"
 #include "kernels/cuda/launch/preload.h"
 
 namespace kvtrie::cuda {
@@ -34,15 +35,10 @@ Result<std::unique_ptr<Lane>> Lane::Make(Budget& budget, size_t bytes) {
   }
 
   const size_t workspace = aligned(std::min<size_t>(bytes / 16, 32 * kMiB));
-  lane->scratch_ = {lane->device_.bytes.subspan(workspace), lane->pinned_.bytes, lane->device_.bytes.first(workspace)};
-  if (const cublasStatus_t status = cublasLtCreate(&lane->scratch_.blas); status != CUBLAS_STATUS_SUCCESS) {
-    return Error(Code::kUnavailable, "cuBLASLt failed to start: ", cublasLtGetStatusString(status));
-  }
+  lane->multiplier_ = Multiplier::Shared();
+  lane->scratch_ = {lane->device_.bytes.subspan(workspace), lane->pinned_.bytes, lane->device_.bytes.first(workspace),
+                    lane->multiplier_.get()};
   return lane;
-}
-
-Lane::~Lane() {
-  if (scratch_.blas != nullptr) cublasLtDestroy(scratch_.blas);
 }
 
 }  // namespace kvtrie::cuda

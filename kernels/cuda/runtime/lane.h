@@ -23,7 +23,7 @@ class Lane {
 
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
-  ~Lane();
+  ~Lane() = default;
 
   // The queue before must have finished.
   [[nodiscard]] Queue NewQueue(Urgency urgency = Urgency::kUrgent) const { return {stream(urgency), scratch_}; }
@@ -38,6 +38,7 @@ class Lane {
   Memory device_;
   Memory pinned_;
   std::array<Stream, 2> streams_;
+  std::shared_ptr<Multiplier> multiplier_;
   Scratch scratch_;
 };
 
