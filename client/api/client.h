@@ -100,8 +100,9 @@ class Client {
   Status JoinTeam(int ordinal, std::shared_ptr<Collective> collective, Deadline deadline);
 
   // Does the team's work that is ready on all ranks. All call it equally often, between the engine's own collectives:
-  // it first waits for `stream`, the cudaStream_t that those are queued on. A failure means that the team has broken
-  // up, and that each rank goes on alone. Without a team it does nothing.
+  // it first waits for `stream`, the cudaStream_t that those are queued on, and then up to team_timeout for the GPU's
+  // other streams. A failure means that the team has broken up, and that each rank goes on alone. Without a team it
+  // does nothing.
   Status Step(void* stream = nullptr);
 
   // The kvtrie_client_ series.

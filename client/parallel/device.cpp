@@ -5,6 +5,14 @@
 #include <cstdlib>
 
 namespace kvtrie {
+namespace {
+
+// A step gives puts a share of the engine's time since the last, so that they keep up with a prefill and hardly delay
+// decoding.
+constexpr int kEngineTimePerPutTime = 4;
+constexpr Clock::duration kMostPutTime = std::chrono::milliseconds(100);
+
+}  // namespace
 
 Result<const GpuLibrary*> LoadGpuLibrary() {
   // NOLINTBEGIN(concurrency-mt-unsafe): we never set the environment, and glibc keeps dlerror by thread.
@@ -60,13 +68,20 @@ Status Device::Step(void* stream) {
   CollectiveScheduler* const own = scheduler();
   if (own == nullptr) return {};
   KVTRIE_RETURN_IF_ERROR(own->error());
-  // Two communicators that run at once, in an order that differs by rank, can deadlock. The engine's work may take
-  // longer than any timeout of ours. If the wait fails, the others still expect this rank at the step.
   MutexLock lock(mutex_);
   Accelerator& accelerator = *accelerator_;
+  Team& team = *team_;
   lock.unlock();
-  if (const auto fence = accelerator.Mark(stream); fence.ok()) std::ignore = (*fence)->Wait(Deadline::max());
-  return own->Step();
+  // Two communicators that run at once, in an order that differs by rank, can deadlock. The engine's own stream may
+  // take longer than any timeout of ours, but the others may be waiting for this thread. If a wait fails, the other
+  // ranks still expect this one at the step.
+  if (const auto fence = accelerator.Mark(stream); fence.ok()) {
+    std::ignore = (*fence)->Wait(Deadline::max());
+    team.AwaitDevice();
+  }
+  Status status = own->Step(After(std::min((Clock::now() - stepped_) / kEngineTimePerPutTime, kMostPutTime)));
+  stepped_ = Clock::now();
+  return status;
 }
 
 CollectiveScheduler* Device::scheduler() {

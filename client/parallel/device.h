@@ -37,6 +37,7 @@ class Device {
   std::unique_ptr<Accelerator> accelerator_ KVTRIE_GUARDED_BY(mutex_);
   std::unique_ptr<Team> team_ KVTRIE_GUARDED_BY(mutex_);
   std::unique_ptr<CollectiveScheduler> scheduler_ KVTRIE_GUARDED_BY(mutex_);
+  Clock::time_point stepped_;  // When the last step ended. Only the thread that steps uses it.
 };
 
 }  // namespace kvtrie

@@ -31,10 +31,14 @@ class GpuWork {
   [[nodiscard]] bool has_team() const { return scheduler_ != nullptr && scheduler_->error().ok(); }
 
   // The job's next collective op. It is dropped if the ranks differ in their keys or first tokens. One thread may call.
-  Status Attend(const KeyChain& keys, uint32_t first_token, Deadline deadline,
+  Status Attend(Direction direction, const KeyChain& keys, uint32_t first_token, Deadline deadline,
                 const std::function<Status(Team&)>& action) {
-    return scheduler_->Attend({job_, keys.At(keys.size()), uint64_t{first_token} << 32 | turns_++}, deadline, action);
+    const uint64_t turn = uint64_t{first_token} << 32 | turns_++;
+    return scheduler_->Attend({job_, keys.At(keys.size()), turn, direction == Direction::kEncode}, deadline, action);
   }
+
+  // For a request that is named to the team.
+  [[nodiscard]] const CollectiveScheduler& scheduler() const { return *scheduler_; }
 
   // However a request ends, the other ranks stop waiting for it.
   void Leave() const {

@@ -15,19 +15,22 @@ struct FetchedBatch {
   struct Frame {
     ArrivedFrame arrival;
     Channel* node = nullptr;
+    DecodeJob parsed;
   };
 
   Mutex mutex;                // For the loaders that add frames. The rest is read only once they have ended.
   std::vector<Frame> frames;  // Those of a fetch that failed later are right too.
   Outcome outcome;
+  Bytes listing;  // For the other ranks.
 };
 
 class BatchCollector final : public Loader {
  public:
-  BatchCollector(FetchedBatch& fetched_batch, Channel& node) : fetched_batch_(&fetched_batch), node_(&node) {}
+  BatchCollector(FetchedBatch& fetched_batch, Channel& node, Accelerator& accelerator)
+      : fetched_batch_(&fetched_batch), node_(&node), accelerator_(&accelerator) {}
 
   Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
-    arrival.frame.Keep();
+    arrival.frame.KeepIn([this](ByteSpan payload) { return accelerator_->CopyToPinned(payload); });
     settle({arrival.path, arrival.segment_id});
     const MutexLock lock(fetched_batch_->mutex);
     fetched_batch_->frames.push_back({std::move(arrival), node_});
@@ -39,6 +42,7 @@ class BatchCollector final : public Loader {
  private:
   FetchedBatch* fetched_batch_;
   Channel* node_;
+  Accelerator* accelerator_;
 };
 
 // How far a rank has come, and why no further.
@@ -51,11 +55,17 @@ struct Reach {
   }
 };
 
+// What Team::Parse gave follows it in a listing.
 struct ListedFrame {
   FrameHeader header;
   uint32_t stop = 0;
+  Code code = Code::kOk;
+  uint32_t payload_bytes = 0;
+  uint32_t parsed_bytes = 0;
 };
 
+// In a step, the ranks only agree on what they have decoded, list a wave, and gather its payloads. So a read takes a
+// step for each time that it gathers, and one more.
 class JointReader {
  public:
   JointReader(const PipelineContext& context, const RowRead& read, const KvView& destination, GpuWork& work,
@@ -67,6 +77,7 @@ class JointReader {
         context.geometry->Width(read.cache_group.layers.layer_begin, read.cache_group.layers.layer_end);
     const uint64_t blocks = std::clamp<uint64_t>(raw_bytes / block_bytes, 1, kMostBlocks);
     wave_tokens_ = static_cast<uint32_t>(blocks * kBlockTokens * context.shard->tensor_width());
+    wave_end_ = read.range.begin;
   }
 
   JointReader(const JointReader&) = delete;
@@ -78,21 +89,20 @@ class JointReader {
   }
 
   Outcome Run() {
-    std::unique_ptr<FetchedBatch> fetched_batch = Fetch(read_->range.begin);
     outcome_.tokens = std::min(read_->range.begin, read_->range.end);
-    for (uint32_t end = read_->range.begin + wave_tokens_;; end += wave_tokens_) {
-      const bool has_room = fetched_batch->outcome.bytes <= kWaveBytes / 2;
-      if (end < read_->range.end && has_room)
-        next_ = std::async(std::launch::async, [this, end] { return Fetch(end); });
-      const Status met = Distribute(*fetched_batch, end);
-      outcome_.bytes += fetched_batch->outcome.bytes;
-      if (!met.ok()) return {.tokens = outcome_.tokens, .bytes = outcome_.bytes, .reason = met};
-      outcome_.tokens = reach_.tokens;
-      if (reach_.tokens < end || end >= least_found_) break;
-      fetched_batch.reset();
-      fetched_batch = next_.valid() ? next_.get() : Fetch(end);
+    for (bool has_decoded = false; outcome_.reason.ok();) {
+      // A late wave must not keep the last from counting.
+      const bool is_ready = next_.valid() && next_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+      if (pending_.empty() && HasNextWave() && !unlisted_ && (is_ready || !has_decoded)) TakeNextWave();
+      const Result<bool> decoded = Meet();
+      outcome_.reason = decoded.status();
+      has_decoded = decoded.ok() && *decoded;
+      if (!has_decoded && pending_.empty() && !HasNextWave()) break;
     }
-    if (reach_.reason != Code::kOk)
+    for (const auto& [node, segment_id] : damaged_)
+      SyncWait(ReportDamage(*node, segment_id, /*undecodable=*/true,
+                            std::min(deadline_, After(context_->router->lookup_timeout()))));
+    if (outcome_.reason.ok() && reach_.reason != Code::kOk)
       outcome_.reason = Error(reach_.reason, "a rank has nothing past token ", reach_.tokens);
     return outcome_;
   }
@@ -103,144 +113,162 @@ class JointReader {
   static constexpr uint64_t kWaveBytes = 256 * kMiB;
   static constexpr uint64_t kMostBlocks = 64;
 
+  struct Pending {
+    ListedFrame frame;
+    TeamPayload payload;
+    const FetchedBatch::Frame* own = nullptr;
+  };
+
   [[nodiscard]] std::unique_ptr<FetchedBatch> Fetch(uint32_t begin) const {
     auto fetched_batch = std::make_unique<FetchedBatch>();
     RowRead own = *read_;
     own.range = {begin, std::min(begin + wave_tokens_, read_->range.end)};
     own.jointly = true;
     own.stop = stop_.get_token();
-    own.make_loader = [&fetched_batch](const FrameDecoder& decoder) {
-      return std::make_unique<BatchCollector>(*fetched_batch, decoder.node());
+    own.make_loader = [&](const FrameDecoder& decoder) {
+      return std::make_unique<BatchCollector>(*fetched_batch, decoder.node(), work_->accelerator());
     };
     fetched_batch->outcome = SyncWait(ReadRows(*context_, own, deadline_));
+    fetched_batch->listing = List(*fetched_batch, begin + wave_tokens_);
     return fetched_batch;
   }
 
-  // Leaves the tokens that all ranks have loaded in reach_.
-  Status Distribute(const FetchedBatch& fetched_batch, uint32_t wave_end) {
-    KVTRIE_RETURN_IF_ERROR(work_->Await(context_->geometry->whole(), deadline_));
-    for (const bool last_try : {false, true}) {
-      bool lacks_profiles = false;
-      const auto op = [&](Team& team) {
-        KVTRIE_RETURN_IF_ERROR(List(team, fetched_batch, wave_end));
-        const uint32_t fetched = reach_.tokens;
-        KVTRIE_RETURN_IF_ERROR(Agree(team, FindCodecs(last_try)));
-        lacks_profiles = reach_.tokens < fetched && !last_try;
-        return lacks_profiles ? Status() : Decode(team, fetched_batch);
-      };
-      KVTRIE_RETURN_IF_ERROR(work_->Attend(*read_->cache_group.keys, read_->range.begin, deadline_, op));
-      if (!lacks_profiles) break;
-      FetchProfiles();
-    }
-    for (const FetchedBatch::Frame* fetched : std::exchange(damaged_, {}))
-      SyncWait(ReportDamage(*fetched->node, fetched->arrival.segment_id, /*undecodable=*/true,
-                            std::min(deadline_, After(context_->router->lookup_timeout()))));
-    return {};
+  [[nodiscard]] DecodeJob JobFor(const FrameHeader& header, uint32_t stop) const {
+    return {.slice = {context_->geometry, destination_, header.part, header.range, read_->cache_group.keys->tokens()},
+            .stop = stop};
   }
 
-  Status List(Team& team, const FetchedBatch& fetched_batch, uint32_t wave_end) {
+  [[nodiscard]] Bytes List(FetchedBatch& fetched_batch, uint32_t wave_end) const {
     Reach own = {std::min(wave_end, read_->range.end)};
     if (own.tokens < std::min(wave_end, read_->cache_group.keys->size())) own.reason = Code::kNotFound;
     own.CutAt({fetched_batch.outcome.tokens, fetched_batch.outcome.reason.code()});
-    Bytes message;
-    AppendField(message, own);
-    AppendField(message, read_->range.end);
-    for (const FetchedBatch::Frame& fetched : fetched_batch.frames)
-      AppendField(message, ListedFrame{fetched.arrival.frame.header(), fetched.arrival.frame.usable_end()});
-    const Result<std::vector<Bytes>> heard = team.Exchange(message);
-    KVTRIE_RETURN_IF_ERROR(heard.status());
+    Bytes listing;
+    AppendField(listing, own);
+    AppendField(listing, read_->range.end);
+    for (FetchedBatch::Frame& fetched : fetched_batch.frames) {
+      const VerifiedFrame& frame = fetched.arrival.frame;
+      DecodeJob& job = fetched.parsed = JobFor(frame.header(), frame.usable_end());
+      job.codec = fetched.arrival.codec->spec();
+      job.payload = frame.payload();
+      const Bytes parsed = work_->scheduler().team().Parse(job);
+      if (job.status.ok() && job.payload.empty()) job.status = Damaged("the payload is empty");
+      AppendField(listing,
+                  ListedFrame{frame.header(), job.stop, job.status.code(), static_cast<uint32_t>(job.payload.size()),
+                              static_cast<uint32_t>(parsed.size())});
+      AppendBytes(listing, parsed);
+    }
+    return listing;
+  }
 
-    listed_.clear();
+  [[nodiscard]] bool HasNextWave() const {
+    return reach_.tokens >= wave_end_ && (wave_end_ == read_->range.begin || wave_end_ < least_found_);
+  }
+
+  void TakeNextWave() {
+    wave_.reset();
+    wave_ = next_.valid() ? next_.get() : Fetch(wave_end_);
+    unlisted_ = true;
+    outcome_.bytes += wave_->outcome.bytes;
+    for (const FetchedBatch::Frame& fetched : wave_->frames) NoteDamage(fetched.parsed.status, &fetched);
+    if (const uint32_t end = wave_end_ + wave_tokens_; end < read_->range.end && wave_->outcome.bytes <= kWaveBytes / 2)
+      next_ = std::async(std::launch::async, [this, end] { return Fetch(end); });
+  }
+
+  // One collective op. It returns whether it has then decoded frames, which count only after the next.
+  Result<bool> Meet() {
+    KVTRIE_RETURN_IF_ERROR(work_->Await(context_->geometry->whole(), deadline_));
+    Bytes message;
+    AppendField(message, failure_);
+    if (unlisted_) AppendBytes(message, wave_->listing);
+    std::vector<TeamPayload> payloads;
+    Gathered gathered;
+    const auto op = [&](Team& team) {
+      const Result<std::vector<Bytes>> heard = team.Exchange(message);
+      KVTRIE_RETURN_IF_ERROR(heard.status());
+      Hear(*heard, team.rank());
+      for (const Pending& one : pending_) payloads.push_back(one.payload);
+      if (payloads.empty()) return Status();
+      Result<Gathered> brought = team.Gather(payloads);
+      if (brought.ok()) gathered = *std::move(brought);
+      if (!brought.ok() && team.status().ok()) {
+        reach_.CutAt({pending_.front().frame.header.range.begin, brought.status().code()});
+        pending_.clear();
+      }
+      return team.status();
+    };
+    KVTRIE_RETURN_IF_ERROR(
+        work_->Attend(Direction::kDecode, *read_->cache_group.keys, read_->range.begin, deadline_, op));
+    if (!gathered || gathered->empty()) return false;
+    Decode(payloads, gathered);
+    return true;
+  }
+
+  void Hear(std::span<const Bytes> heard, uint32_t own_rank) {
+    for (const Bytes& one : heard) reach_.CutAt(FieldReader(one).Read<Reach>());
+    if (wave_end_ > read_->range.begin)
+      outcome_.tokens = std::min(reach_.tokens, pending_.empty() ? UINT32_MAX : pending_[0].frame.header.range.begin);
+    if (HasNextWave() && std::ranges::all_of(heard, [](const Bytes& one) { return one.size() > sizeof(Reach); }))
+      HearListings(heard, own_rank);
+    std::erase_if(pending_, [this](const Pending& one) { return one.frame.header.range.begin >= reach_.tokens; });
+    if (pending_.empty() && wave_end_ > read_->range.begin) outcome_.tokens = reach_.tokens;
+  }
+
+  void HearListings(std::span<const Bytes> heard, uint32_t own_rank) {
+    unlisted_ = false;
+    wave_end_ += wave_tokens_;
     reach_ = {UINT32_MAX};
-    for (size_t rank = 0; rank < heard->size(); ++rank) {
-      FieldReader reader((*heard)[rank]);
+    for (uint32_t rank = 0; rank < heard.size(); ++rank) {
+      FieldReader reader(ByteSpan(heard[rank]).subspan(sizeof(Reach)));
       reach_.CutAt(reader.Read<Reach>());
       least_found_ = std::min(least_found_, reader.Read<uint32_t>());
-      if (rank == team.rank()) first_own_ = listed_.size();
-      while (!reader.rest().empty()) listed_.push_back(reader.Read<ListedFrame>());
+      for (size_t index = 0; !reader.rest().empty(); ++index) {
+        const auto frame = reader.Read<ListedFrame>();
+        if (frame.code != Code::kOk) reach_.CutAt({frame.header.range.begin, frame.code});
+        const FetchedBatch::Frame* const own = rank == own_rank ? &wave_->frames[index] : nullptr;
+        const ByteSpan bytes = own != nullptr ? own->parsed.payload : ByteSpan();
+        pending_.push_back(
+            {frame, {rank, frame.payload_bytes, reader.ReadArray<uint8_t>(frame.parsed_bytes), bytes}, own});
+      }
     }
-    return {};
+    std::ranges::stable_sort(pending_, {}, [](const Pending& one) { return one.frame.header.range.begin; });
   }
 
-  struct FoundCodec {
-    CodecSpec spec;
-    bool prepared = false;
-  };
-
-  // Of the profiles that the host has in memory.
-  Result<FoundCodec> CodecOnGpu(const FrameHeader& header, Deadline deadline) {
-    const bool named = NeedsProfile(static_cast<CodecId>(header.codec));
-    const Result<std::shared_ptr<const Codec>> codec =
-        CodecOfFrame(*context_, header, named ? context_->profiles->FindLoaded(header.profile).profile : nullptr);
-    KVTRIE_RETURN_IF_ERROR(codec.status());
-    const CodecSpec spec = (*codec)->spec();
-    if (spec.id != CodecId::kPredictive) return FoundCodec{spec, true};
-    const Result<Prepared> prepared = work_->accelerator().Prepare(spec, Direction::kDecode, deadline);
-    if (prepared.ok()) prepared_.insert(*prepared);
-    return FoundCodec{spec, prepared.ok()};
-  }
-
-  // A step must wait neither for the network nor for a profile to reach the GPU. At the last try, the team reports one
-  // that has found no room there.
-  Reach FindCodecs(bool last_try) {
-    Reach own = reach_;
-    codecs_.clear();
-    for (const ListedFrame& frame : listed_) {
-      const Result<FoundCodec> codec = CodecOnGpu(frame.header, Clock::now());
-      codecs_.push_back(codec.ok() ? codec->spec : CodecSpec());
-      if (!codec.ok() || !(codec->prepared || last_try)) own.CutAt({frame.header.range.begin, Code::kUnavailable});
+  // The first of the pending frames.
+  void Decode(std::span<const TeamPayload> payloads, const Gathered& gathered) {
+    std::vector<DecodeJob> jobs;
+    for (const Pending& one : std::span(pending_).first(gathered->size())) {
+      DecodeJob& job = jobs.emplace_back(JobFor(one.frame.header, one.frame.stop));
+      const Result<std::shared_ptr<const Codec>> codec = CodecFor(one.frame.header);
+      if (codec.ok()) job.codec = (*codec)->spec();
+      job.status = codec.ok() ? Status() : Error(Code::kUnavailable, codec.status().message());
     }
-    return own;
+    work_->scheduler().team().Decode(jobs, payloads, gathered, deadline_);
+    for (size_t index = 0; index < jobs.size(); ++index) {
+      const DecodeJob& job = jobs[index];
+      if (!job.status.ok()) failure_.CutAt({job.slice.range.begin, job.status.code()});
+      NoteDamage(job.status, pending_[index].own);
+    }
+    pending_.erase(pending_.begin(), pending_.begin() + std::ssize(jobs));
   }
 
-  // Onto the GPU.
-  void FetchProfiles() {
-    std::set<Digest> tried;
-    for (const ListedFrame& frame : listed_) {
-      if (!NeedsProfile(static_cast<CodecId>(frame.header.codec)) || !tried.insert(frame.header.profile).second)
-        continue;
-      const auto placement = std::ranges::find_if(read_->locations->placements, [&](const PlacementRange& one) {
-        return one.range.end > frame.header.range.begin;
-      });
-      if (placement == read_->locations->placements.end()) continue;
+  // A frame that another rank has fetched may name a profile that this one has yet to fetch.
+  Result<std::shared_ptr<const Codec>> CodecFor(const FrameHeader& header) {
+    if (!NeedsProfile(static_cast<CodecId>(header.codec))) return CodecOfFrame(*context_, header, nullptr);
+    const auto placement = std::ranges::find_if(
+        read_->locations->placements, [&](const PlacementRange& one) { return one.range.end > header.range.begin; });
+    if (!context_->profiles->FindLoaded(header.profile).profile && placement != read_->locations->placements.end() &&
+        asked_profiles_.insert(header.profile).second) {
       for (const Replica& replica : placement->replicas) {
         if (placement->HeldBy(replica) &&
-            context_->profiles->Get(frame.header.profile, replica.node->channel(), deadline_, {}).ok())
+            context_->profiles->Get(header.profile, replica.node->channel(), deadline_, {}).ok())
           break;
       }
-      std::ignore = CodecOnGpu(frame.header, deadline_);
     }
+    return CodecOfFrame(*context_, header, context_->profiles->FindLoaded(header.profile).profile);
   }
 
-  Status Decode(Team& team, const FetchedBatch& fetched_batch) {
-    std::vector<DecodeJob> jobs;
-    std::vector<const FetchedBatch::Frame*> sources;
-    for (size_t index = 0; index < listed_.size(); ++index) {
-      const FrameHeader& header = listed_[index].header;
-      if (header.range.begin >= reach_.tokens) continue;
-      const bool own = index >= first_own_ && index < first_own_ + fetched_batch.frames.size();
-      sources.push_back(own ? &fetched_batch.frames[index - first_own_] : nullptr);
-      jobs.push_back({codecs_[index],
-                      {context_->geometry, destination_, header.part, header.range, read_->cache_group.keys->tokens()},
-                      listed_[index].stop,
-                      own ? sources.back()->arrival.frame.payload() : ByteSpan()});
-    }
-    if (jobs.empty()) return {};
-    team.Decode(jobs);
-    Reach own = reach_;
-    for (size_t index = 0; index < jobs.size(); ++index) {
-      const Code code = jobs[index].status.code();
-      if (code != Code::kOk) own.CutAt({jobs[index].slice.range.begin, code});
-      if (code == Code::kDamaged && sources[index] != nullptr) damaged_.push_back(sources[index]);
-    }
-    return Agree(team, own);
-  }
-
-  Status Agree(Team& team, Reach own) {
-    const Result<std::vector<Bytes>> heard = team.Exchange(BytesOf(std::span(&own, 1)));
-    KVTRIE_RETURN_IF_ERROR(heard.status());
-    for (const Bytes& one : *heard) reach_.CutAt(FieldReader(one).Read<Reach>());
-    return {};
+  void NoteDamage(const Status& status, const FetchedBatch::Frame* own) {
+    if (status.code() == Code::kDamaged && own != nullptr) damaged_.emplace(own->node, own->arrival.segment_id);
   }
 
   const PipelineContext* context_;
@@ -251,17 +279,18 @@ class JointReader {
   uint32_t wave_tokens_ = 0;
   std::stop_source stop_;
   std::future<std::unique_ptr<FetchedBatch>> next_;
-  std::set<Prepared> prepared_;
+  std::unique_ptr<FetchedBatch> wave_;
+  bool unlisted_ = false;         // The ranks have yet to take up that wave.
+  Reach failure_ = {UINT32_MAX};  // Of this rank's decoding.
+  std::set<Digest> asked_profiles_;
+  std::set<std::pair<Channel*, uint64_t>> damaged_;
   Outcome outcome_;
 
-  // These three are the same on all ranks.
-  Reach reach_;
+  // These are the same on all ranks, and so are the outcome's tokens.
+  uint32_t wave_end_ = 0;       // Of the last wave that was listed.
+  Reach reach_ = {UINT32_MAX};  // Of the listed frames that none has failed to decode.
   uint32_t least_found_ = UINT32_MAX;
-  std::vector<ListedFrame> listed_;
-
-  std::vector<CodecSpec> codecs_;  // For each listed frame.
-  size_t first_own_ = 0;
-  std::vector<const FetchedBatch::Frame*> damaged_;
+  std::vector<Pending> pending_;  // Listed and not yet gathered, in the order of their tokens.
 };
 
 }  // namespace

@@ -7,20 +7,22 @@
 namespace kvtrie {
 namespace {
 
-// Frames that go by heads pass through the host of every rank, while the engine waits. So a collective op takes only
-// this share of gpu_memory in their raw bytes, and puts off the rest.
+// Frames that go by heads pass through the host of every rank, while the engine waits. So a collective op orders only
+// this share of gpu_memory in their raw bytes.
 constexpr uint64_t kShareByHeads = 32;
 
-// What rank 0 says at a collective op, after the hash of its profile, which every rank gives. Its orders follow.
+// What each rank says at a collective op. Only rank 0 gives more than the profile. Its orders follow, and then each
+// rank's frames for the lossless orders of the op before.
 struct ControlHeader {
+  Digest profile{};
   bool done = false;
   Code reason = Code::kOk;
   uint32_t tokens = 0;
   uint32_t orders = 0;
-  uint64_t most_bytes_by_heads = 0;
 };
 
 struct SentOrder {
+  uint32_t order = 0;  // Its place in the batch.
   TokenRange range;
   Part part;
   bool windowed = false;
@@ -45,39 +47,28 @@ class JointEncoder final : public BatchEncoder {
   [[nodiscard]] bool runs_inline() const override { return true; }
 
   std::vector<Filled> TryEncode(std::span<const FrameOrder> orders, Deadline /*deadline*/) override {
-    std::vector<Filled> filled(orders.size(), std::vector<Made>());
-    std::vector<size_t> left(orders.size());
+    filled_.assign(orders.size(), std::vector<Made>());
+    std::vector<uint32_t> left(orders.size());
     std::iota(left.begin(), left.end(), 0);
     Status met = GetReady();
     while (met.ok() && !left.empty()) {
-      Bytes message;
-      AppendField(message, ControlHeader{.orders = static_cast<uint32_t>(left.size()),
-                                         .most_bytes_by_heads = context().gpu_memory / kShareByHeads});
-      for (const size_t index : left) {
-        const FrameOrder& order = orders[index];
-        AppendField(message, SentOrder{order.range, order.part, order.keys != &write_->keys->full,
-                                       order.encoder == &context().fallback});
-      }
-      met = Meet(message);
-      if (!met.ok()) break;
-      for (size_t place = 0; place < left.size(); ++place) filled[left[place]] = std::move(filled_[place]);
-      std::erase_if(left, [&](size_t index) { return !filled[index].ok() || !filled[index]->empty(); });
+      met = Meet({}, NextOrders(orders, left));
+      std::erase_if(left, [&](uint32_t index) { return !filled_[index].ok() || !filled_[index]->empty(); });
     }
-    for (const size_t index : left) filled[index] = met;
-    return filled;
+    for (const uint32_t index : left) filled_[index] = met;
+    by_heads_.clear();
+    return std::move(filled_);
   }
 
   // For rank 0. If the others do not hear it, they end when the job is dropped.
   void Conclude(const Outcome& outcome) {
-    Bytes message;
-    AppendField(message, ControlHeader{true, outcome.reason.code(), outcome.tokens});
-    std::ignore = Meet(message);
+    std::ignore = Meet({.done = true, .reason = outcome.reason.code(), .tokens = outcome.tokens}, {});
   }
 
   // For the other ranks.
   Outcome Serve() {
     Status status = GetReady();
-    while (status.ok() && !control_.done) status = Meet({});
+    while (status.ok() && !control_.done) status = Meet({}, {});
     if (!status.ok()) return {.reason = status};
     return {.tokens = control_.tokens,
             .reason = control_.reason == Code::kOk ? Status()
@@ -103,91 +94,114 @@ class JointEncoder final : public BatchEncoder {
     return work_->Await(context().geometry->whole(), deadline_);
   }
 
-  Status Meet(ByteSpan said) {
-    const Digest profile = write_->encoder->profile_hash().value_or(Digest());
-    Bytes message(profile.begin(), profile.end());
-    AppendBytes(message, said);
-    return work_->Attend(write_->keys->full, 0, deadline_, [&](Team& team) {
-      const Result<std::vector<Bytes>> heard = team.Exchange(message);
-      KVTRIE_RETURN_IF_ERROR(heard.status());
-      FieldReader reader(heard->front());
-      reader.Take(sizeof(Digest));
-      // Each rank takes up a published profile in its own time.
-      agreed_ =
-          std::ranges::all_of(*heard, [&](const Bytes& one) { return FieldReader(one).Read<Digest>() == profile; });
-      control_ = reader.Read<ControlHeader>();
-      std::vector<FrameOrder> orders;
-      lossless_.clear();
-      for (const SentOrder& order : reader.ReadArray<SentOrder>(control_.orders)) {
-        const PromptKeys& keys = *write_->keys;
-        lossless_.push_back(order.lossless);
-        orders.push_back({order.lossless ? &context().fallback : write_->encoder,
-                          order.windowed && keys.windowed ? &*keys.windowed : &keys.full, order.range, order.part});
+  // Of those that are left, but for the lossless ones whose frames are on their way or past the limit.
+  [[nodiscard]] std::vector<SentOrder> NextOrders(std::span<const FrameOrder> orders,
+                                                  std::span<const uint32_t> left) const {
+    std::vector<SentOrder> next;
+    uint64_t lossless_bytes = 0;
+    for (const uint32_t index : left) {
+      const FrameOrder& order = orders[index];
+      const bool lossless = order.encoder == &context().fallback;
+      if (lossless) {
+        if (lossless_bytes > context().gpu_memory / kShareByHeads) continue;
+        if (std::ranges::find(by_heads_, index, &SentOrder::order) != by_heads_.end()) continue;
+        lossless_bytes += context().geometry->BytesOf(order.part, order.range.size());
       }
-      return orders.empty() ? Status() : Fill(team, orders);
-    });
+      next.push_back({index, order.range, order.part, order.keys != &write_->keys->full, lossless});
+    }
+    return next;
   }
 
-  // An order that it puts off is left with no frames.
-  Status Fill(Team& team, std::span<const FrameOrder> orders) {
-    std::vector<FrameOrder> joint;
-    for (size_t index = 0; index < orders.size() && agreed_; ++index) {
-      if (!lossless_[index]) joint.push_back(orders[index]);
-    }
-    GpuEncoder::Jobs begun = own_->Begin(joint);
-    if (!joint.empty()) team.Encode(write_->encoder->codec->spec(), begun.jobs);
+  [[nodiscard]] FrameOrder OrderOf(const SentOrder& sent) const {
+    const PromptKeys& keys = *write_->keys;
+    return {sent.lossless ? &context().fallback : write_->encoder,
+            sent.windowed && keys.windowed ? &*keys.windowed : &keys.full, sent.range, sent.part};
+  }
 
-    filled_.assign(orders.size(), std::vector<Made>());
-    std::vector<uint32_t> lossless;
-    uint64_t lossless_bytes = 0;
+  // Only what needs the other ranks is done in the step.
+  Status Meet(ControlHeader own, std::vector<SentOrder> orders) {
+    own.profile = write_->encoder->profile_hash().value_or(Digest());
+    own.orders = static_cast<uint32_t>(orders.size());
+    Bytes message;
+    AppendField(message, own);
+    AppendBytes(message, BytesOf(std::span(orders)));
+    AppendOwnHeads(message);
+
+    std::vector<Bytes> heard;
+    std::vector<FrameOrder> joint;
+    GpuEncoder::Jobs begun;
+    const auto op = [&](Team& team) {
+      Result<std::vector<Bytes>> said = team.Exchange(message);
+      KVTRIE_RETURN_IF_ERROR(said.status());
+      heard = *std::move(said);
+      FieldReader reader(heard.front());
+      control_ = reader.Read<ControlHeader>();
+      orders = reader.ReadArray<SentOrder>(control_.orders);
+      for (const SentOrder& order : orders) {
+        if (!order.lossless) joint.push_back(OrderOf(order));
+      }
+      begun = own_->Begin(joint);
+      // Each rank takes up a published profile in its own time.
+      const auto agrees = [&](const Bytes& one) { return FieldReader(one).Read<Digest>() == own.profile; };
+      if (!std::ranges::all_of(heard, agrees)) {
+        for (EncodeJob& job : begun.jobs) job.status = Invalid("the ranks have different profiles");
+      } else if (!joint.empty()) {
+        team.Encode(write_->encoder->codec->spec(), begun.jobs, work_->scheduler().puts_until());
+      }
+      return Status();
+    };
+    KVTRIE_RETURN_IF_ERROR(work_->Attend(Direction::kEncode, write_->keys->full, 0, deadline_, op));
+
+    const bool collects = context().shard->tensor_rank() == 0;
+    if (collects) CollectHeads(heard);
+    by_heads_.clear();
     auto job = begun.jobs.begin();
-    for (uint32_t index = 0; index < orders.size(); ++index) {
-      if (lossless_[index]) {
-        if (lossless_bytes <= control_.most_bytes_by_heads) lossless.push_back(index);
-        lossless_bytes += context().geometry->BytesOf(orders[index].part, orders[index].range.size());
-      } else if (!agreed_) {
-        filled_[index] = Invalid("the ranks have different profiles");
-      } else if (team.rank() == 0) {
-        EncodeJob& done = *job++;
+    for (const SentOrder& order : orders) {
+      if (order.lossless) {
+        by_heads_.push_back(order);
+      } else if (EncodeJob& done = *job++; collects && done.status.code() != Code::kDeadlineExceeded) {
         if (!done.status.ok()) done.status = Invalid(done.status.message());
-        filled_[index] = GpuEncoder::End(orders[index], std::move(done));
+        filled_[order.order] = GpuEncoder::End(OrderOf(order), std::move(done));
       }
     }
-    return lossless.empty() ? Status() : FillByHeads(team, orders, lossless);
+    return {};
   }
 
   // Each rank encodes its own heads by the fallback, and passes the frames to rank 0.
-  Status FillByHeads(Team& team, std::span<const FrameOrder> orders, std::span<const uint32_t> which) {
+  void AppendOwnHeads(Bytes& message) const {
     std::vector<FrameOrder> shares;
     std::vector<uint32_t> order_of_share;
-    for (const uint32_t index : which) {
+    for (const SentOrder& order : by_heads_) {
       for (const Part& written : context().shard->written()) {
-        const Part part = written.Overlap(orders[index].part);
+        const Part part = written.Overlap(order.part);
         if (part.area() == 0) continue;
-        shares.push_back({&context().fallback, orders[index].keys, orders[index].range, part});
-        order_of_share.push_back(index);
+        shares.emplace_back(OrderOf(order)).part = part;
+        order_of_share.push_back(order.order);
       }
     }
-    Bytes message;
-    const std::vector<Filled> own = own_->TryEncode(shares, std::min(deadline_, After(context().team_timeout / 2)));
+    if (shares.empty()) return;
+    const std::vector<Filled> own = own_->TryEncode(shares, deadline_);
     for (size_t index = 0; index < own.size(); ++index) {
       const ByteSpan frame = own[index].ok() ? own[index]->front().frame.bytes : ByteSpan();
       AppendField(message, SentFrame{order_of_share[index], own[index].status().code(), shares[index].part,
                                      static_cast<uint32_t>(frame.size())});
       AppendBytes(message, frame);
     }
-    const Result<std::vector<Bytes>> heard = team.Exchange(message);
-    KVTRIE_RETURN_IF_ERROR(heard.status());
-    for (size_t rank = 0; rank < heard->size() && team.rank() == 0; ++rank) {
-      for (FieldReader reader((*heard)[rank]); !reader.rest().empty();) {
+  }
+
+  void CollectHeads(std::span<const Bytes> heard) {
+    for (size_t rank = 0; rank < heard.size(); ++rank) {
+      FieldReader reader(heard[rank]);
+      reader.Take(reader.Read<ControlHeader>().orders * sizeof(SentOrder));
+      while (!reader.rest().empty()) {
         const auto sent = reader.Read<SentFrame>();
         Bytes frame = reader.ReadArray<uint8_t>(sent.bytes);
+        if (std::ranges::find(by_heads_, sent.order, &SentOrder::order) == by_heads_.end()) continue;
         Filled& filled = filled_[sent.order];
         if (sent.code != Code::kOk) filled = Error(sent.code, "rank ", rank, " could not encode its heads");
         if (filled.ok()) filled->push_back({sent.part, {std::move(frame)}});
       }
     }
-    return {};
   }
 
   const PromptWrite* write_;
@@ -196,9 +210,8 @@ class JointEncoder final : public BatchEncoder {
   Deadline deadline_;
   Prepared prepared_;
   ControlHeader control_;
-  bool agreed_ = true;
-  std::vector<bool> lossless_;  // For each order of the collective op.
-  std::vector<Filled> filled_;
+  std::vector<SentOrder> by_heads_;  // The lossless orders of the last collective op.
+  std::vector<Filled> filled_;       // Rank 0's, for each order of the batch.
 };
 
 }  // namespace

@@ -53,9 +53,20 @@ class Fence {
   [[nodiscard]] virtual Status Wait(Deadline deadline) const = 0;
 };
 
+// A payload that one rank of a team has, and all are to decode.
+struct TeamPayload {
+  uint32_t rank = 0;
+  uint32_t size = 0;
+  Bytes parsed;    // By Team::Parse, on that rank.
+  ByteSpan bytes;  // On that rank's host. Pinned ones cross fastest.
+};
+
+// Where payloads lie on the GPU, for as long as this lives. It must end before its team does.
+using Gathered = std::shared_ptr<const std::vector<std::span<uint8_t>>>;
+
 // The ranks of a Collective, coding together. All make the same calls, with the same jobs, in the same order, one at a
-// time. What fails on one rank keeps no other waiting. It loads no profile: a job whose codec is not prepared fails
-// with kExhausted.
+// time, but any thread may call Parse and Decode, which need no other rank. What fails on one rank keeps no other
+// waiting.
 class Team {
  public:
   Team() = default;
@@ -69,15 +80,28 @@ class Team {
   // Why the collective has failed, if it has.
   [[nodiscard]] virtual Status status() const = 0;
 
+  // Waits for the work of all the GPU's streams. If that outlasts the timeout, the team breaks up.
+  virtual void AwaitDevice() = 0;
+
   // What each rank said. It fails only if the collective has.
   virtual Result<std::vector<Bytes>> Exchange(ByteSpan own) = 0;
 
-  // For the codec predictive. Each rank transforms the heads that it writes, and finishes a share of the frames. All
-  // get every result, which is kIncompatible if their profiles differ.
-  virtual void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs) = 0;
+  // For the codec predictive, which must be prepared. Each rank transforms the heads that it writes, and finishes a
+  // share of the frames. All get every result, which is kIncompatible if their profiles differ. Once `until` has passed
+  // on any rank, no batch but the first begins. The jobs that are put off, for that or while gathered payloads take the
+  // room, get kDeadlineExceeded.
+  virtual void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline until) = 0;
 
-  // One rank has each job's payload, and the others leave it empty. The statuses are this rank's own.
-  virtual void Decode(std::span<DecodeJob> jobs) = 0;
+  // What all ranks must know of a payload before they decode it. It sets the job's status, and may replace its payload.
+  [[nodiscard]] virtual Bytes Parse(DecodeJob& job) const = 0;
+
+  // Brings as many of the first payloads to every rank's GPU as there is room for, which may be none while earlier ones
+  // are kept. It fails with kExhausted if the first will never fit, and otherwise only if the collective has.
+  virtual Result<Gathered> Gather(std::span<const TeamPayload> payloads) = 0;
+
+  // As in Accelerator, with a job for each gathered payload. It decodes those whose status is ok.
+  virtual void Decode(std::span<DecodeJob> jobs, std::span<const TeamPayload> payloads, const Gathered& gathered,
+                      Deadline deadline) const = 0;
 };
 
 // One GPU, for one rank of one model. Any thread may call. The calls that code return when the GPU is done with the

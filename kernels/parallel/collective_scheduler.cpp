@@ -1,6 +1,7 @@
 #include "kernels/parallel/collective_scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvtrie {
 namespace {
@@ -17,7 +18,7 @@ bool Lists(const Range& range, const Value& value) {
 Status CollectiveScheduler::Attend(const CollectiveOp& op, Deadline deadline,
                                    const std::function<Status(Team&)>& action) {
   const MutexLock lock(mutex_);
-  const auto request = requests_.insert(requests_.end(), {op, &action});
+  const auto request = requests_.insert(requests_.end(), {op, deadline, &action});
   const auto is_over = [&]() KVTRIE_REQUIRES(mutex_) {
     return request->result || !error_.ok() || Lists(dropped_, op.job);
   };
@@ -44,8 +45,9 @@ Status CollectiveScheduler::error() {
   return error_;
 }
 
-Status CollectiveScheduler::Step() {
+Status CollectiveScheduler::Step(Deadline puts_until) {
   KVTRIE_RETURN_IF_ERROR(error());
+  puts_until_ = puts_until;
   std::vector<Request*> listed;
   Status status;
   try {
@@ -81,6 +83,7 @@ Bytes CollectiveScheduler::ListOwn(std::vector<Request*>& listed) {
     listed.push_back(&request);
     request.listed = true;
   }
+  std::ranges::stable_sort(listed, {}, &Request::deadline);  // Puts that took turns might all end late.
   Bytes message;
   AppendField(message, static_cast<uint32_t>(listed.size()));
   for (const Request* request : listed) AppendField(message, request->op);
@@ -90,10 +93,12 @@ Bytes CollectiveScheduler::ListOwn(std::vector<Request*>& listed) {
   return message;
 }
 
-// What is held depends on the lists alone, which are the same on all ranks.
+// What is held depends only on what the ranks have exchanged.
 void CollectiveScheduler::Hold(const std::vector<List>& lists, std::span<Request* const> listed) {
   std::vector<uint64_t> dropped;
   for (const List& list : lists) dropped.insert(dropped.end(), list.dropped.begin(), list.dropped.end());
+  bool has_held_put = false;
+  bool has_time = true;
   for (const CollectiveOp& op : lists.front().ops) {
     size_t present = 0;
     for (const List& list : lists) {
@@ -101,6 +106,10 @@ void CollectiveScheduler::Hold(const std::vector<List>& lists, std::span<Request
       if (same != list.ops.end()) *same == op ? void(++present) : dropped.push_back(op.job);
     }
     if (present < lists.size()) continue;
+    if (op.is_put && std::exchange(has_held_put, true)) {
+      has_time = has_time && AllHaveTime();
+      if (!has_time) continue;
+    }
     Request& request = **std::ranges::find(listed, op, &Request::op);
     Status result = (*request.action)(*team_);
     const MutexLock lock(mutex_);
@@ -108,6 +117,11 @@ void CollectiveScheduler::Hold(const std::vector<List>& lists, std::span<Request
   }
   const MutexLock lock(mutex_);
   for (const uint64_t job : dropped) Remember(job);
+}
+
+bool CollectiveScheduler::AllHaveTime() {
+  const Result<std::vector<Bytes>> late = team_->Exchange(Bytes(Passed(puts_until_) ? 1 : 0));
+  return late.ok() && std::ranges::all_of(*late, [](const Bytes& one) { return one.empty(); });
 }
 
 void CollectiveScheduler::Remember(uint64_t job) {

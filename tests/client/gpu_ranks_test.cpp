@@ -1,5 +1,6 @@
 // Teams of tensor-parallel clients, against a real node. Their collectives pass through the CPU.
 #include <barrier>
+#include <climits>
 
 #include "tests/support/cpu_collective.h"
 #include "tests/support/edited.h"
@@ -47,7 +48,10 @@ class GpuRanks : public GpuRig, public testing::WithParamInterface<uint32_t> {
         work(rank);
       });
       while (more) {
+        if (counts_calls) FailGpuCall(INT_MAX);
         Must(clients[rank]->Step());
+        if (const int calls = counts_calls ? INT_MAX - FailGpuCall(0) : 0; calls > 0 && rank == 0)
+          step_calls.push_back(calls);
         std::this_thread::sleep_for(milliseconds(5));
         step.arrive_and_wait();
       }
@@ -76,6 +80,8 @@ class GpuRanks : public GpuRig, public testing::WithParamInterface<uint32_t> {
   std::vector<uint32_t> layers;
   std::vector<Token> tokens = ToyModel::Text(1, 270);
   std::function<void(ClientOptions&)> adjust;
+  bool counts_calls = false;
+  std::vector<int> step_calls;  // The copies, products and launches that each of rank 0's steps has queued.
   std::vector<std::shared_ptr<Collective>> collectives;
   std::vector<std::unique_ptr<Client>> clients;
 };
@@ -404,14 +410,76 @@ TEST_P(GpuPair, AfterATimeoutInsideACollectiveOpAReadGoesOnAlone) {
   });
 }
 
-TEST_P(GpuPair, AStepComesAfterTheEnginesStream) {
+TEST_P(GpuPair, StepsLaunchNoKernelForAGetOrForFramesThatGoByHeads) {
+  if (!IsEmulated()) GTEST_SKIP() << "only the emulation counts calls";
+  constexpr int kExchange = 2;  // A copy each way.
+  const OwnedKv whole = model.Prefill(tokens);
+  Put(*Connect(Quality::kHigh), tokens);
+  Form(Quality::kHigh, false);
+  counts_calls = true;
+  WhileStepping([](uint32_t /*rank*/) {});
+  const int idle = step_calls.at(0);
+
+  // The listings, the room, and a copy for each span of rank 0's block.
+  WhileStepping([&](uint32_t rank) { EXPECT_EQ(GetShare(rank, whole, 1).tokens, 270); });
+  EXPECT_EQ(std::ranges::max(std::exchange(step_calls, {})), idle + 2 * kExchange + 2);
+
+  // The frames, in two pieces.
+  tokens = ToyModel::Text(2, 270);
+  WhileStepping([&](uint32_t rank) { EXPECT_EQ(PutShare(rank, model.Prefill(tokens), 2).tokens, 270); });
+  EXPECT_EQ(std::ranges::max(step_calls), idle + 2 * kExchange);
+}
+
+TEST_P(GpuPair, AWaveThatDoesNotFitIsGatheredOverSeveralSteps) {
+  const OwnedKv whole = StoreLongPrompt(2 * kWaveTokens);
+  adjust = [narrow = adjust](ClientOptions& options) {
+    narrow(options);
+    options.gpu_memory = kMiB;
+  };
   Form(Quality::kExact, false);
-  OnEachRank(width, [&](uint32_t rank) {
-    const std::shared_ptr<void> stream = NewStream();
+  std::atomic<uint64_t> bytes = 0;
+  WhileStepping([&](uint32_t rank) {
+    const Outcome hit = GetShare(rank, whole, 1, 0);
+    EXPECT_EQ(hit.tokens, 2 * kWaveTokens);
+    bytes += hit.bytes;
+  });
+  EXPECT_LT(bytes, 3 * whole.Bits({0, 2 * kWaveTokens}).size() / 2) << "the ranks have read alone";
+}
+
+// The first block is rank 0's to fetch, so the other finds out only after the step that gathers it.
+TEST_P(GpuPair, AFrameThatOneRankCannotDecodeEndsTheHitOnAll) {
+  tokens.resize(20);
+  Put(*Connect(Quality::kHigh), tokens);
+  adjust = [](ClientOptions& options) {
+    if (options.rank.tensor_rank == 1) options.checkpoint = "another";
+  };
+  Form(Quality::kHigh, false);
+  WhileStepping([&](uint32_t rank) {
+    const Outcome hit = GetShare(rank, model.Prefill(tokens), 1);
+    EXPECT_EQ(hit.tokens, 0);
+    EXPECT_TRUE(Fails(hit.reason, Code::kUnavailable, "a rank has nothing"));
+  });
+}
+
+TEST_P(GpuPair, AStepComesAfterEveryStreamOfTheEngine) {
+  Form(Quality::kExact, false);
+  const std::array streams = {NewStream(), NewStream()};
+  for (const std::shared_ptr<void>& busy : streams) {
     const auto start = Clock::now();
-    QueueDelay(stream.get(), milliseconds(200));
-    Must(clients[rank]->Step(stream.get()));
-    EXPECT_GE(Clock::now() - start, milliseconds(200));
+    QueueDelay(busy.get(), milliseconds(200));
+    OnEachRank(width, [&](uint32_t rank) {
+      Must(clients[rank]->Step(streams[0].get()));
+      EXPECT_GE(Clock::now() - start, milliseconds(200));
+    });
+  }
+}
+
+TEST_P(GpuPair, AnotherStreamThatOutlastsTheTimeoutBreaksUpTheTeam) {
+  Form(Quality::kExact, false, milliseconds(100));
+  const std::array streams = {NewStream(), NewStream()};
+  QueueDelay(streams[1].get(), milliseconds(1500));
+  OnEachRank(width, [&](uint32_t rank) {
+    EXPECT_TRUE(Fails(clients[rank]->Step(streams[0].get()), Code::kUnavailable, "other streams"));
   });
 }
 

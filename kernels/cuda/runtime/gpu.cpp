@@ -93,7 +93,7 @@ class Gpu final : public Accelerator {
     KVTRIE_RETURN_IF_ERROR(scope.status());
     Result<std::unique_ptr<Lane>> lane = resources_->TakeTeamLane();
     KVTRIE_RETURN_IF_ERROR(lane.status());
-    return FormTeam({std::move(collective), *std::move(lane), &options_, &resources_->profiles(), timeout}, deadline);
+    return FormTeam({std::move(collective), *std::move(lane), &options_, resources_.get(), timeout}, deadline);
   }
 
  private:

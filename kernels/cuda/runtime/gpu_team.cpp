@@ -1,6 +1,8 @@
 #include "kernels/cuda/runtime/gpu_team.h"
 
-#include "common/base/copy.h"
+#include <future>
+#include <thread>
+
 #include "kernels/cuda/runtime/batches.h"
 #include "kernels/cuda/runtime/context.h"
 #include "kernels/cuda/runtime/decoding.h"
@@ -16,6 +18,14 @@ struct Said {
   Code code = Code::kOk;
   uint32_t job = 0;
   uint32_t bytes = 0;
+};
+
+// What a rank says before each batch of frames.
+struct Offer {
+  Digest profile{};
+  Quality quality = Quality::kExact;
+  bool puts_off = false;
+  uint32_t frames = 0;
 };
 
 Status FailedOn(size_t rank, Code code) {
@@ -44,9 +54,28 @@ class GpuTeam final : public Team {
     const Result<uint64_t> pinned = Least(parts_.lane->scratch().pinned.size());
     KVTRIE_RETURN_IF_ERROR(pinned.status());
     least_pinned_ = *pinned;
+    const Result<uint64_t> room = Least(RoomToGather());
+    KVTRIE_RETURN_IF_ERROR(room.status());
+    most_gathered_ = *room;
     KVTRIE_RETURN_IF_ERROR(WarmUp());
     parts_.timeout = timeout;
     return {};
+  }
+
+  // CUDA has no such wait with a deadline, so a thread of its own waits, and may be left behind.
+  void AwaitDevice() override {
+    std::packaged_task<void()> wait([ordinal = parts_.rank->ordinal] {
+      const DeviceScope scope(ordinal);
+      if (scope.status().ok()) cudaDeviceSynchronize();  // A failed GPU fails the first collective.
+    });
+    const std::future<void> idle = wait.get_future();
+    std::thread waiter(std::move(wait));
+    if (idle.wait_for(parts_.timeout) == std::future_status::ready) {
+      waiter.join();
+    } else {
+      waiter.detach();
+      broken_ = Error(Code::kUnavailable, "the GPU's other streams did not finish in time for a step");
+    }
   }
 
   Result<std::vector<Bytes>> Exchange(ByteSpan own) override {
@@ -68,53 +97,102 @@ class GpuTeam final : public Team {
     return heard;
   }
 
-  void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs) override {
+  void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline until) override {
     const DeviceScope scope(parts_.rank->ordinal);
-    const Result<std::shared_ptr<const LoadedProfile>> profile = Loaded(codec, Direction::kEncode);
-    if (const Status alike = CheckAlike(codec); !alike.ok()) {
-      for (EncodeJob& job : jobs) job.status = alike;
-      return;
-    }
+    const Result<std::shared_ptr<const LoadedProfile>> profile = Loaded(codec);
     Runs<EncodeJob> runs;
     for (EncodeJob& job : jobs) runs[BatchKey(codec, job.slice.part)].push_back(&job);
+    Deadline may_begin_until = Deadline::max();
+    Status status;
     for (const auto& [key, run] : runs) {
       const Result<const SpanWeights*> span =
           profile.ok() ? (*profile)->SpanOf(run.front()->slice.part) : profile.status();
       for (EncodeBatch left = {&codec, span.ok() ? *span : nullptr, run}; !left.jobs.empty();) {
-        const Status status = EncodeSome(left);
+        if (status.code() != Code::kDeadlineExceeded) status = EncodeSome(left, std::exchange(may_begin_until, until));
         if (status.ok()) continue;
         for (EncodeJob* job : std::exchange(left.jobs, {})) job->status = status;
       }
     }
   }
 
-  void Decode(std::span<DecodeJob> jobs) override {
+  [[nodiscard]] Bytes Parse(DecodeJob& job) const override {
+    const Decoding decoding = ParseJob(job);
+    const ByteSpan levels = BytesOf(std::span(decoding.frame.levels));
+    return {levels.begin(), levels.end()};
+  }
+
+  Result<Gathered> Gather(std::span<const TeamPayload> payloads) override {
     const DeviceScope scope(parts_.rank->ordinal);
-    std::vector<Decoding> decodings(jobs.size());
-    std::vector<Source> sources(jobs.size());
-    Status status = Describe(jobs, decodings, sources);
-    const std::vector<Prepared> profiles = HoldProfiles(jobs);
-    size_t first = 0;
-    while (status.ok() && first < jobs.size()) {
-      const size_t count = PlanRound(std::span(sources).subspan(first));
-      status = DecodeRound(std::span(decodings).subspan(first, count), std::span(sources).subspan(first, count));
-      if (status.ok()) first += count;
+    if (RoundUp(payloads.front().size, sizeof(uint64_t)) > most_gathered_)
+      return Error(Code::kExhausted, "a frame is too large for the team's share of gpu_memory");
+    ReclaimGathered();
+    const Result<uint64_t> room = Least(RoomToGather());
+    KVTRIE_RETURN_IF_ERROR(room.status());
+    std::vector<size_t> offsets;
+    std::vector<size_t> given(width());
+    for (const TeamPayload& payload : payloads) {
+      const size_t end = given[payload.rank] + RoundUp(payload.size, sizeof(uint64_t));
+      if (end > *room) break;
+      offsets.push_back(std::exchange(given[payload.rank], end));
     }
-    for (DecodeJob& job : jobs.subspan(first)) job.status = status;
+    const auto places = std::make_shared<std::vector<std::span<uint8_t>>>();
+    if (offsets.empty()) return {places};
+
+    const size_t bytes = std::ranges::max(given);
+    Queue queue = JointQueue();
+    auto* const all = queue.Take<uint8_t>(bytes * width());
+    for (const TeamPayload& payload : payloads.first(offsets.size())) {
+      uint8_t* const place = all + payload.rank * bytes + offsets[places->size()];
+      places->emplace_back(place, payload.size);
+      if (payload.rank == rank()) queue.Copy(place, payload.bytes.data(), payload.size, cudaMemcpyHostToDevice);
+    }
+    GatherBytes(queue, all, bytes);
+    // No kernel may write from bytes that a collective left half gathered.
+    KVTRIE_RETURN_IF_ERROR(broken_ = queue.Finish());
+    gathered_.emplace_back(places, gathered_bytes() + queue.level().device);
+    return {places};
+  }
+
+  void Decode(std::span<DecodeJob> jobs, std::span<const TeamPayload> payloads, const Gathered& gathered,
+              Deadline deadline) const override {
+    std::vector<Decoding> decodings(jobs.size());
+    for (size_t index = 0; index < jobs.size(); ++index) {
+      const Bytes& parsed = payloads[index].parsed;
+      const auto groups = static_cast<uint32_t>(parsed.size() / sizeof(predictive::LevelCounts));
+      DecodeJob& job = jobs[index];
+      decodings[index] = {&job, {job.slice, job.stop, (*gathered)[index]}};
+      decodings[index].frame.levels = FieldReader(parsed).ReadArray<predictive::LevelCounts>(groups);
+    }
+    const Status status = parts_.resources->InLane(Urgency::kUrgent, deadline, [&](Queue& queue) {
+      DecodeAll(queue, decodings, *parts_.rank, parts_.resources->profiles(), deadline);
+      return Status();
+    });
+    for (DecodeJob& job : jobs) {
+      if (job.status.ok()) job.status = status;
+    }
   }
 
  private:
-  // Which rank has a payload, and where among its bytes of a round.
-  struct Source {
-    uint32_t rank = 0;
-    uint32_t bytes = 0;
-    size_t offset = 0;
-  };
-
+  // Gathered payloads lie at the start of the lane's scratch, and this has the rest.
   [[nodiscard]] Queue JointQueue() const {
-    Queue queue = parts_.lane->NewQueue();
+    Scratch scratch = parts_.lane->scratch();
+    scratch.device = scratch.device.subspan(gathered_bytes());
+    Queue queue(parts_.lane->stream(), scratch);
     queue.JoinRanks(*parts_.collective, parts_.timeout);
     return queue;
+  }
+
+  [[nodiscard]] size_t gathered_bytes() const { return gathered_.empty() ? 0 : gathered_.back().second; }
+
+  void ReclaimGathered() {
+    while (!gathered_.empty() && gathered_.back().first.expired()) gathered_.pop_back();
+  }
+
+  // The most that each rank can give now. It leaves what an exchange takes.
+  [[nodiscard]] size_t RoomToGather() const {
+    const size_t all = parts_.lane->scratch().device.size();
+    const size_t taken = gathered_bytes() + least_pinned_ / 2 + 2 * Arena::kAlignment;
+    return (all - std::min(all, taken)) / width();
   }
 
   // NCCL takes some of its buffers at the first large collective, by when an engine would have left it no memory.
@@ -127,53 +205,27 @@ class GpuTeam final : public Team {
     return queue.Finish();
   }
 
-  [[nodiscard]] Result<std::shared_ptr<const LoadedProfile>> Loaded(const CodecSpec& codec, Direction direction) const {
-    if (auto found = parts_.profiles->Find(codec, direction)) return found;
+  // A step must not wait for a profile to load.
+  [[nodiscard]] Result<std::shared_ptr<const LoadedProfile>> Loaded(const CodecSpec& codec) const {
+    if (auto found = parts_.resources->profiles().Find(codec, Direction::kEncode)) return found;
     return Error(Code::kExhausted, "the profile is not on the GPU");
   }
 
-  // It fails the jobs that would have to load one.
-  [[nodiscard]] std::vector<Prepared> HoldProfiles(std::span<DecodeJob> jobs) const {
-    std::vector<Prepared> held;
-    for (DecodeJob& job : jobs) {
-      if (!job.status.ok() || job.codec.id != CodecId::kPredictive) continue;
-      const Result<std::shared_ptr<const LoadedProfile>> profile = Loaded(job.codec, Direction::kDecode);
-      job.status = profile.status();
-      if (profile.ok()) held.push_back(*profile);
-    }
-    return held;
-  }
-
-  // The sum of transforms by different profiles would pass for a frame, and decode to wrong KV.
-  Status CheckAlike(const CodecSpec& codec) {
-    Bytes own;
-    AppendField(own, codec.profile->hash());
-    AppendField(own, codec.quality);
-    const Result<std::vector<Bytes>> heard = Exchange(own);
-    KVTRIE_RETURN_IF_ERROR(heard.status());
-    if (std::ranges::all_of(*heard, [&](const Bytes& one) { return one == own; })) return {};
-    return Error(Code::kIncompatible, "the ranks have different profiles");
-  }
-
-  // The most that one rank gives to a round of payloads. Together they take half of the scratch at most.
-  [[nodiscard]] size_t round_bytes() const { return std::min(least_pinned_ / 2, 3 * least_pinned_ / 2 / width()); }
-
   // A rank that failed to send its bytes would have the others trust whatever lay in their place. So it gives up on the
   // collective instead, and they time out.
-  Status GatherBytes(Queue& queue, uint8_t* all, const uint8_t* pinned, size_t bytes) {
-    queue.Copy(all + rank() * bytes, pinned, bytes, cudaMemcpyHostToDevice);
-    if (broken_.ok()) broken_ = queue.status();
-    if (broken_.ok()) queue.AllGather(all, bytes);
-    return broken_;
+  static void GatherBytes(Queue& queue, uint8_t* all, size_t bytes) {
+    if (queue.status().ok()) queue.AllGather(all, bytes);
   }
 
   Status ExchangePiece(ByteSpan message, size_t at, size_t bytes, std::vector<Bytes>& heard) {
+    KVTRIE_RETURN_IF_ERROR(broken_);
     Queue queue = JointQueue();
     auto* const pinned = queue.TakePinned<uint8_t>(bytes);
     auto* const all = queue.Take<uint8_t>(bytes * width());
     const ByteSpan rest = message.subspan(std::min(at, message.size()));
     if (queue.live()) std::fill(std::copy_n(rest.begin(), std::min(bytes, rest.size()), pinned), pinned + bytes, 0);
-    KVTRIE_RETURN_IF_ERROR(GatherBytes(queue, all, pinned, bytes));
+    queue.Copy(all + rank() * bytes, pinned, bytes, cudaMemcpyHostToDevice);
+    GatherBytes(queue, all, bytes);
     const ByteSpan gathered = queue.Download(all, bytes * width());
     KVTRIE_RETURN_IF_ERROR(broken_ = queue.Finish());
     for (size_t other = 0; other < width(); ++other) AppendBytes(heard[other], gathered.subspan(other * bytes, bytes));
@@ -187,13 +239,33 @@ class GpuTeam final : public Team {
     return own;
   }
 
-  // Takes one batch off the jobs, unless it fails.
-  Status EncodeSome(EncodeBatch& left) {
-    const Result<uint64_t> count = Least(left.weights == nullptr ? 0 : left.MostThatFit(JointQueue()));
-    KVTRIE_RETURN_IF_ERROR(count.status());
-    if (*count == 0)
-      return Error(Code::kExhausted, "a rank lacks the span's weights, or the GPU memory for its frames");
+  // How many of the jobs all ranks take now.
+  Result<uint32_t> AgreeOnBatch(const EncodeBatch& left, Deadline until) {
+    ReclaimGathered();
+    Offer own = {left.codec->profile->hash(), left.codec->quality, Passed(until)};
+    if (!own.puts_off && left.weights != nullptr) {
+      own.frames = static_cast<uint32_t>(left.MostThatFit(JointQueue()));
+      own.puts_off = own.frames == 0 && !gathered_.empty();
+    }
+    const Result<std::vector<Bytes>> heard = Exchange(BytesOf(std::span(&own, 1)));
+    KVTRIE_RETURN_IF_ERROR(heard.status());
+    for (const Bytes& one : *heard) {
+      const auto other = FieldReader(one).Read<Offer>();
+      // The sum of transforms by different profiles would pass for a frame, and decode to wrong KV.
+      if (other.profile != own.profile || other.quality != own.quality)
+        return Error(Code::kIncompatible, "the ranks have different profiles");
+      own.puts_off = own.puts_off || other.puts_off;
+      own.frames = std::min(own.frames, other.frames);
+    }
+    if (own.puts_off) return Error(Code::kDeadlineExceeded, "the step has no time or room left");
+    if (own.frames > 0) return own.frames;
+    return Error(Code::kExhausted, "a rank lacks the span's weights, or the GPU memory for its frames");
+  }
 
+  // Takes one batch off the jobs, unless it fails.
+  Status EncodeSome(EncodeBatch& left, Deadline until) {
+    const Result<uint32_t> count = AgreeOnBatch(left, until);
+    KVTRIE_RETURN_IF_ERROR(count.status());
     std::vector<EncodeJob> fresh(*count);
     std::vector<EncodeJob*> batch(*count);
     for (size_t index = 0; index < *count; ++index) (batch[index] = &fresh[index])->slice = left.jobs[index]->slice;
@@ -225,70 +297,10 @@ class GpuTeam final : public Team {
     return {};
   }
 
-  // Each rank tells the others what their launchers must know of its payloads.
-  Status Describe(std::span<DecodeJob> jobs, std::vector<Decoding>& decodings, std::vector<Source>& sources) {
-    Bytes message;
-    for (uint32_t index = 0; index < jobs.size(); ++index) {
-      DecodeJob& job = jobs[index];
-      decodings[index] = {&job, {job.slice, job.stop}};
-      if (!job.payload.empty()) {
-        const Decoding own = ParseJob(job);
-        const Code code =
-            RoundUp(job.payload.size(), sizeof(uint64_t)) > round_bytes() ? Code::kExhausted : job.status.code();
-        AppendField(message, Said{code, index, static_cast<uint32_t>(job.payload.size())});
-        AppendField(message, static_cast<uint32_t>(own.frame.levels.size()));
-        AppendBytes(message, BytesOf(std::span(own.frame.levels)));
-      }
-      job.status = Damaged("no rank has the payload");
-    }
-    const Result<std::vector<Bytes>> heard = Exchange(message);
-    KVTRIE_RETURN_IF_ERROR(heard.status());
-    for (uint32_t other = 0; other < width(); ++other) {
-      for (FieldReader reader((*heard)[other]); !reader.rest().empty();) {
-        const auto said = reader.Read<Said>();
-        decodings[said.job].frame.levels = reader.ReadArray<predictive::LevelCounts>(reader.Read<uint32_t>());
-        jobs[said.job].status = said.code == Code::kOk ? Status() : FailedOn(other, said.code);
-        sources[said.job] = {other, said.code == Code::kOk ? said.bytes : 0};
-      }
-    }
-    return {};
-  }
-
-  // Places as many of the payloads as one round takes, and returns their number.
-  [[nodiscard]] size_t PlanRound(std::span<Source> sources) const {
-    std::vector<size_t> given(width());
-    for (size_t index = 0; index < sources.size(); ++index) {
-      Source& source = sources[index];
-      source.offset = given[source.rank];
-      given[source.rank] += RoundUp(source.bytes, sizeof(uint64_t));
-      if (given[source.rank] > round_bytes()) return index;
-    }
-    return sources.size();
-  }
-
-  // It fails only if the collective has.
-  Status DecodeRound(std::span<Decoding> decodings, std::span<const Source> sources) {
-    size_t bytes = sizeof(uint64_t);
-    for (const Source& source : sources)
-      bytes = std::max(bytes, source.offset + RoundUp(source.bytes, sizeof(uint64_t)));
-    Queue queue = JointQueue();
-    auto* const pinned = queue.TakePinned<uint8_t>(bytes);
-    auto* const all = queue.Take<uint8_t>(bytes * width());
-    for (size_t index = 0; index < sources.size(); ++index) {
-      const Source& source = sources[index];
-      decodings[index].frame.payload = {all + source.rank * bytes + source.offset, source.bytes};
-      if (source.rank == rank() && source.bytes > 0)
-        CopyPastCache(decodings[index].job->payload, pinned + source.offset);
-    }
-    KVTRIE_RETURN_IF_ERROR(GatherBytes(queue, all, pinned, bytes));
-    // No kernel may write from bytes that a collective left half gathered.
-    KVTRIE_RETURN_IF_ERROR(broken_ = queue.Finish());
-    DecodeAll(queue, decodings, *parts_.rank, *parts_.profiles, Deadline::max());
-    return {};
-  }
-
   TeamParts parts_;
   size_t least_pinned_ = 0;
+  size_t most_gathered_ = 0;                                      // Of each rank's, in an empty lane.
+  std::vector<std::pair<Gathered::weak_type, size_t>> gathered_;  // With where each ends.
   Status broken_;
 };
 

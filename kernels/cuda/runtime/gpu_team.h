@@ -1,7 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/runtime/device_profiles.h"
-#include "kernels/cuda/runtime/lane.h"
+#include "kernels/cuda/runtime/resources.h"
 
 namespace kvtrie::cuda {
 
@@ -9,7 +8,7 @@ struct TeamParts {
   std::shared_ptr<Collective> collective;
   std::unique_ptr<Lane> lane;  // Its own, so that a rank never keeps the others waiting for one.
   const AcceleratorOptions* rank = nullptr;
-  DeviceProfiles* profiles = nullptr;
+  Resources* resources = nullptr;
   Clock::duration timeout{};
 };
 

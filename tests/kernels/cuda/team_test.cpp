@@ -1,5 +1,6 @@
 // Tensor-parallel ranks, over the CPU's collective and, where there are GPUs, over NCCL.
 #include <future>
+#include <set>
 
 #include "kernels/parallel/collective_scheduler.h"
 #include "tests/kernels/cuda/gpu_rig.h"
@@ -85,7 +86,8 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
     return slices;
   }
 
-  std::vector<EncodeJob> Encode(uint32_t rank, size_t count = 6, int failing_call = 0, const Codec* own = nullptr) {
+  std::vector<EncodeJob> Encode(uint32_t rank, size_t count = 6, int failing_call = 0, const Codec* own = nullptr,
+                                Deadline until = Deadline::max()) {
     const CodecSpec spec = (own != nullptr ? *own : *codec).spec();
     const Prepared prepared = Must(ranks[rank].gpu->Prepare(spec, Direction::kEncode, Patiently()));
     const GpuKv kv(Only(Prefill(), ranks[rank].options.written), nullptr, ranks[rank].options.ordinal);
@@ -93,7 +95,7 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
     for (const KvSlice& slice : Slices(kv.view())) jobs.push_back({slice});
     jobs.resize(count);
     FailGpuCall(failing_call);
-    ranks[rank].team->Encode(spec, jobs);
+    ranks[rank].team->Encode(spec, jobs, until);
     FailGpuCall(0);
     return jobs;
   }
@@ -122,14 +124,21 @@ class GpuTeam : public testing::TestWithParam<uint32_t> {
     OnEachRank(width, [&](uint32_t rank) {
       GpuKv kv(OwnedKv(model.geometry(), kTokens, Layout::kPaged), nullptr, ranks[rank].options.ordinal);
       std::vector<DecodeJob> jobs;
-      for (const KvSlice& slice : Slices(kv.view())) {
-        const ByteSpan payload = jobs.size() % width == rank ? encoded[0][jobs.size()].out : ByteSpan();
-        jobs.push_back({codec->spec(), slice, slice.range.end, payload});
+      std::vector<TeamPayload> payloads;
+      const std::vector<KvSlice> slices = Slices(kv.view());
+      jobs.reserve(slices.size());
+      for (const KvSlice& slice : slices) {
+        const auto owner = static_cast<uint32_t>(jobs.size() % width);
+        DecodeJob& job = jobs.emplace_back(codec->spec(), slice, slice.range.end, encoded[0][jobs.size()].out);
+        Bytes parsed = ranks[rank].team->Parse(job);
+        payloads.push_back({owner, static_cast<uint32_t>(job.payload.size()), std::move(parsed),
+                            owner == rank ? job.payload : ByteSpan()});
+        job.payload = {};
       }
-      ranks[rank].team->Decode(jobs);
-      EXPECT_TRUE(Fails(jobs[0].status, Code::kExhausted, "not on the GPU"));
-      const Prepared prepared = Must(ranks[rank].gpu->Prepare(codec->spec(), Direction::kDecode, Patiently()));
-      ranks[rank].team->Decode(jobs);
+      const Gathered gathered = Must(ranks[rank].team->Gather(payloads));
+      ASSERT_EQ(gathered->size(), jobs.size());
+      EXPECT_TRUE(kv.Read().Untouched({0, kTokens}));
+      ranks[rank].team->Decode(jobs, payloads, gathered, Patiently());
       for (const DecodeJob& job : jobs) Must(job.status);
       // An element may be rounded the other way.
       EXPECT_LT(LargestError(kv.Read(), Only(decode_on_cpu(), ranks[rank].options.held), {0, kTokens}),
@@ -207,30 +216,75 @@ TEST_P(GpuTeam, ExchangesMessagesOfAnyLength) {
   });
 }
 
-TEST_P(GpuTeam, SharesLatentsInSeveralRoundsAndReportsADamagedOne) {
-  model = ToyModel(Latents());
+TEST_P(GpuTeam, GatheredPayloadsKeepTheirRoomUntilEveryRankHasDecodedThem) {
   Form();
   const auto exact = ScalarCodec(CodecId::kExact);
   const OwnedKv source = GaussianKv(model.geometry(), 40);
   const Bytes payload = EncodeOnCpu(*exact, source.Slice({0, 40}));
   const Bytes bloated(300'000);
   OnEachRank(width, [&](uint32_t rank) {
+    Team& team = *ranks[rank].team;
+    std::vector<TeamPayload> payloads(100, {0, 300'000, {}, bloated});
+    payloads[0] = {width - 1, static_cast<uint32_t>(payload.size()), {}, payload};
+    Gathered first = Must(team.Gather(payloads));
+    ASSERT_THAT(first->size(), testing::AllOf(testing::Gt(1), testing::Lt(100)));
+    EXPECT_TRUE(Must(team.Gather(std::span(payloads).subspan(1)))->empty());
+    EXPECT_TRUE(Fails(team.Gather(std::array{TeamPayload{0, 100 * kMiB}}).status(), Code::kExhausted, "too large"));
+
+    // Other work goes on beside them, or is put off.
+    const Code put = Encode(rank, 1).front().status.code();
+    EXPECT_THAT(put, testing::AnyOf(Code::kOk, Code::kDeadlineExceeded));
+    Must(team.Exchange(bloated));
+
     GpuKv kv(OwnedKv(model.geometry(), 40, Layout::kPagedFused));
-    std::vector<DecodeJob> jobs(9, {exact->spec(), kv.Slice({0, 40}, model.geometry().whole()), 40});
-    for (size_t index = 0; index < 7 && rank == 0; ++index) jobs[index].payload = bloated;
-    if (rank == width - 1) jobs[8].payload = payload;
-    ranks[rank].team->Decode(jobs);
-    EXPECT_EQ(jobs[6].status.code(), Code::kDamaged);
-    EXPECT_TRUE(Fails(jobs[7].status, Code::kDamaged, "no rank has the payload"));
-    Must(jobs[8].status);
-    EXPECT_EQ(kv.Read().Bits({0, 40}), source.Bits({0, 40}));
+    std::vector<DecodeJob> jobs(2, {exact->spec(), kv.Slice({0, 40}, model.geometry().whole()), 40});
+    team.Decode(jobs, payloads, first, Patiently());
+    Must(jobs[0].status);
+    EXPECT_EQ(jobs[1].status.code(), Code::kDamaged);
+    EXPECT_EQ(kv.Read().Bits({0, 40}), Only(GaussianKv(model.geometry(), 40), ranks[rank].options.held).Bits({0, 40}));
+
+    if (rank != std::min(width - 1, 1U)) first.reset();  // That rank has the least memory.
+    EXPECT_TRUE(Must(team.Gather(std::span(payloads).subspan(1)))->empty());
+    first.reset();
+    EXPECT_FALSE(Must(team.Gather(std::span(payloads).subspan(1)))->empty());
+  });
+}
+
+TEST_P(GpuTeam, OnceOneRanksTimeIsUpAllPutOffEveryBatchButTheFirst) {
+  Form();
+  OnEachRank(width, [&](uint32_t rank) {
+    const std::vector<EncodeJob> jobs = Encode(rank, 2, 0, nullptr, rank == width - 1 ? Deadline() : Deadline::max());
+    Must(jobs[0].status);
+    EXPECT_EQ(jobs[1].status.code(), Code::kDeadlineExceeded);  // It is of another span.
+  });
+}
+
+TEST_P(GpuTeam, AStepWithoutTimeHoldsOnePut) {
+  Form();
+  OnEachRank(width, [&](uint32_t rank) {
+    CollectiveScheduler scheduler(*ranks[rank].team);
+    std::vector<int> step_of(3, -1);
+    int step = 0;
+    std::vector<std::future<Status>> jobs(step_of.size());
+    for (uint64_t job = 0; job < jobs.size(); ++job) {
+      jobs[job] = std::async(std::launch::async, [&, job] {
+        return scheduler.Attend({.job = job, .is_put = true}, Patiently(), [&](Team& /*team*/) {
+          step_of[job] = step;
+          return Status();
+        });
+      });
+    }
+    for (; std::ranges::count(step_of, -1) > 0; ++step)
+      Must(scheduler.Step(rank == width - 1 ? Deadline() : Deadline::max()));
+    for (std::future<Status>& job : jobs) Must(job.get());
+    EXPECT_EQ(std::set(step_of.begin(), step_of.end()).size(), 3);
   });
 }
 
 TEST_P(GpuTeam, OneRanksFailedCallSpoilsTheFrameOnAllAndHangsNone) {
   if (!IsEmulated()) GTEST_SKIP() << "only the emulation can fail a call";
   Form();
-  for (const int call : {6, 16, 22}) {
+  for (const int call : {4, 14, 20}) {
     OnEachRank(width, [&](uint32_t rank) {
       const EncodeJob job = Encode(rank, 1, rank == width - 1 ? call : 0).front();
       EXPECT_TRUE(Fails(job.status, Code::kUnavailable, Concat("rank ", width - 1, " failed")));
