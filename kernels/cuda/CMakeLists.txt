@@ -8,6 +8,7 @@ set(host_sources
   launch/span_decoder.cpp
   launch/span_encoder.cpp
   launch/span_weights.cpp
+  runtime/aborts.cpp
   runtime/decoding.cpp
   runtime/encoding.cpp
   runtime/fence.cpp
@@ -15,6 +16,7 @@ set(host_sources
   runtime/gpu_team.cpp
   runtime/lane.cpp
   runtime/library.cpp
+  runtime/memory.cpp
   runtime/pinned_pool.cpp
   runtime/resources.cpp
   runtime/staging.cpp
@@ -44,20 +46,18 @@ target_compile_definitions(kvtrie_cuda_static PRIVATE KVTRIE_VERSION="${kvtrie_V
 target_compile_options(kvtrie_cuda_static PRIVATE -O2)
 set_target_properties(kvtrie_cuda_static PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
-find_library(KVTRIE_NCCL nccl HINTS "${CUDAToolkit_LIBRARY_DIR}")
 find_path(KVTRIE_NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-if(KVTRIE_NCCL AND KVTRIE_NCCL_HEADERS)
-  target_sources(kvtrie_cuda_static PRIVATE runtime/nccl_collective.cpp)
+if(KVTRIE_NCCL_HEADERS)
+  target_sources(kvtrie_cuda_static PRIVATE runtime/nccl_collective.cpp runtime/nccl_communicator.cpp)
   target_compile_definitions(kvtrie_cuda_static PRIVATE KVTRIE_HAVE_NCCL)
   target_include_directories(kvtrie_cuda_static SYSTEM PRIVATE "${KVTRIE_NCCL_HEADERS}")
-  target_link_libraries(kvtrie_cuda_static PUBLIC "${KVTRIE_NCCL}")
 else()
-  message(WARNING "NCCL is missing: tensor-parallel ranks will not be able to form a team")
+  message(WARNING "nccl.h is missing: tensor-parallel ranks will not be able to form a team")
 endif()
 
-# Clients load it when they first meet KV on a GPU. It takes the cuBLASLt and NCCL that the process has already.
+# Clients load it when they first meet KV on a GPU.
 add_library(kvtrie_cuda MODULE exports.map)
 target_link_libraries(kvtrie_cuda PRIVATE kvtrie_cuda_static)
 target_link_options(kvtrie_cuda PRIVATE
   "LINKER:--undefined=KvtrieGpuLibrary,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-set_target_properties(kvtrie_cuda PROPERTIES LINKER_LANGUAGE CXX INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(kvtrie_cuda PROPERTIES LINKER_LANGUAGE CXX)

@@ -147,6 +147,7 @@ struct AcceleratorOptions {
   // Whether it takes the memory for these when it opens. Otherwise it tries to when they are first needed.
   bool expects_profiles = true;
   bool expects_team = false;
+  std::function<void(const std::string&)> warn;  // Of what it opens without.
 };
 
 // What the shared library with the kernels offers. It must be of the same release as its caller.

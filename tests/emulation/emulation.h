@@ -25,6 +25,9 @@ int FailCall(int number);
 // While it is set, every copy from or to pinned memory fails, on any thread.
 void FailPinnedCopies(bool fail);
 
+// The driver then tells of these bytes of an allocation that they are only reserved.
+void Unmap(const void* allocation, size_t begin, size_t end);
+
 // The bytes that cudaMalloc can still give, on either device. It returns how many there were.
 size_t SetFreeDeviceBytes(size_t bytes);
 

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cuda/runtime/context.h"
 #include "tests/emulation/emulation.h"
 
 namespace {
@@ -20,6 +21,7 @@ struct Allocation {
   size_t bytes = 0;
   cudaPointerAttributes attributes{};
   bool is_registered = false;
+  std::pair<size_t, size_t> unmapped;
 };
 
 struct Heap {
@@ -109,6 +111,11 @@ bool IsOnCurrentDevice(const void* pointer) {
 
 void FailPinnedCopies(bool fail) { pinned_copies_fail = fail; }
 
+void Unmap(const void* allocation, size_t begin, size_t end) {
+  const std::scoped_lock lock(heap.mutex);
+  heap.allocations.at(static_cast<const uint8_t*>(allocation)).unmapped = {begin, end};
+}
+
 size_t SetFreeDeviceBytes(size_t bytes) {
   const std::scoped_lock lock(heap.mutex);
   return std::exchange(heap.capacity, heap.device_bytes + bytes) - heap.device_bytes;
@@ -120,6 +127,16 @@ size_t TakePeakDeviceBytes() {
 }
 
 }  // namespace kvtrie::emulation
+
+kvtrie::cuda::AddressRange kvtrie::cuda::AllocationAt(uintptr_t address) {
+  const std::scoped_lock lock(heap.mutex);
+  const auto found = heap.allocations.lower_bound(std::bit_cast<const uint8_t*>(address));
+  if (found == heap.allocations.end()) return {};
+  const AddressRange range = {reinterpret_cast<uintptr_t>(found->first), found->second.bytes};
+  const auto& [hole_begin, hole_end] = found->second.unmapped;
+  const size_t offset = address - range.begin;
+  return offset < range.bytes && (offset < hole_begin || offset >= hole_end) ? range : AddressRange();
+}
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) { return Allocate(memory, bytes, cudaMemoryTypeDevice); }
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {

@@ -93,6 +93,18 @@ void QueueDelay(void* stream, std::chrono::milliseconds delay) {
   Succeed(cudaLaunchHostFunc(static_cast<cudaStream_t>(stream), sleep, new milliseconds(delay)));
 }
 
+void BeginCapture(void* stream) {
+  const OnDevice scope(TestGpu());
+  Succeed(cudaStreamBeginCapture(static_cast<cudaStream_t>(stream), cudaStreamCaptureModeGlobal));
+}
+
+bool EndCapture(void* stream) {
+  const OnDevice scope(TestGpu());
+  cudaGraph_t graph = nullptr;
+  return cudaStreamEndCapture(static_cast<cudaStream_t>(stream), &graph) == cudaSuccess &&
+         cudaGraphDestroy(graph) == cudaSuccess;
+}
+
 void QueueCopy(void* stream, const void* from, void* to, size_t bytes) {
   const OnDevice scope(TestGpu());
   if (bytes > 0) Succeed(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream)));

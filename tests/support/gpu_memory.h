@@ -25,6 +25,10 @@ Bytes CopyFromGpu(const void* from, size_t bytes, void* stream = nullptr, int or
 void QueueDelay(void* stream, std::chrono::milliseconds delay);
 void QueueCopy(void* stream, const void* from, void* to, size_t bytes);
 
+// The second says whether the graph was still sound.
+void BeginCapture(void* stream);
+bool EndCapture(void* stream);
+
 // As in the emulation, and only there.
 int FailGpuCall(int number);
 void FailPinnedCopies(bool fail);

@@ -1,8 +1,16 @@
 #include "kernels/cuda/launch/queue.h"
 
+#include <thread>
+
 #include "kernels/cuda/launch/multiplier.h"
 
 namespace kvtrie::cuda {
+namespace {
+
+// For the kernels ahead of a collective that failed, which may read the engine's KV. The collective may never end.
+constexpr auto kWaitAfterFailure = std::chrono::seconds(1);
+
+}  // namespace
 
 Queue Queue::Rehearsal() const {
   Queue copy = *this;
@@ -52,12 +60,16 @@ void Queue::ReduceScatter(const void* all, void* own, size_t count, Collective::
 
 // A launch behind a pending collective may have to load its kernel, and would then wait for a dead rank for ever.
 void Queue::Await(Status queued) {
-  Note(queued.ok() ? collective_->Await(stream_, After(timeout_)) : std::move(queued));
+  if (queued.ok()) queued = collective_->Await(stream_, After(timeout_));
+  if (!queued.ok() && !last_wait_) last_wait_ = After(kWaitAfterFailure);
+  Note(std::move(queued));
 }
 
 Status Queue::Finish() {
   if (rehearsing_) return status();
-  Note(Checked(cudaStreamSynchronize(stream_), "finish its work"));
+  if (!last_wait_) Note(Checked(cudaStreamSynchronize(stream_), "finish its work"));
+  while (last_wait_ && !Passed(*last_wait_) && cudaStreamQuery(stream_) == cudaErrorNotReady)
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
   return status();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -101,7 +102,7 @@ class Queue {
   void AllGather(void* all, size_t bytes);
   void ReduceScatter(const void* all, void* own, size_t count, Collective::Summand summand);
 
-  // Waits for the stream, even after a failure. No launcher calls it.
+  // Waits for the stream, even after a failure, though only briefly after that of a collective. No launcher calls it.
   Status Finish();
 
   // How much scratch is taken, and the way back there for a queue that has finished.
@@ -126,6 +127,7 @@ class Queue {
   Arena pinned_;
   Collective* collective_ = nullptr;
   Clock::duration timeout_{};
+  std::optional<Deadline> last_wait_;  // Once a collective has failed.
   bool rehearsing_ = false;
   Status status_;
 };

@@ -3,6 +3,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <array>
+
 namespace kvtrie::cuda {
 namespace {
 
@@ -24,6 +26,18 @@ void* CurrentContext() {
 void SetCurrentContext(void* context) {
   static auto* const kSet = DriverFunction<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   if (kSet != nullptr) kSet(static_cast<CUcontext>(context));
+}
+
+AddressRange AllocationAt(uintptr_t address) {
+  static auto* const kAsk = DriverFunction<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
+  std::array names = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                      CU_POINTER_ATTRIBUTE_MAPPED, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  AddressRange range;
+  uint64_t is_mapped = 0;  // The driver writes some of its bytes.
+  uint64_t is_managed = 0;
+  std::array<void*, names.size()> answers = {&range.begin, &range.bytes, &is_mapped, &is_managed};
+  const bool answered = kAsk != nullptr && kAsk(names.size(), names.data(), answers.data(), address) == CUDA_SUCCESS;
+  return answered && (is_mapped != 0 || is_managed != 0) ? range : AddressRange();
 }
 
 }  // namespace kvtrie::cuda

@@ -8,6 +8,14 @@ namespace kvtrie::cuda {
 void* CurrentContext();
 void SetCurrentContext(void* context);
 
+struct AddressRange {
+  uintptr_t begin = 0;
+  size_t bytes = 0;
+};
+
+// All addresses that were allocated or reserved together with this one. It is empty unless this one is mapped.
+AddressRange AllocationAt(uintptr_t address);
+
 // Makes a GPU the thread's current one, in a mode in which our allocations and waits spoil no graph that an engine is
 // capturing. The thread gets back its context, not its ordinal: without a context that reads as 0, and choosing GPU 0
 // would take some hundred megabytes there.

@@ -50,11 +50,9 @@ Result<std::shared_ptr<const LoadedProfile>> DeviceProfiles::Get(const CodecSpec
 }
 
 bool DeviceProfiles::DropUnused() {
-  std::shared_ptr<const LoadedProfile> dropped;  // Freeing waits for the GPU, so it comes after the lock.
   const MutexLock lock(loaded_mutex_);
   for (auto one = loaded_.end(); one != loaded_.begin();) {
     if ((--one)->use_count() > 1) continue;
-    dropped = std::move(*one);
     loaded_.erase(one);
     return true;
   }

@@ -41,6 +41,13 @@ class EventFence final : public Fence {
 Result<std::shared_ptr<const Fence>> MarkStream(int ordinal, void* stream) {
   const DeviceScope scope(ordinal);
   KVTRIE_RETURN_IF_ERROR(scope.status());
+  // Asking about an event of a capture would spoil that. This does not, though the legacy stream answers with an error.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  const cudaError_t asked = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
+  if (asked == cudaErrorStreamCaptureImplicit || (asked == cudaSuccess && capture != cudaStreamCaptureStatusNone))
+    return Error(Code::kUnavailable,
+                 "the engine's stream is capturing a CUDA graph, in which KV cannot be stored or loaded");
+  KVTRIE_RETURN_IF_ERROR(Checked(asked, "mark the engine's stream"));
   cudaEvent_t event = nullptr;
   KVTRIE_RETURN_IF_ERROR(Checked(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event"));
   const std::shared_ptr<const Fence> fence = std::make_shared<EventFence>(ordinal, event);

@@ -3,6 +3,7 @@
 #include "common/base/limits.h"
 #include "kernels/cuda/launch/multiplier.h"
 #include "kernels/cuda/launch/preload.h"
+#include "kernels/cuda/runtime/aborts.h"
 
 namespace kvtrie::cuda {
 
@@ -39,6 +40,13 @@ Result<std::unique_ptr<Lane>> Lane::Make(Budget& budget, size_t bytes) {
   lane->scratch_ = {lane->device_.bytes.subspan(workspace), lane->pinned_.bytes, lane->device_.bytes.first(workspace),
                     lane->multiplier_.get()};
   return lane;
+}
+
+// A collective that is being aborted may still use them.
+Lane::~Lane() {
+  for (const auto& part : std::initializer_list<std::shared_ptr<void>>{streams_[0], streams_[1], multiplier_,
+                                                                       pinned_.owner, device_.owner})
+    ReleaseAfterAborts(part);
 }
 
 }  // namespace kvtrie::cuda

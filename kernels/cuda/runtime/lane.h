@@ -23,7 +23,7 @@ class Lane {
 
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
-  ~Lane() = default;
+  ~Lane();
 
   // The queue before must have finished.
   [[nodiscard]] Queue NewQueue(Urgency urgency = Urgency::kUrgent) const { return {stream(urgency), scratch_}; }

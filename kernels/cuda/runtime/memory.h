@@ -1,7 +1,6 @@
-// The GPU's resources, each freed by its owner's end, and the cap that device memory counts against.
+// The GPU's memory and pinned memory, each freed by its owner's end.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <span>
 
@@ -14,39 +13,30 @@ struct Memory {
   std::span<uint8_t> bytes;
 };
 
-inline Result<Memory> AllocatePinned(size_t bytes) {
-  void* data = nullptr;
-  KVTRIE_RETURN_IF_ERROR(Checked(cudaHostAlloc(&data, bytes, cudaHostAllocDefault), "pin memory"));
-  return Memory{{data, cudaFreeHost}, {static_cast<uint8_t*>(data), bytes}};
-}
+Result<Memory> AllocatePinned(size_t bytes);
 
-// It must outlive what it allocates. Any thread may call.
+// What may be taken of the current GPU: half of what is free, since the engine has yet to allocate some.
+Result<size_t> SpareDeviceBytes();
+
+// One allocation on the current GPU, dealt out in pieces, which may outlive it. Any thread may call.
 class Budget {
  public:
-  explicit Budget(uint64_t cap) : cap_(cap) {}
+  explicit Budget(size_t cap);
 
-  [[nodiscard]] uint64_t cap() const { return cap_; }
+  [[nodiscard]] size_t cap() const { return cap_; }
 
-  Result<Memory> Allocate(size_t bytes) {
-    void* data = nullptr;
-    const uint64_t before = used_.fetch_add(bytes);
-    const Status status = before + bytes <= cap_ ? Checked(cudaMalloc(&data, bytes), "allocate memory")
-                                                 : Error(Code::kExhausted, bytes, " more bytes on the GPU, beside ",
-                                                         before, ", are past the gpu_memory of ", cap_);
-    if (!status.ok()) {
-      used_ -= bytes;
-      return status;
-    }
-    const auto release = [this, bytes](void* memory) {
-      cudaFree(memory);
-      used_ -= bytes;
-    };
-    return Memory{{data, release}, {static_cast<uint8_t*>(data), bytes}};
-  }
+  // Makes the allocation, unless it has.
+  Status Reserve();
+
+  // The piece is aligned to Arena::kAlignment, and its stream's work must end before it does. Without Reserve, the
+  // first one makes the allocation if the GPU can spare it.
+  Result<Memory> Allocate(size_t bytes);
 
  private:
-  const uint64_t cap_;
-  std::atomic<uint64_t> used_ = 0;
+  struct State;
+
+  size_t cap_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace kvtrie::cuda

@@ -12,7 +12,8 @@ namespace kvtrie::cuda {
 // current.
 class Resources {
  public:
-  // The options must outlive it. `upload_share` of their memory, a quarter at most, becomes uploads().
+  // The options must outlive it. `upload_share` of their memory, a quarter at most, becomes uploads(). If the GPU
+  // cannot spare all that they ask for, every share shrinks alike.
   static Result<std::unique_ptr<Resources>> Take(const AcceleratorOptions& options, double upload_share = 0);
 
   Resources(const Resources&) = delete;
@@ -36,9 +37,10 @@ class Resources {
   Status Fill(const AcceleratorOptions& options, double upload_share);
 
   const int ordinal_;
-  size_t team_bytes_ = 0;
   Memory uploads_;
-  std::unique_ptr<Budget> budget_;
+  size_t team_bytes_ = 0;
+  std::shared_ptr<Budget> for_profiles_;
+  std::shared_ptr<Budget> for_team_;  // It may be the same.
   std::unique_ptr<DeviceProfiles> profiles_;
 
   Mutex mutex_;

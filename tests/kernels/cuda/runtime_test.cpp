@@ -33,6 +33,22 @@ TEST_F(GpuRuntime, SaysWhatIsWrongWithItsOptionsOrAView) {
   EXPECT_TRUE(Fails(gpu->Check(source.Read().view()), Code::kInvalidArgument, "layer 0 of the KV does not lie on GPU"));
 }
 
+TEST_F(GpuRuntime, RefusesAViewThatRunsPastItsMemory) {
+  KvView view = source.view();
+  view.layers.back().keys.token_stride = kGiB;
+  EXPECT_TRUE(Fails(OpenWhole(geometry, kMiB)->Check(view), Code::kInvalidArgument, "reach outside its memory"));
+}
+
+TEST_F(GpuRuntime, RefusesACapturingStreamAndLeavesItsGraphSound) {
+  const auto gpu = OpenWhole(geometry, kMiB);
+  const std::shared_ptr<void> stream = NewStream();
+  BeginCapture(stream.get());
+  Must(gpu->Check(source.view()));
+  EXPECT_TRUE(Fails(gpu->Mark(stream.get()), Code::kUnavailable, "capturing a CUDA graph"));
+  EXPECT_TRUE(EndCapture(stream.get()));
+  Must(Must(gpu->Mark(stream.get()))->Wait(Patiently()));
+}
+
 TEST_F(GpuRuntime, AGpuThatCannotLoadTheKernelsDoesNotOpen) {
   if (!IsEmulated()) GTEST_SKIP() << "only the emulation can fail a call";
   FailGpuCall(1);
