@@ -17,7 +17,7 @@ using predictive::kSignatureUnits;
 // As calibration chooses them for large models.
 constexpr size_t kGroupWidth = 4096;
 constexpr size_t kSpanWidth = 16384;
-constexpr size_t kFeatures = 256;
+constexpr size_t kFeatures = 512;
 constexpr int32_t kChained = 320;
 
 constexpr size_t kVocabulary = 128256;

@@ -1,2 +1,0 @@
-// The product's own kernels, as C++.
-#include "kernels/cuda/device/all.cu"
