@@ -18,7 +18,7 @@ using predictive::kSignatureUnits;
 constexpr size_t kGroupWidth = 4096;
 constexpr size_t kSpanWidth = 16384;
 constexpr size_t kFeatures = 512;
-constexpr int32_t kChained = 320;
+constexpr int32_t kChained = 512;
 
 constexpr size_t kVocabulary = 128256;
 constexpr float kWeightRms = 37;
