@@ -1,4 +1,5 @@
 set(host_sources
+  launch/bands.cpp
   launch/frame_tables.cpp
   launch/known_product.cpp
   launch/multiplier.cpp

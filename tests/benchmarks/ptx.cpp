@@ -12,26 +12,29 @@ namespace {
 void Print(const std::string& name, const Work& work) {
   using emulation::KernelCounts;
   const auto row = [&](const std::string& kernel, const KernelCounts& counts) {
-    std::puts(Concat("| ", name, " | ", kernel, " | ", counts.launches, " | ", counts.instructions, " | ", counts.serial, " |").c_str());
+    std::puts(Concat("| ", name, " | ", kernel, " | ", counts.launches, " | ", counts.instructions, " | ",
+                     counts.serial, " |")
+                  .c_str());
   };
   for (const auto& [kernel, counts] : work.kernels) row(kernel, counts);
-  row("all", {work.Sum(&KernelCounts::launches), work.Sum(&KernelCounts::instructions), work.Sum(&KernelCounts::serial)});
+  row("all",
+      {work.Sum(&KernelCounts::launches), work.Sum(&KernelCounts::instructions), work.Sum(&KernelCounts::serial)});
   std::fflush(stdout);
 }
 
 void RunAll(uint32_t layers) {
   std::puts("| Work | Kernel | Launches | Instructions | Serial |\n| --- | --- | --- | --- | --- |");
   for (const char* codec : {"exact", "predictive"}) {
-    if (getenv("ONLY") && std::string(getenv("ONLY")) != codec) continue; // TEMP
+    if (getenv("ONLY") && std::string(getenv("ONLY")) != codec) continue;  // TEMP
     CountedWork work(Must(ParseCodec(codec)), layers);
-    if (!getenv("NOENC")) { // TEMP
-    Print(Concat(codec, " encode"), work.Encode());
-    Print(Concat(codec, " decode"), work.Decode());
-    std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference()); // TEMP
-    } // TEMP
+    if (!getenv("NOENC")) {  // TEMP
+      Print(Concat(codec, " encode"), work.Encode());
+      Print(Concat(codec, " decode"), work.Decode());
+      std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference());  // TEMP
+    }  // TEMP
     work.EncodeOnHost();
     Print(Concat(codec, " decode, from a CPU"), work.Decode());
-    std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference()); // TEMP
+    std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference());  // TEMP
   }
 }
 

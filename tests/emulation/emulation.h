@@ -7,9 +7,6 @@
 
 namespace kvtrie::emulation {
 
-// Runs every thread of every block, one at a time. It aborts if they do not meet as they must.
-void RunGrid(dim3 grid, uint32_t threads, const std::function<void()>& thread);
-
 // It fails unless the stream is of the thread's current device, and if FailCall has planned so.
 cudaError_t Enqueue(cudaStream_t stream, std::function<void()> work);
 

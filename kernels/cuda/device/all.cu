@@ -9,5 +9,4 @@
 #include "kernels/cuda/device/stand_ins.cu"
 #include "kernels/cuda/device/synthesise.cu"
 #include "kernels/cuda/device/turbo.cu"
-#include "kernels/cuda/device/turns.cu"
 #include "kernels/cuda/device/write_payload.cu"

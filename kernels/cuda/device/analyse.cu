@@ -48,6 +48,14 @@ __device__ uint8_t ClassifyEnergy(const EncodeArgs& args, const RowPlan& plan, c
   return static_cast<uint8_t>(Clamp<float>(halves + predictive::kUsualEnergy, 0, predictive::kEnergies - 1));
 }
 
+// Rounding leaves at most two quarters, and such errors are summed in fixed point, which is one instruction.
+__device__ float WarpSumOfSquares(float error) {
+  constexpr float kUnit = 1 << 20;
+  const float square = error * error;
+  if (Vote(!(square < 32)) != 0) return WarpSum(square);
+  return static_cast<float>(__reduce_add_sync(kAllLanes, __float2int_rn(square * kUnit))) / kUnit;
+}
+
 }  // namespace
 
 __global__ void WeighTokens(EncodeArgs args) {
@@ -90,15 +98,14 @@ __global__ void ChooseLevels(EncodeArgs args) {
   __shared__ std::array<uint32_t, kBlockTokens> ids;
   if (!IsAttempted(args)) return;
   const uint32_t row = threadIdx.x;
-  ids[row] = args.ids[RowIndex(row)] & ~kStandInBit;
-  __syncthreads();
+  RowPlan plan = FindRepeat(args.ids[RowIndex(row)] & ~kStandInBit, ids);
   if (row >= CodedRows(args.batch.frames[blockIdx.y])) return;
-  RowPlan plan = FindRepeat(ids.data(), row);
   for (uint32_t group = 0; group < args.span.group_count; ++group) {
     const size_t index = PlanIndex(args.span, group, row);
     SetLevel(args.span.groups[group], LevelOfCost(RaisedCost(args, index)), plan);
     plan.symbols = static_cast<uint32_t>(index * args.sum_stride);
     args.plans[index] = plan;
+    args.levels[index] = plan.header.level;
   }
 }
 
@@ -110,25 +117,26 @@ __global__ void Quantise(EncodeArgs args) {
   const AnalysisTables& analysis = args.encoder.groups[args.group];
   const float scale = column < args.span.groups[args.group].widest ? analysis.analysis_scale[column] : 0;
   const float to_ticks = scale * predictive::kTicksPerStep / args.span.step;
-  const float* const coefficients = TransformedRow(args, args.group, 0) + analysis.first_coefficient + column;
-  ColumnWalk walk(args, args.group, CodedRows(args.batch.frames[blockIdx.y]), shared);
-  walk.Run(
-      [&](uint32_t row) {
-        const uint32_t place = row * args.encoder.stride;
-        return coefficients[place] * (to_ticks * walk.per_quarter(row));
-      },
-      [&](uint32_t row, float coefficient, int32_t guess) {
-        const float steps = (Clamp<float>(coefficient, -kMaxQuarters, kMaxQuarters) - static_cast<float>(guess)) /
-                            predictive::kQuartersPerStep;
-        const auto symbol = static_cast<int16_t>(__float2int_rn(steps));
-        args.symbols[walk.plan(row).symbols + column] = symbol;
-        return symbol;
-      },
-      [&](uint32_t row, float coefficient, int32_t quarters) {
-        const float error = coefficient - static_cast<float>(quarters);
-        const float squares = WarpSum(error * error);
-        if (Lane() == 0) args.warp_errors[(walk.plan(row).symbols + column) / kWarpThreads] = squares;
-      });
+  const float* const coefficients = args.coefficients + column;
+  int16_t* const symbols = args.symbols + column;
+  float* const errors = args.warp_errors + column / kWarpThreads;
+  ColumnWalk walk(args, args.group, CodedRows(args.batch.frames[blockIdx.y]), shared, [&](uint32_t row) {
+    const size_t position =
+        args.positions == nullptr ? RowIndex(row) : args.positions[PlanIndex(args.span, args.group, row)];
+    return static_cast<uint32_t>(position * args.coefficient_stride);
+  });
+  walk.Run([&](const RowTerms& row) { return coefficients[row.input] * (to_ticks * row.per_quarter); },
+           [&](const RowTerms& row, float coefficient, int32_t guess) {
+             const float steps = (Clamp<float>(coefficient, -kMaxQuarters, kMaxQuarters) - static_cast<float>(guess)) /
+                                 predictive::kQuartersPerStep;
+             const int32_t symbol = __float2int_rn(steps);
+             symbols[row.symbols] = static_cast<int16_t>(symbol);
+             return symbol;
+           },
+           [&](const RowTerms& row, float coefficient, int32_t quarters) {
+             const float squares = WarpSumOfSquares(coefficient - static_cast<float>(quarters));
+             if (Lane() == 0) errors[row.symbols / kWarpThreads] = squares;
+           });
 }
 
 __global__ void AssessRows(EncodeArgs args) {

@@ -45,6 +45,41 @@ __device__ inline void SetBits(uint8_t* plane, uint32_t first, uint32_t bits) {
   if (placed >> 32 != 0) atomicOr(words + 1, static_cast<uint32_t>(placed >> 32));
 }
 
+__device__ inline uint32_t LowWord(uint64_t bytes) { return static_cast<uint32_t>(bytes); }
+__device__ inline uint32_t HighWord(uint64_t bytes) { return static_cast<uint32_t>(bytes >> 32); }
+__device__ inline uint64_t JoinWords(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
+
+// Bytes that begin anywhere, taken eight at a time as aligned words. Offsets are multiples of eight.
+class UnalignedBytes {
+ public:
+  __device__ explicit UnalignedBytes(uint8_t* first)
+      : shift_(reinterpret_cast<uintptr_t>(first) % 4 * 8), aligned_(first - shift_ / 8) {}
+
+  // Another byte must follow them.
+  [[nodiscard]] __device__ uint64_t Load(uint32_t offset) const {
+    const auto* const words = reinterpret_cast<const uint32_t*>(aligned_ + offset);
+    return JoinWords(__funnelshift_r(words[0], words[1], shift_), __funnelshift_r(words[1], words[2], shift_));
+  }
+
+  // The first `lanes` lanes of a warp store neighbouring bytes, over zeros. All 32 must call.
+  __device__ void Store(uint32_t offset, uint64_t bytes, uint32_t lanes) const {
+    auto* const words = reinterpret_cast<uint32_t*>(aligned_ + offset);
+    const uint32_t before = __shfl_up_sync(kAllLanes, HighWord(bytes), 1);
+    if (Lane() >= lanes) return;
+    if (Lane() == 0) {
+      atomicOr(words, LowWord(bytes) << shift_);
+    } else {
+      words[0] = __funnelshift_l(before, LowWord(bytes), shift_);
+    }
+    words[1] = __funnelshift_l(LowWord(bytes), HighWord(bytes), shift_);
+    if (Lane() + 1 == lanes) atomicOr(words + 2, __funnelshift_l(HighWord(bytes), 0, shift_));
+  }
+
+ private:
+  uint32_t shift_;
+  uint8_t* aligned_;
+};
+
 __device__ inline bool PaddedWithZeros(const uint8_t* planes, uint32_t plane_count, uint32_t count) {
   for (uint32_t plane = 0; plane < plane_count && count % 8 != 0; ++plane) {
     if (planes[plane * PlaneBytes(count) + count / 8] >> count % 8 != 0) return false;

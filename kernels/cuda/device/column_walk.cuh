@@ -10,40 +10,67 @@ __device__ inline int32_t Rescale(int32_t value, float scale, int32_t bound) {
   return __float2int_rn(fminf(fmaxf(__fmul_rn(static_cast<float>(value), scale), -most), most));
 }
 
+// What all columns need of one row, worked out beforehand. Shared memory takes no type with a constructor.
+struct alignas(16) RowTerms {
+  uint32_t symbols;  // These four count elements, from the first row's.
+  uint32_t input;
+  uint32_t sums;
+  uint32_t repeat_sums;
+
+  int32_t quarter;
+  float per_quarter;
+  int32_t tap_picker;         // A one in the byte of its match length.
+  uint16_t previous_columns;  // What its two contexts send.
+  uint16_t repeat_columns;
+
+  uint32_t chained;
+  uint32_t columns;
+};
+
 // One thread's column of one group, token after token: the twin of scalar::History. All threads of a block make one.
 class ColumnWalk {
  public:
-  // Shared memory takes no type with a constructor.
   struct Shared {
-    std::array<uint4, kBlockTokens> plans;
-    std::array<float, kBlockTokens> reciprocals;
-    std::array<std::array<uint16_t, kBlockTokens>, kBlockWarps> steps;
+    std::array<RowTerms, kBlockTokens> rows;
+    std::array<std::array<uint8_t, kBlockTokens>, kBlockWarps> steps;  // The rows that send a warp's columns.
   };
 
-  __device__ ColumnWalk(const SpanBatch& args, uint32_t group, uint32_t rows, Shared& shared)
+  // `input_of(row)` gives that term.
+  template <typename InputOf>
+  __device__ ColumnWalk(const SpanBatch& args, uint32_t group, uint32_t rows, Shared& shared, const InputOf& input_of)
       : group_(args.span.groups + group),
-        plans_(reinterpret_cast<RowPlan*>(shared.plans.data())),
-        reciprocals_(shared.reciprocals.data()),
+        rows_(shared.rows.data()),
         steps_(shared.steps[WarpInBlock()].data()),
         column_(ThreadInGrid()),
         sums_(args.sums + RowIndex(0) * args.sum_stride + column_),
-        sum_stride_(args.sum_stride),
-        chained_(args.chained + RowIndex(0) * args.span.chained_stride + group_->first_chained + column_),
-        chained_stride_(args.span.chained_stride) {
-    static_assert(sizeof(RowPlan) == sizeof(uint4));
+        chained_(args.chained + RowIndex(0) * args.span.chained_stride + group_->first_chained + column_) {
+    const RowPlan* const plans = args.plans + PlanIndex(args.span, group, 0);
     for (uint32_t row = threadIdx.x; row < rows; row += kBlockThreads) {
-      plans_[row] = args.plans[PlanIndex(args.span, group, row)];
-      reciprocals_[row] = __frcp_rn(plans_[row].quarter);
+      const RowPlan plan = plans[row];
+      shared.rows[row] = {.symbols = plan.symbols,
+                          .input = input_of(row),
+                          .sums = row * args.sum_stride,
+                          .repeat_sums = plan.match * args.sum_stride,
+                          .quarter = plan.quarter,
+                          .per_quarter = __frcp_rn(plan.quarter),
+                          .tap_picker = 1 << 8 * plan.match_length,
+                          .previous_columns = row > 0 ? plans[row - 1].columns : uint16_t{0},
+                          .repeat_columns = plan.match_length > 0 ? plans[plan.match].columns : uint16_t{0},
+                          .chained = row * args.span.chained_stride,
+                          .columns = plan.columns};
     }
     __syncthreads();
-    ListSteps(rows);
+    for (uint32_t row = Lane(); row - Lane() < rows; row += kWarpThreads) {
+      const bool sends = row < rows && column_ < rows_[row].columns;
+      const uint32_t votes = Vote(sends);
+      if (sends) steps_[step_count_ + VotesBefore(votes)] = static_cast<uint8_t>(row);
+      step_count_ += CountBits(votes);
+    }
+    __syncwarp();
   }
 
-  [[nodiscard]] __device__ const RowPlan& plan(uint32_t row) const { return plans_[row]; }
-  [[nodiscard]] __device__ float per_quarter(uint32_t row) const { return reciprocals_[row]; }
-
-  // For each row that sends the column, `choose(row, input, guess)` gives the symbol, and `take(row, input, quarters)`
-  // hears what it rebuilds to. The input is `load(row)`. A warp's columns are all sent or none.
+  // For each row that sends the column, `choose(terms, input, guess)` gives the symbol, and `take(terms, input,
+  // quarters)` hears what it rebuilds to. The input is `load(terms)`. A warp's columns are all sent or none.
   template <typename Load, typename Choose, typename Take>
   __device__ void Run(const Load& load, const Choose& choose, const Take& take) {
     if (step_count_ == 0) return;
@@ -55,28 +82,10 @@ class ColumnWalk {
   }
 
  private:
-  // A step is a row that sends the warp's columns, with these flags for its two contexts that may not.
-  static constexpr uint32_t kHasPrevious = kBlockTokens;
-  static constexpr uint32_t kHasRepeat = 2 * kBlockTokens;
-
-  __device__ void ListSteps(uint32_t rows) {
-    const auto sends = [&](uint32_t row) { return row < rows && column_ < plans_[row].columns; };
-    for (uint32_t row = Lane(); row - Lane() < rows; row += kWarpThreads) {
-      const uint32_t votes = Vote(sends(row));
-      if (sends(row)) {
-        const bool has_repeat = plans_[row].match_length > 0 && sends(plans_[row].match);
-        steps_[step_count_ + VotesBefore(votes)] =
-            static_cast<uint16_t>(row | (sends(row - 1) ? kHasPrevious : 0) | (has_repeat ? kHasRepeat : 0));
-      }
-      step_count_ += CountBits(votes);
-    }
-    __syncwarp();
-  }
-
   __device__ void LoadConstants() {
-    has_chain_ = group_->chain_rows > 0;
     is_chained_ = column_ < group_->chained;
-    chain_scale_ = group_->chain_scale[column_];
+    // Without a chain, the sums are whatever the memory held.
+    chain_scale_ = group_->chain_rows > 0 ? group_->chain_scale[column_] : 0;
     if (is_chained_) chain_gain_ = group_->chain_gain[column_];
 #pragma unroll
     for (uint32_t tap = 0; tap < predictive::kMatchLengths * predictive::kContexts; ++tap) {
@@ -88,67 +97,54 @@ class ColumnWalk {
   // Each row waits for the one before, so the waits for memory are taken together.
   template <uint32_t Count, typename Load, typename Choose, typename Take>
   __device__ void RunSteps(uint32_t first, const Load& load, const Choose& choose, const Take& take) {
-    const uint32_t first_row = steps_[first] % kBlockTokens;
-    std::array<decltype(load(0)), Count> inputs{};
+    std::array<const RowTerms*, Count> rows{};
+    std::array<decltype(load(*rows_)), Count> inputs{};
     std::array<int32_t, Count> sums{};
     std::array<int32_t, Count> repeats{};
 #pragma unroll
     for (uint32_t ahead = 0; ahead < Count; ++ahead) {
-      const uint32_t step = steps_[first + ahead];
-      const uint32_t row = step % kBlockTokens;
-      const uint32_t match = plans_[row].match;
+      const RowTerms& row = *(rows[ahead] = rows_ + (steps_ + first)[ahead]);
       inputs[ahead] = load(row);
-      if (has_chain_) sums[ahead] = Sum(row);
-      if ((step & kHasRepeat) != 0 && match < first_row) repeats[ahead] = Sum(match);
+      sums[ahead] = sums_[row.sums];
+      repeats[ahead] = sums_[row.repeat_sums];
     }
+    const uint32_t first_sums = rows[0]->sums;
 #pragma unroll
     for (uint32_t ahead = 0; ahead < Count; ++ahead) {
-      const uint32_t step = steps_[first + ahead];
-      const uint32_t row = step % kBlockTokens;
-      const uint32_t match = plans_[row].match;
-      if ((step & kHasRepeat) != 0 && match >= first_row) repeats[ahead] = Sum(match);
-      if ((step & kHasPrevious) == 0) previous_ = 0;
+      const RowTerms row = *rows[ahead];
+      if (ahead > 0 && row.repeat_sums >= first_sums) repeats[ahead] = sums_[row.repeat_sums];
       const int32_t chained = Rescale(sums[ahead], chain_scale_, predictive::kMaxTicks);
-      const int32_t guess = Guess(row, chained, repeats[ahead]);
+      const int32_t guess = Guess(row, chained, column_ < row.repeat_columns ? repeats[ahead] : 0);
       take(row, inputs[ahead], Record(row, chained, guess, choose(row, inputs[ahead], guess)));
     }
   }
 
-  [[nodiscard]] __device__ int32_t& Sum(uint32_t row) const { return sums_[uint32_t{row * sum_stride_}]; }
-
-  [[nodiscard]] __device__ int32_t Guess(uint32_t row, int32_t chained, int32_t repeat) const {
-    const auto tap = [&](size_t context) {
-      return static_cast<int8_t>(taps_[context] >> 8 * plans_[row].match_length);
-    };
-    const int32_t sum = previous_ * tap(0) + (running_ >> predictive::kAverageBits) * tap(1) + repeat * tap(2);
-    return Rescale(chained + (sum >> predictive::kTapBits), reciprocals_[row], predictive::kMaxQuarters);
+  [[nodiscard]] __device__ int32_t Guess(const RowTerms& row, int32_t chained, int32_t repeat) const {
+    const auto tap = [&](size_t context) { return __dp4a(static_cast<int32_t>(taps_[context]), row.tap_picker, 0); };
+    const int32_t previous = column_ < row.previous_columns ? previous_ : 0;
+    const int32_t sum = previous * tap(0) + (running_ >> predictive::kAverageBits) * tap(1) + repeat * tap(2);
+    return Rescale(chained + (sum >> predictive::kTapBits), row.per_quarter, predictive::kMaxQuarters);
   }
 
-  __device__ int32_t Record(uint32_t row, int32_t chained, int32_t guess, int32_t symbol) {
+  __device__ int32_t Record(const RowTerms& row, int32_t chained, int32_t guess, int32_t symbol) {
     using predictive::kMaxQuarters;
     using predictive::kMaxTicks;
     const int32_t quarters = Min(Max(guess + symbol * predictive::kQuartersPerStep, -kMaxQuarters), +kMaxQuarters);
-    const int32_t ticks = quarters * plans_[row].quarter;
-    Sum(row) = previous_ = Min(Max(ticks - chained, -kMaxTicks), +kMaxTicks);
+    const int32_t ticks = quarters * row.quarter;
+    sums_[row.sums] = previous_ = Min(Max(ticks - chained, -kMaxTicks), +kMaxTicks);
     running_ += previous_ - (running_ >> predictive::kAverageBits);
-    const auto link = static_cast<int8_t>(Rescale(ticks, chain_gain_, predictive::kMaxChained));
-    const uint32_t place = row * chained_stride_;
-    if (is_chained_) chained_[place] = link;
+    if (is_chained_) chained_[row.chained] = static_cast<int8_t>(Rescale(ticks, chain_gain_, predictive::kMaxChained));
     return quarters;
   }
 
   const GroupTables* group_;
-  RowPlan* plans_;
-  float* reciprocals_;
-  uint16_t* steps_;
+  const RowTerms* rows_;
+  uint8_t* steps_;
   uint32_t step_count_ = 0;
   uint32_t column_;
   int32_t* sums_;
-  uint32_t sum_stride_;
   int8_t* chained_;  // It starts as zeros.
-  uint32_t chained_stride_;
 
-  bool has_chain_ = false;
   bool is_chained_ = false;
   float chain_scale_ = 0;
   float chain_gain_ = 0;

@@ -15,8 +15,12 @@ __device__ inline RowPlace PlaceOf(const Frame& frame, const Slot& slot, uint32_
   return frame.places[row * frame.tables + slot.table];
 }
 
+__device__ inline uint8_t* RowAt(const Slot& slot, RowPlace place) {
+  return slot.data + place.page * slot.page_stride + place.offset * slot.token_stride;
+}
+
 __device__ inline uint8_t* ElementAt(const Slot& slot, RowPlace place, uint32_t dim) {
-  return slot.data + place.page * slot.page_stride + place.offset * slot.token_stride + dim * slot.dim_stride;
+  return RowAt(slot, place) + dim * slot.dim_stride;
 }
 
 // Eight of a slot that has octets.

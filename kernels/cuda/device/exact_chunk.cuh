@@ -1,6 +1,8 @@
 // A chunk's layout, and its elements eight at a time: a warp takes 256 in a step.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/device/bytes.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/exact.h"
@@ -11,17 +13,14 @@ namespace kvtrie::cuda {
 inline constexpr uint64_t kEachByte = 0x0101010101010101;
 inline constexpr uint32_t kStepElements = 8 * kWarpThreads;
 
-constexpr uint64_t AsNibbles(const std::array<uint8_t, 16>& table) {
-  uint64_t nibbles = 0;
-  for (size_t index = 0; index < table.size(); ++index) nibbles |= uint64_t{table[index]} << 4 * index;
-  return nibbles;
-}
+// The codes of a tier after the first pass through shared memory, so that they too are taken a whole step at a time.
+inline constexpr uint32_t kRingBytes = 2 * kStepElements;
+using TierRings = std::array<std::array<uint64_t, kRingBytes / 8>, exact::kTiers - 1>;
 
-inline constexpr uint64_t kDropNibbles = AsNibbles(exact::kDropOfRank);
-inline constexpr uint64_t kRankNibbles = AsNibbles(exact::kRankOfDrop);
-
-__device__ inline uint32_t Reorder(uint64_t nibbles, uint32_t value) {
-  return value < 16 ? static_cast<uint32_t>(nibbles >> 4 * value) & 15 : value;
+// Byte by byte, modulo 256.
+__device__ inline uint64_t SubtractBytes(uint64_t from, uint64_t taken) {
+  constexpr uint64_t kTops = 0x80 * kEachByte;
+  return ((from | kTops) - (taken & ~kTops)) ^ ((from ^ ~taken) & kTops);
 }
 
 __device__ inline uint32_t ByteOf(uint64_t bytes, uint32_t index) {
@@ -58,20 +57,32 @@ struct ChunkLayout {
   uint32_t tiers;
 };
 
-// One lane's way through the first `end` elements of a slot.
+// The first element of a warp's quarter, which is a whole number of steps.
+__device__ inline uint32_t QuarterBegin(uint32_t elements, uint32_t warp) {
+  constexpr uint32_t kUnit = kBlockWarps * kStepElements;
+  return Min((elements + kUnit - 1) / kUnit * kStepElements * warp, elements);
+}
+
+// One lane's way through its warp's quarter of the first `elements` of a slot. It is `Wide` if the slot has octets and
+// a reference for each column.
+template <bool Wide>
 struct OctetWalk {
   __device__ OctetWalk(uint32_t slot_dim, uint32_t elements)
-      : dim(slot_dim), end(elements), first(8 * Lane()), row(first / dim), column(first % dim) {}
+      : dim(slot_dim), begin(QuarterBegin(elements, WarpInBlock())), end(QuarterBegin(elements, WarpInBlock() + 1)) {}
 
-  // The same in all lanes.
-  [[nodiscard]] __device__ bool more() const { return first - 8 * Lane() < end; }
+  // These three are the same in all lanes.
+  [[nodiscard]] __device__ bool more() const { return begin < end; }
+  [[nodiscard]] __device__ bool is_last() const { return begin + kStepElements >= end; }
+  [[nodiscard]] __device__ uint32_t lanes() const { return Min(end - begin, kStepElements) / 8; }
 
-  [[nodiscard]] __device__ uint32_t count() const { return first < end ? Min(end - first, 8U) : 0; }
+  [[nodiscard]] __device__ uint32_t first() const { return begin + 8 * Lane(); }
+  [[nodiscard]] __device__ bool has_any() const { return first() < end; }
+  [[nodiscard]] __device__ uint32_t count() const { return has_any() ? Min(end - first(), 8U) : 0; }
 
   __device__ void Advance() {
-    first += kStepElements;
-    row += kStepElements / dim;
-    column += kStepElements % dim;
+    begin += kStepElements;
+    row += rows_of_step;
+    column += kStepElements - rows_of_step * dim;
     if (column >= dim) {
       column -= dim;
       ++row;
@@ -93,36 +104,85 @@ struct OctetWalk {
   }
 
   // The byte that a table has for each element's column.
-  [[nodiscard]] __device__ uint64_t ByColumn(const uint8_t* table, bool shared) const {
-    if (shared) return *table * kEachByte;
-    if (column + count() <= dim) return LoadBytes(table + column, count());
+  [[nodiscard]] __device__ uint64_t ByColumn(uint8_t* table, bool shared) const {
+    if constexpr (Wide) return UnalignedBytes(table).Load(column);
     uint64_t bytes = 0;
-    ForEach([&](uint32_t index, uint32_t /*row*/, uint32_t at) { bytes |= uint64_t{table[at]} << 8 * index; });
+    ForEach(
+        [&](uint32_t index, uint32_t /*row*/, uint32_t at) { bytes |= uint64_t{table[shared ? 0 : at]} << 8 * index; });
     return bytes;
   }
 
   uint32_t dim;
+  uint32_t begin;  // Of the warp's step.
   uint32_t end;
-  uint32_t first;
-  uint32_t row;
-  uint32_t column;
+  uint32_t row = first() / dim;
+  uint32_t column = first() % dim;
+  uint32_t rows_of_step = kStepElements / dim;
 };
+
+// Calls `work` with the bytes of an element, and whether the walk is wide, as constants.
+template <typename Work>
+__device__ void WithWalk(const Batch& batch, const Slot& slot, const ChunkLayout& layout, const Work& work) {
+  const auto with_bytes = [&](auto wide) {
+    if (batch.element_bytes == 2) return work(std::integral_constant<uint32_t, 2>(), wide);
+    if (batch.element_bytes == 1) return work(std::integral_constant<uint32_t, 1>(), wide);
+    return work(std::integral_constant<uint32_t, 4>(), wide);
+  };
+  slot.has_octets && !layout.shares_reference ? with_bytes(std::true_type()) : with_bytes(std::false_type());
+}
 
 // Word b holds byte b of each of eight elements.
 template <uint32_t Bytes>
 using Octet = std::array<uint64_t, Bytes>;
 
-template <uint32_t Bytes>
-__device__ Octet<Bytes> LoadOctet(const Frame& frame, const Slot& slot, const OctetWalk& walk) {
-  Octet<Bytes> octet{};
-  if (slot.has_octets && walk.count() > 0) {
-    const auto elements =
-        *reinterpret_cast<const AdjacentElements<Bytes>*>(ElementAt(slot, PlaceOf(frame, slot, walk.row), walk.column));
+// Shuffles the bytes of both halves of `words` together, as cards are, or undoes that. As often as an element's bytes
+// can be halved, it leads from an octet to adjacent elements, or back.
+template <bool Undo, size_t Count>
+__device__ std::array<uint32_t, Count> Riffle(const std::array<uint32_t, Count>& words) {
+  std::array<uint32_t, Count> out{};
 #pragma unroll
-    for (uint32_t at = 0; at < 8 * Bytes; ++at)
-      octet[at % Bytes] |= uint64_t{ByteOf(elements.words[at / 4], at % 4)} << 8 * (at / Bytes);
-    return octet;
+  for (size_t at = 0; at < Count / 2; ++at) {
+    if constexpr (Undo) {
+      out[at] = __byte_perm(words[2 * at], words[2 * at + 1], 0x6420);
+      out[at + Count / 2] = __byte_perm(words[2 * at], words[2 * at + 1], 0x7531);
+    } else {
+      out[2 * at] = __byte_perm(words[at], words[at + Count / 2], 0x5140);
+      out[2 * at + 1] = __byte_perm(words[at], words[at + Count / 2], 0x7362);
+    }
   }
+  return out;
+}
+
+template <uint32_t Bytes>
+__device__ Octet<Bytes> LoadAdjacent(const uint8_t* first) {
+  AdjacentElements<Bytes> elements = *reinterpret_cast<const AdjacentElements<Bytes>*>(first);
+#pragma unroll
+  for (uint32_t bytes = Bytes; bytes > 1; bytes /= 2) elements.words = Riffle<true>(elements.words);
+  Octet<Bytes> octet{};
+#pragma unroll
+  for (size_t byte = 0; byte < Bytes; ++byte)
+    octet[byte] = JoinWords(elements.words[2 * byte], elements.words[2 * byte + 1]);
+  return octet;
+}
+
+template <uint32_t Bytes>
+__device__ void StoreAdjacent(const Octet<Bytes>& octet, uint8_t* first) {
+  AdjacentElements<Bytes> elements{};
+#pragma unroll
+  for (size_t byte = 0; byte < Bytes; ++byte) {
+    elements.words[2 * byte] = LowWord(octet[byte]);
+    elements.words[2 * byte + 1] = HighWord(octet[byte]);
+  }
+#pragma unroll
+  for (uint32_t bytes = Bytes; bytes > 1; bytes /= 2) elements.words = Riffle<false>(elements.words);
+  *reinterpret_cast<AdjacentElements<Bytes>*>(first) = elements;
+}
+
+// These two are for a lane that has any elements.
+template <uint32_t Bytes, bool Wide>
+__device__ Octet<Bytes> LoadOctet(const Frame& frame, const Slot& slot, const OctetWalk<Wide>& walk) {
+  if constexpr (Wide) return LoadAdjacent<Bytes>(RowAt(slot, PlaceOf(frame, slot, walk.row)) + walk.column * Bytes);
+  Octet<Bytes> octet{};
   walk.ForEach([&](uint32_t index, uint32_t row, uint32_t column) {
     const uint32_t bits = LoadElementBits(ElementAt(slot, PlaceOf(frame, slot, row), column), Bytes);
 #pragma unroll
@@ -131,16 +191,12 @@ __device__ Octet<Bytes> LoadOctet(const Frame& frame, const Slot& slot, const Oc
   return octet;
 }
 
-template <uint32_t Bytes>
-__device__ void StoreOctet(const Octet<Bytes>& octet, const Frame& frame, const Slot& slot, const OctetWalk& walk) {
-  if (slot.has_octets && walk.count() > 0) {
-    AdjacentElements<Bytes> elements{};
-#pragma unroll
-    for (uint32_t at = 0; at < 8 * Bytes; ++at)
-      elements.words[at / 4] |= ByteOf(octet[at % Bytes], at / Bytes) << 8 * (at % 4);
+template <uint32_t Bytes, bool Wide>
+__device__ void StoreOctet(const Octet<Bytes>& octet, const Frame& frame, const Slot& slot,
+                           const OctetWalk<Wide>& walk) {
+  if constexpr (Wide) {
     const RowPlace place = PlaceOf(frame, slot, walk.row);
-    if (place.page != kNoPage)
-      *reinterpret_cast<AdjacentElements<Bytes>*>(ElementAt(slot, place, walk.column)) = elements;
+    if (place.page != kNoPage) StoreAdjacent<Bytes>(octet, RowAt(slot, place) + walk.column * Bytes);
     return;
   }
   walk.ForEach([&](uint32_t index, uint32_t row, uint32_t column) {

@@ -3,12 +3,12 @@
 namespace kvtrie::cuda {
 namespace {
 
-__device__ uint32_t CountTierEscapes(const uint8_t* tier, uint32_t count) {
-  const uint32_t bytes = PlaneBytes(count);
+// Among the first `bytes` of a tier's two planes.
+__device__ uint32_t CountTierEscapes(const uint8_t* tier, uint32_t plane_bytes, uint32_t bytes) {
   return SumOver<uint32_t>((bytes + 7) / 8, [&](uint32_t word) {
     const uint32_t at = 8 * word;
     const uint32_t taken = Min(bytes - at, 8U);
-    return static_cast<uint32_t>(__popcll(LoadBytes(tier + at, taken) & LoadBytes(tier + bytes + at, taken)));
+    return static_cast<uint32_t>(__popcll(LoadBytes(tier + at, taken) & LoadBytes(tier + plane_bytes + at, taken)));
   });
 }
 
@@ -23,7 +23,8 @@ __device__ bool CountFields(const uint8_t* bytes, const ChunkLayout& layout, Chu
     const uint32_t begin = layout.Tier(chunk, tier);
     if (layout.Tier(chunk, tier + 1) > chunk.size || !PaddedWithZeros(bytes + begin, 2, chunk.counts[tier]))
       return false;
-    chunk.counts[tier + 1] = CountTierEscapes(bytes + begin, chunk.counts[tier]);
+    const uint32_t plane_bytes = PlaneBytes(chunk.counts[tier]);
+    chunk.counts[tier + 1] = CountTierEscapes(bytes + begin, plane_bytes, plane_bytes);
   }
   return layout.Tier(chunk, exact::kTiers) + chunk.counts[exact::kTiers] == chunk.size;
 }
@@ -51,12 +52,6 @@ __device__ uint64_t SpreadBits(uint32_t bits) {
   return spread(bits & 15) | uint64_t{spread(bits >> 4)} << 32;
 }
 
-// Byte by byte, modulo 256.
-__device__ uint64_t SubtractBytes(uint64_t from, uint64_t taken) {
-  constexpr uint64_t kTops = 0x80 * kEachByte;
-  return ((from | kTops) - (taken & ~kTops)) ^ ((from ^ ~taken) & kTops);
-}
-
 // Bit i becomes the lowest of nibble i.
 __device__ uint32_t SpreadToNibbles(uint32_t bits) {
   bits = (bits | bits << 12) & 0x000F000F;
@@ -64,8 +59,18 @@ __device__ uint32_t SpreadToNibbles(uint32_t bits) {
   return (bits | bits << 3) & 0x11111111;
 }
 
+constexpr uint64_t DropsAsNibbles() {
+  uint64_t nibbles = 0;
+  for (size_t rank = 0; rank < exact::kDropOfRank.size(); ++rank)
+    nibbles |= uint64_t{exact::kDropOfRank[rank]} << 4 * rank;
+  return nibbles;
+}
+
 // What lies between an exponent and its reference, modulo 256.
-__device__ uint32_t GapOfRank(uint32_t rank) { return (Reorder(kDropNibbles, rank) - exact::kHeadroom) & 0xFF; }
+__device__ uint32_t GapOfRank(uint32_t rank) {
+  constexpr uint64_t kDrops = DropsAsNibbles();
+  return ((rank < 16 ? LowWord(kDrops >> 4 * rank) & 15 : rank) - exact::kHeadroom) & 0xFF;
+}
 
 // One lane's codes in a tier.
 struct TierCodes {
@@ -83,11 +88,10 @@ struct TierCodes {
     // A code chooses its own gap, and an escape the byte of `picked` that lies in its place.
     const uint32_t choices = lows + 2 * highs + ((escapes * 15) & 0x43214321);
     const auto half = [&](uint32_t shift) {
-      const uint32_t picked =
-          __byte_perm(static_cast<uint32_t>(rest), static_cast<uint32_t>(rest >> 32), escapes_before >> shift);
+      const uint32_t picked = __byte_perm(LowWord(rest), HighWord(rest), escapes_before >> shift);
       return __byte_perm(own_gaps, picked, choices >> shift);
     };
-    return half(0) | uint64_t{half(16)} << 32;
+    return JoinWords(half(0), half(16));
   }
 };
 
@@ -99,38 +103,80 @@ __device__ uint64_t GapsOfLeftovers(const uint8_t* leftovers, uint32_t count) {
   return gaps;
 }
 
-template <uint32_t Bytes>
-__device__ void DecodeChunk(const Frame& frame, const Slot& slot, const ChunkLayout& layout, const Chunk& chunk) {
-  const uint8_t* const bytes = frame.payload + chunk.offset;
-  std::array<uint32_t, exact::kTiers + 1> next{};
-  for (OctetWalk walk(slot.dim, frame.wanted_rows * slot.dim); walk.more(); walk.Advance()) {
-    Octet<Bytes> rotated{};
-#pragma unroll
-    for (uint32_t byte = 0; byte + 1 < Bytes; ++byte)
-      rotated[byte] = LoadBytes(bytes + size_t{byte} * layout.count + walk.first, walk.count());
-
-    std::array<TierCodes, exact::kTiers> codes;
-    uint32_t count = walk.count();
-    uint32_t first = walk.first;
+// A warp's way through the tiers of a chunk that was checked.
+class TierReader {
+ public:
+  // From element `begin` on, which is a multiple of eight.
+  __device__ TierReader(const uint8_t* bytes, const ChunkLayout& layout, const Chunk& chunk, uint32_t begin,
+                        TierRings& rings)
+      : rings_(&rings), leftovers_(bytes + layout.Tier(chunk, exact::kTiers)) {
 #pragma unroll
     for (uint32_t tier = 0; tier < exact::kTiers; ++tier) {
-      const uint8_t* const planes = bytes + layout.Tier(chunk, tier);
-      codes[tier] = {LoadBits(planes, first, count), LoadBits(planes + PlaneBytes(chunk.counts[tier]), first, count)};
-      count = CountBits(codes[tier].low & codes[tier].high);
-      if (tier + 1 == exact::kTiers && Vote(count > 0) == 0) break;
-      first = Deal(count, next[tier + 1]);
+      planes_[tier] = bytes + layout.Tier(chunk, tier);
+      plane_bytes_[tier] = PlaneBytes(chunk.counts[tier]);
+      escapes_[tier] = CountTierEscapes(planes_[tier], plane_bytes_[tier], begin / 8);
+      begin = expanded_[tier] = escapes_[tier] / 8 * 8;
     }
-    uint64_t gaps = GapsOfLeftovers(bytes + layout.Tier(chunk, exact::kTiers) + first, count);
-#pragma unroll
-    for (uint32_t done = 1; done <= exact::kTiers; ++done)
-      gaps = codes[exact::kTiers - done].Expand(exact::kTiers - done, gaps);
+  }
 
-    const uint64_t exponents = SubtractBytes(walk.ByColumn(bytes + layout.references, layout.shares_reference), gaps);
-    rotated[Bytes - 1] = (exponents & (0xFFU >> layout.spare_planes) * kEachByte) << layout.spare_planes;
-    for (uint32_t plane = 0; plane < layout.spare_planes; ++plane) {
-      const uint8_t* const spare = bytes + layout.spare + size_t{plane} * PlaneBytes(layout.count);
-      rotated[Bytes - 1] |= SpreadBits(LoadBits(spare, walk.first, walk.count())) << plane;
+  // The lane's eight gaps of the step that begins with this code of the tier.
+  template <uint32_t Tier = 0>
+  __device__ uint64_t Next(uint32_t begin) {
+    const uint32_t byte = begin / 8 + Lane();
+    TierCodes codes;
+    if (byte < plane_bytes_[Tier]) codes = {planes_[Tier][byte], planes_[Tier][plane_bytes_[Tier] + byte]};
+    const uint32_t count = CountBits(codes.low & codes.high);
+    const uint32_t first = Deal(count, escapes_[Tier]);
+    if constexpr (Tier + 1 == exact::kTiers) {
+      return codes.Expand(Tier, GapsOfLeftovers(leftovers_ + first, count));
+    } else {
+      auto& ring = (*rings_)[Tier];
+      for (; expanded_[Tier] < escapes_[Tier]; expanded_[Tier] += kStepElements) {
+        const uint64_t gaps = Next<Tier + 1>(expanded_[Tier]);
+        __syncwarp();
+        ring[(expanded_[Tier] / 8 + Lane()) % ring.size()] = gaps;
+        __syncwarp();
+      }
+      const uint32_t shift = first % 8 * 8;
+      const uint64_t rest = ring[first / 8 % ring.size()] >> shift | ring[(first / 8 + 1) % ring.size()]
+                                                                         << 1 << (63 - shift);
+      return codes.Expand(Tier, rest);
     }
+  }
+
+ private:
+  using ByTier = std::array<uint32_t, exact::kTiers>;
+
+  TierRings* rings_;
+  const uint8_t* leftovers_;
+  std::array<const uint8_t*, exact::kTiers> planes_{};
+  ByTier plane_bytes_{};
+  ByTier escapes_{};   // So far,
+  ByTier expanded_{};  // and up to which of them the gaps are in the ring.
+};
+
+template <uint32_t Bytes, bool Wide>
+__device__ void DecodeQuarter(const Frame& frame, const Slot& slot, const ChunkLayout& layout, uint8_t* bytes,
+                              TierReader& tiers) {
+  for (OctetWalk<Wide> walk(slot.dim, frame.wanted_rows * slot.dim); walk.more(); walk.Advance()) {
+    // The loads come first, so that their wait overlaps the tiers'.
+    Octet<Bytes> rotated{};
+#pragma unroll
+    for (uint32_t byte = 0; byte + 1 < Bytes; ++byte) {
+      const uint32_t offset = byte * layout.count + walk.first();
+      if (walk.has_any())
+        rotated[byte] = Wide ? UnalignedBytes(bytes).Load(offset) : LoadBytes(bytes + offset, walk.count());
+    }
+    const uint64_t references = walk.ByColumn(bytes + layout.references, layout.shares_reference);
+    rotated[Bytes - 1] = SubtractBytes(references, tiers.Next(walk.begin));
+    if (!walk.has_any()) continue;
+
+    if (layout.spare_planes > 0)
+      rotated[Bytes - 1] = (rotated[Bytes - 1] & (0xFFU >> layout.spare_planes) * kEachByte) << layout.spare_planes;
+#pragma unroll 1
+    for (uint32_t plane = 0; plane < layout.spare_planes; ++plane)
+      rotated[Bytes - 1] |= SpreadBits(bytes[layout.spare + plane * PlaneBytes(layout.count) + walk.first() / 8])
+                            << plane;
     Octet<Bytes> octet;
 #pragma unroll
     for (uint32_t byte = 0; byte < Bytes; ++byte)
@@ -155,23 +201,24 @@ __global__ void CheckChunks(ExactArgs args) {
 }
 
 __global__ void DecodeChunks(ExactArgs args) {
+  __shared__ std::array<TierRings, kBlockWarps> rings;
   const Batch& batch = args.batch;
   const Frame frame = batch.frames[blockIdx.y];
-  if (WarpInGrid() >= frame.slot_count || batch.reports[blockIdx.y].status != FrameStatus::kOk) return;
-  const Slot slot = frame.slots[WarpInGrid()];
+  if (blockIdx.x >= frame.slot_count || batch.reports[blockIdx.y].status != FrameStatus::kOk) return;
+  const Slot slot = frame.slots[blockIdx.x];
   if (slot.data == nullptr) return;
-  const Chunk chunk = args.chunks[blockIdx.y * args.most_slots + WarpInGrid()];
+  const Chunk chunk = args.chunks[blockIdx.y * args.most_slots + blockIdx.x];
   const ChunkLayout layout(batch, frame, slot);
+  uint8_t* const bytes = frame.payload + chunk.offset;
   if (chunk.size == layout.raw_bytes) {
-    for (uint32_t row = 0; row < frame.wanted_rows; ++row)
-      UnpackRow(frame.payload + chunk.offset, frame, slot, row, batch.element_bytes);
-  } else if (batch.element_bytes == 2) {
-    DecodeChunk<2>(frame, slot, layout, chunk);
-  } else if (batch.element_bytes == 1) {
-    DecodeChunk<1>(frame, slot, layout, chunk);
-  } else {
-    DecodeChunk<4>(frame, slot, layout, chunk);
+    for (uint32_t row = WarpInBlock(); row < frame.wanted_rows; row += kBlockWarps)
+      UnpackRow(bytes, frame, slot, row, batch.element_bytes);
+    return;
   }
+  TierReader tiers(bytes, layout, chunk, QuarterBegin(frame.wanted_rows * slot.dim, WarpInBlock()),
+                   rings[WarpInBlock()]);
+  WithWalk(batch, slot, layout,
+           [&](auto size, auto wide) { DecodeQuarter<size.value, wide.value>(frame, slot, layout, bytes, tiers); });
 }
 
 }  // namespace kvtrie::cuda

@@ -5,36 +5,6 @@
 namespace kvtrie::cuda {
 namespace {
 
-__device__ void ChooseReferences(const Batch& batch, const Frame& frame, const Slot& slot, const ChunkLayout& layout,
-                                 uint8_t* references) {
-  const uint32_t sign = 1U << (8 * batch.element_bytes - 1);
-  const uint32_t fraction_bits = 8 * batch.element_bytes - 9 + layout.spare_planes;
-  for (uint32_t column = Lane(); column < slot.dim; column += kWarpThreads) {
-    const auto exponent = [&](uint32_t row) {
-      return (LoadElementBits(ElementAt(slot, PlaceOf(frame, slot, row), column), batch.element_bytes) & ~sign) >>
-             fraction_bits;
-    };
-    uint32_t largest = 0;
-    uint32_t depth = 0;
-#pragma unroll 8
-    for (uint32_t row = 0; row < frame.rows; ++row) largest = Max(largest, exponent(row));
-#pragma unroll 8
-    for (uint32_t row = 0; row < frame.rows; ++row) depth += Min<uint32_t>(largest - exponent(row), kDeepestExponent);
-    references[column] = static_cast<uint8_t>(largest - depth / frame.rows);
-  }
-  __syncwarp();
-  if (!layout.shares_reference) return;
-
-  uint32_t median = 0;
-  for (uint32_t bit = 128; bit > 0; bit /= 2) {
-    const auto is_below = [&](uint32_t column) { return references[column] < median + bit ? 1U : 0U; };
-    if (SumOver<uint32_t>(slot.dim, is_below) <= slot.dim / 2) median += bit;
-  }
-  __syncwarp();
-  if (Lane() == 0) references[0] = static_cast<uint8_t>(median);
-  __syncwarp();
-}
-
 template <uint32_t Bytes>
 __device__ Octet<Bytes> RotateLeft(const Octet<Bytes>& octet) {
   Octet<Bytes> rotated;
@@ -44,16 +14,96 @@ __device__ Octet<Bytes> RotateLeft(const Octet<Bytes>& octet) {
   return rotated;
 }
 
-// Zeros past the octet's elements.
-__device__ uint64_t RanksOf(uint64_t tops, const OctetWalk& walk, const ChunkLayout& layout, const uint8_t* table) {
-  const uint64_t references = walk.ByColumn(table, layout.shares_reference);
-  uint64_t ranks = 0;
+template <uint32_t Bytes>
+__device__ uint64_t ExponentsOf(const Octet<Bytes>& rotated, const ChunkLayout& layout) {
+  return rotated[Bytes - 1] >> layout.spare_planes & (0xFFU >> layout.spare_planes) * kEachByte;
+}
+
+// Sets the references of `Count` neighbouring columns. `load(row)` gives their exponents, as bytes. The lanes with the
+// same remainder by `Apart` share the rows.
+template <uint32_t Count, uint32_t Apart, typename Load>
+__device__ void ChooseReferences(uint32_t rows, bool has_columns, uint8_t* references, const Load& load) {
+  const auto fold = [&](std::array<int32_t, Count>& totals, const auto& term, const auto& join) {
+#pragma unroll 4
+    for (uint32_t row = Lane() / Apart; row < rows && has_columns; row += kWarpThreads / Apart) {
+      const uint64_t exponents = load(row);
 #pragma unroll
-  for (uint32_t index = 0; index < 8; ++index) {
-    const uint32_t drop = ByteOf(references, index) + exact::kHeadroom - (ByteOf(tops, index) >> layout.spare_planes);
-    if (index < walk.count()) ranks |= uint64_t{Reorder(kRankNibbles, drop & 0xFF)} << 8 * index;
+      for (uint32_t index = 0; index < Count; ++index)
+        totals[index] = join(totals[index], term(index, static_cast<int32_t>(ByteOf(exponents, index))));
+    }
+#pragma unroll
+    for (uint32_t apart = Apart; apart < kWarpThreads; apart *= 2) {
+#pragma unroll
+      for (int32_t& total : totals) total = join(total, __shfl_xor_sync(kAllLanes, total, static_cast<int>(apart)));
+    }
+  };
+  std::array<int32_t, Count> largest{};
+  std::array<int32_t, Count> sums{};
+  fold(largest, [](uint32_t /*index*/, int32_t exponent) { return exponent; }, Max<int32_t>);
+  fold(
+      sums, [&](uint32_t index, int32_t exponent) { return Max(exponent, largest[index] - kDeepestExponent); },
+      [](int32_t one, int32_t other) { return one + other; });
+#pragma unroll
+  for (uint32_t index = 0; index < Count; ++index) {
+    if (has_columns && Lane() < Apart)
+      references[index] = static_cast<uint8_t>((static_cast<uint32_t>(sums[index]) + rows - 1) / rows);
   }
-  return ranks;
+}
+
+// A warp takes 32 columns at a time.
+template <uint32_t Bytes, bool Wide>
+__device__ void ChooseAllReferences(const Frame& frame, const Slot& slot, const ChunkLayout& layout,
+                                    uint8_t* references) {
+  constexpr uint32_t kCount = Wide ? 8 : 1;
+  constexpr uint32_t kApart = kWarpThreads / kCount;
+  for (uint32_t first = WarpInBlock() * kWarpThreads; first < slot.dim; first += kBlockThreads) {
+    const uint32_t column = first + Lane() % kApart * kCount;
+    ChooseReferences<kCount, kApart>(frame.rows, column < slot.dim, references + column, [&](uint32_t row) {
+      const uint8_t* const element = ElementAt(slot, PlaceOf(frame, slot, row), column);
+      if constexpr (Wide) return ExponentsOf<Bytes>(RotateLeft<Bytes>(LoadAdjacent<Bytes>(element)), layout);
+      return uint64_t{LoadElementBits(element, Bytes) << (33 - 8 * Bytes) >> (24 + layout.spare_planes)};
+    });
+  }
+}
+
+// One warp puts their median in the first one's place.
+__device__ void ShareReference(uint8_t* references, uint32_t count) {
+  uint32_t median = 0;
+  for (uint32_t bit = 128; bit > 0; bit /= 2) {
+    const auto is_below = [&](uint32_t column) { return references[column] < median + bit ? 1U : 0U; };
+    if (SumOver<uint32_t>(count, is_below) <= count / 2) median += bit;
+  }
+  __syncwarp();
+  if (Lane() == 0) references[0] = static_cast<uint8_t>(median);
+}
+
+// Each byte becomes 1 if it reaches `least`, which is at most 128, and otherwise 0.
+__device__ uint64_t AtLeast(uint64_t bytes, uint32_t least) {
+  return (((bytes & 0x7F * kEachByte) + (128 - least) * kEachByte) | bytes) >> 7 & kEachByte;
+}
+
+constexpr uint64_t FirstRanksAsBytes() {
+  uint64_t bytes = 0;
+  for (size_t drop = 0; drop < 8; ++drop) bytes |= uint64_t{exact::kRankOfDrop[drop]} << 8 * drop;
+  return bytes;
+}
+
+// Zeros past the octet's elements.
+template <bool Wide>
+__device__ uint64_t RanksOf(uint64_t exponents, const OctetWalk<Wide>& walk, const ChunkLayout& layout,
+                            uint8_t* table) {
+  static_assert(exact::kRankOfDrop[8] == 7 && exact::kRankOfDrop[9] == 8 && exact::kRankOfDrop[10] == 10);
+  constexpr uint64_t kFirstRanks = FirstRanksAsBytes();
+  const uint64_t drops = SubtractBytes(walk.ByColumn(table, layout.shares_reference),
+                                       SubtractBytes(exponents, exact::kHeadroom * kEachByte));
+  const uint64_t selectors = (drops & 7 * kEachByte) | (drops & 7 * kEachByte) >> 4;
+  const auto look_up = [](uint32_t four) {
+    return __byte_perm(LowWord(kFirstRanks), HighWord(kFirstRanks), __byte_perm(four, 0, 0x20));
+  };
+  const uint64_t late = AtLeast(drops, 8);
+  const uint64_t ranks = (JoinWords(look_up(LowWord(selectors)), look_up(HighWord(selectors))) & ~(late * 0xFF)) |
+                         ((drops - late + AtLeast(drops, 10)) & late * 0xFF);
+  return Wide ? ranks : ranks & ~uint64_t{0} >> (64 - 8 * walk.count());
 }
 
 // The lowest bit of byte i becomes bit i.
@@ -61,105 +111,167 @@ __device__ uint32_t GatherBits(uint64_t bytes) {
   return static_cast<uint32_t>((bytes & kEachByte) * 0x0102040810204080 >> 56);
 }
 
-// Takes one tier's codes out of some ranks, and leaves those that escape.
-struct PeeledTier {
-  __device__ PeeledTier(uint64_t& ranks, uint32_t& count) {
-    uint64_t rest = 0;
-    uint32_t escapes = 0;
-    for (uint32_t index = 0; index < count; ++index) {
-      const uint32_t rank = ByteOf(ranks, index);
-      const auto code = Min<uint32_t>(rank, exact::kEscape);
-      low |= (code & 1) << index;
-      high |= (code >> 1) << index;
-      if (code == exact::kEscape) rest |= uint64_t{rank - code} << 8 * escapes++;
-    }
-    ranks = rest;
-    count = escapes;
-  }
-
-  uint32_t low = 0;
-  uint32_t high = 0;
-};
-
-template <uint32_t Bytes>
-__device__ Chunk MeasureChunk(const Frame& frame, const Slot& slot, const ChunkLayout& layout,
-                              const uint8_t* references) {
-  Chunk chunk;
-  for (OctetWalk walk(slot.dim, layout.count); walk.more(); walk.Advance()) {
-    const uint64_t ranks =
-        RanksOf(RotateLeft<Bytes>(LoadOctet<Bytes>(frame, slot, walk))[Bytes - 1], walk, layout, references);
+// But for the first tier's.
+template <uint32_t Bytes, bool Wide>
+__device__ TierCounts MeasureQuarter(const Frame& frame, const Slot& slot, const ChunkLayout& layout,
+                                     uint8_t* references) {
+  TierCounts counts{};
+  for (OctetWalk<Wide> walk(slot.dim, layout.count); walk.has_any(); walk.Advance()) {
+    const uint64_t exponents = ExponentsOf<Bytes>(RotateLeft<Bytes>(LoadOctet<Bytes>(frame, slot, walk)), layout);
+    const uint64_t ranks = RanksOf(exponents, walk, layout, references);
 #pragma unroll
-    for (uint32_t tier = 1; tier <= exact::kTiers; ++tier) {
-      // A byte's top bit is then set where its rank reaches the tier.
-      const uint64_t raised = ((ranks & 0x7F * kEachByte) + (128 - tier * exact::kEscape) * kEachByte) | ranks;
-      chunk.counts[tier] += static_cast<uint32_t>(__popcll(raised & 0x80 * kEachByte));
-    }
+    for (uint32_t tier = 1; tier <= exact::kTiers; ++tier)
+      counts[tier] += static_cast<uint32_t>(__popcll(AtLeast(ranks, tier * exact::kEscape)));
   }
-  chunk.counts[0] = layout.count;
-#pragma unroll
-  for (uint32_t tier = 1; tier <= exact::kTiers; ++tier) chunk.counts[tier] = WarpSum(chunk.counts[tier]);
-  chunk.size = Min(layout.Tier(chunk, exact::kTiers) + chunk.counts[exact::kTiers], layout.raw_bytes);
-  return chunk;
+  return counts;
 }
 
-template <uint32_t Bytes>
-__device__ void WriteChunk(const Frame& frame, const Slot& slot, const ChunkLayout& layout, const Chunk& chunk,
-                           const uint8_t* references) {
-  uint8_t* const bytes = frame.payload + chunk.offset;
-  for (uint32_t column = Lane(); column < layout.tiers - layout.references; column += kWarpThreads)
-    bytes[layout.references + column] = references[column];
-  std::array<uint32_t, exact::kTiers + 1> next{};
-  for (OctetWalk walk(slot.dim, layout.count); walk.more(); walk.Advance()) {
-    const Octet<Bytes> rotated = RotateLeft<Bytes>(LoadOctet<Bytes>(frame, slot, walk));
-    uint32_t count = walk.count();
-    uint32_t first = walk.first;
-#pragma unroll
-    for (uint32_t byte = 0; byte + 1 < Bytes; ++byte)
-      StoreBytes(bytes + size_t{byte} * layout.count + first, rotated[byte], count);
-    for (uint32_t plane = 0; plane < layout.spare_planes && count > 0; ++plane) {
-      bytes[layout.spare + plane * PlaneBytes(layout.count) + first / 8] =
-          static_cast<uint8_t>(GatherBits(rotated[Bytes - 1] >> plane));
-    }
-    uint64_t ranks = RanksOf(rotated[Bytes - 1], walk, layout, references);
+// A warp's way through the tiers. It shares a byte at each end of a later tier with the quarters beside its own.
+class TierWriter {
+ public:
+  __device__ TierWriter(uint8_t* bytes, const ChunkLayout& layout, const Chunk& chunk, const TierCounts& before,
+                        TierRings& rings)
+      : rings_(&rings), leftovers_(bytes + layout.Tier(chunk, exact::kTiers)) {
 #pragma unroll
     for (uint32_t tier = 0; tier < exact::kTiers; ++tier) {
-      uint8_t* const planes = bytes + layout.Tier(chunk, tier);
-      const PeeledTier codes(ranks, count);
-      SetBits(planes, first, codes.low);
-      SetBits(planes + PlaneBytes(chunk.counts[tier]), first, codes.high);
-      if (Vote(count > 0) == 0) break;
-      first = Deal(count, next[tier + 1]);
+      planes_[tier] = bytes + layout.Tier(chunk, tier);
+      plane_bytes_[tier] = PlaneBytes(chunk.counts[tier]);
+      escapes_[tier] = before[tier + 1];
+      written_[tier] = escapes_[tier] / 8 * 8;
     }
-    StoreBytes(bytes + layout.Tier(chunk, exact::kTiers) + first, ranks, count);
+#pragma unroll
+    for (auto& ring : rings) ring[Lane()] = ring[kWarpThreads + Lane()] = 0;
+    __syncwarp();
+  }
+
+  // The lane's eight ranks of the step that begins with this code of the tier. Those that are not the quarter's are
+  // zeros.
+  template <uint32_t Tier = 0>
+  __device__ void Put(uint64_t ranks, uint32_t begin, bool is_last) {
+    const uint64_t escaping = AtLeast(ranks, exact::kEscape);
+    const uint32_t low = GatherBits(ranks | escaping);
+    const uint32_t high = GatherBits(ranks >> 1 | escaping);
+    const uint32_t byte = begin / 8 + Lane();
+    if constexpr (Tier > 0) {
+      SetBits(planes_[Tier], 8 * byte, low);
+      SetBits(planes_[Tier] + plane_bytes_[Tier], 8 * byte, high);
+    } else if (byte < plane_bytes_[0]) {
+      planes_[0][byte] = static_cast<uint8_t>(low);
+      planes_[0][plane_bytes_[0] + byte] = static_cast<uint8_t>(high);
+    }
+    const uint64_t rests = ranks - escaping * exact::kEscape;
+    uint32_t next = Deal(CountBits(low & high), escapes_[Tier]);
+#pragma unroll
+    for (uint32_t index = 0; index < 8; ++index) {
+      if ((low & high & 1U << index) != 0) RestAt<Tier>(next++) = static_cast<uint8_t>(rests >> 8 * index);
+    }
+    if constexpr (Tier + 1 < exact::kTiers) Drain<Tier>(is_last);
+  }
+
+ private:
+  using ByTier = std::array<uint32_t, exact::kTiers>;
+
+  template <uint32_t Tier>
+  __device__ uint8_t& RestAt(uint32_t escape) {
+    if constexpr (Tier + 1 == exact::kTiers) {
+      return leftovers_[escape];
+    } else {
+      return reinterpret_cast<uint8_t*>((*rings_)[Tier].data())[escape % kRingBytes];
+    }
+  }
+
+  // Passes a whole step of the ring on to the next tier, and in the end all of it.
+  template <uint32_t Tier>
+  __device__ void Drain(bool wholly) {
+    for (bool more = wholly || escapes_[Tier] >= written_[Tier] + kStepElements; more;) {
+      uint64_t& place = (*rings_)[Tier][(written_[Tier] / 8 + Lane()) % (kRingBytes / 8)];
+      __syncwarp();
+      const uint64_t ranks = place;
+      place = 0;
+      __syncwarp();
+      more = wholly && escapes_[Tier] > written_[Tier] + kStepElements;
+      Put<Tier + 1>(ranks, written_[Tier], wholly && !more);
+      written_[Tier] += kStepElements;
+    }
+  }
+
+  TierRings* rings_;
+  uint8_t* leftovers_;
+  std::array<uint8_t*, exact::kTiers> planes_{};
+  ByTier plane_bytes_{};
+  ByTier escapes_{};  // So far,
+  ByTier written_{};  // and how many of them have left the ring.
+};
+
+template <uint32_t Bytes, bool Wide>
+__device__ void WriteQuarter(const Frame& frame, const Slot& slot, const ChunkLayout& layout, uint8_t* bytes,
+                             uint8_t* references, TierWriter& tiers) {
+  for (OctetWalk<Wide> walk(slot.dim, layout.count); walk.more(); walk.Advance()) {
+    Octet<Bytes> rotated{};
+    uint64_t ranks = 0;
+    if (walk.has_any()) {
+      rotated = RotateLeft<Bytes>(LoadOctet<Bytes>(frame, slot, walk));
+      ranks = RanksOf(ExponentsOf<Bytes>(rotated, layout), walk, layout, references);
+#pragma unroll 1
+      for (uint32_t plane = 0; plane < layout.spare_planes; ++plane) {
+        bytes[layout.spare + plane * PlaneBytes(layout.count) + walk.first() / 8] =
+            static_cast<uint8_t>(GatherBits(rotated[Bytes - 1] >> plane));
+      }
+    }
+#pragma unroll
+    for (uint32_t byte = 0; byte + 1 < Bytes; ++byte) {
+      const uint32_t offset = byte * layout.count + walk.first();
+      Wide ? UnalignedBytes(bytes).Store(offset, rotated[byte], walk.lanes())
+           : StoreBytes(bytes + offset, rotated[byte], walk.count());
+    }
+    tiers.Put(ranks, walk.begin, walk.is_last());
   }
 }
 
 }  // namespace
 
 __global__ void MeasureChunks(ExactArgs args) {
+  __shared__ std::array<TierCounts, kBlockWarps> by_warp;
   const Batch& batch = args.batch;
   const Frame frame = batch.frames[blockIdx.y];
-  if (WarpInGrid() >= frame.slot_count) return;
-  const Slot slot = frame.slots[WarpInGrid()];
+  if (blockIdx.x >= frame.slot_count) return;
+  const Slot slot = frame.slots[blockIdx.x];
   const ChunkLayout layout(batch, frame, slot);
   uint8_t* const references = args.references + size_t{blockIdx.y} * args.widest + slot.column;
-  ChooseReferences(batch, frame, slot, layout, references);
-  Chunk chunk;
-  if (batch.element_bytes == 2) {
-    chunk = MeasureChunk<2>(frame, slot, layout, references);
-  } else if (batch.element_bytes == 1) {
-    chunk = MeasureChunk<1>(frame, slot, layout, references);
-  } else {
-    chunk = MeasureChunk<4>(frame, slot, layout, references);
+  WithWalk(batch, slot, layout,
+           [&](auto size, auto wide) { ChooseAllReferences<size.value, wide.value>(frame, slot, layout, references); });
+  __syncthreads();
+  if (layout.shares_reference && WarpInBlock() == 0) ShareReference(references, slot.dim);
+  __syncthreads();
+  TierCounts counts;
+  WithWalk(batch, slot, layout, [&](auto size, auto wide) {
+    counts = MeasureQuarter<size.value, wide.value>(frame, slot, layout, references);
+  });
+#pragma unroll
+  for (uint32_t& count : counts) count = WarpSum(count);
+  if (Lane() == 0) by_warp[WarpInBlock()] = counts;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+
+  const size_t index = size_t{blockIdx.y} * args.most_slots + blockIdx.x;
+  Chunk chunk = {.counts = {layout.count}};
+#pragma unroll
+  for (uint32_t warp = 0; warp < kBlockWarps; ++warp) {
+    args.before[index * kBlockWarps + warp] = chunk.counts;
+#pragma unroll
+    for (uint32_t tier = 1; tier <= exact::kTiers; ++tier) chunk.counts[tier] += by_warp[warp][tier];
   }
-  if (Lane() == 0) args.chunks[blockIdx.y * args.most_slots + WarpInGrid()] = chunk;
+  chunk.size = Min(layout.Tier(chunk, exact::kTiers) + chunk.counts[exact::kTiers], layout.raw_bytes);
+  args.chunks[index] = chunk;
 }
 
 __global__ void WriteChunks(ExactArgs args) {
+  __shared__ std::array<TierRings, kBlockWarps> rings;
   const Batch& batch = args.batch;
   const Frame frame = batch.frames[blockIdx.y];
-  const uint32_t index = WarpInGrid();
-  const Chunk* const chunks = args.chunks + size_t{blockIdx.y} * args.most_slots;
+  const uint32_t index = blockIdx.x;
+  const size_t first_chunk = size_t{blockIdx.y} * args.most_slots;
+  const Chunk* const chunks = args.chunks + first_chunk;
   const auto chunk_offset = [&](uint32_t slot) {
     return SizeField(frame.slot_count) + SumOver<uint32_t>(slot, [=](uint32_t other) { return chunks[other].size; });
   };
@@ -176,20 +288,22 @@ __global__ void WriteChunks(ExactArgs args) {
 
   const Slot slot = frame.slots[index];
   const ChunkLayout layout(batch, frame, slot);
-  const uint8_t* const references = args.references + size_t{blockIdx.y} * args.widest + slot.column;
-  Chunk chunk = chunks[index];
-  chunk.offset = chunked ? chunk_offset(index) : raw_offset(slot.column);
-  if (chunked && Lane() == 0) StoreBytes(frame.payload + SizeField(index), chunk.size, 4);
+  const Chunk chunk = chunks[index];
+  uint8_t* const bytes = frame.payload + (chunked ? chunk_offset(index) : raw_offset(slot.column));
+  if (chunked && threadIdx.x == 0) StoreBytes(frame.payload + SizeField(index), chunk.size, 4);
   if (!chunked || chunk.size == layout.raw_bytes) {
-    for (uint32_t row = 0; row < frame.rows; ++row)
-      PackRow(frame, slot, row, frame.payload + chunk.offset, batch.element_bytes);
-  } else if (batch.element_bytes == 2) {
-    WriteChunk<2>(frame, slot, layout, chunk, references);
-  } else if (batch.element_bytes == 1) {
-    WriteChunk<1>(frame, slot, layout, chunk, references);
-  } else {
-    WriteChunk<4>(frame, slot, layout, chunk, references);
+    for (uint32_t row = WarpInBlock(); row < frame.rows; row += kBlockWarps)
+      PackRow(frame, slot, row, bytes, batch.element_bytes);
+    return;
   }
+  uint8_t* const references = args.references + size_t{blockIdx.y} * args.widest + slot.column;
+  for (uint32_t column = threadIdx.x; column < layout.tiers - layout.references; column += kBlockThreads)
+    bytes[layout.references + column] = references[column];
+  TierWriter tiers(bytes, layout, chunk, args.before[(first_chunk + index) * kBlockWarps + WarpInBlock()],
+                   rings[WarpInBlock()]);
+  WithWalk(batch, slot, layout, [&](auto element, auto wide) {
+    WriteQuarter<element.value, wide.value>(frame, slot, layout, bytes, references, tiers);
+  });
 }
 
 }  // namespace kvtrie::cuda

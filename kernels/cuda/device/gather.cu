@@ -5,63 +5,82 @@
 namespace kvtrie::cuda {
 namespace {
 
-__device__ float ResidualOf(float value, int32_t predicted, float mean, float predictor_scale, float input_scale) {
-  return (value - (mean + static_cast<float>(predicted) * predictor_scale)) * input_scale;
-}
+using GatherTile = OctetTile<kGatherRows>;
 
+// What turns an octet's values into residuals.
 template <DType Type>
-__device__ void GatherOctet(const EncodeArgs& args, const Frame& frame, const OctetTile& tile) {
-  constexpr uint32_t kRowsAhead = 2;
+class OctetTerms {
+ public:
+  __device__ OctetTerms(const AnalysisTables& analysis, uint32_t column, float slot_scale)
+      : by_value_(ScaleOctet<Type>(LoadEight(analysis.by_value + column), slot_scale)),
+        by_prediction_(LoadEight(analysis.by_prediction + column)),
+        offset_(LoadEight(analysis.offset_of_residual + column)) {}
+
+  __device__ void Store(Eight<float> values, const Eight<int32_t>& predicted, uint16_t* residuals) const {
+#pragma unroll
+    for (uint32_t index = 0; index < 8; ++index) {
+      values.at[index] =
+          fmaf(values.at[index], by_value_.at[index],
+               fmaf(static_cast<float>(predicted.at[index]), by_prediction_.at[index], offset_.at[index]));
+    }
+    StoreValues<DType::kBFloat16>(values, residuals);
+  }
+
+ private:
+  Eight<float> by_value_;
+  Eight<float> by_prediction_;
+  Eight<float> offset_;
+};
+
+template <DType Type, Turning How>
+__device__ void GatherOctets(const EncodeArgs& args, const Frame& frame, const GatherTile& tile, size_t stride) {
   const AnalysisTables& analysis = args.encoder.groups[args.group];
-  const uint32_t stride = args.span.groups[args.group].own_stride;
-  const Eight<float> mean = LoadEight(analysis.mean + tile.first);
-  const Eight<float> predictor_scale = LoadEight(analysis.predictor_scale + tile.first);
-  const Eight<float> input_scale = LoadEight(analysis.input_scale + tile.first);
-  for (uint32_t first = 0; first < tile.rows; first += kRowsAhead) {
-    const auto row_of = [&](uint32_t ahead) { return tile.first_row + Min(first + ahead, tile.rows - 1); };
-    std::array<Eight<float>, kRowsAhead> values;
-    std::array<Eight<int32_t>, kRowsAhead> predicted{};
-#pragma unroll
-    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
-      const uint32_t row = row_of(ahead);
-      if (args.predicted != nullptr) predicted[ahead] = LoadEight(args.predicted + RowIndex(row) * stride + tile.first);
-      const uint8_t* const own =
-          ElementAt(tile.slot, PlaceOf(frame, tile.slot, SkippedRows(frame) + row), tile.column.dim);
-      values[ahead] = TurnOctet(tile.column, args.turns + RowIndex(row) * args.span.pairs, -1,
-                                [&](int32_t apart) { return LoadValues<Type>(own + apart * tile.slot.dim_stride); });
-      values[ahead] = ScaleOctet<Type>(values[ahead], tile.slot.scale);
-    }
-#pragma unroll
-    for (uint32_t ahead = 0; ahead < kRowsAhead; ++ahead) {
-#pragma unroll
-      for (uint32_t index = 0; index < 8; ++index) {
-        float& value = values[ahead].at[index];
-        value = ResidualOf(value, predicted[ahead].at[index], mean.at[index], predictor_scale.at[index],
-                           input_scale.at[index]);
-      }
-      StoreValues<DType::kBFloat16>(values[ahead], args.residuals + RowIndex(row_of(ahead)) * stride + tile.first);
-    }
+  const OctetTerms<Type> first_terms(analysis, tile.pair.first, tile.slot.scale);
+  const OctetTerms<Type> second_terms(analysis, tile.pair.second, tile.slot.scale);
+  const size_t apart = tile.pair.second - tile.pair.first;
+  Slot slot = tile.slot;
+  slot.data += tile.first.dim * ElementBytes(Type);
+  const RowPlace* place = frame.places + size_t{SkippedRows(frame) + tile.first_row} * frame.tables + slot.table;
+  const Turn* turns = args.turns + RowIndex(tile.first_row) * args.span.pairs + tile.first.pair;
+  const int32_t* predicted = args.predicted + RowIndex(tile.first_row) * stride + tile.pair.first;
+  uint16_t* residuals = args.residuals + RowIndex(tile.first_row) * stride + tile.pair.first;
+#pragma unroll 1
+  for (const uint16_t* const end = residuals + tile.rows * stride; residuals != end; residuals += stride) {
+    const Eight<int32_t> first_predicted = LoadEight(predicted);
+    const Eight<int32_t> second_predicted = LoadEight(predicted + apart);
+    const uint8_t* const row = RowAt(slot, *place);
+    Eight<float> first = LoadValues<Type>(row);
+    Eight<float> second = LoadValues<Type>(row + apart * ElementBytes(Type));
+    tile.TurnOctets<How, true>(turns, first, second);
+    first_terms.Store(first, first_predicted, residuals);
+    second_terms.Store(second, second_predicted, residuals + apart);
+    place += frame.tables;
+    turns += args.span.pairs;
+    predicted += stride;
   }
 }
 
-__device__ void GatherColumn(const EncodeArgs& args, const Frame& frame, const OctetTile& tile, uint32_t index) {
+__device__ void GatherColumn(const EncodeArgs& args, const Frame& frame, const GatherTile& tile, uint32_t index) {
   const GroupTables& group = args.span.groups[args.group];
   const AnalysisTables& analysis = args.encoder.groups[args.group];
   const Column column = group.own[index];
   const Slot slot = frame.slots[column.slot];
+#pragma unroll 1
   for (uint32_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
     const uint8_t* const element = ElementAt(slot, PlaceOf(frame, slot, SkippedRows(frame) + row), column.dim);
     const Turn turn = column.apart == 0 ? Turn() : args.turns[RowIndex(row) * args.span.pairs + column.pair];
     const float value = slot.scale * TurnValue(column, turn, -1, LoadValue(args.batch, element),
                                                LoadValue(args.batch, element + column.apart * slot.dim_stride));
     const size_t at = RowIndex(row) * group.own_stride + index;
-    args.residuals[at] =
-        BFloatBits(ResidualOf(value, args.predicted == nullptr ? 0 : args.predicted[at], analysis.mean[index],
-                              analysis.predictor_scale[index], analysis.input_scale[index]));
+    args.residuals[at] = BFloatBits(fmaf(value, analysis.by_value[index],
+                                         fmaf(static_cast<float>(args.predicted[at]), analysis.by_prediction[index],
+                                              analysis.offset_of_residual[index])));
   }
 }
 
 }  // namespace
+
+__global__ void FillTurns(EncodeArgs args) { FillTurnsOfRow(args, args.batch.frames[blockIdx.y], WarpInGrid()); }
 
 __global__ void FillFeatures(EncodeArgs args) {
   const uint32_t row = WarpInGrid();
@@ -75,16 +94,21 @@ __global__ void FillFeatures(EncodeArgs args) {
 __global__ void GatherResiduals(EncodeArgs args) {
   const GroupTables& group = args.span.groups[args.group];
   const Frame frame = args.batch.frames[blockIdx.y];
-  const OctetTile tile(group, frame, CodedRows(frame));
-  if (tile.first >= group.own_stride) return;
-  for (uint32_t row = tile.is_whole() ? tile.rows : 0; row < kTileRows; ++row)
-    StoreValues<DType::kBFloat16>({}, args.residuals + RowIndex(tile.first_row + row) * group.own_stride + tile.first);
-  if (tile.is_whole()) {
-    WithDType(args.batch.dtype, [&](auto dtype) { GatherOctet<dtype.value>(args, frame, tile); });
-    return;
+  if (GatherTile::PairIndex() >= group.octet_pair_count) return;
+  const GatherTile tile(group, frame, CodedRows(frame));
+#pragma unroll 1
+  for (uint32_t row = tile.is_whole() ? tile.rows : 0; row < kGatherRows; ++row) {
+    uint16_t* const residuals = args.residuals + RowIndex(tile.first_row + row) * group.own_stride;
+    StoreValues<DType::kBFloat16>({}, residuals + tile.pair.first);
+    StoreValues<DType::kBFloat16>({}, residuals + tile.pair.second);
   }
-  for (uint32_t column = tile.first; column < tile.end && tile.rows > 0; ++column)
-    GatherColumn(args, frame, tile, column);
+  if (tile.is_whole()) {
+    tile.Specialise(args.batch.dtype, [&](auto dtype, auto how) {
+      GatherOctets<dtype.value, how.value>(args, frame, tile, group.own_stride);
+    });
+  } else if (tile.rows > 0) {
+    tile.ForEachColumn(group.own_width, [&](uint32_t column) { GatherColumn(args, frame, tile, column); });
+  }
 }
 
 __global__ void SumResiduals(EncodeArgs args) {
@@ -100,6 +124,17 @@ __global__ void SumResiduals(EncodeArgs args) {
     return squares(octet.x) + squares(octet.y) + squares(octet.z) + squares(octet.w);
   });
   if (Lane() == 0) args.partial[RowIndex(WarpInGrid()) * args.encoder.stride + args.encoder.energy_column] = energy;
+}
+
+__global__ void SortResiduals(EncodeArgs args) {
+  const uint32_t position = args.positions[PlanIndex(args.span, args.group, WarpInGrid())];
+  if (position == kNoPosition) return;
+  const size_t octets = args.span.groups[args.group].own_stride / 8;
+  const auto* __restrict__ const from =
+      reinterpret_cast<const uint4*>(args.residuals) + RowIndex(WarpInGrid()) * octets;
+  auto* __restrict__ const to = reinterpret_cast<uint4*>(args.sorted) + position * octets;
+#pragma unroll 4
+  for (size_t index = Lane(); index < octets; index += kWarpThreads) to[index] = from[index];
 }
 
 __global__ void GatherVerbatim(EncodeArgs args) {

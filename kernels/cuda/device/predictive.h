@@ -1,4 +1,4 @@
-// What the kernels of the codec predictive share. A batch holds frames of one span. Its matrices have kBlockTokens
+// What the kernels of the codec predictive share. A SpanBatch holds frames of one span. Its matrices have kBlockTokens
 // rows for each frame, which count from the frame's first coded token.
 #pragma once
 
@@ -19,13 +19,25 @@ struct alignas(16) Column {
   uint32_t pair = 0;  // In a row of turns.
 };
 
+// How RoPE turns two octets: not at all, each value with its neighbour, or with that of the other octet.
+enum class Turning : uint8_t { kNone, kNeighbours, kHalves, kIrregular };
+
+// The own columns that one thread moves between the pages and a product: two runs of eight in one slot, which may be
+// the same. An irregular run is alone, and its columns go one by one.
+struct OctetPair {
+  uint32_t first = 0;
+  uint32_t second = 0;
+  Turning turning = Turning::kIrregular;
+};
+
 struct GroupTables {
   uint32_t first_column = 0;  // In a row of the span.
   uint32_t width = 0;
   const Column* own = nullptr;
-  const uint8_t* regular = nullptr;  // For each eight own columns, whether they lie in one slot and turn alike.
   uint32_t own_width = 0;
-  uint32_t own_stride = 0;  // Padded, for products.
+  uint32_t own_stride = 0;                 // Padded, for products.
+  const OctetPair* octet_pairs = nullptr;  // They cover the padding too.
+  uint32_t octet_pair_count = 0;
 
   std::array<uint16_t, predictive::kLevels> columns{};  // By level.
   uint32_t widest = 0;
@@ -115,12 +127,12 @@ struct alignas(8) Turn {
 inline constexpr uint32_t kStandInBit = 1U << 31;
 inline constexpr uint32_t kUnknownId = 0xFFFFFFFF;
 
+// Among rows that are sorted by level, that of one which no product is wanted for.
+inline constexpr uint32_t kNoPosition = 0xFFFFFFFF;
+
 inline constexpr uint32_t kPredictiveOpeningBytes = predictive::kOpeningBytes;
 inline constexpr uint32_t kExactRowHeadBytes = 3;
 inline constexpr uint32_t kStreamHeadBytes = 8 + 4 * rans::kLanes;
-
-// The rows that one block of a kernel with a thread for each eight columns takes.
-inline constexpr uint32_t kTileRows = 8;
 
 // A stream keeps its warp for long. Spread over all multiprocessors, such warps would hold up other streams' products,
 // each block of which needs a whole one.
@@ -140,8 +152,5 @@ struct SpanBatch {
   uint32_t sum_stride = 0;
   int8_t* chained = nullptr;  // [frame][row][chained_stride]
 };
-
-// A thread for each row and pair.
-__global__ void FillTurns(SpanBatch args);
 
 }  // namespace kvtrie::cuda

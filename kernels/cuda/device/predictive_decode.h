@@ -1,4 +1,5 @@
-// The kernels that decode the codec predictive, in the order in which they run.
+// The kernels that decode the codec predictive, in the order in which they run. Each launch serves all spans of a
+// batch.
 //
 // One product gives a group's values. A row of its left matrix is, in half precision: the token's features, two
 // constants that bring in the mean, the refinements, and the coefficients in steps. Rows are sorted by level, so that
@@ -33,19 +34,27 @@ struct OpenedFrame {
 struct DecodeArgs : SpanBatch {
   OpenedFrame* opened = nullptr;       // They start as zeros, as does exact_at.
   const LevelPlace* levels = nullptr;  // [frame][group][level]
-  uint32_t* positions = nullptr;       // [frame][group][row]
-  uint32_t lead = 0;                   // The factors before a row's coefficients.
-  uint32_t group = 0;
+  uint32_t* positions = nullptr;       // [frame][group][row]. A row that is stored as it is has none.
+  uint32_t frames = 0;
+  uint32_t lead = 0;              // The factors before a row's coefficients.
   const float* values = nullptr;  // [position][own_stride]
 };
 
-__global__ void OpenFrames(DecodeArgs args);     // One warp.
-__global__ void PlaceRows(DecodeArgs args);      // One block, with a thread for each row.
-__global__ void DecodeStreams(DecodeArgs args);  // A warp for each stream.
-__global__ void FillLeads(DecodeArgs args);      // A warp for each row.
+// In a grid, z counts the spans, and y the frames of the one that has most.
+struct DecodePass {
+  const DecodeArgs* spans = nullptr;
+  uint32_t group = 0;
+};
+
+inline constexpr uint32_t kScatterRows = 16;
+
+__global__ void OpenFrames(DecodePass pass);     // One warp.
+__global__ void PlaceRows(DecodePass pass);      // One block, with a thread for each row.
+__global__ void DecodeStreams(DecodePass pass);  // A warp for each stream.
+__global__ void FillLeads(DecodePass pass);      // A warp for each row. It fills the turns too.
 
 // For `group`.
-__global__ void Dequantise(DecodeArgs args);     // A thread for each column.
-__global__ void ScatterValues(DecodeArgs args);  // A thread for each eight columns; z counts tiles of rows.
+__global__ void Dequantise(DecodePass pass);     // A thread for each column.
+__global__ void ScatterValues(DecodePass pass);  // A thread for each pair of octets and kScatterRows rows.
 
 }  // namespace kvtrie::cuda

@@ -8,19 +8,19 @@
 
 namespace kvtrie::cuda {
 
-// What only an encoder needs of a group. A row of its sums is the survey, padded, then the coefficients, and at
-// `energy_column` the residual's sum of squares.
+// What only an encoder needs of a group. A row of its sums is the survey, padded, then in a team the coefficients, and
+// at `energy_column` the residual's sum of squares.
 struct AnalysisTables {
-  const float* mean = nullptr;  // These three are for the rank's own columns.
-  const float* predictor_scale = nullptr;
-  const float* input_scale = nullptr;
+  // A residual is a sum of these three terms. They are for the rank's own columns.
+  const float* by_value = nullptr;
+  const float* by_prediction = nullptr;
+  const float* offset_of_residual = nullptr;
 
   const float* survey_scale = nullptr;
   const float* analysis_scale = nullptr;
   const float* rounding_noise = nullptr;
   const float* allowed_error = nullptr;
   uint32_t probes = 0;
-  uint32_t first_coefficient = 0;
 
   const float* bias = nullptr;  // The rest is as in GroupImportance.
   const float* energy = nullptr;
@@ -83,7 +83,7 @@ struct EncodeArgs : SpanBatch {
 
   int8_t* features = nullptr;  // [frame][row][feature_stride]
   uint32_t feature_stride = 0;
-  const int32_t* predicted = nullptr;  // [frame][row][own_stride], or null to leave the token out.
+  const int32_t* predicted = nullptr;  // [frame][row][own_stride]
   uint16_t* residuals = nullptr;       // Likewise, as bfloat16.
   float* partial = nullptr;            // [frame][row][stride]
   uint8_t* verbatim = nullptr;         // [frame][verbatim_stride]: zeros, but for the KV that payloads hold as it is.
@@ -94,6 +94,11 @@ struct EncodeArgs : SpanBatch {
   const int32_t* token_hidden = nullptr;  // [frame][row][kHiddenUnits]
   const float* transformed = nullptr;     // [group][frame][row][stride]
   const Boost* boosts = nullptr;
+  uint8_t* levels = nullptr;            // [frame][group][row]
+  const uint32_t* positions = nullptr;  // Likewise, in the next two. Null if rows keep their order.
+  uint16_t* sorted = nullptr;           // The residuals of `group`.
+  const float* coefficients = nullptr;  // Of `group`.
+  uint32_t coefficient_stride = 0;
   float* costs = nullptr;          // [frame][group][row]
   float* errors = nullptr;         // Likewise. Negative for a row that is stored as it is.
   float* warp_errors = nullptr;    // [frame][group][row][sum_stride / 32]
@@ -111,12 +116,14 @@ constexpr size_t StreamRoom(size_t rows, size_t streams, size_t widest) {
 }
 
 inline constexpr uint32_t kStandInsAtOnce = 8;
+inline constexpr uint32_t kGatherRows = 32;
 
 // On all frames.
-__global__ void FillFeatures(EncodeArgs args);  // A warp for each row.
+__global__ void FillTurns(EncodeArgs args);     // A warp for each row.
+__global__ void FillFeatures(EncodeArgs args);  // Likewise.
 __global__ void GatherResiduals(
-    EncodeArgs args);                           // For `group`, a thread for each eight columns; z counts tiles of rows.
-__global__ void SumResiduals(EncodeArgs args);  // For `group`, a warp for each row.
+    EncodeArgs args);                             // For `group`, a thread for each pair of octets and kGatherRows rows.
+__global__ void SumResiduals(EncodeArgs args);    // For `group`, a warp for each row.
 __global__ void GatherVerbatim(EncodeArgs args);  // A thread for each column; z counts the groups.
 
 // On the rank's own frames.
@@ -125,6 +132,7 @@ __global__ void WeighTokens(EncodeArgs args);     // A warp for each row.
 
 // An attempt.
 __global__ void ChooseLevels(EncodeArgs args);     // One block, with a thread for each row.
+__global__ void SortResiduals(EncodeArgs args);    // For `group`, a warp for each row.
 __global__ void Quantise(EncodeArgs args);         // For `group`, a thread for each column.
 __global__ void AssessRows(EncodeArgs args);       // A warp for each row; z counts the groups.
 __global__ void FindSharedError(EncodeArgs args);  // A block for each group.

@@ -105,11 +105,30 @@ __device__ uint32_t ReadRuns(StreamReader& reader, uint32_t column, uint32_t col
   return column;
 }
 
+using LevelsByWarp = std::array<std::array<uint32_t, predictive::kLevels>, kBlockTokens / kWarpThreads>;
+
+// Each thread of a block takes one row, and all must call.
+__device__ uint32_t EarlierRowsOfLevel(uint32_t level, LevelsByWarp& counts) {
+  uint32_t before = 0;
+#pragma unroll
+  for (uint32_t other = 0; other < predictive::kLevels; ++other) {
+    const uint32_t votes = Vote(level == other);
+    if (level == other) before = VotesBefore(votes);
+    if (Lane() == 0) counts[WarpInBlock()][other] = CountBits(votes);
+  }
+  __syncthreads();
+  for (uint32_t warp = 0; warp < WarpInBlock(); ++warp) before += counts[warp][level];
+  __syncthreads();
+  return before;
+}
+
 }  // namespace
 
-__global__ void OpenFrames(DecodeArgs args) {
+__global__ void OpenFrames(DecodePass pass) {
   constexpr uint32_t kFlagsAside = 0xFEFEFFFF;
   __shared__ StreamReader::Ring ring;
+  const DecodeArgs args = pass.spans[blockIdx.z];
+  if (blockIdx.y >= args.frames) return;
   const Frame frame = args.batch.frames[blockIdx.y];
   OpenedFrame& opened = args.opened[blockIdx.y];
   FrameStatus status = CheckOpening(frame, predictive::kPayloadVersion | uint32_t{args.span.quality} << 8,
@@ -125,24 +144,20 @@ __global__ void OpenFrames(DecodeArgs args) {
   if (status == FrameStatus::kOk) opened.streams = streams;
 }
 
-__global__ void PlaceRows(DecodeArgs args) {
+__global__ void PlaceRows(DecodePass pass) {
   __shared__ std::array<uint32_t, kBlockTokens> ids;
-  __shared__ std::array<uint8_t, kBlockTokens> levels;
+  __shared__ LevelsByWarp counts;
+  const DecodeArgs args = pass.spans[blockIdx.z];
+  if (blockIdx.y >= args.frames) return;
   const uint32_t row = threadIdx.x;
   const bool has_row = row < CodedRows(args.batch.frames[blockIdx.y]);
   const bool opened = FrameIsSound(args.batch);
-  ids[row] = args.ids[RowIndex(row)];
-  __syncthreads();
+  RowPlan plan = FindRepeat(args.ids[RowIndex(row)], ids);
   if (!opened) return;
-  RowPlan plan = has_row ? FindRepeat(ids.data(), row) : RowPlan();
   for (uint32_t group = 0; group < args.span.group_count; ++group) {
     const size_t index = PlanIndex(args.span, group, row);
     if (has_row) plan.header = args.plans[index].header;
-    levels[row] = plan.header.level;
-    __syncthreads();
-    uint32_t before = 0;
-    for (uint32_t earlier = 0; has_row && earlier < row; ++earlier) before += levels[earlier] == levels[row] ? 1U : 0U;
-    __syncthreads();
+    const uint32_t before = EarlierRowsOfLevel(plan.header.level, counts);
     if (!has_row) continue;
 
     const LevelPlace place = args.levels[index / kBlockTokens * predictive::kLevels + plan.header.level];
@@ -154,13 +169,15 @@ __global__ void PlaceRows(DecodeArgs args) {
     plan.padded_columns = static_cast<uint16_t>(place.padded_columns);
     plan.symbols = place.first_factor + before * (args.lead + place.padded_columns) + args.lead;
     args.plans[index] = plan;
-    args.positions[index] = place.first_position + before;
+    args.positions[index] = args.exact_at[index] != 0 ? kNoPosition : place.first_position + before;
   }
 }
 
-__global__ void DecodeStreams(DecodeArgs args) {
+__global__ void DecodeStreams(DecodePass pass) {
   __shared__ SlotIndex slot_index;
   __shared__ std::array<StreamReader::Ring, kBlockStreams> rings;
+  const DecodeArgs args = pass.spans[blockIdx.z];
+  if (blockIdx.y >= args.frames) return;
   const OpenedFrame& opened = args.opened[blockIdx.y];
   const uint32_t streams = opened.streams;
   if (blockIdx.x * kBlockStreams >= streams) return;

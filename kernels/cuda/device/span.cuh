@@ -1,6 +1,8 @@
 // The steps that encoding and decoding a span have in common.
 #pragma once
 
+#include <numbers>
+
 #include "kernels/cuda/device/bytes.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/predictive.h"
@@ -47,14 +49,23 @@ __device__ inline void SetLevel(const GroupTables& group, uint8_t level, RowPlan
       static_cast<int16_t>((level < kHalf ? +kCoarseQuarters : +kFineQuarters) >> 10 * (level % kHalf) & 1023);
 }
 
-// The latest earlier row that ends the longest repeat.
-__device__ inline RowPlan FindRepeat(const uint32_t* ids, uint32_t row) {
+// The latest earlier row that ends the longest repeat. Each thread of a block takes one row, and all must call.
+__device__ inline RowPlan FindRepeat(uint32_t id, std::array<uint32_t, kBlockTokens>& ids) {
   constexpr uint32_t kLongest = predictive::kMatchLengths - 1;
+  const uint32_t row = threadIdx.x;
+  ids[row] = id;
+  __syncthreads();
   RowPlan plan;
-  for (uint32_t earlier = row; earlier-- > 0 && plan.match_length < kLongest;) {
-    uint32_t length = 0;
-    while (length < kLongest && length <= earlier && ids[earlier - length] == ids[row - length]) ++length;
-    if (length > plan.match_length) {
+  for (uint32_t first = 0; first <= row; first += kWarpThreads) {
+    uint32_t same = 0;
+#pragma unroll
+    for (uint32_t index = 0; index < kWarpThreads; ++index) same |= ids[first + index] == id ? 1U << index : 0;
+    if (row - first < kWarpThreads) same &= (1U << (row - first)) - 1;
+    for (; same != 0; same &= same - 1) {
+      const uint32_t earlier = first + static_cast<uint32_t>(__ffs(static_cast<int>(same))) - 1;
+      uint32_t length = 1;
+      while (length < kLongest && length <= earlier && ids[earlier - length] == ids[row - length]) ++length;
+      if (length < plan.match_length) continue;
       plan.match = static_cast<uint8_t>(earlier);
       plan.match_length = static_cast<uint8_t>(length);
     }
@@ -64,6 +75,19 @@ __device__ inline RowPlan FindRepeat(const uint32_t* ids, uint32_t row) {
 
 __device__ inline uint32_t SymbolTable(int32_t offset, uint8_t spread) {
   return static_cast<uint32_t>(Clamp(spread + offset, 0, predictive::kLastSymbolTable));
+}
+
+// By one warp.
+__device__ inline void FillTurnsOfRow(const SpanBatch& args, const Frame& frame, uint32_t row) {
+  for (uint32_t pair = Lane(); pair < args.span.pairs && row < WantedRows(frame); pair += kWarpThreads) {
+    // In single precision, as models compute it. sincosf would reduce a long angle in local memory.
+    const float angle =
+        __fmul_rn(static_cast<float>(frame.first_token + SkippedRows(frame) + row), args.span.frequencies[pair]);
+    const double halves = angle * std::numbers::inv_pi;
+    Turn turn;
+    sincospif(static_cast<float>(halves - 2 * rint(halves / 2)), &turn.sine, &turn.cosine);
+    args.turns[RowIndex(row) * args.span.pairs + pair] = turn;
+  }
 }
 
 // What a value becomes under RoPE, given the other of its pair. `direction` is -1 to undo it.

@@ -24,12 +24,15 @@ size_t RoomFor(const KvSlice& slice) {
 }
 
 ExactArgs ExactArgsFor(Queue& queue, const FrameTables& tables, Direction direction) {
-  return {.batch = tables.batch,
-          .chunks = queue.Take<Chunk>(size_t{tables.frames} * tables.most_slots),
-          .references =
-              direction == Direction::kEncode ? queue.Take<uint8_t>(size_t{tables.frames} * tables.widest) : nullptr,
-          .most_slots = tables.most_slots,
-          .widest = tables.widest};
+  const size_t chunks = size_t{tables.frames} * tables.most_slots;
+  ExactArgs args = {.batch = tables.batch,
+                    .chunks = queue.Take<Chunk>(chunks),
+                    .most_slots = tables.most_slots,
+                    .widest = tables.widest};
+  if (direction == Direction::kDecode) return args;
+  args.references = queue.Take<uint8_t>(size_t{tables.frames} * tables.widest + sizeof(uint32_t));
+  args.before = queue.Take<TierCounts>(chunks * kBlockWarps);
+  return args;
 }
 
 TurboArgs TurboArgsFor(Queue& queue, const FrameTables& tables, const Geometry& geometry, TurboWidths widths) {
@@ -80,8 +83,8 @@ Encoded LaunchPlainEncode(Queue& queue, const CodecSpec& codec, std::span<const 
     queue.Launch(GatherRaw, BlockForEachSlot(tables), kBlockThreads, tables.batch);
   } else if (codec.id == CodecId::kExact) {
     const ExactArgs args = ExactArgsFor(queue, tables, Direction::kEncode);
-    queue.Launch(MeasureChunks, WarpForEachSlot(tables), kBlockThreads, args);
-    queue.Launch(WriteChunks, WarpForEachSlot(tables), kBlockThreads, args);
+    queue.Launch(MeasureChunks, BlockForEachSlot(tables), kBlockThreads, args);
+    queue.Launch(WriteChunks, BlockForEachSlot(tables), kBlockThreads, args);
   } else {
     queue.Launch(EncodeVectors, BlockForEachSlot(tables), kBlockThreads,
                  TurboArgsFor(queue, tables, geometry, codec.widths));
@@ -97,7 +100,7 @@ const Report* LaunchPlainDecode(Queue& queue, const CodecSpec& codec, std::span<
   } else if (codec.id == CodecId::kExact) {
     const ExactArgs args = ExactArgsFor(queue, tables, Direction::kDecode);
     queue.Launch(CheckChunks, WarpForEachSlot(tables), kBlockThreads, args);
-    queue.Launch(DecodeChunks, WarpForEachSlot(tables), kBlockThreads, args);
+    queue.Launch(DecodeChunks, BlockForEachSlot(tables), kBlockThreads, args);
   } else {
     const TurboArgs args = TurboArgsFor(queue, tables, *jobs.front().slice.geometry, codec.widths);
     queue.Launch(CheckVectors, BlockForEachSlot(tables), kBlockThreads, args);

@@ -26,9 +26,9 @@ Status Preload(void (*... kernels)(Args)) {
 Status PreloadKernels() {
   return Preload(GatherRaw, ScatterRaw, MeasureChunks, WriteChunks, CheckChunks, DecodeChunks, EncodeVectors,
                  CheckVectors, DecodeVectors, Repack, RepackConstants, FillTurns, OpenFrames, PlaceRows, DecodeStreams,
-                 FillLeads, Dequantise, ScatterValues, FillFeatures, GatherResiduals, SumResiduals, GatherVerbatim,
-                 ChooseStandIns, WeighTokens, ChooseLevels, Quantise, AssessRows, FindSharedError, SumFindings,
-                 EncodeStreams, WritePayloads);
+                 FillLeads, Dequantise, ScatterValues, FillFeatures, GatherResiduals, SumResiduals, SortResiduals,
+                 GatherVerbatim, ChooseStandIns, WeighTokens, ChooseLevels, Quantise, AssessRows, FindSharedError,
+                 SumFindings, EncodeStreams, WritePayloads);
 }
 
 }  // namespace kvtrie::cuda

@@ -1,24 +1,33 @@
 #include "kernels/cuda/launch/span_encoder.h"
 
+#include <numeric>
+
 #include "kernels/codecs/predictive/costs.h"
 #include "kernels/codecs/predictive/stand_ins.h"
 #include "kernels/cuda/launch/span_steps.h"
 
 namespace kvtrie::cuda {
 
-SpanEncoder::SpanEncoder(Queue& queue, const SpanWeights& weights, std::span<const KvSlice> slices)
+SpanEncoder::SpanEncoder(Queue& queue, const SpanWeights& weights, std::span<const KvSlice> slices,
+                         uint64_t product_overhead)
     : queue_(&queue),
       weights_(&weights),
       share_(CeilDivide(slices.size(), queue.width())),
       frames_(share_ * queue.width()),
-      first_own_(size_t{share_} * queue.rank()) {
+      first_own_(size_t{share_} * queue.rank()),
+      product_overhead_(product_overhead) {
   const std::vector<FrameJob> jobs = PlanJobs(slices);
   all_.batch = UploadFrames(queue, jobs, weights.own, frames_ - jobs.size()).batch;
   all_.span = weights.tables;
   all_.encoder = weights.encoder;
+  for (const GroupWeights& group : weights.groups) {
+    all_.encoder.energy_column =
+        std::max(all_.encoder.energy_column, has_others() ? group.analysis.outputs : group.survey_columns());
+  }
+  all_.encoder.stride = all_.encoder.energy_column + kProductUnit;
   UploadTerms(jobs);
-  LaunchTurns(queue, all_, frames_);
   TakeScratch();
+  queue.Launch(FillTurns, WarpForEachRow(frames_), kBlockThreads, all_);
   if (has_stand_ins_) LaunchStandIns();
   LaunchTransforms();
 }
@@ -35,15 +44,25 @@ std::vector<FrameJob> SpanEncoder::PlanJobs(std::span<const KvSlice> slices) {
            predictive::MostExactRows(weights_->tables.group_count, tokens) * exact_row;
   };
   std::vector<FrameJob> jobs;
+  std::vector<size_t> rooms;
   jobs.reserve(slices.size());
   for (const KvSlice& slice : slices) {
     const size_t verbatim = RoundUp(verbatim_bytes(slice.range.size()), Arena::kAlignment);
-    const size_t room = verbatim + width * slice.range.size();
-    const bool own = jobs.size() >= first_own_ && jobs.size() < first_own_ + share_;
     all_.verbatim_stride = std::max(all_.verbatim_stride, static_cast<uint32_t>(verbatim));
+    if (jobs.size() >= first_own_ && jobs.size() < first_own_ + share_)
+      rooms.push_back(verbatim + width * slice.range.size());
     jobs.push_back({slice, slice.range.end});
-    if (own) jobs.back().payload = encoded_.rooms.emplace_back(queue_->Take<uint8_t>(room), room);
+    coded_rows_.push_back(predictive::Coded(slice.range).size());
   }
+
+  // The payloads take the place of the symbols, and those take that of a team's residuals.
+  const size_t residuals = has_others() ? size_t{frames_} * kBlockTokens * weights_->Most(&GroupTables::own_stride) : 0;
+  symbols_ =
+      queue_->Take<int16_t>(std::max({own_rows() * weights_->groups.size() * weights_->Most(&GroupTables::widest),
+                                      std::reduce(rooms.begin(), rooms.end()) / 2 + 1, residuals}));
+  auto* next = reinterpret_cast<uint8_t*>(symbols_);
+  for (size_t own = 0; own < rooms.size(); next += rooms[own++])
+    jobs[first_own_ + own].payload = encoded_.rooms.emplace_back(next, rooms[own]);
   return jobs;
 }
 
@@ -76,6 +95,7 @@ void SpanEncoder::TakeScratch() {
   const uint32_t widest = weights_->Most(&GroupTables::widest);
   all_.feature_stride = weights_->token_importance.inputs;
   all_.features = queue.Take<int8_t>(all_rows * all_.feature_stride);
+  all_.turns = queue.Take<Turn>(all_rows * all_.span.pairs);
   all_.exact_at = queue.Zeros<uint32_t>(all_rows * groups);
   all_.verbatim = queue.Zeros<uint8_t>(size_t{frames_} * all_.verbatim_stride);
   if (has_others()) all_.partial = queue.Zeros<float>(all_rows * all_.encoder.stride);
@@ -90,17 +110,30 @@ void SpanEncoder::TakeScratch() {
   if (has_others()) own_.verbatim = queue.Take<uint8_t>(size_t{share_} * all_.verbatim_stride);
   encoded_.reports = own_.batch.reports;
 
-  // Three pieces each serve two stages that never overlap.
+  // Two more pieces each serve stages that never overlap.
+  own_.symbols = symbols_;
   own_.sum_stride = widest;
-  own_.sums = queue.Take<int32_t>(std::max(own_rows() * std::max(widest, predictive::kHiddenUnits), residuals));
-  own_.symbols = queue.Take<int16_t>(std::max(own_plans * widest, residuals));
-  all_.residuals = reinterpret_cast<uint16_t*>(own_.symbols);
+  all_.predicted = own_.sums =
+      queue.Take<int32_t>(std::max(own_rows() * std::max(widest, predictive::kHiddenUnits), residuals));
+  own_.sorted = reinterpret_cast<uint16_t*>(own_.sums);
   for (size_t streams = 1; streams <= predictive::kMaxStreams; ++streams)
     own_.word_stride = std::max(own_.word_stride, 2 * streams * StreamRoom(groups * kBlockTokens, streams, widest));
-  own_.transformed = transformed_ =
-      queue.Take<float>(std::max(own_plans * all_.encoder.stride, share_ * own_.word_stride / 2));
+  const size_t transformed = own_plans * all_.encoder.stride;
+  const size_t coefficients = has_others() ? 0 : own_rows() * widest;
+  residuals_apart_ = has_others() ? 0 : residuals;
+  own_.transformed = transformed_ = queue.Take<float>(
+      std::max(transformed + coefficients + groups * residuals_apart_ / 2, share_ * own_.word_stride / 2));
+  coefficients_ = transformed_ + transformed;
+  residuals_ =
+      has_others() ? reinterpret_cast<uint16_t*>(symbols_) : reinterpret_cast<uint16_t*>(coefficients_ + coefficients);
   own_.words = reinterpret_cast<uint16_t*>(transformed_);
 
+  own_.levels = queue.Take<uint8_t>(own_plans);
+  if (!has_others()) {
+    own_.positions = positions_ = queue.Take<uint32_t>(own_plans);
+    staged_levels_ = queue.TakePinned<uint8_t>(own_plans);
+    staged_positions_ = queue.TakePinned<uint32_t>(own_plans);
+  }
   own_.chained = queue.Take<int8_t>(own_rows() * own_.span.chained_stride);
   own_.plans = queue.Take<RowPlan>(own_plans);
   own_.costs = queue.Take<float>(own_plans);
@@ -117,16 +150,20 @@ void SpanEncoder::TakeScratch() {
 
 // Multiplies the rank's residuals of one group by a matrix.
 void SpanEncoder::LaunchResiduals(const DeviceMatrix& matrix, float* out, size_t stride) {
-  const uint32_t width = weights_->groups[all_.group].tables.own_stride;
+  const GroupTables& group = weights_->groups[all_.group].tables;
+  const uint32_t width = group.own_stride;
   const size_t rows = size_t{frames_} * kBlockTokens;
   if (width == 0) queue_->Clear(out, rows * stride * sizeof(float));
-  queue_->Launch(GatherResiduals, ThreadForEachOctet(width, frames_), kBlockThreads, all_);
+  all_.residuals = residuals_ + all_.group * residuals_apart_;
+  queue_->Launch(GatherResiduals, ThreadForEachOctetPair(group.octet_pair_count, kGatherRows, frames_), kBlockThreads,
+                 all_);
   queue_->Multiply({all_.residuals, rows, width, matrix, out, stride});
 }
 
 void SpanEncoder::LaunchStandIns() {
   using predictive::kSignatureUnits;
   own_.signatures = transformed_;
+  queue_->Clear(own_.sums, size_t{frames_} * kBlockTokens * weights_->groups[0].tables.own_stride * sizeof(int32_t));
   LaunchResiduals(weights_->signature, has_others() ? all_.partial : transformed_, kSignatureUnits);
   if (has_others())
     queue_->ReduceScatter(all_.partial, transformed_, own_rows() * kSignatureUnits, Collective::Summand::kFloat);
@@ -137,14 +174,14 @@ void SpanEncoder::LaunchStandIns() {
 void SpanEncoder::LaunchTransforms() {
   const size_t stride = all_.encoder.stride;
   queue_->Launch(FillFeatures, WarpForEachRow(frames_), kBlockThreads, all_);
-  all_.predicted = own_.sums;
   for (; all_.group < weights_->groups.size(); ++all_.group) {
     const GroupWeights& group = weights_->groups[all_.group];
     float* const summed = transformed_ + all_.group * own_rows() * stride;
     if (!has_others()) all_.partial = summed;
     queue_->Multiply({all_.features, size_t{frames_} * kBlockTokens, all_.feature_stride, group.predictor, own_.sums,
                       group.tables.own_stride});
-    LaunchResiduals(group.analysis, all_.partial, stride);
+    LaunchResiduals(has_others() ? group.analysis : group.analysis.First(group.survey_columns(), group.analysis.inputs),
+                    all_.partial, stride);
     queue_->Launch(SumResiduals, WarpForEachRow(frames_), kBlockThreads, all_);
     if (has_others()) queue_->ReduceScatter(all_.partial, summed, own_rows() * stride, Collective::Summand::kFloat);
   }
@@ -159,16 +196,69 @@ void SpanEncoder::UploadBoosts(std::span<const Boost> boosts) {
   queue_->Copy(boosts_, staged_boosts_, share_ * sizeof(Boost), cudaMemcpyHostToDevice);
 }
 
+// Gives each group's bands, or none if the queue has failed.
+std::vector<std::vector<Band>> SpanEncoder::SortRows(std::span<const Boost> boosts) {
+  const size_t groups = weights_->groups.size();
+  std::vector<std::vector<Band>> bands(groups);
+  queue_->Copy(staged_levels_, own_.levels, own_rows() * groups, cudaMemcpyDeviceToHost);
+  if (!queue_->Finish().ok() || !queue_->live()) return bands;
+  std::fill_n(staged_positions_, own_rows() * groups, kNoPosition);
+  for (size_t group = 0; group < groups; ++group) {
+    const auto for_each_row = [&](const auto& visit) {
+      for (size_t frame = 0; frame < boosts.size(); ++frame) {
+        const size_t first = (frame * groups + group) * kBlockTokens;
+        for (size_t row = 0; row < coded_rows_[frame] && boosts[frame].factor != 0; ++row) visit(first + row);
+      }
+    };
+    RowsByLevel rows{};
+    for_each_row([&](size_t index) { ++rows.at(staged_levels_[index]); });
+    bands[group] = CutIntoBands(rows, weights_->groups[group].tables, product_overhead_);
+    RowsByLevel next{};
+    for (const Band& band : bands[group]) {
+      std::exclusive_scan(rows.begin() + band.level_begin, rows.begin() + band.level_end,
+                          next.begin() + band.level_begin, band.first_position);
+    }
+    for_each_row([&](size_t index) { staged_positions_[index] = next[staged_levels_[index]]++; });
+  }
+  queue_->Copy(positions_, staged_positions_, own_rows() * groups * sizeof(uint32_t), cudaMemcpyHostToDevice);
+  return bands;
+}
+
+// Of one group of a lone rank.
+void SpanEncoder::LaunchAnalysis(std::span<const Band> bands) {
+  const GroupWeights& group = weights_->groups[own_.group];
+  const uint32_t width = group.tables.own_stride;
+  DeviceMatrix analysis = group.analysis;
+  analysis.data = static_cast<const uint16_t*>(analysis.data) + size_t{group.survey_columns()} * analysis.stride;
+  own_.residuals = residuals_ + own_.group * residuals_apart_;
+  own_.coefficients = coefficients_;
+  own_.coefficient_stride = own_.sum_stride;
+  queue_->Launch(SortResiduals, WarpForEachRow(share_), kBlockThreads, own_);
+  for (const Band& band : bands) {
+    queue_->Multiply({own_.sorted + size_t{band.first_position} * width, band.rows, width,
+                      analysis.First(band.columns, width),
+                      coefficients_ + size_t{band.first_position} * own_.coefficient_stride, own_.coefficient_stride});
+  }
+}
+
 void SpanEncoder::Attempt(std::span<const Boost> boosts) {
   Queue& queue = *queue_;
   const uint32_t groups = own_.span.group_count;
   UploadBoosts(boosts);
   queue.Clear(own_.chained, own_rows() * own_.span.chained_stride);
   queue.Launch(ChooseLevels, {1, share_}, kBlockTokens, own_);
+  const auto bands = has_others() ? std::vector<std::vector<Band>>() : SortRows(boosts);
   for (own_.group = 0; own_.group < groups; ++own_.group) {
     const GroupWeights& group = weights_->groups[own_.group];
-    LaunchChain(queue, own_, group, share_, group.tables.widest);
-    queue.Launch(Quantise, ThreadForEachColumn(group.tables.widest, share_), kBlockThreads, own_);
+    if (has_others()) {
+      own_.coefficient_stride = own_.encoder.stride;
+      own_.coefficients = transformed_ + own_.group * own_rows() * own_.encoder.stride + group.survey_columns();
+    } else {
+      LaunchAnalysis(bands[own_.group]);
+    }
+    const uint32_t widest = has_others() ? group.tables.widest : WidestOf(bands[own_.group]);
+    LaunchChain(queue, own_, group, share_, widest);
+    queue.Launch(Quantise, ThreadForEachColumn(widest, share_), kBlockThreads, own_);
   }
   queue.Launch(AssessRows, WarpForEachRow(share_, groups), kBlockThreads, own_);
   queue.Launch(FindSharedError, {groups, share_}, kBlockThreads, own_);

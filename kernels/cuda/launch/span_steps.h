@@ -6,19 +6,19 @@
 
 namespace kvtrie::cuda {
 
-inline dim3 WarpForEachRow(uint32_t frames, uint32_t groups = 1) {
-  return {kBlockTokens / kBlockWarps, frames, groups};
-}
+inline dim3 WarpForEachRow(uint32_t frames, uint32_t depth = 1) { return {kBlockTokens / kBlockWarps, frames, depth}; }
 
 inline dim3 ThreadForEachColumn(uint32_t columns, uint32_t frames, uint32_t depth = 1) {
   return {CeilDivide(columns, kBlockThreads), frames, depth};
 }
 
-inline dim3 ThreadForEachOctet(uint32_t columns, uint32_t frames) {
-  return ThreadForEachColumn(CeilDivide(columns, 8), frames, kBlockTokens / kTileRows);
+inline dim3 ThreadForEachOctetPair(uint32_t pairs, uint32_t tile_rows, uint32_t frames, uint32_t depth = 1) {
+  return {CeilDivide(pairs, kBlockThreads) * (kBlockTokens / tile_rows), frames, depth};
 }
 
-inline dim3 WarpForEachStream(uint32_t frames) { return {predictive::kMaxStreams / kBlockStreams, frames}; }
+inline dim3 WarpForEachStream(uint32_t frames, uint32_t depth = 1) {
+  return {predictive::kMaxStreams / kBlockStreams, frames, depth};
+}
 
 // The ids of the frames' wanted rows, as [frame][row].
 inline std::vector<uint32_t> IdsOfRows(std::span<const FrameJob> jobs, size_t frames) {
@@ -28,11 +28,6 @@ inline std::vector<uint32_t> IdsOfRows(std::span<const FrameJob> jobs, size_t fr
     std::ranges::copy(jobs[index].slice.prompt.subspan(coded.begin, coded.size()), &ids[index * kBlockTokens]);
   }
   return ids;
-}
-
-inline void LaunchTurns(Queue& queue, SpanBatch& args, uint32_t frames) {
-  args.turns = queue.Take<Turn>(size_t{frames} * kBlockTokens * args.span.pairs);
-  queue.Launch(FillTurns, ThreadForEachColumn(kBlockTokens * args.span.pairs, frames), kBlockThreads, args);
 }
 
 // Predicts a group's first `columns` coefficients from those of the groups before.

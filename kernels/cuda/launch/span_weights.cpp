@@ -11,9 +11,6 @@ namespace {
 using predictive::kHiddenUnits;
 using Indices = std::vector<uint32_t>;
 
-// Products take whole multiples of this, in each direction.
-constexpr uint32_t kProductUnit = 32;
-
 uint32_t Padded(size_t count) { return static_cast<uint32_t>(RoundUp(count, kProductUnit)); }
 
 std::vector<float> Chosen(std::span<const float> values, const Indices& indices, float factor = 1) {
@@ -132,6 +129,7 @@ class ColumnLister {
           static_cast<uint32_t>(std::ranges::search(frequencies_, rope.frequencies).begin() - frequencies_.begin());
       if (first_pair_ == frequencies_.size())
         frequencies_.insert(frequencies_.end(), rope.frequencies.begin(), rope.frequencies.end());
+      frequencies_.resize(RoundUp(frequencies_.size(), 2));  // Two turns are one load.
     }
     if (rope.pairing == RopePairing::kNeighbours) return {slot_, dim, dim % 2 == 0 ? 1 : -1, first_pair_ + dim / 2};
     return {slot_, dim, (dim < pairs ? 1 : -1) * static_cast<int32_t>(pairs), first_pair_ + dim % pairs};
@@ -145,21 +143,34 @@ class ColumnLister {
   uint32_t first_pair_ = 0;
 };
 
-// As in GroupTables. The other of a pair is then in the same octet, or at the same place of another.
-std::vector<uint8_t> FindRegularOctets(std::span<const Column> columns) {
-  std::vector<uint8_t> regular(CeilDivide(columns.size(), 8));
-  for (size_t octet = 0; octet < columns.size() / 8; ++octet) {
-    const Column& first = columns[8 * octet];
-    const bool neighbours = first.apart == 1;
-    bool holds = first.dim % 8 == 0 && (neighbours || first.apart % 8 == 0);
-    for (uint32_t index = 1; index < 8; ++index) {
-      const Column& column = columns[8 * octet + index];
-      holds = holds && column.slot == first.slot && column.apart == (neighbours && index % 2 == 1 ? -1 : first.apart) &&
-              (first.apart == 0 || column.pair == first.pair + (neighbours ? index / 2 : index));
-    }
-    regular[octet] = holds ? 1 : 0;
+Turning TurningOf(std::span<const Column> columns, size_t first_column) {
+  if (first_column + 8 > columns.size()) return Turning::kIrregular;
+  const Column& first = columns[first_column];
+  const bool neighbours = first.apart == 1;
+  bool holds = first.dim % 8 == 0 && first.pair % 2 == 0 && (neighbours || first.apart % 8 == 0);
+  for (uint32_t index = 1; index < 8; ++index) {
+    const Column& column = columns[first_column + index];
+    holds = holds && column.slot == first.slot && column.apart == (neighbours && index % 2 == 1 ? -1 : first.apart) &&
+            (first.apart == 0 || column.pair == first.pair + (neighbours ? index / 2 : index));
   }
-  return regular;
+  if (!holds) return Turning::kIrregular;
+  if (first.apart == 0) return Turning::kNone;
+  return neighbours ? Turning::kNeighbours : Turning::kHalves;
+}
+
+// The first half of each run of like octets in a slot pairs with the second, as RoPE's halves do.
+std::vector<OctetPair> PairOctets(std::span<const Column> columns) {
+  std::vector<OctetPair> pairs;
+  for (uint32_t begin = 0, end = 8; begin < Padded(columns.size()); begin = std::exchange(end, end + 8)) {
+    const Turning turning = TurningOf(columns, begin);
+    while (turning != Turning::kIrregular && TurningOf(columns, end) == turning &&
+           columns[end].slot == columns[begin].slot)
+      end += 8;
+    const uint32_t half = 8 * CeilDivide(end - begin, 16);
+    for (uint32_t first = begin; first < begin + half; first += 8)
+      pairs.push_back({first, first + half < end ? first + half : first, turning});
+  }
+  return pairs;
 }
 
 void KeepSlotTables(const rans::Tables& tables, Resident& resident, SpanTables& kept) {
@@ -223,15 +234,19 @@ AnalysisTables KeepAnalysis(const GroupModel& model, const GroupTuning& tuning, 
   resident.Place(&model.analysis.weights, {group.tables.widest, inputs, nullptr, &own, {}, Padded(surveyed)},
                  group.analysis);
   const GroupImportance& importance = model.importance;
-  return {.mean = resident.Keep(Chosen(model.mean, own)),
-          .predictor_scale = resident.Keep(Chosen(model.predictor.scale, own)),
-          .input_scale = resident.Keep(Chosen(model.input_scale, own)),
+  const auto negated_and_scaled = [&](std::span<const float> values) {
+    std::vector<float> terms = Chosen(values, own, -1);
+    std::ranges::transform(terms, Chosen(model.input_scale, own), terms.begin(), std::multiplies());
+    return resident.Keep(terms);
+  };
+  return {.by_value = resident.Keep(Chosen(model.input_scale, own)),
+          .by_prediction = negated_and_scaled(model.predictor.scale),
+          .offset_of_residual = negated_and_scaled(model.mean),
           .survey_scale = resident.Keep(model.survey.scale),
           .analysis_scale = resident.Keep(model.analysis.scale),
           .rounding_noise = resident.Keep(model.rounding_noise),
           .allowed_error = resident.Keep(tuning.allowed_error),
           .probes = surveyed - kHiddenUnits,
-          .first_coefficient = Padded(surveyed),
           .bias = resident.Keep(importance.bias),
           .energy = resident.Keep(importance.energy),
           .output = resident.Keep(importance.output),
@@ -258,13 +273,9 @@ GroupWeights KeepCoefficientTables(const GroupModel& model, const GroupTuning& t
 
 void KeepEncoderTables(const SpanModel& model, const std::vector<AnalysisTables>& analyses, Resident& resident,
                        SpanWeights& span) {
-  uint32_t outputs = 0;
-  for (const GroupWeights& group : span.groups) outputs = std::max(outputs, group.analysis.outputs);
   span.token_importance =
       resident.Matrix(Number::kInt8, model.token_importance.weights, {kHiddenUnits, span.tables.feature_count});
   span.encoder = {.groups = resident.Keep(analyses),
-                  .energy_column = outputs,
-                  .stride = outputs + kProductUnit,
                   .token_importance_scale = resident.Keep(model.token_importance.scale),
                   .position_importance = resident.Keep(model.position_importance),
                   .signature_scale = resident.Keep(model.signature.scale),
@@ -285,7 +296,9 @@ void KeepSpan(const SpanModel& model, const QualityTuning& tuning, Direction dir
     GroupWeights& group = span.groups.emplace_back(KeepCoefficientTables(group_model, tuning.groups[index], resident));
     group.tables.first_column = tables.empty() ? 0 : tables.back().first_column + tables.back().width;
     group.tables.own = resident.Keep(columns);
-    group.tables.regular = resident.Keep(FindRegularOctets(columns));
+    const std::vector<OctetPair> octet_pairs = PairOctets(columns);
+    group.tables.octet_pairs = resident.Keep(octet_pairs);
+    group.tables.octet_pair_count = static_cast<uint32_t>(octet_pairs.size());
     group.tables.own_width = static_cast<uint32_t>(own.size());
     group.tables.own_stride = Padded(own.size());
     group.tables.first_chained = span.tables.chained_stride;

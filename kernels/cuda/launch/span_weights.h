@@ -11,12 +11,17 @@
 
 namespace kvtrie::cuda {
 
+// Products take whole multiples of this, in each direction.
+inline constexpr uint32_t kProductUnit = 32;
+
 struct GroupWeights {
   GroupTables tables;
   DeviceMatrix chain;
   DeviceMatrix synthesis;  // Only for a decoder.
   DeviceMatrix predictor;  // These two only for an encoder.
   DeviceMatrix analysis;   // The survey comes first.
+
+  [[nodiscard]] uint32_t survey_columns() const { return analysis.outputs - tables.widest; }
 };
 
 struct SpanWeights {

@@ -29,7 +29,7 @@ size_t MostThatFit(const Queue& queue, size_t count, const Launch& launch) {
   return jobs;
 }
 
-// The same for frames that can share a batch.
+// The same for frames that can share a batch. A decoder takes all spans together, and gives no part.
 inline auto BatchKey(const CodecSpec& codec, const Part& part) {
   return std::tuple(codec.id, codec.profile ? codec.profile->hash() : Digest(), codec.quality, codec.widths.keys,
                     codec.widths.values, codec.id == CodecId::kPredictive ? part : Part());

@@ -13,31 +13,32 @@ Status StatusOfDecoded(const Report& report) {
   return Damaged("the payload is not one that a writer of this model gives");
 }
 
+const Part& PartOf(const Decoding* one) { return one->job->slice.part; }
+
 // The jobs can share batches. Returns why those that are left in `run` were not decoded.
-Status DecodeRun(Queue& queue, std::span<Decoding* const>& run, const AcceleratorOptions& rank,
-                 DeviceProfiles& profiles, Deadline deadline) {
-  const DecodeJob& first = *run.front()->job;
+Status DecodeRun(Queue& queue, std::span<Decoding*>& run, const AcceleratorOptions& rank, DeviceProfiles& profiles,
+                 Deadline deadline) {
+  const CodecSpec& codec = run.front()->job->codec;
   std::shared_ptr<const LoadedProfile> profile;
-  const SpanWeights* weights = nullptr;
-  if (first.codec.id == CodecId::kPredictive) {
-    Result<std::shared_ptr<const LoadedProfile>> loaded = profiles.Get(first.codec, Direction::kDecode, queue);
+  if (codec.id == CodecId::kPredictive) {
+    Result<std::shared_ptr<const LoadedProfile>> loaded = profiles.Get(codec, Direction::kDecode, queue);
     KVTRIE_RETURN_IF_ERROR(loaded.status());
     profile = *std::move(loaded);
-    const Result<const SpanWeights*> span = profile->SpanOf(first.slice.part);
-    if (!span.ok()) {  // It has nothing for this rank.
-      run = {};
-      return {};
-    }
-    weights = *span;
-  } else if (!HasPlainKernels(first.codec, rank.geometry)) {
+    // If the run takes several batches, each then has few spans, and large products.
+    std::ranges::stable_sort(run, {}, PartOf);
+    // A span of another pipeline stage has nothing for this rank.
+    run = std::ranges::stable_partition(run, [&](const Decoding* one) { return !profile->SpanOf(PartOf(one)).ok(); });
+  } else if (!HasPlainKernels(codec, rank.geometry)) {
     return NoKernels();
   }
 
   const auto launch = [&](Queue& target, size_t count) {
     const std::vector<FrameJob> frames = Stage(target, run.first(count));
-    return target.Download(weights != nullptr ? LaunchSpanDecode(target, *weights, frames)
-                                              : LaunchPlainDecode(target, first.codec, frames, rank.held),
-                           count);
+    if (!profile) return target.Download(LaunchPlainDecode(target, codec, frames, rank.held), count);
+    std::vector<const SpanWeights*> spans(count);
+    std::ranges::transform(frames, spans.begin(),
+                           [&](const FrameJob& frame) { return *profile->SpanOf(frame.slice.part); });
+    return target.Download(LaunchSpanDecode(target, spans, frames), count);
   };
   for (const Queue::Level level = queue.level(); !run.empty(); queue.Rewind(level)) {
     if (Passed(deadline)) return DeadlinePassed();
@@ -55,11 +56,11 @@ void DecodeAll(Queue& queue, std::span<Decoding> decodings, const AcceleratorOpt
                Deadline deadline) {
   Runs<Decoding> runs;
   for (Decoding& one : decodings) {
-    if (one.job->status.ok()) runs[BatchKey(one.job->codec, one.job->slice.part)].push_back(&one);
+    if (one.job->status.ok()) runs[BatchKey(one.job->codec, {})].push_back(&one);
   }
   const Queue::Level level = queue.level();
-  for (const auto& [key, run] : runs) {
-    std::span<Decoding* const> left = run;
+  for (auto& [key, run] : runs) {
+    std::span<Decoding*> left = run;
     const Status failure = DecodeRun(queue, left, rank, profiles, deadline);
     for (Decoding* one : left) one->job->status = failure;
     queue.Rewind(level);

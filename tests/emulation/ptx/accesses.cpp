@@ -12,8 +12,8 @@ bool Races(const Touch& earlier, const Touch& now) {
 }
 
 // Of a byte's readers it knows only the last.
-[[gnu::no_sanitize_address]] uint8_t* InVariable(const Instruction& instruction, Warp& warp, uint32_t lane, uint32_t address,
-                                             size_t bytes, Access access) {
+[[gnu::no_sanitize_address]] uint8_t* InVariable(const Instruction& instruction, Warp& warp, uint32_t lane,
+                                                 uint32_t address, size_t bytes, Access access) {
   const size_t index = (address >> kVariableBits) - 1;
   const size_t first = address % (1U << kVariableBits);
   if (index >= warp.variables->size() || first + bytes > (*warp.variables)[index].bytes.size())
@@ -31,16 +31,17 @@ bool Races(const Touch& earlier, const Touch& now) {
 
 // Calls visit(lane, its `Count` values in memory).
 template <typename T, size_t Count, bool IsGlobal, typename Visit>
-[[gnu::no_sanitize_address]] void ForEachPlace(const Instruction& instruction, Warp& warp, uint32_t lanes, Access access,
-                                           const Visit& visit) {
+[[gnu::no_sanitize_address]] void ForEachPlace(const Instruction& instruction, Warp& warp, uint32_t lanes,
+                                               Access access, const Visit& visit) {
   const Register& bases = warp[instruction.operands[access == Access::kStore ? 0 : Count]];
   for (; lanes != 0; lanes &= lanes - 1) {
     const auto lane = static_cast<uint32_t>(std::countr_zero(lanes));
     const uint64_t address = bases[lane] + static_cast<uint64_t>(instruction.offset);
     if (address % (Count * sizeof(T)) != 0) Die("an access is misaligned", instruction.text);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    void* const place = IsGlobal ? reinterpret_cast<void*>(address)
-                                 : InVariable(instruction, warp, lane, static_cast<uint32_t>(address), Count * sizeof(T), access);
+    void* const place =
+        IsGlobal ? reinterpret_cast<void*>(address)
+                 : InVariable(instruction, warp, lane, static_cast<uint32_t>(address), Count * sizeof(T), access);
     visit(lane, static_cast<T*>(place));
   }
 }

@@ -28,7 +28,8 @@ Operation FindIntegerSum(const Opcode& opcode) {
   if (Is(opcode, {"mul", "wide"})) return Lanewise<T, T>([](Wide a, Wide b) { return a * b; });
   if (Is(opcode, {"mad", "wide"}))
     return Lanewise<T, T, uint64_t>([](Wide a, Wide b, uint64_t c) { return static_cast<uint64_t>(a * b) + c; });
-  if (Is(opcode, {"mul", "hi"})) return Lanewise<T, T>([](Widest a, Widest b) { return static_cast<T>(a * b >> kBits<T>); });
+  if (Is(opcode, {"mul", "hi"}))
+    return Lanewise<T, T>([](Widest a, Widest b) { return static_cast<T>(a * b >> kBits<T>); });
   if (Is(opcode, {"div"})) return Lanewise<T, T>([](T a, T b) { return static_cast<T>(b == 0 ? ~T() : a / b); });
   if (Is(opcode, {"rem"})) return Lanewise<T, T>([](T a, T b) { return static_cast<T>(b == 0 ? ~T() : a % b); });
   if (Is(opcode, {"min"})) return Lanewise<T, T>([](T a, T b) { return a < b ? a : b; });
@@ -79,10 +80,18 @@ Operation FindWordwise(const Opcode& opcode) {
   using U = uint32_t;
   if (Is(opcode, {"prmt"})) return Lanewise<U, U, U>([](U a, U b, U selector) { return Permute(a, b, selector); });
   if (Is(opcode, {"shf", "l", "wrap"}))
-    return Lanewise<U, U, U>([](U low, uint64_t high, U by) { return static_cast<U>((high << 32 | low) << by % 32 >> 32); });
+    return Lanewise<U, U, U>(
+        [](U low, uint64_t high, U by) { return static_cast<U>((high << 32 | low) << by % 32 >> 32); });
   if (Is(opcode, {"shf", "r", "wrap"}))
     return Lanewise<U, U, U>([](U low, uint64_t high, U by) { return static_cast<U>((high << 32 | low) >> by % 32); });
   if (Is(opcode, {"bfind", "shiftamt"})) return Lanewise<U>([](U a) { return a == 0 ? -1 : std::countl_zero(a); });
+  if (opcode == Opcode{"dp4a", "s32", "s32"}) {
+    return Lanewise<U, U, U>([](U a, U b, U sum) {
+      for (U at = 0; at < 32; at += 8)
+        sum += static_cast<U>(static_cast<int8_t>(a >> at) * static_cast<int8_t>(b >> at));
+      return sum;
+    });
+  }
   if (!Is(opcode, {"brev"})) return nullptr;
   return Lanewise<U>([](U a) {
     U reversed = 0;

@@ -22,7 +22,9 @@ uint32_t BFloatOf(float value) { return std::isnan(value) ? kNotANumber : FloatT
 template <bool IsE4M3>
 Operation ToEightBits() {
   return Lanewise<float, float>([](float high, float low) {
-    const auto byte = [](float value) { return std::isnan(value) ? 0x7F : FloatToFloat8(IsE4M3 ? kE4M3 : kE5M2, value); };
+    const auto byte = [](float value) {
+      return std::isnan(value) ? 0x7F : FloatToFloat8(IsE4M3 ? kE4M3 : kE5M2, value);
+    };
     return byte(high) << 8 | byte(low);
   });
 }
@@ -30,7 +32,9 @@ Operation ToEightBits() {
 template <bool IsE4M3>
 Operation FromEightBits() {
   return Lanewise<uint16_t>([](uint16_t pair) {
-    const auto half = [](int bits) { return HalfOf(Float8ToFloat(IsE4M3 ? kE4M3 : kE5M2, static_cast<uint8_t>(bits))); };
+    const auto half = [](int bits) {
+      return HalfOf(Float8ToFloat(IsE4M3 ? kE4M3 : kE5M2, static_cast<uint8_t>(bits)));
+    };
     return half(pair >> 8) << 16 | half(pair);
   });
 }

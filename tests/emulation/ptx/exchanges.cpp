@@ -5,7 +5,8 @@ namespace kvtrie::emulation {
 namespace {
 
 void CheckWhole(const Instruction& instruction, Warp& warp, uint32_t lanes) {
-  if (lanes != kAllLanes || static_cast<uint32_t>(warp[instruction.operands[instruction.operand_count - 1]][0]) != kAllLanes)
+  if (lanes != kAllLanes ||
+      static_cast<uint32_t>(warp[instruction.operands[instruction.operand_count - 1]][0]) != kAllLanes)
     Die("the lanes of a warp did not meet", instruction.text);
 }
 
@@ -15,7 +16,8 @@ Operation Shuffle(Source /*source*/) {
   return [](const Instruction& instruction, Warp& warp, uint32_t lanes) {
     CheckWhole(instruction, warp, lanes);
     const auto [out, valid, value, distance, bounds, members] = instruction.operands;
-    if (instruction.operand_count != 6 || warp[bounds][0] >> 8 != 0) Die("this shuffle is not emulated", instruction.text);
+    if (instruction.operand_count != 6 || warp[bounds][0] >> 8 != 0)
+      Die("this shuffle is not emulated", instruction.text);
     const Register given = warp[value];
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       const uint32_t source = Source()(lane, static_cast<uint32_t>(warp[distance][lane] % kLanes));
@@ -31,7 +33,8 @@ Operation Sum(Term /*term*/) {
   return [](const Instruction& instruction, Warp& warp, uint32_t lanes) {
     CheckWhole(instruction, warp, lanes);
     uint32_t sum = 0;
-    for (uint32_t lane = 0; lane < kLanes; ++lane) sum += Term()(lane, static_cast<uint32_t>(warp[instruction.operands[1]][lane]));
+    for (uint32_t lane = 0; lane < kLanes; ++lane)
+      sum += Term()(lane, static_cast<uint32_t>(warp[instruction.operands[1]][lane]));
     warp[instruction.operands[0]].fill(sum);
   };
 }

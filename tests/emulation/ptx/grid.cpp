@@ -58,7 +58,8 @@ class WarpRunner {
   }
 
   Path TakeNext() {
-    const auto next = std::ranges::max_element(paths_, {}, [this](Path path) { return Waits(path) ? 0 : 1 + code_[path.at].depth; });
+    const auto next =
+        std::ranges::max_element(paths_, {}, [this](Path path) { return Waits(path) ? 0 : 1 + code_[path.at].depth; });
     const Path path = *next;
     if (Waits(path)) Die("the lanes of a warp did not meet", code_[path.at].text);
     paths_.erase(next);
@@ -169,7 +170,8 @@ Library& TheLibrary() {
 
 // Without its namespaces and its parameters.
 std::string ShortName(const std::string& symbol) {
-  const std::unique_ptr<char, decltype(&std::free)> full(abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), std::free);
+  const std::unique_ptr<char, decltype(&std::free)> full(abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr),
+                                                         std::free);
   const std::string name(full.get(), std::strcspn(full.get(), "("));
   return name.substr(name.rfind(':') + 1);
 }
@@ -196,8 +198,8 @@ std::map<std::string, KernelCounts> TakeKernelCounts() {
 cudaError_t Launch(const void* kernel, dim3 grid, dim3 block, std::vector<uint8_t> arguments, cudaStream_t stream) {
   constexpr uint32_t kMostRows = 65535;
   constexpr uint32_t kMostThreads = 1024;
-  if (!IsLoaded(kernel) || grid.x * grid.y * grid.z == 0 || grid.y > kMostRows || grid.z > kMostRows || block.y * block.z != 1 ||
-      block.x % kLanes != 0 || block.x > kMostThreads) {
+  if (!IsLoaded(kernel) || grid.x * grid.y * grid.z == 0 || grid.y > kMostRows || grid.z > kMostRows ||
+      block.y * block.z != 1 || block.x % kLanes != 0 || block.x > kMostThreads) {
     return cudaErrorInvalidValue;
   }
   return Enqueue(stream, [=, arguments = std::move(arguments)] {

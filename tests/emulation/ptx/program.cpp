@@ -92,7 +92,8 @@ class Parser {
  public:
   Parser() {
     uint32_t next = 0;
-    for (const std::string_view name : Split("%tid.x %tid.y %tid.z %ctaid.x %ctaid.y %ctaid.z %nctaid.x %nctaid.y %nctaid.z", " "))
+    for (const std::string_view name :
+         Split("%tid.x %tid.y %tid.z %ctaid.x %ctaid.y %ctaid.z %nctaid.x %nctaid.y %nctaid.z", " "))
       names_[name] = next++;
   }
 

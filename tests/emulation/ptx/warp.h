@@ -61,7 +61,9 @@ Operation Lanewise(Function /*function*/) {
     [&]<size_t... Index>(std::index_sequence<Index...>) {
       const std::array<const uint64_t*, sizeof...(Inputs)> inputs = {warp[instruction.operands[Index + 1]].data()...};
       uint64_t* const out = warp[instruction.operands[0]].data();
-      const auto compute = [=](size_t lane) { out[lane] = ToBits(Function()(FromBits<Inputs>(inputs[Index][lane])...)); };
+      const auto compute = [=](size_t lane) {
+        out[lane] = ToBits(Function()(FromBits<Inputs>(inputs[Index][lane])...));
+      };
       if (lanes != kAllLanes) return ForEachLane(lanes, compute);
 #pragma GCC ivdep
       for (size_t lane = 0; lane < kLanes; ++lane) compute(lane);

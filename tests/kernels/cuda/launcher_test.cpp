@@ -48,9 +48,10 @@ class GpuLaunchers : public testing::Test {
   std::vector<cuda::Report> Decode(const Codec& codec, std::span<const cuda::FrameJob> jobs,
                                    uint64_t product_overhead = 0) {
     cuda::Queue queue = lane->NewQueue();
-    const cuda::Report* const reports = codec.id() == CodecId::kPredictive
-                                            ? LaunchSpanDecode(queue, loaded->spans[0], jobs, product_overhead)
-                                            : LaunchPlainDecode(queue, codec.spec(), jobs, rank.held);
+    const cuda::Report* const reports =
+        codec.id() == CodecId::kPredictive
+            ? LaunchSpanDecode(queue, std::vector(jobs.size(), loaded->spans.data()), jobs, product_overhead)
+            : LaunchPlainDecode(queue, codec.spec(), jobs, rank.held);
     const std::span<const cuda::Report> copied = queue.Download(reports, jobs.size());
     Must(queue.Finish());
     return {copied.begin(), copied.end()};
@@ -155,7 +156,7 @@ TEST_F(GpuLaunchers, NeitherWaitForTheStreamNorAllocate) {
   const GpuKv target(OwnedKv(model.geometry(), kRange.end));
   const std::array jobs = {JobFor(*codec, sound, sound, target)};
   const auto launch = [&](cuda::Queue& queue) {
-    LaunchSpanDecode(queue, loaded->spans[0], jobs);
+    LaunchSpanDecode(queue, std::array{loaded->spans.data()}, jobs);
     LaunchPlainEncode(queue, {CodecId::kExact}, std::array{jobs[0].slice});
   };
   cuda::Queue warm = lane->NewQueue();  // CUDA waits for the whole GPU when it first loads a kernel of cuBLASLt.
