@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "common/buffer/buffer_pool.h"
+#include "common/frame/checksum.h"
+
 namespace kvtrie {
 
 Result<FrameEncoder> FrameEncoder::Make(CodecId id, Quality quality, std::optional<TurboWidths> turbo,
@@ -30,23 +33,29 @@ void CountFrame(const PipelineCounters& counters, const EncodedFrame& frame, boo
   if (by_fallback) counters.fallback_frames->Increment();
 }
 
-// With room for the KV as it is, unless the codec is lossy.
-Bytes FrameEncoder::Begin(const KeyChain& keys, const KvSlice& slice) const {
-  const CodecInfo& info = **FindCodec(codec->id());
-  return BeginFrame({static_cast<uint16_t>(info.id), slice.range, slice.part, profile_hash().value_or(Digest())}, keys,
-                    info.lossy ? 0 : slice.geometry->BytesOf(slice.part, slice.range.size()));
+Bytes FrameEncoder::Begin(const KeyChain& keys, const KvSlice& slice, size_t expected_payload) const {
+  return BeginFrame({static_cast<uint16_t>(codec->id()), slice.range, slice.part, profile_hash().value_or(Digest())},
+                    keys, expected_payload);
 }
 
 EncodedFrame FrameEncoder::End(Bytes frame, TokenRange range) const {
   const bool refined = codec->WasRefined(ByteSpan(frame).subspan(PayloadOffset(range)));
   SealFrame(frame);
-  return {std::move(frame), refined};
+  return {ShareBuffer(std::move(frame)), refined};
+}
+
+EncodedFrame FrameEncoder::End(WritableBytes frame, TokenRange range) const {
+  const ByteSpan unsealed = frame.span.first(frame.span.size() - sizeof(Checksum));
+  const bool refined = codec->WasRefined(unsealed.subspan(PayloadOffset(range)));
+  SealFrameInPlace(frame.span);
+  return {std::move(frame).Share(), refined};
 }
 
 Result<EncodedFrame> FrameEncoder::Encode(const KeyChain& keys, KvSlice slice) const {
   const std::vector<TokenRange> placeholders = PlaceholdersIn(keys, slice.range);
   slice.unknown_ids = placeholders;
-  Bytes frame = Begin(keys, slice);
+  const bool lossy = (*FindCodec(codec->id()))->lossy;
+  Bytes frame = Begin(keys, slice, lossy ? 0 : slice.geometry->BytesOf(slice.part, slice.range.size()));
   KVTRIE_RETURN_IF_ERROR(codec->Encode(slice, frame));
   return End(std::move(frame), slice.range);
 }

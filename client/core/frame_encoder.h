@@ -11,7 +11,7 @@
 namespace kvtrie {
 
 struct EncodedFrame {
-  Bytes bytes;
+  SharedBytes bytes;
   bool refined = false;  // It took more bits than usual.
 };
 
@@ -32,8 +32,9 @@ struct FrameEncoder {
   }
 
   // What comes before a payload, and after it.
-  [[nodiscard]] Bytes Begin(const KeyChain& keys, const KvSlice& slice) const;
+  [[nodiscard]] Bytes Begin(const KeyChain& keys, const KvSlice& slice, size_t expected_payload = 0) const;
   [[nodiscard]] EncodedFrame End(Bytes frame, TokenRange range) const;
+  [[nodiscard]] EncodedFrame End(WritableBytes frame, TokenRange range) const;  // It ends with room for its seal.
 
   // A whole frame. It fails for KV that the codec cannot hold.
   [[nodiscard]] Result<EncodedFrame> Encode(const KeyChain& keys, KvSlice slice) const;

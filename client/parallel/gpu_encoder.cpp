@@ -1,6 +1,7 @@
 #include "client/parallel/gpu_encoder.h"
 
 #include "client/core/scratch_kv.h"
+#include "common/frame/checksum.h"
 #include "kernels/codecs/raw/raw.h"
 
 namespace kvtrie {
@@ -31,14 +32,18 @@ GpuEncoder::Jobs GpuEncoder::Begin(std::span<const FrameOrder> orders) const {
   for (const FrameOrder& order : orders) {
     const auto& unknown = begun.unknown_ids.emplace_back(PlaceholdersIn(*order.keys, order.range));
     const KvSlice slice = {context().geometry, kv_, order.part, order.range, order.keys->tokens(), unknown};
-    begun.jobs.push_back({slice, order.encoder->Begin(*order.keys, slice)});
+    begun.jobs.push_back({.slice = slice,
+                          .out = order.encoder->Begin(*order.keys, slice),
+                          .urgency = order.urgent ? Urgency::kUrgent : Urgency::kUsual,
+                          .seal_bytes = sizeof(Checksum)});
   }
   return begun;
 }
 
 BatchEncoder::Filled GpuEncoder::End(const FrameOrder& order, EncodeJob job) {
   KVTRIE_RETURN_IF_ERROR(job.status);
-  return One(order.part, order.encoder->End(std::move(job.out), order.range));
+  return One(order.part, job.pinned.owner ? order.encoder->End(std::move(job.pinned), order.range)
+                                          : order.encoder->End(std::move(job.out), order.range));
 }
 
 std::vector<BatchEncoder::Filled> GpuEncoder::EncodeAlike(std::span<const FrameOrder> orders, Deadline deadline) {
@@ -55,6 +60,15 @@ std::vector<BatchEncoder::Filled> GpuEncoder::EncodeAlike(std::span<const FrameO
 }
 
 BatchEncoder::Filled GpuEncoder::EncodeOnHost(const FrameOrder& order, KvSlice slice, Deadline deadline) {
+  Filled filled = std::vector<Made>();
+  KVTRIE_RETURN_IF_ERROR(OnHost(slice, deadline, [&](const KvSlice& copy) {
+    filled = One(order.part, order.encoder->Encode(*order.keys, copy));
+  }));
+  return filled;
+}
+
+Status GpuEncoder::OnHost(KvSlice slice, Deadline deadline, const SliceUser& use) {
+  KVTRIE_RETURN_IF_ERROR(work_->Await(slice.part, deadline));
   const RawCodec raw;
   std::array copy = {EncodeJob{slice}};
   work_->accelerator().Encode(raw.spec(), copy, deadline);
@@ -63,7 +77,8 @@ BatchEncoder::Filled GpuEncoder::EncodeOnHost(const FrameOrder& order, KvSlice s
   slice.view = &scratch.view();
   KVTRIE_RETURN_IF_ERROR(raw.Decode(copy[0].out, slice, slice.range.end));
   context().counters->host_frames->Increment();
-  return One(order.part, order.encoder->Encode(*order.keys, slice));
+  use(slice);
+  return {};
 }
 
 }  // namespace kvtrie

@@ -16,6 +16,7 @@ class GpuEncoder final : public BatchEncoder {
   [[nodiscard]] uint64_t batch_bytes() const override;
   [[nodiscard]] bool runs_inline() const override { return false; }
   std::vector<Filled> TryEncode(std::span<const FrameOrder> orders, Deadline deadline) override;
+  Status OnHost(KvSlice slice, Deadline deadline, const SliceUser& use) override;
 
   // Jobs whose frames are begun, with the memory that their slices point to.
   struct Jobs {

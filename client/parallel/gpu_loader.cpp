@@ -1,7 +1,7 @@
 #include "client/parallel/gpu_loader.h"
 
+#include <condition_variable>
 #include <deque>
-#include <map>
 
 #include "client/core/scratch_kv.h"
 #include "client/core/task_window.h"
@@ -10,16 +10,59 @@
 namespace kvtrie {
 namespace {
 
-// A batch takes the GPU about this long however small it is.
-constexpr auto kBatchLatency = std::chrono::milliseconds(1);
+// A batch takes the GPU about a millisecond however small it is, so its first frame waits this long for more.
+constexpr auto kLinger = std::chrono::milliseconds(2);
 
-// Each lane's batch, and the next that is being filled, then fit the accelerator's pinned memory.
+// An upload ends about when its frame's checksum does, unless other copies are ahead of it. An event loop cannot sleep
+// for less than a millisecond.
+constexpr auto kLongestSpin = std::chrono::microseconds(500);
+
+// Each lane's batch, and those that are being filled, then fit the accelerator's memory for fetched frames.
 uint64_t BatchPayloadBytes(const PipelineContext& context) {
   return std::min<uint64_t>(8 * kMiB, context.gpu_memory / 256);
 }
 
-// A batch leaves when it is full or the GPU is idle, so batches are large only when the network is ahead. Each span of
-// the codec predictive has its own, and the GPU's lanes take them side by side.
+// About what a lane decodes of the codec predictive in one pass.
+uint64_t BatchKvBytes(const PipelineContext& context) { return std::min<uint64_t>(256 * kMiB, context.gpu_memory / 8); }
+
+struct StagedFrame {
+  ArrivedFrame arrival;
+  std::shared_ptr<Upload> upload;  // With one, the frame has no payload on the host.
+};
+
+// The frames of one call of the accelerator, of any codecs and spans. A fetch fills it while a codec thread waits, so
+// a node that stalls keeps no frames in pinned memory.
+class Batch {
+ public:
+  // False, and the frame stays the caller's, if the batch is closed.
+  bool Add(StagedFrame& frame) {
+    const MutexLock lock(mutex_);
+    if (!closed_) frames_.push_back(std::move(frame));
+    return !closed_;
+  }
+
+  void Close() {
+    const MutexLock lock(mutex_);
+    closed_ = true;
+    changed_.notify_one();
+  }
+
+  // Waits until it is closed or has lingered.
+  std::vector<StagedFrame> Take() {
+    const MutexLock lock(mutex_);
+    changed_.wait_until(mutex_, due_, [this]() KVTRIE_REQUIRES(mutex_) { return closed_; });
+    closed_ = true;
+    return std::move(frames_);
+  }
+
+ private:
+  const Deadline due_ = After(kLinger);
+  Mutex mutex_;
+  std::condition_variable_any changed_;
+  std::vector<StagedFrame> frames_ KVTRIE_GUARDED_BY(mutex_);
+  bool closed_ KVTRIE_GUARDED_BY(mutex_) = false;
+};
+
 class GpuLoader final : public Loader {
  public:
   GpuLoader(const PipelineContext& context, const KeyChain& keys, const KvView& destination, GpuWork& work,
@@ -28,75 +71,100 @@ class GpuLoader final : public Loader {
         keys_(&keys),
         destination_(&destination),
         work_(&work),
+        memory_(work.accelerator().fetch_memory()),
         deadline_(deadline),
         window_(*context.codec_threads, ThreadPool::Urgency::kUrgent, deadline) {}
 
   Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
-    arrival.frame.KeepIn([this](ByteSpan payload) { return work_->accelerator().CopyToPinned(payload); });
-    Batch& batch = waiting_[arrival.codec->id() == CodecId::kPredictive ? arrival.frame.header().part : Part()];
-    batch.bytes += arrival.frame.payload().size();
-    batch.frames.push_back(std::move(arrival));
-    while (window_.full() || window_.oldest_is_done()) co_await SettleOldest(settle);
-    if (batch.bytes >= BatchPayloadBytes(*context_)) Send(batch);
-    if (window_.empty() && Passed(last_sent_ + kBatchLatency)) SendAll();
+    const uint64_t payload_bytes = arrival.frame.payload().size();
+    const uint64_t kv_bytes =
+        context_->geometry->BytesOf(arrival.frame.header().part, arrival.frame.header().range.size());
+    std::shared_ptr<Upload> upload = co_await GiveBackRing(arrival);
+    StagedFrame staged = {std::move(arrival), std::move(upload)};
+    while (window_.oldest_is_done()) co_await SettleOldest(settle);
+    if (batches_.empty() || !batches_.back().Add(staged)) {
+      while (window_.full()) co_await SettleOldest(settle);
+      BeginBatch(staged);
+    }
+    payload_bytes_ += payload_bytes;
+    kv_bytes_ += kv_bytes;
+    if (payload_bytes_ >= BatchPayloadBytes(*context_) || kv_bytes_ >= BatchKvBytes(*context_)) batches_.back().Close();
   }
 
   Task<> Finish(const Settle& settle) override {
-    SendAll();
+    if (!batches_.empty()) batches_.back().Close();
     while (!window_.empty()) co_await SettleOldest(settle);
   }
 
  private:
-  struct Batch {
-    std::vector<ArrivedFrame> frames;
-    uint64_t bytes = 0;
-  };
-
-  Task<> SettleOldest(const Settle& settle) {
-    const std::vector<Settled> settled = co_await window_.Pop();
-    sent_.pop_front();
-    std::ranges::for_each(settled, settle);
-  }
-
-  void SendAll() {
-    for (auto& [span, batch] : waiting_) {
-      if (!batch.frames.empty()) Send(batch);
+  // Gives the frame's upload once that has ended. Without one, the frame is kept in pinned memory if there is room.
+  Task<std::shared_ptr<Upload>> GiveBackRing(ArrivedFrame& arrival) const {
+    std::shared_ptr<Upload> upload = arrival.frame.upload();
+    if (upload && upload->Adopt(JobOf(arrival))) {
+      const Deadline spin_until = After(kLongestSpin);
+      Status ended = upload->Wait(Clock::now());
+      for (; ended.code() == Code::kDeadlineExceeded && !Passed(deadline_); ended = upload->Wait(Clock::now())) {
+        if (Passed(spin_until)) co_await Sleep(kLongestSpin);
+        co_await EventLoop::Yield();
+      }
+      if (ended.ok()) {
+        arrival.frame.DropPayload();
+        co_return upload;
+      }
     }
+    arrival.frame.Keep(memory_.get());
+    co_return nullptr;
   }
 
   // A task owns no frames, since a codec thread may hold it for longer than the read lasts.
-  void Send(Batch& batch) {
-    last_sent_ = Clock::now();
-    std::vector<ArrivedFrame>* const frames = &sent_.emplace_back(std::exchange(batch.frames, {}));
-    window_.Push(std::exchange(batch.bytes, 0), [this, frames] { return Decode(std::exchange(*frames, {})); });
+  void BeginBatch(StagedFrame& first) {
+    Batch* const batch = &batches_.emplace_back();
+    batch->Add(first);
+    payload_bytes_ = kv_bytes_ = 0;
+    window_.Push(BatchPayloadBytes(*context_), [this, batch] { return Decode(*batch); });
   }
 
-  [[nodiscard]] std::vector<Settled> Decode(std::span<const ArrivedFrame> batch) const {
+  Task<> SettleOldest(const Settle& settle) {
+    const std::vector<Settled> settled = co_await window_.Pop();
+    batches_.pop_front();
+    std::ranges::for_each(settled, settle);
+  }
+
+  [[nodiscard]] DecodeJob JobOf(const ArrivedFrame& arrival) const {
+    const FrameHeader& header = arrival.frame.header();
+    return {arrival.codec->spec(),
+            {context_->geometry, destination_, header.part, header.range, keys_->tokens()},
+            arrival.frame.usable_end(),
+            arrival.frame.payload()};
+  }
+
+  [[nodiscard]] std::vector<Settled> Decode(Batch& batch) const {
     const Status ready = work_->Await(context_->geometry->whole(), deadline_);
-    std::vector<DecodeJob> jobs(batch.size());
-    std::ranges::transform(batch, jobs.begin(), [&](const ArrivedFrame& one) {
-      const FrameHeader& header = one.frame.header();
-      return DecodeJob{one.codec->spec(),
-                       {context_->geometry, destination_, header.part, header.range, keys_->tokens()},
-                       one.frame.usable_end(),
-                       one.frame.payload(),
-                       ready};
-    });
+    const std::vector<StagedFrame> frames = batch.Take();
+    std::vector<DecodeJob> jobs;
+    jobs.reserve(frames.size());
+    for (const StagedFrame& one : frames) {
+      jobs.emplace_back(JobOf(one.arrival)).status = ready;
+      jobs.back().upload = one.upload.get();
+    }
     if (ready.ok()) work_->accelerator().Decode(jobs, deadline_);
-    std::vector<Settled> settled(batch.size());
-    std::ranges::transform(batch, jobs, settled.begin(), [&](const ArrivedFrame& one, const DecodeJob& job) {
+    std::vector<Settled> settled(frames.size());
+    std::ranges::transform(frames, jobs, settled.begin(), [&](const StagedFrame& one, const DecodeJob& job) {
       const bool unfit = ready.ok() && job.status.code() == Code::kExhausted;
-      return Settled{one.path, one.segment_id, unfit ? DecodeOnHost(*one.codec, job) : job.status};
+      return Settled{one.arrival.path, one.arrival.segment_id,
+                     unfit ? DecodeOnHost(*one.arrival.codec, job) : job.status};
     });
     return settled;
   }
 
   [[nodiscard]] Status DecodeOnHost(const Codec& codec, const DecodeJob& job) const {
     if (Passed(deadline_)) return Error(Code::kDeadlineExceeded, "the deadline passed while decoding");
+    const Result<Bytes> downloaded = job.upload != nullptr ? job.upload->Download() : Bytes();
+    KVTRIE_RETURN_IF_ERROR(downloaded.status());
     const ScratchKv scratch(*context_->geometry, job.slice.part, job.slice.range);
     KvSlice slice = job.slice;
     slice.view = &scratch.view();
-    KVTRIE_RETURN_IF_ERROR(codec.Decode(job.payload, slice, job.stop));
+    KVTRIE_RETURN_IF_ERROR(codec.Decode(job.upload != nullptr ? *downloaded : job.payload, slice, job.stop));
     slice.range.end = job.stop;
     context_->counters->host_frames->Increment();
     for (const Part& held : context_->shard->held()) {
@@ -120,10 +188,11 @@ class GpuLoader final : public Loader {
   const KeyChain* keys_;
   const KvView* destination_;
   GpuWork* work_;
+  std::shared_ptr<FrameMemory> memory_;
   Deadline deadline_;
-  std::map<Part, Batch> waiting_;
-  std::deque<std::vector<ArrivedFrame>> sent_;  // One for each task of the window.
-  Clock::time_point last_sent_ = Clock::now();
+  std::deque<Batch> batches_;   // One for each task of the window. Only the last may be open.
+  uint64_t payload_bytes_ = 0;  // Of the last.
+  uint64_t kv_bytes_ = 0;
   TaskWindow<std::vector<Settled>> window_;  // Last, since its tasks use the rest.
 };
 

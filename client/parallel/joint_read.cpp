@@ -30,7 +30,7 @@ class BatchCollector final : public Loader {
       : fetched_batch_(&fetched_batch), node_(&node), accelerator_(&accelerator) {}
 
   Task<> Load(ArrivedFrame& arrival, const Settle& settle) override {
-    arrival.frame.KeepIn([this](ByteSpan payload) { return accelerator_->CopyToPinned(payload); });
+    arrival.frame.Keep(accelerator_->fetch_memory().get());
     settle({arrival.path, arrival.segment_id});
     const MutexLock lock(fetched_batch_->mutex);
     fetched_batch_->frames.push_back({std::move(arrival), node_});

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "client/parallel/gpu_encoder.h"
+#include "common/buffer/buffer_pool.h"
 
 namespace kvtrie {
 namespace {
@@ -182,7 +183,7 @@ class JointEncoder final : public BatchEncoder {
     if (shares.empty()) return;
     const std::vector<Filled> own = own_->TryEncode(shares, deadline_);
     for (size_t index = 0; index < own.size(); ++index) {
-      const ByteSpan frame = own[index].ok() ? own[index]->front().frame.bytes : ByteSpan();
+      const ByteSpan frame = own[index].ok() ? own[index]->front().frame.bytes.span : ByteSpan();
       AppendField(message, SentFrame{order_of_share[index], own[index].status().code(), shares[index].part,
                                      static_cast<uint32_t>(frame.size())});
       AppendBytes(message, frame);
@@ -199,7 +200,7 @@ class JointEncoder final : public BatchEncoder {
         if (std::ranges::find(by_heads_, sent.order, &SentOrder::order) == by_heads_.end()) continue;
         Filled& filled = filled_[sent.order];
         if (sent.code != Code::kOk) filled = Error(sent.code, "rank ", rank, " could not encode its heads");
-        if (filled.ok()) filled->push_back({sent.part, {std::move(frame)}});
+        if (filled.ok()) filled->push_back({sent.part, {ShareBuffer(std::move(frame))}});
       }
     }
   }

@@ -273,7 +273,8 @@ class Fetcher {
 
     const std::stop_token stop = attempt.stop.get_token();
     const std::unique_ptr<Unpacker> unpacker = job_->make_unpacker(paths, *attempt.node, stop);
-    const Transport::FrameSink sink = [&](FetchedFrame& frame) { return Hear(attempt, *unpacker, frame); };
+    const Transport::FrameSink sink = {[&](FetchedFrame& frame) { return Hear(attempt, *unpacker, frame); },
+                                       job_->staging};
     Status ending = co_await attempt.node->transport().Fetch(request, sink, deadline_, stop);
     {
       const MutexLock lock(mutex_);

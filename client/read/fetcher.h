@@ -51,6 +51,7 @@ struct FetchJob {
   std::vector<Part> shard;                        // As in FetchRequest.
   size_t streams = 1;                             // How many fetches at once it is worth. Each node has one at least.
   bool arriving = false;
+  Transport::Staging staging;
   std::stop_token stop;  // For a caller that no longer wants the outcome.
   std::function<std::unique_ptr<Unpacker>(std::vector<const BlockPath*>, NodeClient&, std::stop_token)> make_unpacker;
 };

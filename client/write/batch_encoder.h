@@ -1,6 +1,7 @@
 // How a put's KV becomes frames, wherever it lies: in the host's memory, on a GPU, or across a team's GPUs.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,7 @@ struct FrameOrder {
   const KeyChain* keys = nullptr;
   TokenRange range;
   Part part;
+  bool urgent = false;  // A reader is waiting for it.
 };
 
 class BatchEncoder {
@@ -44,7 +46,11 @@ class BatchEncoder {
   // Whether the put's own task is to encode, and not the codec threads.
   [[nodiscard]] virtual bool runs_inline() const = 0;
 
-  [[nodiscard]] virtual bool on_host() const { return false; }
+  // Gives `use` the slice as it lies on the host, or a copy there that lasts for the call. It may block.
+  using SliceUser = std::function<void(const KvSlice&)>;
+  virtual Status OnHost(KvSlice /*slice*/, Deadline /*deadline*/, const SliceUser& /*use*/) {
+    return Error(Code::kUnavailable, "no one rank has the KV");
+  }
 
  protected:
   [[nodiscard]] const PipelineContext& context() const { return *context_; }
@@ -66,7 +72,11 @@ class HostEncoder final : public BatchEncoder {
   std::vector<Filled> TryEncode(std::span<const FrameOrder> orders, Deadline deadline) override;
   [[nodiscard]] uint64_t batch_bytes() const override { return 0; }
   [[nodiscard]] bool runs_inline() const override { return context().codec->only_copies; }
-  [[nodiscard]] bool on_host() const override { return true; }
+
+  Status OnHost(KvSlice slice, Deadline /*deadline*/, const SliceUser& use) override {
+    use(slice);
+    return {};
+  }
 
  private:
   const KvView* kv_;

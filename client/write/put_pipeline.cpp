@@ -113,7 +113,7 @@ Task<Status> PutPipeline::Drain(bool wholly) {
 Task<Status> PutPipeline::Forward(Frames frames) {
   for (Outgoing& outgoing : frames) {
     KVTRIE_CO_RETURN_IF_ERROR(outgoing.frame.status());
-    const SharedBytes frame = ShareBuffer(*std::move(outgoing.frame));
+    const SharedBytes frame = *std::move(outgoing.frame);
     KVTRIE_CO_RETURN_IF_ERROR(co_await streams_->Send(outgoing.segment_write, outgoing.part, frame));
   }
   co_return Status();
@@ -124,13 +124,15 @@ PutPipeline::Frames PutPipeline::Encode(const Pieces& batch) const {
   const auto [first, first_piece] = batch.front();
   if (Passed(deadline_)) return {{first, {}, Error(Code::kDeadlineExceeded, "the deadline passed while encoding")}};
   if (first_piece->make) {
-    frames.push_back({first, first_piece->in_segment, first_piece->make()});
+    frames.push_back({first, first_piece->in_segment, ShareBuffer(first_piece->make())});
     return frames;
   }
   std::vector<FrameOrder> orders;
   orders.reserve(batch.size());
-  for (const auto& [segment_write, piece] : batch)
+  for (const auto& [segment_write, piece] : batch) {
     orders.emplace_back(segment_writes_[segment_write].order).part = piece->in_model;
+    orders.back().urgent = supply_.readiness != nullptr;
+  }
   std::vector<BatchEncoder::Filled> filled = supply_.encoder->Encode(orders, deadline_);
   for (size_t index = 0; index < filled.size(); ++index) {
     const auto [segment_write, piece] = batch[index];
@@ -141,7 +143,7 @@ PutPipeline::Frames PutPipeline::Encode(const Pieces& batch) const {
     const CacheGroup cache_group = {.layers = {piece->in_model.layer_begin - piece->in_segment.layer_begin}};
     uint64_t frame_bytes = 0;
     for (BatchEncoder::Made& made : *filled[index]) {
-      frame_bytes += made.frame.bytes.size();
+      frame_bytes += made.frame.bytes.span.size();
       frames.push_back({segment_write, cache_group.InSegment(made.part), std::move(made.frame.bytes)});
     }
     if (orders[index].range.size() == kBlockTokens) context_->size_ratio->Note(piece->raw_bytes, frame_bytes);

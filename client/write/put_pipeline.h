@@ -28,7 +28,7 @@ class PutPipeline {
   struct Outgoing {
     size_t segment_write = 0;
     Part part;
-    Result<Bytes> frame;
+    Result<SharedBytes> frame;
   };
 
   using Frames = std::vector<Outgoing>;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <ranges>
 
+#include "common/base/copy.h"
 #include "common/base/limits.h"
 #include "common/base/mutex.h"
 
@@ -54,6 +55,18 @@ class BufferPool {
   size_t idle_bytes_ KVTRIE_GUARDED_BY(mutex_) = 0;
 };
 
+WritableBytes Pooled(Bytes buffer) {
+  const std::shared_ptr<Bytes> owner(new Bytes(std::move(buffer)), [](Bytes* released) {
+    const std::unique_ptr<Bytes> own(released);
+    BufferPool::OfProcess().Give(std::move(*own));
+  });
+  return {*owner, owner};
+}
+
+WritableBytes RoomIn(FrameMemory* memory, size_t size) {
+  return memory == nullptr ? WritableBytes() : memory->Take(size);
+}
+
 }  // namespace
 
 Bytes TakeBuffer(size_t capacity) {
@@ -69,15 +82,20 @@ Bytes TakeFilledBuffer(size_t size) {
   return buffer;
 }
 
-SharedBytes ShareBuffer(Bytes buffer) {
-  const std::shared_ptr<Bytes> owner(new Bytes(std::move(buffer)), [](Bytes* released) {
-    const std::unique_ptr<Bytes> own(released);
-    BufferPool::OfProcess().Give(std::move(*own));
-  });
-  return {*owner, owner};
+WritableBytes TakeFilledBuffer(size_t size, FrameMemory* memory) {
+  if (WritableBytes room = RoomIn(memory, size); room.owner) return room;
+  return Pooled(TakeFilledBuffer(size));
 }
 
-void SharedBytes::Keep() {
+SharedBytes ShareBuffer(Bytes buffer) { return Pooled(std::move(buffer)).Share(); }
+
+void SharedBytes::Keep(FrameMemory* memory) {
+  if (memory != nullptr && memory->Holds(span)) return;
+  if (WritableBytes room = RoomIn(memory, span.size()); room.owner) {
+    CopyPastCache(span, room.span.data());
+    *this = std::move(room).Share();
+    return;
+  }
   if (owner && !borrowed) return;
   Bytes copy = TakeBuffer(span.size());
   AppendBytes(copy, span);

@@ -38,6 +38,11 @@ size_t PayloadOffset(TokenRange range) {
 
 void SealFrame(Bytes& frame) { AppendField(frame, ChecksumOf(frame)); }
 
+void SealFrameInPlace(std::span<uint8_t> frame) {
+  const Checksum seal = ChecksumOf(frame.first(frame.size() - sizeof(seal)));
+  std::memcpy(frame.last(sizeof(seal)).data(), seal.data(), sizeof(seal));
+}
+
 Status CheckSeal(ByteSpan bytes) {
   if (bytes.size() < sizeof(Checksum)) return Damaged("the frame is cut short");
   const Checksum own = ChecksumOf(bytes.first(bytes.size() - sizeof(Checksum)));
@@ -85,15 +90,12 @@ Result<VerifiedFrame> VerifiedFrame::Verify(ByteSpan bytes, const KeyChain& keys
 
 Result<VerifiedFrame> VerifiedFrame::VerifyShared(SharedBytes bytes, const KeyChain& keys, uint32_t stop) {
   Result<VerifiedFrame> frame = Verify(bytes.span, keys, stop);
-  if (frame.ok()) frame->payload_ = {frame->payload(), std::move(bytes.owner), bytes.borrowed};
+  if (!frame.ok()) return frame;
+  bytes.span = frame->payload();
+  frame->payload_ = std::move(bytes);
   return frame;
 }
 
-void VerifiedFrame::Keep() { payload_.Keep(); }
-
-void VerifiedFrame::KeepIn(const std::function<SharedBytes(ByteSpan)>& copy) {
-  if (SharedBytes copied = copy(payload_.span); copied.owner) payload_ = std::move(copied);
-  Keep();
-}
+void VerifiedFrame::Keep(FrameMemory* memory) { payload_.Keep(memory); }
 
 }  // namespace kvtrie

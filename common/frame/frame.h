@@ -1,7 +1,6 @@
 // The envelope around one part of one segment. docs/formats.md has the layout.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "common/base/bytes.h"
@@ -25,6 +24,7 @@ struct FrameHeader {
 Bytes BeginFrame(const FrameHeader& header, const KeyChain& keys, size_t expected_payload = 0);
 Bytes BeginFrame(const FrameHeader& header, std::span<const Link> links, size_t expected_payload);
 void SealFrame(Bytes& frame);
+void SealFrameInPlace(std::span<uint8_t> frame);  // Its last sizeof(Checksum) bytes become the seal.
 Status CheckSeal(ByteSpan bytes);
 
 // The length of that start.
@@ -50,10 +50,11 @@ class VerifiedFrame {
   static Result<VerifiedFrame> VerifyShared(SharedBytes bytes, const KeyChain& keys, uint32_t stop);
 
   // As in SharedBytes.
-  void Keep();
+  void Keep(FrameMemory* memory = nullptr);
+  [[nodiscard]] const std::shared_ptr<Upload>& upload() const { return payload_.upload; }
 
-  // The same, in the copy of the payload that `copy` makes, unless that is empty.
-  void KeepIn(const std::function<SharedBytes(ByteSpan)>& copy);
+  // Leaves it with no payload, for a reader whose upload has ended.
+  void DropPayload() { payload_ = {}; }
 
   [[nodiscard]] const FrameHeader& header() const { return header_; }
   [[nodiscard]] ByteSpan payload() const { return payload_.span; }

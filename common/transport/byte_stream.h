@@ -3,8 +3,8 @@
 #include <functional>
 #include <string>
 
-#include "common/base/bytes.h"
 #include "common/base/result.h"
+#include "common/buffer/shared_bytes.h"
 
 namespace kvtrie {
 
@@ -30,6 +30,9 @@ class ByteStream {
   // What can be read where it lies. It stays there until it is consumed.
   virtual ByteSpan Peek() { return {}; }
   virtual void Consume(size_t /*bytes*/) {}
+
+  // The mapping in which those bytes lie. Its owner keeps it mapped past the stream's end.
+  [[nodiscard]] virtual SharedBytes mapping() const { return {}; }
 
   // The bytes of a write that stay together, for Peek.
   [[nodiscard]] virtual size_t write_bytes() const = 0;

@@ -53,7 +53,8 @@ struct ClientConnection::Call {
   bool begun = false;
   int64_t credit = 0;
   FetchedFrame partial;
-  Bytes buffer;  // Of the frame that is arriving.
+  Transport::Staging staging;
+  WritableBytes buffer;  // Of the frame that is arriving.
   size_t filled = 0;
 
   Mutex mutex;
@@ -153,6 +154,7 @@ Task<Status> ClientConnection::Fetch(const v1::FetchRequest& request, const Tran
   co_await loop_->Enter();
   Call& call = handle.call();
   call.credit = own.window_bytes();
+  call.staging = sink.staging;
   handle.Send(LabelOf(v1::Label::KIND_FETCH), BodyOf(own));
   const std::stop_callback wake(stop, [&call] { call.outbox->changed->Notify(); });
   for (uint64_t taken = 0;;) {
@@ -172,7 +174,7 @@ Task<Status> ClientConnection::Fetch(const v1::FetchRequest& request, const Tran
       credit.set_size(std::exchange(taken, 0));
       handle.Send(std::move(credit), {});
     }
-    KVTRIE_CO_RETURN_IF_ERROR(co_await sink(*frame));
+    KVTRIE_CO_RETURN_IF_ERROR(co_await sink.take(*frame));
   }
 }
 
@@ -238,7 +240,7 @@ Task<Status> ClientConnection::ReceiveEnd(Call& call, const Packet& packet) {
   KVTRIE_CO_RETURN_IF_ERROR(body.status());
   v1::PutResponse response;
   Status status = EndingOf(packet.label, *body);
-  if (status.ok() && !call.buffer.empty()) status = Damaged("the node ended a fetch inside a frame");
+  if (status.ok() && !call.buffer.span.empty()) status = Damaged("the node ended a fetch inside a frame");
   if (status.ok()) status = ParseBody(*body, response);
   if (status.code() == Code::kUnauthenticated) refused_ = true;
   calls_.erase(packet.call);
@@ -248,9 +250,9 @@ Task<Status> ClientConnection::ReceiveEnd(Call& call, const Packet& packet) {
 }
 
 Task<Status> ClientConnection::ReceiveFrame(Call& call, const Packet& packet) {
-  if (packet.label.kind() != (call.buffer.empty() ? v1::Label::KIND_FRAME : v1::Label::KIND_DATA))
+  if (packet.label.kind() != (call.buffer.span.empty() ? v1::Label::KIND_FRAME : v1::Label::KIND_DATA))
     co_return Damaged("a packet of kind ", packet.label.kind(), " is out of place");
-  if (call.buffer.empty()) {
+  if (call.buffer.span.empty()) {
     const v1::FetchedFrame& header = packet.label.frame();
     if (header.size() > kMaxFrameBytes || (header.size() > 0 && call.credit <= 0))
       co_return Damaged("the node announced a frame of ", header.size(), " bytes, which it may not send");
@@ -262,21 +264,24 @@ Task<Status> ClientConnection::ReceiveFrame(Call& call, const Packet& packet) {
       call.partial.bytes.span = in_ring.first(header.size());
       call.partial.bytes.owner.reset(in_ring.data(), [returned](const uint8_t* /*same*/) { returned->Notify(); });
       call.partial.bytes.borrowed = true;
+      if (call.staging.uploads)
+        call.partial.bytes.upload =
+            call.staging.memory->BeginUpload(call.partial.bytes.span, connection_->stream().mapping());
       call.Push(std::move(call.partial));
       co_await returned->Wait();
       connection_->stream().Consume(packet.body_bytes);
       co_return Status();
     }
-    call.buffer = TakeFilledBuffer(header.size());
+    call.buffer = TakeFilledBuffer(header.size(), call.staging.memory.get());
     call.filled = 0;
   }
-  if (packet.body_bytes > call.buffer.size() - call.filled)
+  if (packet.body_bytes > call.buffer.span.size() - call.filled)
     co_return Damaged("the node sent more of a frame than it announced");
-  const std::span<uint8_t> into = std::span(call.buffer).subspan(call.filled, packet.body_bytes);
+  const std::span<uint8_t> into = call.buffer.span.subspan(call.filled, packet.body_bytes);
   KVTRIE_CO_RETURN_IF_ERROR(co_await connection_->ReadBody(into, After(kPacketTimeout)));
   call.filled += packet.body_bytes;
-  if (call.filled == call.buffer.size()) {
-    call.partial.bytes = ShareBuffer(std::exchange(call.buffer, {}));
+  if (call.filled == call.buffer.span.size()) {
+    call.partial.bytes = std::exchange(call.buffer, {}).Share();
     call.Push(std::move(call.partial));
   }
   co_return Status();

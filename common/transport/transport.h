@@ -63,8 +63,16 @@ struct PutOptions {
 // Any thread may call. A task may go on on another event loop than it called from.
 class Transport {
  public:
-  // A failure ends the fetch, which then returns it.
-  using FrameSink = std::function<Task<Status>(FetchedFrame&)>;
+  // How frames are to reach a GPU. It is empty for a reader on the host.
+  struct Staging {
+    std::shared_ptr<FrameMemory> memory;
+    bool uploads = false;  // Of the frames that lie in a ring.
+  };
+
+  struct FrameSink {
+    std::function<Task<Status>(FetchedFrame&)> take;  // A failure ends the fetch, which then returns it.
+    Staging staging;
+  };
 
   Transport() = default;
   Transport(const Transport&) = delete;

@@ -13,12 +13,13 @@ set(host_sources
   runtime/decoding.cpp
   runtime/encoding.cpp
   runtime/fence.cpp
+  runtime/fetch_memory.cpp
+  runtime/frame_pool.cpp
   runtime/gpu.cpp
   runtime/gpu_team.cpp
   runtime/lane.cpp
   runtime/library.cpp
   runtime/memory.cpp
-  runtime/pinned_pool.cpp
   runtime/resources.cpp
   runtime/staging.cpp
   runtime/view_check.cpp

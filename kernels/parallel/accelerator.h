@@ -28,6 +28,11 @@ struct EncodeJob {
   Bytes out;  // The payload is appended.
   Status status;
   Urgency urgency = Urgency::kUsual;
+
+  // With these, the accelerator may leave `out` as it is and give `pinned`: a copy of `out`, the payload, and then this
+  // many bytes of room. That may outlive the accelerator.
+  size_t seal_bytes = 0;
+  WritableBytes pinned;
 };
 
 struct DecodeJob {
@@ -37,6 +42,8 @@ struct DecodeJob {
   ByteSpan payload;
   Status status;
   Bytes expanded;  // The accelerator may point `payload` at this copy, which it has changed for its kernels.
+  const Upload* upload =
+      nullptr;  // In place of `payload`: one that has adopted this job, and has ended. Not for a team.
 };
 
 // Keeps a profile on the GPU. It must end before its accelerator does.
@@ -63,6 +70,17 @@ struct TeamPayload {
 
 // Where payloads lie on the GPU, for as long as this lives. It must end before its team does.
 using Gathered = std::shared_ptr<const std::vector<std::span<uint8_t>>>;
+
+// A frame's DMA from a connection's ring to the GPU. It may be dropped at any time, but used only while its accelerator
+// lasts.
+class Upload : public Fence {
+ public:
+  // Reads what the kernels must know of the job's payload, which lies in the frame. False if they cannot decode it.
+  virtual bool Adopt(DecodeJob job) = 0;
+
+  // That payload, once the DMA has ended.
+  [[nodiscard]] virtual Result<Bytes> Download() const = 0;
+};
 
 // The ranks of a Collective, coding together. All make the same calls, with the same jobs, in the same order, one at a
 // time, but any thread may call Parse and Decode, which need no other rank. What fails on one rank keeps no other
@@ -122,9 +140,8 @@ class Accelerator {
   // looks. It fails with kExhausted for a codec that has no kernels for this model, or whose profile does not fit.
   virtual Result<Prepared> Prepare(const CodecSpec& codec, Direction direction, Deadline deadline) = 0;
 
-  // A payload that is to be decoded reaches the GPU from this copy with no other. It is empty if there is no room, and
-  // must end before its accelerator does. The call never waits.
-  virtual SharedBytes CopyToPinned(ByteSpan payload) = 0;
+  // A payload that lies there reaches the GPU with no copy on the host. It and its buffers may outlive the accelerator.
+  [[nodiscard]] virtual std::shared_ptr<FrameMemory> fetch_memory() const = 0;
 
   // The rank must write all heads of each slice.
   virtual void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline deadline) = 0;

@@ -122,8 +122,9 @@ TEST_F(Faults, AnExactReaderRefusesALossyFrameEvenUnderItsOwnKeys) {
       Must(MakeCodec(CodecId::kPredictive, Quality::kHigh, file.profile, *AvailableBackends().front())), file};
   const KeyChain keys = Must(KeyChain::Make(RootOf(Options().model, Quality::kExact, ""), tokens));
   const OwnedKv kv = model.Prefill(tokens);
-  const Bytes frame =
+  const SharedBytes sealed =
       Must(lossy.Encode(keys, {&model.geometry(), &kv.view(), model.geometry().Layers(0, 2), {0, 256}, tokens})).bytes;
+  const Bytes frame(sealed.span.begin(), sealed.span.end());
 
   const Loaded hit =
       Get(*ConnectReader(Quality::kExact, {.fetched = [&frame](Frames& frames) { frames[0].bytes = frame; }}), tokens);

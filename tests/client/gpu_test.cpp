@@ -1,5 +1,7 @@
 // A client whose KV lies on the GPU, against a real node.
+#include "client/parallel/device.h"
 #include "common/async/event_loop.h"
+#include "kernels/codecs/raw/raw.h"
 #include "tests/support/edited.h"
 #include "tests/support/gpu_rig.h"
 #include "tests/support/page_tables.h"
@@ -30,6 +32,11 @@ class GpuClient : public GpuRig {
     Outcome hit = Must(client.Get({{{prompt}, kv.view()}}, Soon()).get()[0]);
     EXPECT_LE(LargestError(kv.Read(), model.Prefill(prompt), {0, hit.tokens}), tolerance);
     return hit;
+  }
+
+  std::unique_ptr<Accelerator> OpenAccelerator() {
+    const Geometry& geometry = model.geometry();
+    return Must(Must(LoadGpuLibrary())->open({TestGpu(), kMiB, geometry, {geometry.whole()}, {geometry.whole()}}));
   }
 
   std::vector<Token> tokens = ToyModel::Text(1, 290);
@@ -173,6 +180,29 @@ TEST_F(GpuClient, ItsFramesAreBasesAndItReadsResidualsThroughTheHost) {
   EXPECT_EQ(GetOntoGpu(*client, edited, 2 * ToyModel::Tolerance(Quality::kHigh)).tokens, 101);
 }
 
+TEST_F(GpuClient, ItWritesResidualsThroughTheHostOnceItsStreamHasWrittenTheKv) {
+  model.Forget();
+  ClientOptions options = GpuOptions(Quality::kHigh);
+  options.near_duplicates = true;
+  const auto client = Must(Client::Connect(options));
+  tokens.resize(100);
+  const uint64_t in_full = PutFrom(*client, tokens, GpuKv(model.Prefill(tokens))).bytes;
+  EXPECT_EQ(CounterValue(*client, "kvtrie_client_host_frames_total"), 0);
+
+  const std::vector<Token> edited = Edited(tokens, 0, 2, 3);
+  GpuKv final_bytes(model.Prefill(edited));
+  const std::shared_ptr<void> stream = NewStream();
+  GpuKv kv(OwnedKv(model.geometry(), 101), stream.get());
+  QueueDelay(stream.get(), milliseconds(300));
+  kv.QueueFill(stream.get(), final_bytes);
+  EXPECT_LT(PutFrom(*client, edited, kv).bytes, in_full * 3 / 4);
+  for (const char* series : {"kvtrie_client_residual_frames_total", "kvtrie_client_host_frames_total"})
+    EXPECT_EQ(CounterValue(*client, series), 2);
+  const Loaded hit = Get(*client, edited);
+  EXPECT_EQ(hit.tokens, 101);
+  EXPECT_LE(LargestError(hit.kv, model.Prefill(edited), {0, 101}), ToyModel::Tolerance(Quality::kHigh));
+}
+
 TEST_F(GpuClient, APutTakesTheBytesThatItsStreamIsStillToWrite) {
   const auto client = Must(Client::Connect(GpuOptions()));
   Must(client->OpenGpu(TestGpu()));
@@ -243,6 +273,83 @@ TEST_F(GpuClient, AFlippedByteOrSwappedFramesAreNotLoaded) {
     EXPECT_EQ(hit.tokens, index == 0 ? 256 : 0);
     EXPECT_EQ(hit.reason.code(), Code::kDamaged);
   }
+}
+
+TEST_F(GpuClient, ADamagedFrameThatARingHasUploadedTouchesNoPage) {
+  const auto flip = [](Bytes& frame) { frame[frame.size() / 2] ^= 1; };
+  Put(*Connect(GpuOptions(), {.sent = flip}), tokens);
+  GpuKv target(OwnedKv(model.geometry(), 290));
+  const auto client = Connect(GpuOptions(), {.transport = TransportChoice::kAuto});
+  EXPECT_EQ(Must(client->Get({{{tokens}, target.view()}}, Soon()).get()[0]).reason.code(), Code::kDamaged);
+  EXPECT_TRUE(target.Read().Untouched({0, 290}));
+}
+
+TEST_F(GpuClient, FramesTooLargeForThePoolsCrossByEveryTransport) {
+  ClientOptions options = GpuOptions();
+  options.gpu_memory = 100 * model.geometry().BytesOf(model.geometry().whole(), kBlockTokens);
+  uint32_t seed = 0;
+  for (const TransportChoice transport : {TransportChoice::kAuto, TransportChoice::kTcp, TransportChoice::kGrpc}) {
+    const auto client = Connect(options, {.transport = transport});
+    tokens = ToyModel::Text(++seed, 290);
+    EXPECT_EQ(PutFrom(*client, tokens, GpuKv(model.Prefill(tokens))).tokens, 290);
+    EXPECT_EQ(GetOntoGpu(*client, tokens).tokens, 290);
+  }
+}
+
+TEST_F(GpuClient, AnUploadComesBackToTheHostIfItsProfileDoesNotFit) {
+  Geometry wide = model.geometry();
+  wide.layers[0].heads = 12;
+  UseModel(ToyModel(wide));
+  ClientOptions cramped = GpuOptions(Quality::kHigh);
+  cramped.gpu_memory = 3 * kMiB;
+  const auto client = Connect(cramped, {.transport = TransportChoice::kAuto});
+  tokens.resize(272);
+  Put(*client, tokens);
+  GpuKv target(OwnedKv(wide, 272, Layout::kPagedFused));
+  const KvView last_block = WithoutFirst(264, target.view());
+  EXPECT_EQ(Must(client->Get({{{tokens}, last_block}}, Soon()).get()[0]).tokens, 272);
+  EXPECT_LE(LargestError(target.Read(), model.Prefill(tokens), {264, 272}), ToyModel::Tolerance(Quality::kHigh));
+  EXPECT_GT(CounterValue(*client, "kvtrie_client_host_frames_total"), 0);
+}
+
+TEST_F(GpuClient, ARingStaysMappedUntilItIsUnregistered) {
+  auto first = OpenAccelerator();
+  const auto second = OpenAccelerator();
+  Bytes memory(8192);
+  const ByteSpan frame = ByteSpan(memory).first(1000);
+  size_t unmapped = 0;
+  const auto map = [&] { return SharedBytes{memory, {memory.data(), [&](const uint8_t* /*ring*/) { ++unmapped; }}}; };
+
+  // No memory can be registered twice.
+  EXPECT_TRUE(first->fetch_memory()->BeginUpload(frame, map()));
+  EXPECT_FALSE(second->fetch_memory()->BeginUpload(frame, map()));
+  EXPECT_EQ(unmapped, 0);
+  const std::shared_ptr<FrameMemory> late = first->fetch_memory();
+  first.reset();
+  EXPECT_EQ(unmapped, 1);
+  EXPECT_FALSE(late->BeginUpload(frame, map()));
+  for (const size_t so_far : {size_t{3}, size_t{4}}) {
+    second->Decode({}, Soon());
+    EXPECT_EQ(unmapped, so_far);
+    EXPECT_TRUE(second->fetch_memory()->BeginUpload(frame, map()));
+  }
+  second->Decode({}, Soon());
+}
+
+TEST_F(GpuClient, PutsThatHoldAllOfTheirPinnedMemoryGoOnWithCopiesAndLeaveGetsTheirs) {
+  auto gpu = OpenAccelerator();
+  const GpuKv source(model.Prefill(tokens));
+  const KvSlice slice = source.Slice({0, 8}, model.geometry().Layers(0, 1));
+  std::vector<EncodeJob> jobs(kMiB / 16 / model.geometry().BytesOf(slice.part, 8),
+                              {.slice = slice, .out = {1, 2, 3}, .seal_bytes = 5});
+  gpu->Encode(RawCodec().spec(), jobs, Soon());
+  EXPECT_TRUE(gpu->fetch_memory()->Take(jobs.back().out.size()).owner);
+  gpu.reset();
+  Must(jobs.back().status);
+  EXPECT_FALSE(jobs.back().pinned.owner);
+  const ByteSpan pinned = jobs.front().pinned.span;
+  ASSERT_EQ(pinned.size(), jobs.back().out.size() + 5);
+  EXPECT_TRUE(std::ranges::equal(pinned.first(pinned.size() - 5), jobs.back().out));
 }
 
 TEST_F(GpuClient, ALargeGetComesInSeveralStreamsAndEndsAtTheFirstBlockThatOneLoses) {

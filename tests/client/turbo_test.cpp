@@ -47,8 +47,9 @@ TEST_F(Turbo, AReaderThatDidNotNameItRefusesItsFrameEvenUnderTheRightKeys) {
       Must(MakeCodec(CodecId::kTurbo, Quality::kHigh, nullptr, *AvailableBackends().front()))};
   const auto replace = [&](std::vector<CaughtFrame>& frames) {
     frames.resize(1);
-    frames[0].bytes =
+    const SharedBytes frame =
         Must(encoder.Encode(keys, {&model.geometry(), &kv.view(), model.geometry().whole(), {0, 40}, tokens})).bytes;
+    frames[0].bytes.assign(frame.span.begin(), frame.span.end());
   };
   const Loaded hit = Get(*ConnectReader(Quality::kHigh, {.fetched = replace}), tokens);
   EXPECT_TRUE(Fails(hit.reason, Code::kDamaged, "another lossy codec"));

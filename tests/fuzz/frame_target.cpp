@@ -69,7 +69,7 @@ class ScriptedTransport final : public Transport {
                                      static_cast<uint16_t>(frame.matched_end)});
       AppendSized(script_->bytes, frame.bytes.span.first(frame.bytes.span.size() - sizeof(Checksum)));
       lock.unlock();
-      return SyncWait(sink(frame));
+      return SyncWait(sink.take(frame));
     };
     return FetchBlocking(*real_, request, record, deadline, stop);
   }
@@ -82,7 +82,7 @@ class ScriptedTransport final : public Transport {
       SealFrame(frame);
       frame.shrink_to_fit();
       FetchedFrame fetched = {place.path, place.segment, place.matched_end, {frame}};
-      KVTRIE_RETURN_IF_ERROR(SyncWait(sink(fetched)));
+      KVTRIE_RETURN_IF_ERROR(SyncWait(sink.take(fetched)));
     }
     return {};
   }

@@ -58,7 +58,7 @@ Task<> FetchScripted(ByteSpan script, TaskGroup& tasks, Status& ending) {
       std::make_shared<Connection>(std::make_unique<ScriptedStream>(script)), "node");
   const std::shared_ptr<void> running(nullptr, [client, hold = tasks.Hold()](void* /*same*/) {});
   Spawn(*EventLoop::Current(), client->Run(), running);
-  const Transport::FrameSink sink = [](FetchedFrame& /*frame*/) -> Task<Status> { co_return Status(); };
+  const Transport::FrameSink sink = {[](FetchedFrame& /*frame*/) -> Task<Status> { co_return Status(); }};
   const v1::FetchRequest request;
   const std::stop_token never;
   bool heard = false;

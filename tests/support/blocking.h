@@ -13,7 +13,7 @@ inline SharedBytes CopyOf(std::string_view text) { return ShareBuffer(Bytes(text
 inline Status FetchBlocking(Transport& transport, const v1::FetchRequest& request,
                             const std::function<Status(const FetchedFrame&)>& take, Deadline deadline = Soon(),
                             const std::stop_token& stop = {}) {
-  const Transport::FrameSink sink = [&take](FetchedFrame& frame) -> Task<Status> { co_return take(frame); };
+  const Transport::FrameSink sink = {[&take](FetchedFrame& frame) -> Task<Status> { co_return take(frame); }};
   return SyncWait(transport.Fetch(request, sink, deadline, stop));
 }
 

@@ -64,7 +64,7 @@ class MeddlingTransport final : public Transport {
     std::vector<CaughtFrame> frames;
     const auto take = [&](FetchedFrame frame) {
       if (meddling_->on_frame) meddling_->on_frame(sender_);
-      if (!meddling_->fetched) return SyncWait(sink(frame));
+      if (!meddling_->fetched) return SyncWait(sink.take(frame));
       const ByteSpan bytes = frame.bytes.span;
       frames.push_back({frame.path, frame.segment_id, frame.matched_end, {bytes.begin(), bytes.end()}});
       return Status();
@@ -73,7 +73,7 @@ class MeddlingTransport final : public Transport {
     if (meddling_->fetched) meddling_->fetched(frames);
     for (const CaughtFrame& caught : frames) {
       FetchedFrame frame = {caught.path, caught.segment_id, caught.matched_end, ShareBuffer(caught.bytes)};
-      KVTRIE_RETURN_IF_ERROR(SyncWait(sink(frame)));
+      KVTRIE_RETURN_IF_ERROR(SyncWait(sink.take(frame)));
     }
     return status;
   }

@@ -42,10 +42,10 @@ std::vector<Bytes> UnpackBaseManifest(ByteSpan frame) {
 BaseManifests FetchBaseManifests(const SharedNode& node, std::span<const BlockPath> paths, const Part& part,
                                  Deadline deadline) {
   BaseManifests manifests;
-  const Transport::FrameSink keep = [&](FetchedFrame& frame) -> Task<Status> {
+  const Transport::FrameSink keep = {[&](FetchedFrame& frame) -> Task<Status> {
     manifests.found.push_back({node, frame.segment_id, frame.matched_end, UnpackBaseManifest(frame.bytes.span)});
     co_return Status();
-  };
+  }};
   for (size_t first = 0; first < paths.size() && manifests.error.ok(); first += kMaxPaths) {
     v1::FetchRequest request;
     ToWire(part, *request.add_share());

@@ -37,7 +37,7 @@ NearWrite::NearWrite(const PipelineContext& context, const PromptWrite& write, c
       deadline_(deadline),
       shrink_deadline_(After((deadline - Clock::now()) / 2)),
       makes_residuals_(write.encoder->codec->id() == CodecId::kPredictive && context.shard->whole() &&
-                       write.supply.readiness == nullptr && write.supply.encoder->on_host()) {}
+                       write.supply.readiness == nullptr) {}
 
 void NearWrite::BeforeSend(std::vector<SegmentWrite>& segment_writes) {
   std::vector<SegmentWrite*> wave;
@@ -90,6 +90,12 @@ NearWrite::Coded NearWrite::CodeBothWays(const SegmentWrite& segment, const Segm
   Referred referred = Refer(bases, slice.range, slice.part);
   if (referred.frames.empty() || Passed(shrink_deadline_)) return {};
 
+  Coded coded;
+  const auto code = [&](const KvSlice& on_host) { coded = CodeAgainst(std::move(referred), keys, on_host); };
+  return write_->supply.encoder->OnHost(slice, shrink_deadline_, code).ok() ? std::move(coded) : Coded();
+}
+
+NearWrite::Coded NearWrite::CodeAgainst(Referred referred, const KeyChain& keys, const KvSlice& slice) const {
   const FrameEncoder& usual = *write_->encoder;
   const std::shared_ptr<const ResidualCodec> codec =
       CodecAgainst(std::move(referred.frames), *usual.codec, *context_->backend);
@@ -111,8 +117,8 @@ void NearWrite::Adopt(SegmentWrite& segment, std::vector<Coded> pieces) {
   size_t bytes = 0;
   for (const Coded& piece : pieces) {
     bases.insert(piece.bases.begin(), piece.bases.end());
-    bytes_alone += piece.alone.bytes.size();
-    bytes += (piece.residual.empty() ? piece.alone.bytes : piece.residual).size();
+    bytes_alone += piece.alone.bytes.span.size();
+    bytes += piece.residual.empty() ? piece.alone.bytes.span.size() : piece.residual.size();
   }
   for (const Candidate* base : bases) addresses.insert(base->record.address);
   const Bytes manifest = PackBaseManifest(addresses);
@@ -120,11 +126,12 @@ void NearWrite::Adopt(SegmentWrite& segment, std::vector<Coded> pieces) {
 
   for (size_t index = 0; index < pieces.size(); ++index) {
     Coded& piece = pieces[index];
-    if (piece.alone.bytes.empty()) continue;
+    const ByteSpan alone = piece.alone.bytes.span;
+    if (alone.empty()) continue;
     CountFrame(*context_->counters, piece.alone, /*by_fallback=*/false);
     const bool as_residual = pays && !piece.residual.empty();
     if (as_residual) context_->counters->residual_frames->Increment();
-    segment.pieces[index].make = GiveOnce(std::move(as_residual ? piece.residual : piece.alone.bytes));
+    segment.pieces[index].make = GiveOnce(as_residual ? std::move(piece.residual) : Bytes(alone.begin(), alone.end()));
   }
   if (!pays) return;
 

@@ -32,6 +32,7 @@ class NearWrite final : public WriteHook {
   void ShrinkWave(std::span<SegmentWrite* const> segments);
   [[nodiscard]] Coded CodeBothWays(const SegmentWrite& segment, const SegmentWrite::Piece& piece,
                                    std::span<const Base> bases) const;
+  [[nodiscard]] Coded CodeAgainst(Referred referred, const KeyChain& keys, const KvSlice& slice) const;
   void Adopt(SegmentWrite& segment, std::vector<Coded> pieces);
 
   const PipelineContext* context_;

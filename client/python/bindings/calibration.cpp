@@ -81,8 +81,8 @@ class LocalCodec {
           const bool fell_back = !usual.ok();
           const EncodedFrame sent = Checked(fell_back ? fallback.Encode(keys, slice) : std::move(usual));
           const double encoded = ThreadSeconds();
-          const size_t size = sent.bytes.size();
-          const VerifiedFrame frame = Checked(VerifiedFrame::Verify(sent.bytes, keys, range.end));
+          const size_t size = sent.bytes.span.size();
+          const VerifiedFrame frame = Checked(VerifiedFrame::Verify(sent.bytes.span, keys, range.end));
           Check((fell_back ? fallback : encoder)
                     .codec->Decode(frame.payload(), {&geometry_, &target, part, range, keys.tokens()}, range.end));
           return RoundTrip{size, encoded - start,      ThreadSeconds() - encoded,

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "common/async/spawn.h"
+#include "common/base/copy.h"
 #include "common/buffer/buffer_pool.h"
 #include "common/rpc/completion.h"
 #include "common/rpc/wire.h"
@@ -28,7 +29,7 @@ grpc::CompletionQueue* StreamQueue() {
 class FrameJoiner {
  public:
   // The frame, once it is whole. It may take the message's bytes.
-  Result<std::optional<FetchedFrame>> Accept(v1::FetchResponse& message) {
+  Result<std::optional<FetchedFrame>> Accept(v1::FetchResponse& message, FrameMemory* memory) {
     const ByteSpan piece = AsBytes(message.data());
     if (!inside_frame()) {
       if (!message.has_frame()) return Damaged("the node sent bytes of a frame that it had not announced");
@@ -40,12 +41,12 @@ class FrameJoiner {
         return Whole({AsBytes(*whole), whole});
       }
       missing_ = size;
-      joined_ = TakeBuffer(size);
+      joined_ = TakeFilledBuffer(size, memory);
     }
     if (piece.size() > missing_) return Damaged("the node sent more of a frame than it announced");
-    AppendBytes(joined_, piece);
+    CopyBytes(piece, joined_.span.last(missing_).data());
     missing_ -= piece.size();
-    return inside_frame() ? std::nullopt : Whole(ShareBuffer(std::exchange(joined_, {})));
+    return inside_frame() ? std::nullopt : Whole(std::exchange(joined_, {}).Share());
   }
 
   [[nodiscard]] bool inside_frame() const { return missing_ > 0; }
@@ -57,7 +58,7 @@ class FrameJoiner {
   }
 
   FetchedFrame frame_;
-  Bytes joined_;
+  WritableBytes joined_;
   uint64_t missing_ = 0;
 };
 
@@ -259,11 +260,11 @@ class GrpcTransport final : public Transport {
 
  private:
   static Task<Status> Deliver(FrameJoiner& joiner, v1::FetchResponse& message, const FrameSink& sink) {
-    Result<std::optional<FetchedFrame>> joined = joiner.Accept(message);
+    Result<std::optional<FetchedFrame>> joined = joiner.Accept(message, sink.staging.memory.get());
     KVTRIE_CO_RETURN_IF_ERROR(joined.status());
     std::optional<FetchedFrame>& frame = *joined;
     if (!frame) co_return Status();
-    co_return co_await sink(*frame);
+    co_return co_await sink.take(*frame);
   }
 
   std::shared_ptr<Channel> channel_;

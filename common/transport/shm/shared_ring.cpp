@@ -52,6 +52,10 @@ class SharedRing final : public RingStream {
 
   [[nodiscard]] std::string name() const override { return "shared_memory"; }
 
+  [[nodiscard]] SharedBytes mapping() const override {
+    return {{static_cast<const uint8_t*>(segment_.memory.get()), BytesOfSegment(segment_.shape)}, segment_.memory};
+  }
+
  protected:
   // Each looks again after it has asked to be woken, or it could miss what happened in between.
   Result<bool> CanFill(uint32_t slot) override {

@@ -11,7 +11,7 @@ namespace {
 class UcxRing final : public RingStream {
  public:
   UcxRing(std::unique_ptr<ByteStream> socket, std::shared_ptr<UcxWorker> worker, Side side)
-      : RingStream(std::move(socket), worker->memory(), worker->shape(), side), worker_(std::move(worker)) {}
+      : RingStream(std::move(socket), worker->memory().span, worker->shape(), side), worker_(std::move(worker)) {}
 
   ~UcxRing() override {
     loop_->Unwatch(worker_->events());
@@ -26,6 +26,7 @@ class UcxRing final : public RingStream {
   }
 
   [[nodiscard]] std::string name() const override { return worker_->Transport(); }
+  [[nodiscard]] SharedBytes mapping() const override { return worker_->memory().Share(); }
 
  protected:
   Result<bool> CanFill(uint32_t /*slot*/) override {

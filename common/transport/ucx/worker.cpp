@@ -13,7 +13,6 @@ UcxWorker::~UcxWorker() {
     ucp_->worker_destroy(worker_);
   }
   if (registration_ != nullptr) ucp_->mem_unmap(context_.handle, registration_);
-  if (!memory_.empty()) munmap(memory_.data(), memory_.size());
 }
 
 Status UcxWorker::Start() {
@@ -45,10 +44,11 @@ Status UcxWorker::Start() {
 Status UcxWorker::Register() {
   void* const mapped = mmap(nullptr, shape_.bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return SystemError("allocate a ring");
-  memory_ = {static_cast<uint8_t*>(mapped), shape_.bytes()};
+  memory_ = {{static_cast<uint8_t*>(mapped), shape_.bytes()},
+             {mapped, [bytes = shape_.bytes()](void* own) { munmap(own, bytes); }}};
   const ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                        .address = mapped,
-                                       .length = memory_.size()};
+                                       .length = shape_.bytes()};
   return ucp_->Check(ucp_->mem_map(context_.handle, &params, &registration_), "register memory (see `ulimit -l`)");
 }
 

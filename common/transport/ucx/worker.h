@@ -39,7 +39,7 @@ class UcxWorker final : public UcxEndpoint {
 
   [[nodiscard]] const Status& status() const { return status_; }
   [[nodiscard]] int events() const { return events_; }
-  [[nodiscard]] std::span<uint8_t> memory() const { return memory_; }
+  [[nodiscard]] WritableBytes memory() const { return memory_; }
   [[nodiscard]] RingShape shape() const { return shape_; }
 
  private:
@@ -57,7 +57,7 @@ class UcxWorker final : public UcxEndpoint {
   UcxContext context_;
   const Ucp* ucp_;
   const RingShape shape_;
-  std::span<uint8_t> memory_;
+  WritableBytes memory_;
   ucp_mem_h registration_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   std::string address_;

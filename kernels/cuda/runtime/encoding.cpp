@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime/encoding.h"
 
+#include "common/base/copy.h"
 #include "kernels/backends/kv_rows.h"
 #include "kernels/backends/scalar/scalar_backend.h"
 #include "kernels/codecs/predictive/costs.h"
@@ -43,7 +44,8 @@ std::vector<Boost> Refine(Queue& queue, SpanEncoder& encoder, std::span<EncodeJo
   return accepted;
 }
 
-// Pinned room for what an encoder leaves. Only the bytes that a payload has are copied.
+// Brings what an encoder leaves to the host: into the pool's buffers, or else through the lane's pinned staging. Only
+// the bytes that a payload has are copied.
 class Collector {
  public:
   Collector(Queue& queue, Encoded encoded) : queue_(&queue), encoded_(std::move(encoded)) {
@@ -51,20 +53,27 @@ class Collector {
     for (const std::span<uint8_t> room : encoded_.rooms) staged_.push_back(queue.TakePinned<uint8_t>(room.size()));
   }
 
-  void Collect(std::span<EncodeJob* const> jobs) {
+  void Collect(std::span<EncodeJob* const> jobs, FramePool* pinned) {
     queue_->Copy(reports_, encoded_.reports, jobs.size() * sizeof(Report), cudaMemcpyDeviceToHost);
     if (!queue_->Finish().ok()) return;
     for (size_t index = 0; index < jobs.size(); ++index) {
-      if (reports_[index].status == FrameStatus::kOk)
-        queue_->Copy(staged_[index], encoded_.rooms[index].data(), reports_[index].size, cudaMemcpyDeviceToHost);
+      if (reports_[index].status != FrameStatus::kOk) continue;
+      EncodeJob& job = *jobs[index];
+      const size_t bytes = reports_[index].size;
+      if (pinned != nullptr && job.seal_bytes > 0) job.pinned = pinned->Take(job.out.size() + bytes + job.seal_bytes);
+      uint8_t* const to = job.pinned.owner ? &job.pinned.span[job.out.size()] : staged_[index];
+      queue_->Copy(to, encoded_.rooms[index].data(), bytes, cudaMemcpyDeviceToHost);
     }
     if (!queue_->Finish().ok()) return;
     for (size_t index = 0; index < jobs.size(); ++index) {
       EncodeJob& job = *jobs[index];
       job.status = reports_[index].status == FrameStatus::kOk ? Status() : Refused();
-      if (!job.status.ok()) continue;
-      job.out.reserve(job.out.size() + reports_[index].size + kSealBytes);
-      AppendBytes(job.out, {staged_[index], reports_[index].size});
+      if (job.pinned.owner) {
+        CopyBytes(job.out, job.pinned.span.data());
+      } else if (job.status.ok()) {
+        job.out.reserve(job.out.size() + reports_[index].size + kSealBytes);
+        AppendBytes(job.out, {staged_[index], reports_[index].size});
+      }
     }
   }
 
@@ -88,7 +97,7 @@ size_t EncodeBatch::MostThatFit(const Queue& queue) const {
 std::span<EncodeJob* const> EncodeBatch::Run(Queue& queue) const {
   const std::vector<KvSlice> slices = SlicesOf(jobs);
   if (weights == nullptr) {
-    Collector(queue, LaunchPlainEncode(queue, *codec, slices)).Collect(jobs);
+    Collector(queue, LaunchPlainEncode(queue, *codec, slices)).Collect(jobs, pinned);
     return jobs;
   }
   SpanEncoder encoder(queue, *weights, slices);
@@ -97,7 +106,10 @@ std::span<EncodeJob* const> EncodeBatch::Run(Queue& queue) const {
   encoder.Emit(Refine(queue, encoder, own, weights->tables.group_count));
   std::vector<size_t> starts(own.size());
   std::ranges::transform(own, starts.begin(), [](const EncodeJob* job) { return job->out.size(); });
-  collector.Collect(own);
+  for (EncodeJob* job : own) {
+    if (job->slice.range.begin == 0) job->seal_bytes = 0;  // The host rewrites a sequence's first token, in `out`.
+  }
+  collector.Collect(own, pinned);
   const PredictiveCodec on_host(ScalarBackend(), codec->profile, codec->quality);
   for (size_t index = 0; index < own.size(); ++index) {
     EncodeJob& job = *own[index];

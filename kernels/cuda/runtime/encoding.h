@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/launch/span_weights.h"
+#include "kernels/cuda/runtime/frame_pool.h"
 
 namespace kvtrie::cuda {
 
@@ -10,6 +11,7 @@ struct EncodeBatch {
   const CodecSpec* codec = nullptr;
   const SpanWeights* weights = nullptr;
   std::span<EncodeJob* const> jobs;
+  FramePool* pinned = nullptr;  // For the jobs that have seal_bytes.
 
   // How many of the jobs fit the queue, or zero.
   [[nodiscard]] size_t MostThatFit(const Queue& queue) const;

@@ -6,15 +6,17 @@
 #include "kernels/cuda/runtime/decoding.h"
 #include "kernels/cuda/runtime/encoding.h"
 #include "kernels/cuda/runtime/fence.h"
+#include "kernels/cuda/runtime/fetch_memory.h"
 #include "kernels/cuda/runtime/gpu_team.h"
-#include "kernels/cuda/runtime/pinned_pool.h"
 #include "kernels/cuda/runtime/resources.h"
 #include "kernels/cuda/runtime/view_check.h"
 
 namespace kvtrie::cuda {
 namespace {
 
+// Of gpu_memory. Gets and puts each pin this much, so that puts which wait for a slow node leave gets their room.
 constexpr size_t kPinnedPoolShare = 24;
+constexpr double kUploadShare = 1.0 / 32;
 constexpr size_t kLeastMemory = kMiB;
 
 class Gpu final : public Accelerator {
@@ -24,19 +26,25 @@ class Gpu final : public Accelerator {
   Gpu& operator=(const Gpu&) = delete;
 
   ~Gpu() override {
-    const DeviceScope scope(options_.ordinal);
-    pinned_.reset();
+    if (fetch_memory_) fetch_memory_->Close();
   }
 
   Status Open() {
     const DeviceScope scope(options_.ordinal);
     KVTRIE_RETURN_IF_ERROR(scope.status());
-    Result<std::unique_ptr<Resources>> resources = Resources::Take(options_);
+    Result<std::unique_ptr<Resources>> resources = Resources::Take(options_, kUploadShare);
     KVTRIE_RETURN_IF_ERROR(resources.status());
     resources_ = *std::move(resources);
-    Result<std::unique_ptr<PinnedPool>> pool = PinnedPool::Make(options_.memory / kPinnedPoolShare);
-    KVTRIE_RETURN_IF_ERROR(pool.status());
-    pinned_ = *std::move(pool);
+    const auto pin = [this] { return FramePool::Pin(options_.ordinal, options_.memory / kPinnedPoolShare); };
+    Result<std::shared_ptr<FramePool>> for_puts = pin();
+    KVTRIE_RETURN_IF_ERROR(for_puts.status());
+    put_pool_ = *std::move(for_puts);
+    Result<std::shared_ptr<FramePool>> for_gets = pin();
+    KVTRIE_RETURN_IF_ERROR(for_gets.status());
+    Result<Stream> stream = MakeStream(Urgency::kUrgent);
+    KVTRIE_RETURN_IF_ERROR(stream.status());
+    fetch_memory_ = std::make_shared<FetchMemory>(options_.ordinal, *std::move(for_gets), resources_->uploads(),
+                                                  *std::move(stream));
     return {};
   }
 
@@ -57,7 +65,7 @@ class Gpu final : public Accelerator {
     return prepared;
   }
 
-  SharedBytes CopyToPinned(ByteSpan payload) override { return pinned_->Copy(payload); }
+  [[nodiscard]] std::shared_ptr<FrameMemory> fetch_memory() const override { return fetch_memory_; }
 
   void Encode(const CodecSpec& codec, std::span<EncodeJob> jobs, Deadline deadline) override {
     Runs<EncodeJob> runs;
@@ -76,8 +84,7 @@ class Gpu final : public Accelerator {
 
   void Decode(std::span<DecodeJob> jobs, Deadline deadline) override {
     std::vector<Decoding> decodings(jobs.size());
-    std::ranges::transform(jobs, decodings.begin(), ParseJob);
-    for (Decoding& one : decodings) one.is_pinned = pinned_->Holds(one.job->payload);
+    std::ranges::transform(jobs, decodings.begin(), [this](DecodeJob& job) { return fetch_memory_->Parse(job); });
     const Status status = resources_->InLane(Urgency::kUrgent, deadline, [&](Queue& queue) {
       DecodeAll(queue, decodings, options_, resources_->profiles(), deadline);
       return Status();
@@ -85,6 +92,7 @@ class Gpu final : public Accelerator {
     for (DecodeJob& job : jobs) {
       if (job.status.ok()) job.status = status;
     }
+    fetch_memory_->ReleaseClosedRings();
   }
 
   Result<std::unique_ptr<Team>> Join(std::shared_ptr<Collective> collective, Deadline deadline,
@@ -99,7 +107,7 @@ class Gpu final : public Accelerator {
  private:
   // Takes one batch off the jobs, unless it fails.
   Status EncodeSome(Queue& queue, const CodecSpec& codec, std::span<EncodeJob* const>& jobs) {
-    EncodeBatch batch = {&codec, nullptr, jobs};
+    EncodeBatch batch = {&codec, nullptr, jobs, put_pool_.get()};
     std::shared_ptr<const LoadedProfile> profile;
     if (codec.id == CodecId::kPredictive) {
       KVTRIE_RETURN_IF_ERROR(codec.profile->SpanOf(jobs.front()->slice.part).status());
@@ -122,7 +130,8 @@ class Gpu final : public Accelerator {
 
   const AcceleratorOptions options_;
   std::unique_ptr<Resources> resources_;
-  std::unique_ptr<PinnedPool> pinned_;
+  std::shared_ptr<FramePool> put_pool_;
+  std::shared_ptr<FetchMemory> fetch_memory_;
 };
 
 }  // namespace

@@ -79,15 +79,21 @@ TEST_F(GpuRuntime, OldProfilesMakeRoomAndTheCapHolds) {
                     Code::kExhausted, "gpu_memory"));
 }
 
-TEST_F(GpuRuntime, PinnedCopiesKeepTheirBytesUntilDroppedAndThenMakeRoom) {
-  const auto gpu = OpenWhole(geometry, 24 * kMiB);
-  EXPECT_FALSE(gpu->CopyToPinned(Bytes(kMiB)).owner);
+SharedBytes CopyTo(FrameMemory& memory, ByteSpan payload) {
+  WritableBytes room = memory.Take(payload.size());
+  if (room.owner) std::ranges::copy(payload, room.span.begin());
+  return std::move(room).Share();
+}
+
+TEST_F(GpuRuntime, PinnedBuffersOutliveTheAcceleratorAndMakeRoomOnceDropped) {
+  const auto memory = OpenWhole(geometry, 24 * kMiB)->fetch_memory();
+  EXPECT_FALSE(memory->Take(kMiB / 4).owner);
   Random random(1);
   std::vector<std::pair<Bytes, SharedBytes>> held;
   for (int round = 0; round < 4; ++round) {
     for (size_t bytes = 0;;) {
       Bytes payload(random.Between<size_t>(1, 9000), random.Between<uint8_t>(0, 255));
-      SharedBytes copy = gpu->CopyToPinned(payload);
+      SharedBytes copy = CopyTo(*memory, payload);
       if (!copy.owner) {
         EXPECT_THAT(bytes, testing::AllOf(testing::Gt(kMiB / 4), testing::Le(kMiB)));
         break;
@@ -103,7 +109,8 @@ TEST_F(GpuRuntime, OneBatchTakesPayloadsFromPinnedAndFromOrdinaryMemory) {
   const auto gpu = OpenWhole(geometry);
   const auto codec = ScalarCodec(CodecId::kExact);
   const Part rest = geometry.Layers(2, 4);
-  const SharedBytes pinned = gpu->CopyToPinned(Must(EncodeOnGpu(*gpu, *codec, source.Slice(kRange, part, tokens))));
+  const SharedBytes pinned =
+      CopyTo(*gpu->fetch_memory(), Must(EncodeOnGpu(*gpu, *codec, source.Slice(kRange, part, tokens))));
   const Bytes ordinary = Must(EncodeOnGpu(*gpu, *codec, source.Slice(kRange, rest, tokens)));
   GpuKv target(OwnedKv(geometry, kRange.end));
   std::array jobs = {DecodeJob{codec->spec(), target.Slice(kRange, part, tokens), kRange.end, pinned.span},

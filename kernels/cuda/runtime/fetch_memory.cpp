@@ -1,0 +1,116 @@
+#include "kernels/cuda/runtime/fetch_memory.h"
+
+#include "kernels/cuda/launch/plain.h"
+#include "kernels/cuda/runtime/context.h"
+#include "kernels/cuda/runtime/fence.h"
+
+namespace kvtrie::cuda {
+namespace {
+
+class RingUpload final : public Upload {
+ public:
+  RingUpload(int ordinal, ByteSpan source, WritableBytes copy, cudaStream_t stream, std::shared_ptr<const Fence> fence)
+      : ordinal_(ordinal), source_(source), copy_(std::move(copy)), stream_(stream), fence_(std::move(fence)) {}
+
+  [[nodiscard]] Status Wait(Deadline deadline) const override { return fence_->Wait(deadline); }
+
+  bool Adopt(DecodeJob job) override {
+    const size_t offset = reinterpret_cast<uintptr_t>(job.payload.data()) - reinterpret_cast<uintptr_t>(source_.data());
+    const size_t bytes = job.payload.size();
+    if (bytes == 0 || offset > source_.size() || bytes > source_.size() - offset) return false;
+    // The host rewrites a sequence's first token.
+    if (job.codec.id == CodecId::kPredictive ? job.slice.range.begin == 0
+                                             : !HasPlainKernels(job.codec, *job.slice.geometry))
+      return false;
+    frame_ = ParseJob(job).frame;
+    frame_.payload = copy_.span.subspan(offset, bytes);
+    return job.status.ok() && job.expanded.empty();
+  }
+
+  [[nodiscard]] Result<Bytes> Download() const override {
+    const DeviceScope scope(ordinal_);
+    KVTRIE_RETURN_IF_ERROR(scope.status());
+    Bytes payload(frame_.payload.size());
+    KVTRIE_RETURN_IF_ERROR(
+        Checked(cudaMemcpyAsync(payload.data(), frame_.payload.data(), payload.size(), cudaMemcpyDeviceToHost, stream_),
+                "copy"));
+    KVTRIE_RETURN_IF_ERROR(Checked(cudaStreamSynchronize(stream_), "copy"));
+    return payload;
+  }
+
+  [[nodiscard]] const FrameJob& frame() const { return frame_; }
+
+ private:
+  int ordinal_;
+  ByteSpan source_;
+  WritableBytes copy_;
+  cudaStream_t stream_;
+  std::shared_ptr<const Fence> fence_;
+  FrameJob frame_;
+};
+
+}  // namespace
+
+std::shared_ptr<Upload> FetchMemory::BeginUpload(ByteSpan frame, const SharedBytes& ring) {
+  WritableBytes copy = device_->Take(frame.size());
+  if (!copy.owner) return nullptr;
+  const DeviceScope scope(ordinal_);
+  const MutexLock lock(mutex_);
+  if (!scope.status().ok() || !stream_ || !Register(ring) ||
+      cudaMemcpyAsync(copy.span.data(), frame.data(), frame.size(), cudaMemcpyHostToDevice, stream_.get()) !=
+          cudaSuccess)
+    return nullptr;
+  Result<std::shared_ptr<const Fence>> fence = MarkStream(ordinal_, stream_.get());
+  if (!fence.ok()) return nullptr;
+  return std::make_shared<RingUpload>(ordinal_, frame, std::move(copy), stream_.get(), *std::move(fence));
+}
+
+Decoding FetchMemory::Parse(DecodeJob& job) const {
+  if (job.upload != nullptr) {
+    job.status = {};
+    return {&job, dynamic_cast<const RingUpload&>(*job.upload).frame()};
+  }
+  Decoding decoding = ParseJob(job);
+  decoding.is_pinned = Holds(job.payload);
+  return decoding;
+}
+
+// A ring that the driver has refused is not offered to it again.
+bool FetchMemory::Register(const SharedBytes& mapping) {
+  const auto known = std::ranges::find(rings_, mapping.owner, [](const Ring& ring) { return ring.mapping.owner; });
+  if (known != rings_.end()) return known->is_registered;
+  Ring& ring = rings_.emplace_back(Ring{mapping});
+  ring.is_registered = cudaHostRegister(const_cast<uint8_t*>(mapping.span.data()), mapping.span.size(),
+                                        cudaHostRegisterDefault) == cudaSuccess;
+  return ring.is_registered;
+}
+
+void FetchMemory::Unregister(std::span<const Ring> rings, const Stream& stream) const {
+  const DeviceScope scope(ordinal_);
+  cudaStreamSynchronize(stream.get());
+  for (const Ring& ring : rings) {
+    if (ring.is_registered) cudaHostUnregister(const_cast<uint8_t*>(ring.mapping.span.data()));
+  }
+}
+
+void FetchMemory::ReleaseClosedRings() {
+  MutexLock lock(mutex_);
+  const auto tail = std::ranges::partition(rings_, [](const Ring& ring) { return ring.mapping.owner.use_count() > 1; });
+  if (tail.empty()) return;
+  const std::vector<Ring> closed(tail.begin(), tail.end());
+  rings_.erase(tail.begin(), tail.end());
+  const Stream stream = stream_;
+  lock.unlock();
+  Unregister(closed, stream);
+}
+
+void FetchMemory::Close() {
+  const DeviceScope scope(ordinal_);
+  MutexLock lock(mutex_);
+  const std::vector<Ring> rings = std::exchange(rings_, {});
+  const Stream stream = std::move(stream_);
+  lock.unlock();
+  Unregister(rings, stream);
+}
+
+}  // namespace kvtrie::cuda
