@@ -54,9 +54,16 @@ inline constexpr int kHeaderTable = kLastSymbolTable + 1;
 inline constexpr int kTables = kHeaderTable + 1;
 
 // A frame's rows may be dealt out to several entropy streams, since one keeps only one warp of a GPU busy. Each costs
-// about 100 bytes. A CPU writes one, and a GPU one for each so many symbols.
+// about 100 bytes.
 inline constexpr uint32_t kMaxStreams = 32;
 inline constexpr uint32_t kSymbolsPerStream = 1 << 16;
+
+// How many a writer makes.
+constexpr uint32_t StreamsFor(uint32_t symbols) {
+  const uint32_t streams = symbols / kSymbolsPerStream;
+  if (streams == 0) return 1;
+  return streams < kMaxStreams ? streams : kMaxStreams;
+}
 
 // What is known of one token in one group before its symbols.
 struct TokenHeader {

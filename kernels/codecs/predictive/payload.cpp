@@ -18,7 +18,8 @@ static_assert(sizeof(Opening) == kOpeningBytes);
 
 using PackedId = std::array<uint8_t, 3>;
 
-void AppendSymbolRows(const Coding& coding, std::span<const GroupSymbols> groups, std::vector<rans::Row>& rows) {
+std::vector<rans::Row> SymbolRows(const Coding& coding, std::span<const GroupSymbols> groups) {
+  std::vector<rans::Row> rows;
   for (size_t group = 0; group < groups.size(); ++group) {
     for (size_t row = 0; row < groups[group].headers.size(); ++row) {
       const TokenHeader& header = groups[group].headers[row];
@@ -26,6 +27,13 @@ void AppendSymbolRows(const Coding& coding, std::span<const GroupSymbols> groups
                       kLastSymbolTable, coding.Columns(group, header)});
     }
   }
+  return rows;
+}
+
+std::vector<rans::Row> RowsOfStream(std::span<const rans::Row> rows, size_t stream, size_t streams) {
+  std::vector<rans::Row> dealt;
+  for (size_t row = stream; row < rows.size(); row += streams) dealt.push_back(rows[row]);
+  return dealt;
 }
 
 void WriteStandIns(std::span<const StandIn> stand_ins, uint32_t rows, Bytes& out) {
@@ -104,14 +112,11 @@ Status ReadSymbols(const Coding& coding, Opened& opened) {
   std::vector<GroupSymbols>& groups = opened.payload.groups;
   for (size_t group = 0; group < groups.size(); ++group)
     groups[group].symbols = ShapeSymbols(coding, group, groups[group].headers);
-  std::vector<rans::Row> rows;
-  AppendSymbolRows(coding, groups, rows);
+  const std::vector<rans::Row> rows = SymbolRows(coding, groups);
   for (size_t stream = 0; stream < opened.streams.size(); ++stream) {
     Result<rans::Cursor> cursor = stream == 0 ? std::move(opened.first) : rans::Cursor::Open(opened.streams[stream]);
     KVTRIE_RETURN_IF_ERROR(cursor.status());
-    std::vector<rans::Row> dealt;
-    for (size_t row = stream; row < rows.size(); row += opened.streams.size()) dealt.push_back(rows[row]);
-    coding.backend->DecodeSymbols(coding.quality->tables, *cursor, dealt);
+    coding.backend->DecodeSymbols(coding.quality->tables, *cursor, RowsOfStream(rows, stream, opened.streams.size()));
     if (!cursor->finished()) return Damaged("the entropy stream does not end with its symbols");
   }
   return {};
@@ -173,9 +178,15 @@ void WritePayload(const Coding& coding, const KvSlice& slice, const Payload& pay
   for (const GroupSymbols& group : payload.groups) {
     for (const TokenHeader& header : group.headers) headers.Next() = header.symbol();
   }
-  std::vector<rans::Row> rows = {headers.row()};
-  AppendSymbolRows(coding, payload.groups, rows);
-  coding.backend->EncodeSymbols(coding.quality->tables, rows).AppendTo(out);
+  const std::vector<rans::Row> rows = SymbolRows(coding, payload.groups);
+  uint32_t symbols = 0;
+  for (const rans::Row& row : rows) symbols += row.count;
+  const uint32_t streams = StreamsFor(symbols);
+  for (uint32_t stream = 0; stream < streams; ++stream) {
+    std::vector<rans::Row> dealt = RowsOfStream(rows, stream, streams);
+    if (stream == 0) dealt.insert(dealt.begin(), headers.row());
+    coding.backend->EncodeSymbols(coding.quality->tables, dealt).AppendTo(out);
+  }
 }
 
 Result<Payload> ReadPayload(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {

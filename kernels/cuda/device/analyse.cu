@@ -228,7 +228,7 @@ __global__ void SumFindings(EncodeArgs args) {
   }
   found.error = WarpSum(found.error);
   found.allowed = WarpSum(found.allowed);
-  found.streams = Clamp(WarpSum(symbols) / predictive::kSymbolsPerStream, 1U, predictive::kMaxStreams);
+  found.streams = predictive::StreamsFor(WarpSum(symbols));
   if (Lane() == 0) args.findings[blockIdx.y] = found;
 }
 

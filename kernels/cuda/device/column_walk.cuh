@@ -133,7 +133,8 @@ class ColumnWalk {
     const int32_t ticks = quarters * row.quarter;
     sums_[row.sums] = previous_ = Min(Max(ticks - chained, -kMaxTicks), +kMaxTicks);
     running_ += previous_ - (running_ >> predictive::kAverageBits);
-    if (is_chained_) chained_[row.chained] = static_cast<int8_t>(Rescale(ticks, chain_gain_, predictive::kMaxChained));
+    const auto link = static_cast<int8_t>(Rescale(ticks, chain_gain_, predictive::kMaxChained));
+    if (is_chained_) chained_[row.chained] = link;
     return quarters;
   }
 

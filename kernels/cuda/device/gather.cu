@@ -44,20 +44,29 @@ __device__ void GatherOctets(const EncodeArgs& args, const Frame& frame, const G
   const Turn* turns = args.turns + RowIndex(tile.first_row) * args.span.pairs + tile.first.pair;
   const int32_t* predicted = args.predicted + RowIndex(tile.first_row) * stride + tile.pair.first;
   uint16_t* residuals = args.residuals + RowIndex(tile.first_row) * stride + tile.pair.first;
+
+  // The compiler may not move a load past a store, so the rows of a run are loaded first.
+  const auto gather = [&](auto count) {
+    std::array<Eight<int32_t>, 2 * count> predictions;
+    std::array<Eight<float>, 2 * count> values;
+#pragma unroll
+    for (size_t at = 0; at < 2 * count; at += 2, place += frame.tables, turns += args.span.pairs, predicted += stride) {
+      const uint8_t* const row = RowAt(slot, *place);
+      predictions[at] = LoadEight(predicted);
+      predictions[at + 1] = LoadEight(predicted + apart);
+      values[at] = LoadValues<Type>(row);
+      values[at + 1] = LoadValues<Type>(row + apart * ElementBytes(Type));
+      tile.TurnOctets<How, true>(turns, values[at], values[at + 1]);
+    }
+#pragma unroll
+    for (size_t at = 0; at < 2 * count; at += 2, residuals += stride) {
+      first_terms.Store(values[at], predictions[at], residuals);
+      second_terms.Store(values[at + 1], predictions[at + 1], residuals + apart);
+    }
+  };
 #pragma unroll 1
-  for (const uint16_t* const end = residuals + tile.rows * stride; residuals != end; residuals += stride) {
-    const Eight<int32_t> first_predicted = LoadEight(predicted);
-    const Eight<int32_t> second_predicted = LoadEight(predicted + apart);
-    const uint8_t* const row = RowAt(slot, *place);
-    Eight<float> first = LoadValues<Type>(row);
-    Eight<float> second = LoadValues<Type>(row + apart * ElementBytes(Type));
-    tile.TurnOctets<How, true>(turns, first, second);
-    first_terms.Store(first, first_predicted, residuals);
-    second_terms.Store(second, second_predicted, residuals + apart);
-    place += frame.tables;
-    turns += args.span.pairs;
-    predicted += stride;
-  }
+  for (uint32_t left = tile.rows / 2; left > 0; --left) gather(std::integral_constant<size_t, 2>());
+  if (tile.rows % 2 != 0) gather(std::integral_constant<size_t, 1>());
 }
 
 __device__ void GatherColumn(const EncodeArgs& args, const Frame& frame, const GatherTile& tile, uint32_t index) {

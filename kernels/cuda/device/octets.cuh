@@ -124,7 +124,7 @@ struct OctetTile {
       for (size_t index = 0; index < 4; ++index) {
         float& x = value_of(index, Undo ? 1 : 0);
         float& y = value_of(index, Undo ? 0 : 1);
-        const float turned = x * by.at[2 * index] - y * by.at[2 * index + 1];
+        const float turned = fmaf(x, by.at[2 * index], -y * by.at[2 * index + 1]);
         y = y * by.at[2 * index] + x * by.at[2 * index + 1];
         x = turned;
       }

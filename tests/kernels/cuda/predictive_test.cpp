@@ -1,6 +1,8 @@
 #include "kernels/codecs/predictive/predictive.h"
 
+#include <deque>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "kernels/backends/choice.h"
@@ -237,15 +239,41 @@ TEST(GpuPredictive, RotatesAsTheCpuDoesAtTheLastPosition) {
   EXPECT_LT(RelativeSquaredError(on_gpu.Read(), on_cpu, {0, 12}), 1e-6);
 }
 
-TEST(GpuPredictive, ALargeFrameHasSeveralStreamsThatEveryCpuReads) {
+TEST(GpuPredictive, ALargeFrameOfEitherWriterHasSeveralStreamsThatBothRead) {
   Geometry geometry = AwkwardGeometry(DType::kBFloat16);
   geometry.layers[0].heads = 8;
   Prompted prompt(ToyModel(geometry), 256, Quality::kHigh, *AvailableBackends().front());
-  const Bytes payload = prompt.ExpectTwins({0, 256}, 256)[0];
-  FieldReader reader(ByteSpan(payload).subspan(4 + 2 * geometry.Width(0, 2) + 2));
-  size_t streams = 0;
-  for (; !reader.rest().empty() && !reader.overran(); ++streams) rans::Cursor::Delimit(reader);
-  EXPECT_EQ(streams, 3);
+  for (const Bytes& payload : {prompt.ExpectTwins({0, 256}, 256)[0], prompt.Encode({0, 256}, false)[0]}) {
+    FieldReader reader(ByteSpan(payload).subspan(4 + 2 * geometry.Width(0, 2) + 2));
+    size_t streams = 0;
+    for (; !reader.rest().empty() && !reader.overran(); ++streams) rans::Cursor::Delimit(reader);
+    EXPECT_EQ(streams, 3);
+  }
+}
+
+// The spans differ in their groups, and in how many frames they have.
+TEST(GpuPredictive, OnePassDecodesAllSpansAsEachDoesAloneAndLeavesADamagedFrameOut) {
+  Prompted prompt(ToyModel(), 90);
+  const Geometry& geometry = prompt.model.geometry();
+  GpuKv together(OwnedKv(geometry, 90, Layout::kPagedFused));
+  GpuKv apart(OwnedKv(geometry, 90, Layout::kPagedFused));
+  const std::vector<Part> parts = prompt.profile->Parts();
+  std::deque<Bytes> payloads;
+  std::vector<DecodeJob> jobs;
+  for (const TokenRange range : {TokenRange{0, 40}, {40, 73}, {73, 90}}) {
+    for (const Part& part : std::span(parts).first(range.begin == 40 ? 1 : 2) | std::views::reverse) {
+      Bytes& payload = payloads.emplace_back(EncodeOnCpu(prompt.codec, prompt.Slice(prompt.kv.view(), range, part)));
+      if (jobs.size() == 3) payload.back() ^= 1;
+      std::ignore = DecodeOnGpu(*prompt.gpu, prompt.codec, payload, prompt.Slice(apart.view(), range, part), range.end);
+      jobs.push_back({prompt.codec.spec(), prompt.Slice(together.view(), range, part), range.end, payload});
+    }
+  }
+  prompt.gpu->Decode(jobs, Patiently());
+  ASSERT_EQ(jobs.size(), 5);
+  for (size_t index = 0; index < jobs.size(); ++index)
+    EXPECT_EQ(jobs[index].status.code(), index == 3 ? Code::kDamaged : Code::kOk);
+  EXPECT_LT(LargestError(together.Read(), prompt.kv, {0, 40}), ToyModel::Tolerance(Quality::kHigh));
+  EXPECT_LT(LargestError(together.Read(), apart.Read(), {0, 90}), 0.02);
 }
 
 TEST(GpuPredictive, TokensWithoutIdsGetTheCpusStandIns) {
