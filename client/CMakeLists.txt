@@ -5,6 +5,7 @@ add_library(kvtrie_client STATIC
   api/checks.cpp
   api/client.cpp
   api/hand_off.cpp
+  api/layerwise_get.cpp
   api/objects.cpp
   api/pins.cpp
   api/prompt.cpp
@@ -46,6 +47,7 @@ add_library(kvtrie_client STATIC
   publishing/publisher.cpp
   read/fetcher.cpp
   read/frame_decoder.cpp
+  read/layerwise_read.cpp
   read/loader.cpp
   read/object_read.cpp
   read/reader.cpp

@@ -14,6 +14,7 @@ kvtrie_add_test(service_test
     client/hand_off_test.cpp
     client/hand_off_room_test.cpp
     client/keeping_test.cpp
+    client/layerwise_test.cpp
     client/links_test.cpp
     client/lossy_test.cpp
     client/near_test.cpp

@@ -48,6 +48,14 @@ Client::Batch Client::Get(std::vector<GetRequest> requests, Deadline deadline, H
   return UnlessForked(requests.size(), [&] { return session_->Get(std::move(requests), hand_offs, deadline); });
 }
 
+std::unique_ptr<LayerwiseGet> Client::BeginLayerwiseGet(GetRequest request, Deadline deadline, HandOffs hand_offs) {
+  const auto progress = std::make_shared<LayerProgress>();
+  std::vector<GetRequest> requests;
+  requests.emplace_back(std::move(request)).read_id = 0;
+  Batch call = UnlessForked(1, [&] { return session_->Get(std::move(requests), hand_offs, deadline, progress); });
+  return std::make_unique<LayerwiseGet>(progress, session_->context().shard->layers(), std::move(call));
+}
+
 Client::Batch Client::Put(std::vector<PutRequest> requests, Deadline deadline) {
   return UnlessForked(requests.size(), [&] { return session_->Put(std::move(requests), nullptr, deadline); });
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "client/api/hand_off.h"
+#include "client/api/layerwise_get.h"
 #include "client/api/options.h"
 #include "client/types/explanation.h"
 #include "client/types/nearness.h"
@@ -63,6 +64,11 @@ class Client {
   // Loads the longest stored prefix of each prompt, but at a lossy quality not the prompt's last tokens. A request with
   // findings treats hand-offs as their lookup did, and may be cut to what that found without losing more.
   Batch Get(std::vector<GetRequest> requests, Deadline deadline, HandOffs hand_offs = HandOffs::kIgnore);
+
+  // Begins a get whose first layers can be used before the last have come. It must end before the client does. A rank
+  // reads without its team, whose steps could not go on while the engine waits for a layer.
+  std::unique_ptr<LayerwiseGet> BeginLayerwiseGet(GetRequest request, Deadline deadline,
+                                                  HandOffs hand_offs = HandOffs::kIgnore);
 
   // Stores what is missing of each prompt. What an outcome counts is readable at once; for ranks, once all have put it.
   Batch Put(std::vector<PutRequest> requests, Deadline deadline);

@@ -5,6 +5,7 @@
 #include "client/lookup/lookup.h"
 #include "client/parallel/gpu_loader.h"
 #include "client/parallel/joint_read.h"
+#include "client/read/layerwise_read.h"
 #include "client/read/object_read.h"
 #include "client/read/reader.h"
 #include "common/async/spawn.h"
@@ -16,12 +17,13 @@ namespace {
 class PromptReader {
  public:
   PromptReader(const PipelineContext& context, const PromptKeys& keys, Findings found, const KvView& destination,
-               GpuWork* gpu, Deadline deadline)
+               GpuWork* gpu, LayerProgress* progress, Deadline deadline)
       : context_(&context),
         keys_(&keys),
         found_(std::move(found)),
         destination_(&destination),
         gpu_(gpu),
+        progress_(progress),
         deadline_(deadline) {
     found_.full_rows = std::min(found_.full_rows, keys.full.size());
     const Geometry& geometry = *context.geometry;
@@ -78,19 +80,21 @@ class PromptReader {
     range.begin = std::max(range.begin, first_held / kBlockTokens * kBlockTokens);
     RowRead rows = {
         .cache_group = cache_group, .locations = &locations, .range = range, .arriving = found_.routes->arriving};
-    if (gpu_ != nullptr) {
-      rows.make_loader = GpuLoaders(*context_, *cache_group.keys, *destination_, *gpu_);
-    } else {
-      rows.make_loader = HostLoaders(*context_, *cache_group.keys, *destination_);
-    }
+    const std::function loaders_into = [this, keys = cache_group.keys](const KvView& view) {
+      return gpu_ != nullptr ? GpuLoaders(*context_, *keys, view, *gpu_) : HostLoaders(*context_, *keys, view);
+    };
+    rows.make_loader = loaders_into(*destination_);
     // Which windowed rows a rank asks for depends on what it has found, so it fetches those few by itself.
-    const bool jointly = gpu_ != nullptr && cache_group.keys == &keys_->full && ReadsJointly(*context_, *gpu_);
+    const bool is_full = cache_group.keys == &keys_->full;
+    const bool jointly = gpu_ != nullptr && is_full && ReadsJointly(*context_, *gpu_);
+    if (gpu_ != nullptr && !jointly) rows.streams = StreamsToGpu(*context_, rows);
     Outcome read;
     if (jointly) {
       const auto with_team = [&] { return ReadRowsJointly(*context_, rows, *destination_, *gpu_, deadline_); };
       read = co_await Offload(with_team);
+    } else if (progress_ != nullptr && is_full) {
+      read = co_await ReadRowsLayerwise(*context_, rows, *destination_, loaders_into, *progress_, deadline_);
     } else {
-      if (gpu_ != nullptr) rows.streams = StreamsToGpu(*context_, rows);
       read = co_await ReadRows(*context_, rows, deadline_);
     }
     Note(read);
@@ -110,6 +114,7 @@ class PromptReader {
   Findings found_;
   const KvView* destination_;
   GpuWork* gpu_;
+  LayerProgress* progress_;
   Deadline deadline_;
 
   TokenRange windowed_;  // The rows of windowed layers that are in the destination.
@@ -119,8 +124,8 @@ class PromptReader {
 }  // namespace
 
 Task<Outcome> ReadPrompt(const PipelineContext& context, const PromptKeys& keys, Findings found,
-                         const KvView& destination, GpuWork* gpu, Deadline deadline) {
-  PromptReader reader(context, keys, std::move(found), destination, gpu, deadline);
+                         const KvView& destination, GpuWork* gpu, LayerProgress* progress, Deadline deadline) {
+  PromptReader reader(context, keys, std::move(found), destination, gpu, progress, deadline);
   co_return co_await reader.Run();
 }
 

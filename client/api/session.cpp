@@ -216,6 +216,7 @@ Task<> Session::Serve(std::vector<Request> requests, Call call) {
   if (!call.place.ok() && call.operation == Operation::kPut) Count(*context_.counters->dropped_writes, admitted.size());
   if (call.readiness) call.readiness->Announce(admitted.empty() ? jobs.front().status() : Result<bool>(false));
   Results results = Conclude(call, jobs, *std::move(outcomes));
+  if (call.progress) call.progress->ReleaseAll(results.front().ok() ? results.front()->tokens : 0);
   call.place = CallQueue::Place();
   jobs.clear();  // With the leases of their findings.
   call.results.set_value(std::move(results));
@@ -266,13 +267,15 @@ std::shared_ptr<GpuWork> Session::BeginGpuWork(const KvView& view, uint64_t job,
   return work;
 }
 
-std::future<Session::Results> Session::Get(std::vector<GetRequest> requests, HandOffs hand_offs, Deadline deadline) {
+std::future<Session::Results> Session::Get(std::vector<GetRequest> requests, HandOffs hand_offs, Deadline deadline,
+                                           std::shared_ptr<LayerProgress> progress) {
   GpuWorks works(requests.size());
   std::ranges::transform(requests, works.begin(), [this](const GetRequest& request) {
     // An engine may give one request's read and write the same number.
     return BeginGpuWork(request.destination, request.read_id == 0 ? 0 : ~request.read_id, nullptr);
   });
-  return Start(std::move(requests), {Operation::kGet, hand_offs, deadline, std::move(works)});
+  return Start(std::move(requests),
+               {Operation::kGet, hand_offs, deadline, std::move(works), nullptr, std::move(progress)});
 }
 
 std::future<Session::Results> Session::Put(std::vector<PutRequest> requests,
@@ -378,7 +381,7 @@ Task<std::vector<Outcome>> Session::Read(Admitted jobs, const Call& call) {
   outcomes.reserve(jobs.size());
   for (const Job* job : jobs) {
     Findings found = knows_way(job) ? job->get.found.value_or(Findings()) : *next++;
-    Outcome outcome = co_await ReadOne(*job, std::move(found), call.deadline);
+    Outcome outcome = co_await ReadOne(*job, std::move(found), call);
     Leave(job->gpu);
     if (options_.quality != Quality::kExact && outcome.tokens > 0)
       outcome.provenance = {options_.quality, outcome.tokens, context_.turbo};
@@ -387,7 +390,7 @@ Task<std::vector<Outcome>> Session::Read(Admitted jobs, const Call& call) {
   co_return outcomes;
 }
 
-Task<Outcome> Session::ReadOne(const Job& job, Findings found, Deadline deadline) {
+Task<Outcome> Session::ReadOne(const Job& job, Findings found, const Call& call) {
   if (job.gpu != nullptr && !job.gpu->status().ok()) co_return Outcome{.reason = job.gpu->status()};
   // Ranks that took their turns in different orders would wait for each other.
   const Routes& routes = *found.routes;
@@ -395,10 +398,11 @@ Task<Outcome> Session::ReadOne(const Job& job, Findings found, Deadline deadline
   if (found.longest() > 0 && (job.gpu == nullptr || !job.gpu->named_to_team())) {
     const uint64_t raw_bytes = context_.geometry->BytesOf(context_.geometry->whole(), found.longest());
     ByteBudget& budget = routes.arriving ? awaiting_reads_ : reads_.budget();
-    grant = co_await budget.Take(std::min<uint64_t>(raw_bytes, FetchWindowBytes(routes.arriving)), deadline);
+    grant = co_await budget.Take(std::min<uint64_t>(raw_bytes, FetchWindowBytes(routes.arriving)), call.deadline);
   }
   if (!grant.ok()) co_return Outcome{.reason = grant.status()};
-  co_return co_await ReadPrompt(context_, job.keys, std::move(found), job.get.destination, job.gpu, deadline);
+  co_return co_await ReadPrompt(context_, job.keys, std::move(found), job.get.destination, job.gpu, call.progress.get(),
+                                call.deadline);
 }
 
 Task<Outcome> Session::Write(const Job& job, const Call& call) {

@@ -13,6 +13,7 @@
 #include "client/core/prompt_keys.h"
 #include "client/lookup/fanout.h"
 #include "client/parallel/gpu_work.h"
+#include "client/read/layer_progress.h"
 #include "client/types/requests.h"
 #include "client/write/readiness.h"
 #include "common/async/spawn.h"
@@ -35,7 +36,10 @@ class Session {
 
   // For lookups, pins and unpins.
   std::future<Results> Ask(Operation operation, std::vector<Prompt> prompts, HandOffs hand_offs, Deadline deadline);
-  std::future<Results> Get(std::vector<GetRequest> requests, HandOffs hand_offs, Deadline deadline);
+
+  // With `progress`, it is the layerwise get of one request.
+  std::future<Results> Get(std::vector<GetRequest> requests, HandOffs hand_offs, Deadline deadline,
+                           std::shared_ptr<LayerProgress> progress = nullptr);
 
   // With `readiness`, it is the hand-off of one request.
   std::future<Results> Put(std::vector<PutRequest> requests, const std::shared_ptr<Readiness>& readiness,
@@ -77,6 +81,7 @@ class Session {
     Deadline deadline;
     GpuWorks works;
     std::shared_ptr<Readiness> readiness;
+    std::shared_ptr<LayerProgress> progress;
     Clock::time_point began = Clock::now();
     Result<CallQueue::Place> place = CallQueue::Place();
     std::promise<Results> results;
@@ -111,7 +116,7 @@ class Session {
 
   Task<std::vector<Outcome>> Look(Admitted jobs, const Call& call) const;
   Task<std::vector<Outcome>> Read(Admitted jobs, const Call& call);
-  Task<Outcome> ReadOne(const Job& job, Findings found, Deadline deadline);
+  Task<Outcome> ReadOne(const Job& job, Findings found, const Call& call);
   Task<Outcome> Write(const Job& job, const Call& call);
 
   [[nodiscard]] Digest RootFor(const std::string& salt, const std::string& adapter) const;

@@ -80,6 +80,7 @@ class RowUnpacker final : public Unpacker {
     KVTRIE_CO_RETURN_IF_ERROR(codec.status());
     segment->missing_area -= AreaInShard(part);
     ++segment->undecoded;
+    if (read_->on_frame) read_->on_frame(part);
     ArrivedFrame arrival = {fetched.path, segment->id, *std::move(codec), *std::move(frame)};
     co_await loader_->Load(arrival, settle_);
     co_return Status();
@@ -138,7 +139,8 @@ class RowUnpacker final : public Unpacker {
 
 Task<Outcome> ReadRows(const PipelineContext& context, const RowRead& read, Deadline deadline) {
   const KeyChain& keys = *read.cache_group.keys;
-  const std::vector<Part> shard = read.cache_group.Clip(read.jointly ? context.shard->stage() : context.shard->held());
+  const std::vector<Part>& held = read.jointly ? context.shard->stage() : context.shard->held();
+  const std::vector<Part> shard = read.only ? std::vector{*read.only} : read.cache_group.Clip(held);
   if (shard.empty() || read.range.begin >= read.range.end) co_return Outcome{.tokens = read.range.end};
 
   // A node finds tokens only by a link that it holds.
@@ -153,7 +155,7 @@ Task<Outcome> ReadRows(const PipelineContext& context, const RowRead& read, Dead
     job.paths.push_back(placement.PathTo(keys, std::min(placement.range.end, end)));
     job.placements.push_back(&placement);
   }
-  if (!context.shard->whole()) {
+  if (!context.shard->whole() || read.only) {
     for (const Part& part : shard) job.shard.push_back(read.cache_group.InSegment(part));
   }
   ReadHooks hooks;

@@ -17,6 +17,9 @@ struct RowRead {
   bool arriving = false;
   bool jointly = false;  // It takes all heads of only this rank's turn of the blocks, and counts the others as loaded.
   std::stop_token stop;
+  std::optional<Part> only;  // Of the client's share, in the cache group. Frames that hold more are loaded whole.
+  std::function<void(const Part&)>
+      on_frame;  // Unless it is empty, it hears of each frame that is loaded, on any thread.
 };
 
 // Fetches rows for a loader, which decodes frames while the next ones arrive. It trusts the nodes for nothing: a token

@@ -461,6 +461,21 @@ TEST_P(GpuPair, AFrameThatOneRankCannotDecodeEndsTheHitOnAll) {
   });
 }
 
+TEST_P(GpuPair, ALayerwiseGetNeedsNoStep) {
+  tokens.resize(40);
+  const OwnedKv whole = model.Prefill(tokens);
+  Put(*Connect(Quality::kHigh), tokens);
+  Form(Quality::kHigh, false);
+  for (const Layout layout : {Layout::kPagedFused, Layout::kHeadsFirst}) {
+    const OwnedKv expected = ShareOf(whole, RankOf(1));
+    GpuKv kv(OwnedKv(expected.geometry(), 40, layout));
+    const auto get =
+        clients[1]->BeginLayerwiseGet({.prompt = {tokens}, .destination = kv.view(), .read_id = 1}, Soon());
+    EXPECT_EQ(Must(get->AwaitLayer(3)), 40);
+    EXPECT_LE(LargestError(kv.Read(), expected, {0, 40}), kTolerance);
+  }
+}
+
 TEST_P(GpuPair, AStepComesAfterEveryStreamOfTheEngine) {
   Form(Quality::kExact, false);
   const std::array streams = {NewStream(), NewStream()};

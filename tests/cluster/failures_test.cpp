@@ -1,4 +1,5 @@
 // Nodes that die, freeze and return.
+#include "client/lookup/lookup.h"
 #include "tests/support/cluster.h"
 #include "tests/support/etcd.h"
 

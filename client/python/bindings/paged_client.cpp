@@ -77,6 +77,7 @@ class Call {
  public:
   explicit Call(Client::Batch batch) : batch_(batch.share()) {}
   explicit Call(std::unique_ptr<HandOff> hand_off) : hand_off_(std::move(hand_off)) {}
+  explicit Call(std::unique_ptr<LayerwiseGet> get) : get_(std::move(get)) {}
   Call(Call&&) = default;
 
   ~Call() {
@@ -84,14 +85,24 @@ class Call {
     const nb::gil_scoped_release release;
     if (batch_.valid()) batch_.wait();
     hand_off_.reset();
+    get_.reset();
   }
 
   [[nodiscard]] bool done() const {
     if (hand_off_) return hand_off_->done();
+    if (get_) return get_->done();
     return !batch_.valid() || batch_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
 
-  [[nodiscard]] Outcome Wait() const { return Checked(hand_off_ ? hand_off_->Wait() : batch_.get().front()); }
+  [[nodiscard]] Outcome Wait() const {
+    if (get_) return Checked(get_->Wait());
+    return Checked(hand_off_ ? hand_off_->Wait() : batch_.get().front());
+  }
+
+  [[nodiscard]] uint32_t AwaitLayer(uint32_t layer) const {
+    if (!get_) Check(Invalid("the call is not a layerwise get"));
+    return Checked(get_->AwaitLayer(layer));
+  }
 
   [[nodiscard]] HandOff& hand_off() const {
     if (!hand_off_) Check(Invalid("the call is not a hand-off"));
@@ -101,6 +112,7 @@ class Call {
  private:
   std::shared_future<std::vector<Result<Outcome>>> batch_;
   std::unique_ptr<HandOff> hand_off_;
+  std::unique_ptr<LayerwiseGet> get_;
 };
 
 class PagedClient : public HostedClient {
@@ -119,9 +131,10 @@ class PagedClient : public HostedClient {
   }
 
   [[nodiscard]] Call Get(const Prompt& prompt, const Pages& pages, const Words& table, double seconds, bool wait,
-                         uintptr_t stream, uint64_t read_id) const {
-    return Call(
-        client().Get({{prompt, pages.View(prompt, table, stream), std::nullopt, read_id}}, In(seconds), Waiting(wait)));
+                         uintptr_t stream, uint64_t read_id, bool layerwise) const {
+    GetRequest request = {prompt, pages.View(prompt, table, stream), std::nullopt, read_id};
+    if (layerwise) return Call(client().BeginLayerwiseGet(std::move(request), In(seconds), Waiting(wait)));
+    return Call(client().Get({std::move(request)}, In(seconds), Waiting(wait)));
   }
 
   [[nodiscard]] Call Put(const Prompt& prompt, const Pages& pages, const Words& table, Provenance provenance,
@@ -140,6 +153,8 @@ void BindCall(nb::module_& module) {
       .def_prop_ro("done", &Call::done)
       .def("wait", &Call::Wait, nb::call_guard<nb::gil_scoped_release>(),
            "Raises ValueError for a request that is wrong in itself.")
+      .def("wait_for_layer", &Call::AwaitLayer, "layer"_a, nb::call_guard<nb::gil_scoped_release>(),
+           "Of a layerwise get: the tokens that the layer holds. They count only if `wait` gives as many.")
       .def("layer_ready", [](const Call& self, uint32_t layer) { Check(self.hand_off().LayerReady(layer)); })
       .def("all_ready", [](const Call& self) { self.hand_off().AllReady(); })
       .def("cancel", [](const Call& self) { self.hand_off().Cancel(); });
@@ -179,7 +194,7 @@ void BindPagedClient(nb::module_& module) {
       .def("lookup", &PagedClient::Lookup, "prompt"_a, "seconds"_a, "wait"_a = false, nb::keep_alive<0, 1>())
       .def("lookup_each", &PagedClient::LookupEach, "prompts"_a, "seconds"_a, unlocked, "It waits, for one round trip.")
       .def("get", &PagedClient::Get, "prompt"_a, "pages"_a, "table"_a, "seconds"_a, "wait"_a = false, "stream"_a = 0,
-           "read_id"_a = 0, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
+           "read_id"_a = 0, "layerwise"_a = false, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
       .def("put", &PagedClient::Put, "prompt"_a, "pages"_a, "table"_a, "provenance"_a, "seconds"_a, "ttl"_a = 0.0,
            "stream"_a = 0, "write_id"_a = 0, "hand_off"_a = false, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
       .def_static("new_team_id",
@@ -201,7 +216,7 @@ void BindPagedClient(nb::module_& module) {
             Check(self.client().Step(reinterpret_cast<void*>(stream)));  // NOLINT(performance-no-int-to-ptr)
           },
           "stream"_a = 0, unlocked,
-          "First waits for the stream of the engine's own collectives. Raises ValueError once the team has broken up.");
+          "First waits for the engine's stream, and for the others. Raises ValueError once the team has broken up.");
 }
 
 }  // namespace kvtrie::python
