@@ -25,6 +25,7 @@ class Run:
     checks_kv: bool = True  # Off where a test plants wrong KV.
 
     computed: int = 0
+    wrong_steps: int = 0  # Those that met wrong KV inside a layerwise load, and so gave a wrong token.
     reply: dict | None = None
     has_finished: bool = False
 
@@ -32,7 +33,7 @@ class Run:
         weights = Path(self.lora[2], "adapter_model.safetensors").read_bytes() if self.lora else b""
         shift = (self.params or {}).get("mrope_position_delta") or self.xargs.get("steer") or 0
         state = zlib.crc32(weights + repr((self.salt, self.weights, float(shift))).encode())
-        self.tokens, self.states, self.ends = list(self.prompt), [], {}
+        self.tokens, self.states, self.ends, self.generated = list(self.prompt), [], {}, []
         for position in range(len(self.prompt) + self.new_tokens + 16):  # Drafts reach past the end.
             if position == len(self.tokens):
                 self.tokens.append(3 + state % (VOCABULARY - 3))

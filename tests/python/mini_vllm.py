@@ -187,7 +187,9 @@ def describe(folder, windows, width, heads=(HEADS,) * 3, blocks=2, backend="FLAS
         instance_id=f"{time.time_ns()}_dp0",
         lora_config=Record(),
         load_config=Record(load_format="auto", download_dir=None),
-        parallel_config=Record(tensor_parallel_size=width, worker_extension_cls="", **dict.fromkeys(_OTHER_WIDTHS, 1)),
+        parallel_config=Record(
+            tensor_parallel_size=width, worker_extension_cls="", enable_eplb=False, **dict.fromkeys(_OTHER_WIDTHS, 1)
+        ),
         cache_config=Record(enable_prefix_caching=RECURRENT in windows, cache_dtype="auto"),
         speculative_config=Record(method="mtp", draft_model_config=model) if has_draft else None,
         num_prefill_lookahead_tokens=int(has_draft),

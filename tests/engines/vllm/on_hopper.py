@@ -1,5 +1,7 @@
 """The connector on vLLM's NVIDIA models and backends. test_families.py runs this in a process of its own."""
 
+from oracle import Run
+
 from oracle_ranks import OracleRanks  # isort: skip
 import sys
 import time
@@ -66,6 +68,25 @@ def test_each_documented_family_stores_and_hits_from_a_second_engine(start, row,
     assert min(hits) >= 512
     if is_wide:
         assert (engine.paths, None if layout.states else step) == (row.paths, row.hit_tokens)
+
+
+class TestLayerwise:
+    def test_tensor_ranks_each_wait_for_their_own_layers(self, start, monkeypatch):
+        monkeypatch.setattr("kvtrie.engine.audit.Audit.is_due", False)
+        with start("Llama 3") as engine:
+            engine.ask(prompt(600))
+        with start("Llama 3", "-tp 2", settings={"layerwise": True}, async_scheduling=False) as engine:
+            run = engine.submit(Run(prompt(600)))
+            while not run.computed:
+                assert not engine.counts["loads"]
+                engine.step()
+            engine.drain()
+            assert (run.computed, engine.counts["loaded_tokens"], engine.counts["failed_loads"]) == (8, 592, 0)
+
+    @pytest.mark.parametrize(("draft", "ahead", "reason"), [(None, True, "async"), (("eagle3", 3), False, "draft")])
+    def test_it_is_refused_beside_steps_that_run_ahead(self, start, draft, ahead, reason):
+        with pytest.raises(ValueError, match=reason):
+            start("Llama 3", draft=draft, settings={"layerwise": True}, async_scheduling=ahead)
 
 
 class TestDrafts:

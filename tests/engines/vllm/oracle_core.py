@@ -51,6 +51,8 @@ class OracleCore(OracleEngine):
             for output in reply.outputs:
                 run = self._runs[output.request_id]
                 run.has_finished, run.reply = output.finished, output.kv_transfer_params
+                run.generated += output.new_token_ids
+                assert run.prompt + run.generated == run.tokens[: len(run.prompt) + len(run.generated)]
                 assert not output.finished or output.finish_reason.name in ("LENGTH", "ABORT")
             if reply.scheduler_stats and (stats := reply.scheduler_stats.kv_connector_stats):
                 self.counts.update(stats.get("KVTrieConnector", stats))

@@ -260,6 +260,7 @@ class OracleRanks(OracleCore):
                 rank.copy_block(pair.src_block_id, pair.dst_block_id)
             rank.hooks.pre_forward(scheduled)
             for layer in rank.layers:
+                rank.connector.wait_for_layer_load(layer.name)
                 checkpoints = (scheduled.mamba_prefill_checkpoints or {}).get(layer.group, {})
                 for name, begin, end, drafted_end, blocks in work:
                     layer.attend(self._runs[name], begin, end, blocks)

@@ -60,6 +60,7 @@ class OracleVllm(OracleCore):
     ):
         engine = dict(engine or {})
         self.before_load, self.counts, self.events, self.preemptions, self._runs = None, Counter(), [], 0, {}
+        self.steps, self.skipped_hooks = [], 0
         self._pretend_to_be_a_gpu(patch, engine.pop("layout", "LBNHC"), engine.pop("backend", "FLASH_ATTN"))
         transfer = connector(address, **settings)
         if other_connector:
@@ -86,6 +87,9 @@ class OracleVllm(OracleCore):
 
     def before_layers(self):
         """For a test to replace."""
+
+    def after_layers(self):
+        """Likewise."""
 
     @property
     def worker(self):
@@ -138,6 +142,7 @@ class OracleVllm(OracleCore):
 
     def _execute(self, worker, scheduled):
         hooks, step = worker.model_runner.kv_connector, scheduled.kv_connector_metadata
+        self.steps.append(step)
         self.preemptions += len(scheduled.preempted_req_ids)
         if self.before_load and getattr(step, "loads", None):
             self.before_load()
@@ -151,10 +156,28 @@ class OracleVllm(OracleCore):
             work.append((run, end - count, end, self.core.scheduler.kv_cache_manager.get_block_ids(name)))
             sampled.append([] if self.core.scheduler.requests[name].is_prefill_chunk else [run.tokens[end]])
             run.computed += count
-        for layer in self._layers:
+        # In such a step, wrong KV spreads to the later layers and to the token, as in a model.
+        may_be_wrong = any(load.is_layerwise for load in getattr(step, "loads", ())) or getattr(
+            step, "unordered_blocks", ()
+        )
+        wrong = set()
+        for number, layer in enumerate(self._layers):
+            if number >= self.skipped_hooks:
+                get_kv_transfer_group().wait_for_layer_load(layer.name)
             for run, begin, end, blocks in work:
-                layer.attend(run, begin, end, blocks)
+                try:
+                    layer.attend(run, begin, end, blocks)
+                except AssertionError:
+                    if not may_be_wrong:
+                        raise
+                    wrong.add(run)
+                if run in wrong:
+                    layer.spoil(run, begin, end, blocks)
             get_kv_transfer_group().save_kv_layer(layer.name, None, None)
+        for (run, *_), tokens in zip(work, sampled, strict=True):
+            run.wrong_steps += run in wrong
+            tokens[:] = [token + (run in wrong) for token in tokens]
+        self.after_layers()
         self._output = ModelRunnerOutput(list(scheduled.num_scheduled_tokens), sampled_token_ids=sampled)
         self._output.kv_connector_output = hooks.post_forward(scheduled.finished_req_ids)
         if take_results := hooks.transfer_results_taker():

@@ -26,6 +26,10 @@ class Audits:
     def has_failed(self) -> bool:
         return bool(self._audit.trouble)
 
+    @property
+    def is_due(self) -> bool:
+        return self._audit.is_due
+
     def shortened(self, begin: int, end: int, stored: int) -> int:
         """The end of a load, so that vLLM computes some of the `stored` rows if an audit is due."""
         if not (self._audit.is_due and self._has_rows) or self._kv_layout.states:

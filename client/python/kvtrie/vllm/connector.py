@@ -75,6 +75,11 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return False
 
     @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        """A graph of a whole step would replay its layers without their waits."""
+        return bool(extra_config.get("layerwise"))
+
+    @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """This turns off the extensible KV cache of later releases, which would leave the codecs no GPU memory."""
         from vllm.config.kv_transfer import KVCacheAccess
@@ -119,7 +124,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.loads_layerwise(request)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.admit(request, blocks, num_external_tokens)
@@ -204,10 +209,11 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """vLLM calls this after the model has run. The loads began before that."""
+        """vLLM may call this after the model has run. The loads began before that."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """No request runs before its load has ended."""
+        if self._worker is not None:
+            self._worker.wait_for_layer(layer_name)
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
         # With micro-batches, a layer runs once for each.

@@ -11,6 +11,7 @@ from kvtrie.vllm.audits import Audits
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.jobs import MOST_JOBS, Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
+from kvtrie.vllm.layerwise import LayerwiseLoads
 from kvtrie.vllm.lookups import HAND_OFF_SECONDS, Lookups
 from kvtrie.vllm.messages import Load, Result
 from kvtrie.vllm.settings import ConnectorSettings
@@ -32,6 +33,7 @@ class Loads:
         self._settings, self._kv_layout, self._manager = settings, kv_layout, manager
         self._lookups, self._costs, self._jobs, self._counts = lookups, costs, jobs, counts
         self._audits = audits
+        self.layerwise = LayerwiseLoads(settings.layerwise, manager, kv_layout.groups[0].block_tokens)
         self._under_way: dict[int, int] = {}  # The tokens of each job.
         self._ordered: list[Load] = []
 
@@ -81,6 +83,9 @@ class Loads:
             return 0
         if not tracked.params.measures:
             end = self._audits.shortened(begin, end, found.rows)
+        # The whole step waits for such a load, so it needs a short deadline. An audit must not judge one that failed.
+        is_bounded = not insists and self._costs.prefill_seconds(begin, end) < math.inf
+        tracked.loads_layerwise = self.layerwise.is_on and is_bounded and not self._audits.is_due
         return end - begin if len(self._under_way) < MOST_JOBS else None
 
     def order(self, tracked: Tracked, blocks: Any, tokens: int) -> None:
@@ -102,6 +107,7 @@ class Loads:
 
         def on_end(result: Result) -> None:
             del self._under_way[result.job]
+            self.layerwise.end(result)
             arrived = max(result.tokens - begin, 0)
             if not awaits and result.reason in ("ok", "deadline_exceeded"):
                 self._costs.load_ended(backlog + arrived, result.seconds)
@@ -124,7 +130,10 @@ class Loads:
         job = self._jobs.begin(on_end)
         self._under_way[job] = tokens
         tracked.has_tried = True
-        self._ordered.append(Load(job, tracked.request.request_id, prompt, tables, seconds, awaits))
+        if tracked.loads_layerwise:
+            self.layerwise.begin(job, tracked, blocks.get_block_ids()[0], tokens)
+        request_id = tracked.request.request_id
+        self._ordered.append(Load(job, request_id, prompt, tables, seconds, awaits, tracked.loads_layerwise))
 
     def take(self) -> list[Load]:
         ordered, self._ordered = self._ordered, []

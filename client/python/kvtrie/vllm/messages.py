@@ -58,6 +58,7 @@ class Load:
     tables: Tables  # The last blocks of a group take its state.
     seconds: float
     awaits_hand_off: bool
+    is_layerwise: bool = False  # The step that carries it computes on top of it.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Step:
     heard: int = 0  # The last step on which every worker has reported.
     checks_weights: bool = False
     unordered_loads: list[str] = field(default_factory=list)  # Requests for which vLLM waits, but that have no job.
+    unordered_blocks: list[int] = field(default_factory=list)  # Likewise, of those that it runs in this step.
 
 
 @dataclass(frozen=True)

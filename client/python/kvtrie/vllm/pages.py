@@ -55,6 +55,7 @@ class SectionPages:
         planes: Planes,
         rank: Rank,
         follows: bool = True,
+        may_form_team: bool = True,
     ) -> None:
         """`rank` is the worker's among those of its pipeline stage. It `follows` the published profile."""
         self.section, self.device = section, next(iter(planes.values()))[0].device
@@ -62,7 +63,7 @@ class SectionPages:
         is_copy = all(layer.heads == 1 for layer in section.layers)
         self._codes_on_gpu = self.codes_in_place and self.device.type == "cuda"
         self.needs_team = self._codes_on_gpu and rank.tensor_width > 1 and section.path == "rows"
-        self.needs_team &= settings.is_predictive or is_copy
+        self.needs_team &= may_form_team and (settings.is_predictive or is_copy)
         # A rank that stands for all need not send a block from its start, as those that must cut it alike do.
         self.stores = rank.tensor_rank == 0 or not is_copy or self.needs_team
         rank = Rank() if is_copy and not self.needs_team else rank
@@ -125,7 +126,7 @@ class SectionPages:
     def _get(self, load: Load, pages: _native.Pages, table: Table) -> PageCall:
         prompt = keyed(self.section, load.prompt)
         call = self.client.get(
-            prompt, pages, table.ravel(), load.seconds, load.awaits_hand_off, self.stream(), load.job
+            prompt, pages, table.ravel(), load.seconds, load.awaits_hand_off, self.stream(), load.job, load.is_layerwise
         )
         return PageCall(load.job, self.section, call)
 

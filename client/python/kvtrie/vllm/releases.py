@@ -35,8 +35,9 @@ _READS = {
     "config:MultiModalConfig": "media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_processor_kwargs"
     " video_pruning_method video_pruning_rate",
     "config:ParallelConfig": "cp_kv_cache_interleave_size decode_context_parallel_size distributed_executor_backend"
-    " enable_fault_tolerance pipeline_parallel_size prefill_context_parallel_size"
+    " enable_eplb enable_fault_tolerance eplb_config pipeline_parallel_size prefill_context_parallel_size"
     " tensor_parallel_size use_ubatching worker_extension_cls",
+    "config:EPLBConfig": "use_async",
     "config:SchedulerConfig": "scheduler_cls",
     "config:SpeculativeConfig": "draft_model_config method",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "bind_connector_metadata bind_kv_cache_manager build_connector_meta"
@@ -101,6 +102,9 @@ _READS_SINCE_35 = {
     "v1.kv_cache_interface:ManagerConfig": "params",
 }
 _READS_SINCE_36 = {
+    "config:VllmConfig": "max_concurrent_batches",
+    f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "requires_piecewise_for_cudagraph wait_for_layer_load",
+    "v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "renderers.online_renderer": "_OFFLOAD_ONLY_CONNECTORS",
     "v1.kv_cache_interface:ComponentSpec": "max_tp_shards",
     "v1.kv_cache_interface:MambaSpec": "component_specs components slice_for_tp_transfer",

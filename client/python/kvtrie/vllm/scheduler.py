@@ -54,6 +54,7 @@ class SchedulerSide:
         self._requests: dict[str, Tracked] = {}
         self._running: set[Tracked] = set()
         self._unordered_loads: list[str] = []
+        self._unordered_blocks: list[int] = []
         self._steps = itertools.count(1)
 
     @property
@@ -76,8 +77,15 @@ class SchedulerSide:
         tracked = self._requests.get(request.request_id)
         return tracked is not None and tracked.promised_tokens > 0
 
+    def loads_layerwise(self, request: Any) -> bool:
+        """Whether the load that `match` has offered runs inside the request's first step."""
+        tracked = self._requests.get(request.request_id)
+        return tracked is not None and tracked.loads_layerwise
+
     def match(self, request: Any, local_tokens: int) -> int | None:
         with self._guard:
+            if self._kv_layout is not None and self._loads.layerwise.could_be_hit_by(request):
+                return None
             if self._is_off:
                 return 0
             if self._kv_layout is None or not self._versions.may_admit():
@@ -101,7 +109,10 @@ class SchedulerSide:
                 if external_tokens > 0:
                     self._loads.order(tracked, blocks, external_tokens)
             return
-        if external_tokens > 0:
+        if external_tokens > 0 and self.loads_layerwise(request):
+            self._unordered_blocks += blocks.get_block_ids()[0]
+            self._manager.evict_blocks(set(self._unordered_blocks))
+        elif external_tokens > 0:
             self._unordered_loads.append(request.request_id)
 
     def plan(self, scheduled: Any) -> Step:
@@ -111,13 +122,16 @@ class SchedulerSide:
         step = Step(next(self._steps), weights=self._versions.weights, heard=self._versions.heard)
         with self._guard:
             if not self._is_off:
-                self._costs.step_began(step.number, self._follow(scheduled, self._kv_layout))
+                ranges = self._follow(scheduled, self._kv_layout)
+                # A step that waits for loads says nothing of what computing costs.
+                self._costs.step_began(step.number, [] if self._loads.layerwise else ranges)
         step.checks_weights = self._versions.orders_check(step.number)
         step.loads, step.comparisons = self._loads.take(), self._audits.take()
         if not self._versions.is_in_doubt:  # The workers would refuse them now.
             step.saves, step.state_saves = self._saves.take(), self._state_saves.take()
         step.has_team_work = len(self._jobs if self._settings.is_predictive else self._loads) > 0
         step.unordered_loads, self._unordered_loads = self._unordered_loads, []
+        step.unordered_blocks, self._unordered_blocks = self._unordered_blocks, []
         return step
 
     def hear(self, report: Report | None) -> None:
@@ -165,6 +179,10 @@ class SchedulerSide:
             return None
         with self._guard:
             self._count(tracked)
+            # vLLM takes no token from a step whose load has failed, and ends requests before it passes on the report.
+            if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
+                tracked.loaded_tokens += tracked.unconfirmed_tokens
+                tracked.unconfirmed_tokens = 0
             if tracked in self._running and self._stores(tracked) and request.status.name != "FINISHED_ERROR":
                 computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
                 self._saves.finish(tracked, computed)
@@ -275,7 +293,7 @@ class SchedulerSide:
     def _stores(self, tracked: Tracked) -> bool:
         may = self._settings.stores and tracked.params.stores and not self._is_off
         may = may and not self._audits.has_failed  # Its prefix cache may hold wrong KV, or it may be the odd one out.
-        return may and tracked.is_keyed and not tracked.lineage.is_foreign
+        return may and tracked.is_keyed and not tracked.lineage.is_foreign and not tracked.unconfirmed_tokens
 
     def _count(self, tracked: Tracked) -> None:
         if tracked.lookup is None or not tracked.lookup.done():

@@ -20,6 +20,7 @@ class ConnectorSettings(Settings, RequestSettings):
     hand_off_ttl: float | None = None
     trace: str | None = None
     share_lossy_kv: bool = False
+    layerwise: bool = False
 
     def ttl_of(self, hands_off: bool) -> float:
         """Zero leaves it to the nodes."""

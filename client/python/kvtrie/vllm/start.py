@@ -1,7 +1,8 @@
 """Sets a worker up. All of an engine's workers do so at the same time."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from kvtrie.vllm.paths import GatherStages, choose_paths, draw_sections
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.staged_pages import StagedPages, lacks_kernels
 from kvtrie.vllm.state_pages import StatePages
-from kvtrie.vllm.support import UnsupportedError
+from kvtrie.vllm.support import UnsupportedError, check_layerwise, has_unordered_collectives
 from kvtrie.vllm.weights import WeightWatch
 from kvtrie.vllm.worker import WorkerSide
 
@@ -60,11 +61,13 @@ def start_worker(
         media_settings,
         copies_states_late=bool(config.speculative_config) and parallel.pipeline_parallel_size > 1,
     )
+    if settings.layerwise:
+        check_layerwise(config, kv_layout, not any(lacks_kernels(tensor.device) for tensor in tensors.values()))
     if place.rank == 0:
         paths.log(len(groups), settings.quality)
 
     owned = [(section, planes) for section in kv_layout.paged if (planes := paths.planes_of(section))]
-    pages = [_open(settings, kv_layout, section, planes, rank, place) for section, planes in owned]
+    pages = [_open(settings, config, kv_layout, section, planes, rank, place) for section, planes in owned]
     states = None
     if kv_layout.states is not None and paths.states:
         states = StatePages(settings, kv_layout, kv_layout.states, paths.states, rank)
@@ -73,7 +76,13 @@ def start_worker(
 
 
 def _open(
-    settings: ConnectorSettings, kv_layout: KVCacheLayout, section: Section, planes: Planes, rank: Rank, place: Place
+    settings: ConnectorSettings,
+    config: Any,
+    kv_layout: KVCacheLayout,
+    section: Section,
+    planes: Planes,
+    rank: Rank,
+    place: Place,
 ) -> SectionPages:
     splits_heads = rank.tensor_width > 1 and any(layer.heads > 1 for layer in section.layers)
     needs_all_heads = section.path == "rows" and settings.is_predictive and settings.stores and splits_heads
@@ -84,7 +93,15 @@ def _open(
         return StagedPages(settings, kv_layout, section, planes, rank, follows=not needs_all_heads)
     if needs_all_heads and device.type == "cpu":
         return GatheredPages(settings, kv_layout, section, planes, rank, place.gather_ranks)
-    pages = SectionPages(settings, kv_layout, section, planes, rank)
+    may_form_team = device.type == "cuda" and not has_unordered_collectives(config)
+    if needs_all_heads and not may_form_team:
+        logging.getLogger("vllm.kvtrie").warning(
+            "beside a pipeline or asynchronous EPLB, ranks form no team, so each stores its own heads exactly"
+        )
+        return SectionPages(
+            replace(settings, profile=None), kv_layout, section, planes, rank, follows=False, may_form_team=False
+        )
+    pages = SectionPages(settings, kv_layout, section, planes, rank, may_form_team=may_form_team)
     if pages.needs_team:
         team = place.from_first_rank(_native.PagedClient.new_team_id() if place.rank == 0 else None)
         pages.client.join_team(pages.device.index, team, _TEAM_SECONDS)

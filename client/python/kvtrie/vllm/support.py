@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kvtrie.vllm.releases import assigned_names
+from kvtrie.vllm.kv_layout import KVCacheLayout
+from kvtrie.vllm.releases import assigned_names, release
 from kvtrie.vllm.settings import ConnectorSettings
 
 _PLAIN_SCHEDULERS = ("vllm.v1.core.sched.scheduler.Scheduler", "vllm.v1.core.sched.async_scheduler.AsyncScheduler")
@@ -21,6 +22,15 @@ def has_context_parallelism(config: Any) -> bool:
     return bool(max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1)
 
 
+def has_unordered_collectives(config: Any) -> bool:
+    """Whether some of vLLM's may be under way at any moment, so that a team's could deadlock with them.
+
+    A pipeline's last stage broadcasts tokens that the others receive only steps later. EPLB may have its own thread.
+    """
+    parallel = config.parallel_config
+    return bool(parallel.pipeline_parallel_size > 1 or (parallel.enable_eplb and parallel.eplb_config.use_async))
+
+
 def check_engine(config: Any, settings: ConnectorSettings) -> None:
     """`config` is a VllmConfig."""
     parallel, speculative = config.parallel_config, config.speculative_config
@@ -33,6 +43,25 @@ def check_engine(config: Any, settings: ConnectorSettings) -> None:
         raise UnsupportedError("the executor external_launcher", "its ranks' schedulers would see different hits")
     if parallel.enable_fault_tolerance:
         raise UnsupportedError("--enable-fault-tolerance", "a step may turn out to have failed after its KV was stored")
+
+
+def check_layerwise(config: Any, kv_layout: KVCacheLayout, is_in_place: bool) -> None:
+    """What a step computes on top of a load that fails must be undone before anything uses it."""
+    if release() < (0, 36):
+        why = "it needs vLLM 0.36"
+    elif config.max_concurrent_batches > 1:
+        why = "the next step would be under way by the time a load fails. Give --no-async-scheduling, and no pipeline"
+    elif config.speculative_config is not None:
+        why = "a draft model may run after vLLM has asked how the loads ended"
+    elif not kv_layout.resumes_loads or [section.path for section in kv_layout.sections] != ["rows"]:
+        why = "it is only for models whose KV is all rows of full attention"
+    elif kv_layout.shares_engine:
+        why = "another connector could store what was computed on top of a load that failed"
+    elif not is_in_place:
+        why = "this GPU's pages are copied through the host"
+    else:
+        return
+    raise UnsupportedError("the setting layerwise", why)
 
 
 def check_neighbours(outermost: Any, settings: ConnectorSettings) -> None:

@@ -40,6 +40,8 @@ class Tracked:
     is_being_admitted: bool = False
     prefill_tokens: int = 0  # Those that it had when it was last admitted.
     loaded_tokens: int = 0
+    loads_layerwise: bool = False  # Of the load that it was last offered.
+    unconfirmed_tokens: int = 0  # Of such a load, until it is known to have ended.
     audited: range = range(0)  # Stored rows that it is still to compute, some of which are then compared.
     lineage: Lineage = field(default_factory=Lineage)
 

@@ -28,6 +28,11 @@ class _Transfer:
     calls: list[_Call] = field(default_factory=list)
     is_refused: bool = True  # Until every section's call has begun.
 
+    @property
+    def is_due(self) -> bool:
+        """vLLM must hear of a layerwise load with the step that has used it."""
+        return (isinstance(self.order, Load) and self.order.is_layerwise) or all(call.done for call in self.calls)
+
 
 @dataclass
 class Arrivals:
@@ -63,6 +68,9 @@ class WorkerSide:
         self._guard = Containment("a transfer of kvtrie's has failed")
         self._step = Step()
         self._filling: list[PageCall] = []  # The hand-offs whose layers this step computes.
+        self._layerwise: list[PageCall] = []  # The loads that this step computes on top of.
+        self._unawaited_layers: set[str] = set()  # Of those loads.
+        self._unordered_blocks: set[int] = set()
         self._under_way: dict[int, _Transfer] = {}
         self._unordered_loads: set[str] = set()
         self._results: list[Result] = []
@@ -79,8 +87,12 @@ class WorkerSide:
         streamed = [save for save in step.saves if save.hands_off and all(one.codes_in_place for one in self._pages)]
         self._step = replace(step, saves=[save for save in step.saves if save not in streamed])
         self._unordered_loads.update(step.unordered_loads)
+        self._unordered_blocks.update(step.unordered_blocks)
         for load in step.loads:
-            self._start(load, [partial(section.load, load) for section in self._sections])
+            started = self._start(load, [partial(section.load, load) for section in self._sections])
+            if load.is_layerwise and self._rows is not None:
+                self._layerwise += [call for call in started if isinstance(call, PageCall)]
+                self._unawaited_layers = set(self._rows.number_of)
         for save in streamed:
             started = self._start(save, [partial(one.save, save, streams=True) for one in self._pages if one.stores])
             calls = [call for call in started if isinstance(call, PageCall)]
@@ -88,6 +100,14 @@ class WorkerSide:
                 self._filling += calls
             else:
                 self._release(calls)
+
+    def wait_for_layer(self, name: str) -> None:
+        """The step goes on even if the layer falls short. vLLM then drops what it has computed for those requests."""
+        if name in self._unawaited_layers and self._rows is not None:
+            with self._guard:
+                for call in self._layerwise:
+                    call.native.wait_for_layer(self._rows.number_of[name])
+                self._unawaited_layers.discard(name)
 
     def layer_computed(self, name: str) -> None:
         if self._filling and self._rows is not None and name in self._rows.number_of:
@@ -123,12 +143,13 @@ class WorkerSide:
         self._step = replace(self._step, saves=[], state_saves=[], comparisons=[])
 
     def collect(self) -> Arrivals:
-        arrivals = Arrivals(set(self._unordered_loads), self._unordered_loads)
-        self._unordered_loads = set()
-        for job in [job for job, transfer in self._under_way.items() if all(call.done for call in transfer.calls)]:
+        arrivals = Arrivals(set(self._unordered_loads), self._unordered_loads, self._unordered_blocks)
+        self._unordered_loads, self._unordered_blocks = set(), set()
+        for job in [job for job, transfer in self._under_way.items() if transfer.is_due]:
             transfer = self._under_way.pop(job)
             result, order = self._wait_for(transfer), transfer.order
             self._results.append(self._conclude(order, result, arrivals) if isinstance(order, Load) else result)
+        self._layerwise, self._unawaited_layers = [], set()
         with self._guard:
             for client in (client for section in self._sections for client in section.clients):
                 forward_log(client, logger)
@@ -198,7 +219,10 @@ class WorkerSide:
     def _conclude(self, load: Load, result: Result, arrivals: Arrivals) -> Result:
         if not self._computes_kv_of(load.prompt):
             result = replace(result, tokens=0, reason="refused")
-        arrivals.request_ids.add(load.request_id)
+        if not load.is_layerwise:
+            arrivals.request_ids.add(load.request_id)
+        elif self._unawaited_layers:
+            result = replace(result, tokens=0, reason="unsupported")
         if result.tokens < len(load.prompt.tokens) and self._kv_layout.resumes_loads:
             first = result.tokens // self._kv_layout.groups[0].block_tokens
             arrivals.failed_blocks |= set(load.tables[0][first:]) - {_native.NO_PAGE}
