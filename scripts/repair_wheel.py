@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-# The process has these from PyTorch, and second copies would not share its state.
-_FROM_PYTORCH = ["libcublasLt.so.*", "libnccl.so.*"]
+# The CUDA part opens cuBLASLt and NCCL at run time, from PyTorch's packages for CUDA 13 or 12 if they are not loaded.
 _PYTORCH_FOLDERS = ["cu13", "cublas", "nccl"]
 # The host's RDMA providers register with the host's libibverbs, so a bundled one would find no device.
 _FROM_RDMA_CORE = ["libibverbs.so.*", "libmlx5.so.*"]
@@ -68,7 +67,7 @@ def _add_ucx(root: Path) -> None:
 def _adopt_cuda_part(root: Path) -> Path:
     """Turns it from the toolkit's libraries to PyTorch's. Returns the licence of the CUDA runtime, which is in it."""
     library = root / "kvtrie/libkvtrie_cuda.so"
-    if not library.exists() or "libnccl" not in _run("patchelf", "--print-needed", library):
+    if not library.exists() or b"libnccl.so" not in library.read_bytes():
         sys.exit("The build found no CUDA toolkit of release 12.8 or later with NCCL. Pass --without-cuda, or add one.")
     toolkit = Path(_run("patchelf", "--print-rpath", library).split(":")[0])
     _run("patchelf", "--set-rpath", ":".join(f"$ORIGIN/../nvidia/{name}/lib" for name in _PYTORCH_FOLDERS), library)
@@ -123,7 +122,7 @@ def main() -> None:
             _add_ucx(root)
             if not arguments.without_cuda:
                 licences["cuda-runtime"] = _adopt_cuda_part(root).read_text()
-        exclusions = [f"--exclude={name}" for name in _FROM_PYTORCH + _FROM_RDMA_CORE]
+        exclusions = [f"--exclude={name}" for name in _FROM_RDMA_CORE]
         _run("auditwheel", "repair", *exclusions, "-z", "0", "--wheel-dir", repaired, _only(staged, "*.whl"))
         wheel = _only(repaired, "*.whl")
         with _repacked(wheel, arguments.destination) as root:

@@ -14,8 +14,19 @@ def mapped(name):
     return set(re.findall(rf"/.*/{name}\.so.*", Path("/proc/self/maps").read_text()))
 
 
+def cuda_part():
+    from kvtrie import _native
+
+    return ctypes.CDLL(Path(_native.__file__).with_name("libkvtrie_cuda.so"))
+
+
 def import_kvtrie(_):
     importlib.import_module("kvtrie._native")
+
+
+def load_cuda_part_alone(_):
+    assert cuda_part().KvtrieGpuLibrary
+    assert not mapped("libcublasLt") | mapped("libnccl")
 
 
 def import_engines(address):
@@ -58,11 +69,9 @@ def load_connector(_):
 
 
 def load_cuda_part(_):
-    from kvtrie import _native
-
     of_pytorch = [mapped("libcublasLt"), mapped("libnccl")]
     assert all(of_pytorch)
-    assert ctypes.CDLL(Path(_native.__file__).with_name("libkvtrie_cuda.so")).KvtrieGpuLibrary
+    assert cuda_part().KvtrieGpuLibrary
     assert [mapped("libcublasLt"), mapped("libnccl")] == of_pytorch
 
 

@@ -113,7 +113,7 @@ def test_the_proxy_and_the_calibration_load_beside_vllm(with_vllm):
     "steps",
     [
         "import_kvtrie store_and_load import_engines store_and_load",
-        "import_kvtrie import_engines store_and_load",
+        "import_kvtrie load_cuda_part_alone import_engines store_and_load",
         "import_engines import_kvtrie store_and_load",
     ],
 )

@@ -27,6 +27,8 @@ if(TARGET kvtrie_cuda)
     COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check-machine-code" $<TARGET_OBJECTS:kvtrie_cuda_kernels>)
   set_tests_properties(MachineCode.NoKernelTakesAHalfForAnInteger PROPERTIES LABELS cuda TIMEOUT 600)
 
+  kvtrie_add_test(cuda_libraries_test SOURCES libraries_test.cpp LIBRARIES kvtrie_cuda_static LABEL cuda)
+
   add_library(kvtrie_gpu_memory OBJECT ../../support/gpu_memory.cpp)
   target_link_libraries(kvtrie_gpu_memory PUBLIC kvtrie_base CUDA::cudart_static)
 
