@@ -113,21 +113,24 @@ void Pack(const void* data, const Layout& layout, size_t first_row, size_t first
 [[gnu::target_clones("fma", "default")]]
 #endif
 void MultiplyTile(const float* left, const float* right, size_t depth, Tile& tile) {
-  using Vector [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
-  Vector sums[kTileColumns][2] = {};  // NOLINT(modernize-avoid-c-arrays): a template would drop the attributes.
+  using Vector [[gnu::vector_size(32)]] = float;
+  struct Column {
+    Vector low;
+    Vector high;
+  };
+  std::array<Column, kTileColumns> sums{};
   for (size_t inner = 0; inner < depth; ++inner) {
-    const auto* const values = reinterpret_cast<const Vector*>(left + inner * kTileRows);
+    Vector low;
+    Vector high;
+    std::memcpy(&low, left + inner * kTileRows, sizeof(low));
+    std::memcpy(&high, left + inner * kTileRows + kTileRows / 2, sizeof(high));
 #pragma GCC unroll 6
     for (size_t column = 0; column < kTileColumns; ++column) {
-      sums[column][0] += values[0] * right[inner * kTileColumns + column];
-      sums[column][1] += values[1] * right[inner * kTileColumns + column];
+      sums[column].low += low * right[inner * kTileColumns + column];
+      sums[column].high += high * right[inner * kTileColumns + column];
     }
   }
-#pragma GCC unroll 6
-  for (size_t column = 0; column < kTileColumns; ++column) {
-    reinterpret_cast<Vector*>(tile[column].data())[0] = sums[column][0];
-    reinterpret_cast<Vector*>(tile[column].data())[1] = sums[column][1];
-  }
+  std::memcpy(tile.data(), sums.data(), sizeof(tile));
 }
 
 template <typename Sum>
