@@ -1,6 +1,7 @@
 #include "kernels/cuda/runtime/fetch_memory.h"
 
 #include "kernels/cuda/launch/plain.h"
+#include "kernels/cuda/runtime/aborts.h"
 #include "kernels/cuda/runtime/context.h"
 #include "kernels/cuda/runtime/fence.h"
 
@@ -89,7 +90,9 @@ void FetchMemory::Unregister(std::span<const Ring> rings, const Stream& stream) 
   const DeviceScope scope(ordinal_);
   cudaStreamSynchronize(stream.get());
   for (const Ring& ring : rings) {
-    if (ring.is_registered) cudaHostUnregister(const_cast<uint8_t*>(ring.mapping.span.data()));
+    if (!ring.is_registered) continue;
+    ReleaseAfterAborts({const_cast<uint8_t*>(ring.mapping.span.data()),
+                        [kept = ring.mapping.owner](void* memory) { cudaHostUnregister(memory); }});
   }
 }
 
