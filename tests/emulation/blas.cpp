@@ -84,19 +84,19 @@ constexpr size_t kDepth = 384;
 
 using Tile = std::array<std::array<float, kTileRows>, kTileColumns>;
 
-// Up to kDepth rows from `first_row` on, of `Columns` columns, as floats by [row][column].
+// Up to kDepth rows from `inner` on, of `Columns` columns, as floats by [row][column].
 template <size_t Columns>
-void Pack(const void* data, const Layout& layout, size_t first_row, size_t first_column, float* packed) {
+void Pack(const void* data, const Layout& layout, size_t inner, size_t first, float* packed) {
   const float* const halves = Halves().data();
-  const size_t depth = std::min(kDepth, layout.rows - first_row);
+  const size_t depth = std::min(kDepth, layout.rows - inner);
   const size_t bytes = BytesOf(layout.type);
   std::array<uint16_t, kDepth> words{};
   const auto fill = [&](size_t column, const auto& value) {
     for (size_t row = 0; row < depth; ++row) packed[row * Columns + column] = value(row);
   };
-  for (size_t column = 0; column < std::min(Columns, layout.columns - first_column); ++column) {
+  for (size_t column = 0; column < std::min(Columns, layout.columns - first); ++column) {
     std::memcpy(words.data(),
-                static_cast<const uint8_t*>(data) + (first_column + column) * StrideBytes(layout) + first_row * bytes,
+                static_cast<const uint8_t*>(data) + (first + column) * StrideBytes(layout) + inner * bytes,
                 depth * bytes);
     if (layout.type == CUDA_R_8I) {
       fill(column, [&](size_t row) { return static_cast<float>(reinterpret_cast<const int8_t*>(words.data())[row]); });

@@ -44,4 +44,5 @@ class SharedLibrary {
 }  // namespace kvtrie::cuda
 
 // A member that points to the function of this name in the member `library`, with the type that its header declares.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the member.
 #define KVTRIE_IMPORT(member, function) decltype(&(function)) member = library.Find<decltype(function)>(#function)
