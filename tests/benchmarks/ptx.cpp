@@ -25,16 +25,11 @@ void Print(const std::string& name, const Work& work) {
 void RunAll(uint32_t layers) {
   std::puts("| Work | Kernel | Launches | Instructions | Serial |\n| --- | --- | --- | --- | --- |");
   for (const char* codec : {"exact", "predictive"}) {
-    if (getenv("ONLY") && std::string(getenv("ONLY")) != codec) continue;  // TEMP
     CountedWork work(Must(ParseCodec(codec)), layers);
-    if (!getenv("NOENC")) {  // TEMP
       Print(Concat(codec, " encode"), work.Encode());
       Print(Concat(codec, " decode"), work.Decode());
-      std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference());  // TEMP
-    }  // TEMP
     work.EncodeOnHost();
     Print(Concat(codec, " decode, from a CPU"), work.Decode());
-    std::printf("bytes %zu diff %g\n", work.payloads()[0].size(), work.Difference());  // TEMP
   }
 }
 

@@ -25,7 +25,7 @@ constexpr float kWeightRms = 37;
 
 class ProfileMaker : TensorBuilder {
  public:
-  explicit ProfileMaker(const Geometry& geometry) : geometry_(&geometry) {
+  ProfileMaker(const Geometry& geometry, Guarding guarding) : geometry_(&geometry), guarding_(guarding) {
     constexpr size_t kBytes = kGroupWidth * (predictive::kMaxColumns + 64);
     SetTensor("shared", {kBytes}, random_.Many<uint8_t>(kBytes, 0, 127));
     shared_ = tensors().extract("shared").mapped().bytes.data();
@@ -44,7 +44,8 @@ class ProfileMaker : TensorBuilder {
         AddSpan(span_ends.size(), geometry_->Width(span_first = first, end));
         span_ends.push_back(0);
       }
-      AddGroup(group_ends.size(), geometry_->Width(first, end), std::min((first - span_first) / per_group, 2U));
+      AddGroup(group_ends.size(), geometry_->Width(first, end), std::min((first - span_first) / per_group, 2U),
+ guarding_ == Guarding::kRefinesFirstSpan && span_first == 0);
       group_ends.push_back(static_cast<int32_t>(end));
       span_ends.back() = static_cast<int32_t>(group_ends.size());
     }
@@ -104,7 +105,7 @@ class ProfileMaker : TensorBuilder {
     Fill(name + "token_penalty", kVocabulary, 0);
   }
 
-  void AddGroup(size_t group, size_t width, size_t chained_groups) {
+  void AddGroup(size_t group, size_t width, size_t chained_groups, bool is_refined) {
     const std::string name = Concat("group", group, '.');
     const size_t columns = std::min<size_t>(width, predictive::kMaxColumns) / rans::kLanes * rans::kLanes;
     const size_t probes = RoundUp(width, rans::kLanes) / rans::kLanes;
@@ -137,16 +138,19 @@ class ProfileMaker : TensorBuilder {
     }
     SetTensor(name + "analysis_scale", {columns}, scales);
     std::vector<int32_t> sent(kLevels);
+    std::vector<float> allowed(kLevels, 1e9F);
     for (int level = 0; level < kLevels; ++level) {
       const auto wanted =
           static_cast<size_t>(usual * std::exp2(static_cast<float>(level - predictive::kUnitLevel) / 2 / 0.85F));
       sent[static_cast<size_t>(level)] = static_cast<int32_t>(std::min(RoundUp(wanted, rans::kLanes), columns));
+      const float rounding = std::ldexp(static_cast<float>(sent[static_cast<size_t>(level)]) / 12, predictive::kUnitLevel - level);
+      if (is_refined) allowed[static_cast<size_t>(level)] = 0.9F * rounding;
     }
     constexpr size_t kTapRows = size_t{predictive::kMatchLengths} * predictive::kContexts;
     for (const Quality quality : kLossyQualities) {
       const std::string prefix = Concat(QualityName(quality), '.', name);
       SetTensor(prefix + "columns", {sent.size()}, sent);
-      Fill(prefix + "allowed_error", kLevels, 1e9F);
+      SetTensor(prefix + "allowed_error", {allowed.size()}, allowed);
       Fill(prefix + "chain_scale", columns, 1e-3F);
       Fill(prefix + "chain_gain", kChained, 0.02F);
       SetTensor(prefix + "taps", {kTapRows, columns}, random_.Many<int8_t>(kTapRows * columns, -4, 4));
@@ -155,6 +159,7 @@ class ProfileMaker : TensorBuilder {
   }
 
   const Geometry* geometry_;
+  Guarding guarding_;
   Random random_{1};
   const uint8_t* shared_ = nullptr;
 };
@@ -169,7 +174,7 @@ Geometry RealShape::MakeGeometry(uint32_t most_layers) const {
           std::vector<LayerGeometry>(std::min(layers, most_layers), {heads, key_dim, value_dim, rope})};
 }
 
-ProfileSource RandomProfile(const Geometry& geometry) { return ProfileMaker(geometry).Make(); }
+ProfileSource RandomProfile(const Geometry& geometry, Guarding guarding) { return ProfileMaker(geometry, guarding).Make(); }
 
 std::vector<Token> RepetitiveTokens(uint32_t count) {
   std::vector<Token> tokens = Random(1).Many<Token>(count, 0, kVocabulary - 1);

@@ -25,9 +25,12 @@ inline constexpr RealShape kLlama8B = {"Llama-3.1-8B", 32, 8, 128, 128};
 inline constexpr RealShape kLlama70B = {"Llama-3.1-70B", 80, 8, 128, 128};
 inline constexpr RealShape kDeepSeekV3 = {"DeepSeek-V3", 61, 1, 64, 512};
 
+// The second makes a quarter of Llama-3.1-8B's frames take a second attempt. With real text, a ninth do.
+enum class Guarding : uint8_t { kAcceptsAll, kRefinesFirstSpan };
+
 // Its matrices are dense and random, so its frames do not decode to their source. For KV of unit Gaussians, a token
 // sends about 22% of its columns, as SmolLM2-135M does at `high`, with about 1.5 bits in each.
-ProfileSource RandomProfile(const Geometry& geometry);
+ProfileSource RandomProfile(const Geometry& geometry, Guarding guarding = Guarding::kAcceptsAll);
 
 // Of that profile's vocabulary. Half of them repeat an earlier one.
 std::vector<Token> RepetitiveTokens(uint32_t count);

@@ -9,7 +9,7 @@ target_link_libraries(gpu_tests PUBLIC kvtrie_test_support)
 if(KVTRIE_EMULATE_CUDA)
   add_subdirectory(../../emulation emulation)
   add_subdirectory(faults)
-  kvtrie_add_test(emulated_test SOURCES launcher_test.cpp LIBRARIES gpu_tests kvtrie_gpu_support kvtrie_cuda_emulated LABEL ptx)
+  kvtrie_add_test(emulated_test SOURCES budgets_test.cpp launcher_test.cpp LIBRARIES gpu_tests kvtrie_gpu_support kvtrie_cuda_emulated LABEL ptx)
   target_compile_options(emulated_test PRIVATE -fsanitize=address)  # For the poison between pieces of scratch.
 
   add_executable(ptx_benchmark ../../benchmarks/ptx.cpp)

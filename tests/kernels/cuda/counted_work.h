@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/backends/choice.h"
+#include "tests/emulation/emulation.h"
 #include "tests/emulation/ptx/grid.h"
 #include "tests/kernels/cuda/gpu_rig.h"
 #include "tests/support/real_shapes.h"
@@ -12,9 +13,10 @@ namespace kvtrie::test {
 
 struct Work {
   std::map<std::string, emulation::KernelCounts> kernels;  // Those that ran.
+  emulation::BlasCounts products;
 
   static Work Take() {
-    Work work = {emulation::TakeKernelCounts()};
+    Work work = {emulation::TakeKernelCounts(), emulation::TakeBlasCounts()};
     std::erase_if(work.kernels, [](const auto& kernel) { return kernel.second.launches == 0; });
     return work;
   }
@@ -29,10 +31,10 @@ struct Work {
 // The block is a prompt's second, and the GPU has the default gpu_memory.
 class CountedWork {
  public:
-  CountedWork(CodecId id, uint32_t layers)
+  CountedWork(CodecId id, uint32_t layers, Guarding guarding = Guarding::kAcceptsAll)
       : geometry_(kLlama8B.MakeGeometry(layers)),
         codec_(Must(MakeCodec(id, Quality::kHigh,
-                              id == CodecId::kPredictive ? Must(Profile::Make(RandomProfile(geometry_))) : nullptr,
+                              id == CodecId::kPredictive ? Must(Profile::Make(RandomProfile(geometry_, guarding))) : nullptr,
                               *AvailableBackends().front(), std::nullopt))) {}
 
   Work Load(Direction direction) {
@@ -41,11 +43,11 @@ class CountedWork {
     return Work::Take();
   }
 
-  Work Encode() {
+  Work Encode(std::span<const TokenRange> unknown_ids = {}) {
     Load(Direction::kEncode);
     const GpuKv source(Source());
     std::vector<EncodeJob> jobs;
-    for (const KvSlice& slice : Slices(source.view())) jobs.push_back({slice});
+    for (const KvSlice& slice : Slices(source.view())) jobs.emplace_back(EncodeJob{slice}).slice.unknown_ids = unknown_ids;
     gpu_->Encode(codec_->spec(), jobs, Patiently());
     payloads_.clear();
     for (EncodeJob& job : jobs) {
@@ -80,6 +82,7 @@ class CountedWork {
     return RelativeSquaredError(target_.Read(), on_cpu, kBlock);
   }
 
+  [[nodiscard]] const Codec& codec() const { return *codec_; }
   [[nodiscard]] const std::vector<Bytes>& payloads() const { return payloads_; }
 
  private:

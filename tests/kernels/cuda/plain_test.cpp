@@ -97,6 +97,27 @@ TEST_P(GpuLossless, CutsMoreFramesThanFitIntoBatches) {
 INSTANTIATE_TEST_SUITE_P(, GpuLossless, testing::Values(CodecId::kRaw, CodecId::kExact),
                          [](const auto& named) { return named.param == CodecId::kRaw ? "raw" : "exact"; });
 
+// Stretches of small values fill the later tiers in bursts, across the ends of steps and of quarters.
+TEST(GpuExact, IsTheScalarCodecsTwinHoweverTheEscapesLie) {
+  Random random(2);
+  for (size_t round = 0; round < 60; ++round) {
+    SCOPED_TRACE(round);
+    const auto dim = random.Between<uint32_t>(1, 20) * (round % 3 == 0 ? 7 : 8);
+    const Geometry geometry = {kAllDTypes.at(round % kAllDTypes.size()), {{2, dim, 0}}};
+    const auto tokens = random.Between<uint32_t>(20, kBlockTokens);
+    OwnedKv kv = GaussianKv(geometry, tokens, Layout::kPagedFused);
+    for (uint32_t token = 0, depth = 0; token < tokens; ++token) {
+      if (random.Between(0, 9) == 0) depth = random.Between(0U, 1U) * random.Between(0U, 16U);
+      std::vector<float> row = kv.Row(token);
+      for (float& value : row) value = std::ldexp(round % 2 == 0 ? value : 1, -static_cast<int>(depth));
+      kv.SetRow(token, row);
+    }
+    GpuKv source(std::move(kv));
+    ExpectTwins(*OpenWhole(geometry, 24 * kMiB), *ScalarCodec(CodecId::kExact), source, Layout::kPagedFused, {0, tokens},
+                geometry.whole(), random.Between<uint32_t>(1, tokens));
+  }
+}
+
 TEST(GpuExact, KeepsEveryPatternOf16Bits) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     // Each lies among ones, so that its chunk is coded and not stored.

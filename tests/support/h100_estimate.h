@@ -1,0 +1,35 @@
+// An estimate of an H100's time for Llama-3.1-8B, for machines without a GPU. docs/gpu.md gives its grounds and its error.
+#pragma once
+
+#include <cmath>
+
+#include "common/base/limits.h"
+#include "tests/support/kernel_budgets.h"
+
+namespace kvtrie::test {
+
+// For the codecs exact and predictive, on a client's lanes at the default gpu_memory. It leaves out PCIe and the host.
+inline double EstimatedH100Seconds(CodecId codec, Direction direction, uint32_t tokens, uint32_t layers) {
+  constexpr double kInstructionSeconds = 1 / 0.5e12;
+  constexpr double kSerialSeconds = 3e-9;
+  constexpr double kWideMultiplyAddSeconds = 1 / 300e12;
+  const bool lossy = codec == CodecId::kPredictive;
+  const bool encodes = direction == Direction::kEncode;
+  const double frames = std::ceil(static_cast<double>(tokens) / kBlockTokens) * layers / kBudgetedLayers;
+
+  // The frames of a batch, and what its launches and waits take.
+  const double lossy_batch = encodes ? 6 : 24;
+  const double batch = lossy ? lossy_batch : 2;
+  double serial = lossy ? 0.3e-3 : 0.05e-3;
+  double busy = 0;
+  for (const KernelBudget& budget : kKernelBudgets) {
+    if (budget.work != Concat(lossy ? "predictive" : "exact", encodes ? " encode" : " decode")) continue;
+    busy += 1e3 * budget.instructions * kInstructionSeconds;
+    serial += 1e3 * budget.serial * kSerialSeconds;
+  }
+  const ProductBudget products = lossy ? ProductBudgetOf(direction) : ProductBudget();
+  busy += 1e9 * (products.wide + products.narrow / 2) * kWideMultiplyAddSeconds;
+  return frames * busy + std::ceil(frames / batch / kMostLanes) * serial;
+}
+
+}  // namespace kvtrie::test
