@@ -1,6 +1,6 @@
 # Finds a CUDA toolkit, and sets KVTRIE_HAVE_CUDA.
 option(KVTRIE_CUDA "Build the CUDA kernels if there is a toolkit" ON)
-option(KVTRIE_EMULATE_CUDA "Also test them on the CPU, under AddressSanitizer" ON)
+option(KVTRIE_EMULATE_CUDA "Also test their PTX on the CPU, with nvcc from conda-forge if there is no toolkit" ON)
 
 set(KVTRIE_HAVE_CUDA OFF)
 if(KVTRIE_CUDA)

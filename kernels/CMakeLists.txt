@@ -1,4 +1,4 @@
-# Builds alone too (cmake -S kernels), with nothing but a compiler and GoogleTest. Highway and CUDA are optional.
+# Builds alone too (cmake -S kernels), with nothing but a compiler, and GoogleTest and nvcc for the tests. Highway is optional.
 cmake_minimum_required(VERSION 3.22)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   project(kvtrie_kernels LANGUAGES CXX)

@@ -26,8 +26,8 @@ void RunAll(uint32_t layers) {
   std::puts("| Work | Kernel | Launches | Instructions | Serial |\n| --- | --- | --- | --- | --- |");
   for (const char* codec : {"exact", "predictive"}) {
     CountedWork work(Must(ParseCodec(codec)), layers);
-      Print(Concat(codec, " encode"), work.Encode());
-      Print(Concat(codec, " decode"), work.Decode());
+    Print(Concat(codec, " encode"), work.Encode());
+    Print(Concat(codec, " decode"), work.Decode());
     work.EncodeOnHost();
     Print(Concat(codec, " decode, from a CPU"), work.Decode());
   }

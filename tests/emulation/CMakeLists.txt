@@ -1,16 +1,20 @@
 # CUDA on the CPU, for tests alone.
-if(CUDAToolkit_NVCC_EXECUTABLE AND KVTRIE_HAVE_CUDA)
+if(KVTRIE_HAVE_CUDA)
   set(nvcc "${CUDAToolkit_NVCC_EXECUTABLE}")
-else()
-  execute_process(COMMAND "${KVTRIE_ROOT}/scripts/install-tool" "${KVTRIE_ROOT}/.tools/nvcc" cuda-nvcc-impl=13.0
+  set(toolkit "${CUDAToolkit_BIN_DIR}/..")
+else()  # Clang's headers for CUDA include one of cuRAND's.
+  set(tools "${KVTRIE_ROOT}/.tools/nvcc")
+  execute_process(COMMAND "${KVTRIE_ROOT}/scripts/install-tool" "${tools}" cuda-nvcc-impl=13.0 libcurand-dev
                   COMMAND_ERROR_IS_FATAL ANY)
-  set(nvcc "${KVTRIE_ROOT}/.tools/nvcc/bin/nvcc")
+  set(nvcc "${tools}/bin/nvcc")
+  file(GLOB toolkit "${tools}/targets/*")
 endif()
+file(WRITE "${CMAKE_BINARY_DIR}/cuda-path" "${toolkit}")  # For scripts/lint.
 
 # An object library with nvcc's PTX for an H100.
 function(add_ptx name source)
   add_custom_command(OUTPUT ${name}.cpp DEPENDS "${source}" ptx/embed.cmake DEPFILE ${name}.d VERBATIM
-    COMMAND "${nvcc}" -ccbin "${CMAKE_CXX_COMPILER}" -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr --diag-suppress=554 -arch=sm_90
+    COMMAND "${nvcc}" -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr --diag-suppress=554 -arch=sm_90
             "-I${KVTRIE_ROOT}" -MD -MF ${name}.d -MT ${name}.cpp -ptx "${source}" -o ${name}.ptx
     COMMAND "${CMAKE_COMMAND}" -DPTX=${name}.ptx -DOUT=${name}.cpp -P "${CMAKE_CURRENT_SOURCE_DIR}/ptx/embed.cmake")
   add_library(${name} OBJECT "${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp")

@@ -30,6 +30,7 @@ IN_PYTHON = {
 IN_CPP = [
     ("eviction.cpp", "eviction_benchmark", " (0."),
     ("gpu.cpp", "../kernels/tests/cuda/emulated_benchmark 16 1 1 1", "| Llama-3.1-8B | raw"),
+    ("ptx.cpp", "../kernels/tests/cuda/ptx_benchmark 1", "| predictive decode | all"),
     ("gpu_node.cpp", "emulated_node_benchmark 16 1 1", "exact, gRPC | 16"),
     ("lookup.cpp", "lookup_benchmark", "without:"),
     ("scale.cpp", "scale_benchmark 320", "| 32000 | at rest again"),

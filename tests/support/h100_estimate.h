@@ -1,4 +1,5 @@
-// An estimate of an H100's time for Llama-3.1-8B, for machines without a GPU. docs/gpu.md gives its grounds and its error.
+// An estimate of an H100's time for Llama-3.1-8B, for machines without a GPU. docs/gpu.md gives its grounds and its
+// error.
 #pragma once
 
 #include <cmath>

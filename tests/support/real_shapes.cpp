@@ -45,7 +45,7 @@ class ProfileMaker : TensorBuilder {
         span_ends.push_back(0);
       }
       AddGroup(group_ends.size(), geometry_->Width(first, end), std::min((first - span_first) / per_group, 2U),
- guarding_ == Guarding::kRefinesFirstSpan && span_first == 0);
+               guarding_ == Guarding::kRefinesFirstSpan && span_first == 0);
       group_ends.push_back(static_cast<int32_t>(end));
       span_ends.back() = static_cast<int32_t>(group_ends.size());
     }
@@ -143,7 +143,8 @@ class ProfileMaker : TensorBuilder {
       const auto wanted =
           static_cast<size_t>(usual * std::exp2(static_cast<float>(level - predictive::kUnitLevel) / 2 / 0.85F));
       sent[static_cast<size_t>(level)] = static_cast<int32_t>(std::min(RoundUp(wanted, rans::kLanes), columns));
-      const float rounding = std::ldexp(static_cast<float>(sent[static_cast<size_t>(level)]) / 12, predictive::kUnitLevel - level);
+      const float rounding =
+          std::ldexp(static_cast<float>(sent[static_cast<size_t>(level)]) / 12, predictive::kUnitLevel - level);
       if (is_refined) allowed[static_cast<size_t>(level)] = 0.9F * rounding;
     }
     constexpr size_t kTapRows = size_t{predictive::kMatchLengths} * predictive::kContexts;
@@ -174,7 +175,9 @@ Geometry RealShape::MakeGeometry(uint32_t most_layers) const {
           std::vector<LayerGeometry>(std::min(layers, most_layers), {heads, key_dim, value_dim, rope})};
 }
 
-ProfileSource RandomProfile(const Geometry& geometry, Guarding guarding) { return ProfileMaker(geometry, guarding).Make(); }
+ProfileSource RandomProfile(const Geometry& geometry, Guarding guarding) {
+  return ProfileMaker(geometry, guarding).Make();
+}
 
 std::vector<Token> RepetitiveTokens(uint32_t count) {
   std::vector<Token> tokens = Random(1).Many<Token>(count, 0, kVocabulary - 1);

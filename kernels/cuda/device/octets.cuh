@@ -33,16 +33,16 @@ __device__ Eight<float> LoadValues(const uint8_t* first) {
 
 // BitsOf for two elements, in one instruction.
 template <DType Type>
-__device__ uint32_t BitsOfTwo(float low, float high) {
+__device__ uint32_t BitsOfTwo(float first, float second) {
   if constexpr (Type == DType::kBFloat16) {
-    const __nv_bfloat162 both = __floats2bfloat162_rn(low, high);
+    const __nv_bfloat162 both = __floats2bfloat162_rn(first, second);
     return *reinterpret_cast<const uint32_t*>(&both);
   } else if constexpr (Type == DType::kFloat16) {
     const __half2 both =
-        __floats2half2_rn(Clamp(low, -kFloat16Max, kFloat16Max), Clamp(high, -kFloat16Max, kFloat16Max));
+        __floats2half2_rn(Clamp(first, -kFloat16Max, kFloat16Max), Clamp(second, -kFloat16Max, kFloat16Max));
     return *reinterpret_cast<const uint32_t*>(&both);
   } else {
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, Float8Kind(Type));
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, Float8Kind(Type));
   }
 }
 

@@ -6,7 +6,9 @@ namespace kvtrie::test {
 namespace {
 
 // A budget that is far too large would hide a loss, and spoil the estimate.
-testing::Matcher<double> IsWithin(double budget) { return testing::AllOf(testing::Le(budget), testing::Gt(0.7 * budget)); }
+testing::Matcher<double> IsWithin(double budget) {
+  return testing::AllOf(testing::Le(budget), testing::Gt(0.7 * budget));
+}
 
 // More spans take more instructions, and no longer a chain.
 void ExpectBudgets(std::string_view name, const Work& work, double spans = 1) {
@@ -31,21 +33,27 @@ void ExpectProducts(Direction direction, const Work& work, double spans = 1) {
 TEST(KernelBudgets, EveryKernelHasOne) {
   const auto kernels = emulation::TakeKernelCounts();
   EXPECT_EQ(kernels.size(), kKernelBudgets.size());
-  for (const KernelBudget& budget : kKernelBudgets) EXPECT_TRUE(kernels.contains(std::string(budget.kernel))) << budget.kernel;
+  for (const KernelBudget& budget : kKernelBudgets)
+    EXPECT_TRUE(kernels.contains(std::string(budget.kernel))) << budget.kernel;
 }
 
-TEST(KernelBudgets, HoldForTheCodecsWithoutAProfile) {
-  for (const char* codec : {"raw", "exact", "turbo"}) {
-    const CodecId id = Must(ParseCodec(codec));
-    CountedWork work(id, kBudgetedLayers);
+TEST(KernelBudgets, HoldForLosslessFramesWhichAreTheCpus) {
+  for (const char* codec : {"raw", "exact"}) {
+    CountedWork work(Must(ParseCodec(codec)), kBudgetedLayers);
     ExpectBudgets(Concat(codec, " encode"), work.Encode());
     ExpectBudgets(Concat(codec, " decode"), work.Decode());
-    EXPECT_LE(work.Difference(), id == CodecId::kTurbo ? 1e-6 : 0);
-    if (id == CodecId::kTurbo) continue;
+    EXPECT_EQ(work.Difference(), 0);
     const std::vector<Bytes> ours = work.payloads();
     work.EncodeOnHost();
     EXPECT_TRUE(ours == work.payloads());
   }
+}
+
+TEST(KernelBudgets, HoldForTurbo) {
+  CountedWork work(CodecId::kTurbo, kBudgetedLayers);
+  ExpectBudgets("turbo encode", work.Encode());
+  ExpectBudgets("turbo decode", work.Decode());
+  EXPECT_LT(work.Difference(), 1e-6);
 }
 
 TEST(KernelBudgets, HoldForAPredictiveFrame) {

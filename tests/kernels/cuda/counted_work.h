@@ -33,9 +33,10 @@ class CountedWork {
  public:
   CountedWork(CodecId id, uint32_t layers, Guarding guarding = Guarding::kAcceptsAll)
       : geometry_(kLlama8B.MakeGeometry(layers)),
-        codec_(Must(MakeCodec(id, Quality::kHigh,
-                              id == CodecId::kPredictive ? Must(Profile::Make(RandomProfile(geometry_, guarding))) : nullptr,
-                              *AvailableBackends().front(), std::nullopt))) {}
+        codec_(Must(
+            MakeCodec(id, Quality::kHigh,
+                      id == CodecId::kPredictive ? Must(Profile::Make(RandomProfile(geometry_, guarding))) : nullptr,
+                      *AvailableBackends().front(), std::nullopt))) {}
 
   Work Load(Direction direction) {
     Work::Take();
@@ -47,7 +48,8 @@ class CountedWork {
     Load(Direction::kEncode);
     const GpuKv source(Source());
     std::vector<EncodeJob> jobs;
-    for (const KvSlice& slice : Slices(source.view())) jobs.emplace_back(EncodeJob{slice}).slice.unknown_ids = unknown_ids;
+    for (const KvSlice& slice : Slices(source.view()))
+      jobs.emplace_back(EncodeJob{slice}).slice.unknown_ids = unknown_ids;
     gpu_->Encode(codec_->spec(), jobs, Patiently());
     payloads_.clear();
     for (EncodeJob& job : jobs) {

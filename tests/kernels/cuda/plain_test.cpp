@@ -113,8 +113,8 @@ TEST(GpuExact, IsTheScalarCodecsTwinHoweverTheEscapesLie) {
       kv.SetRow(token, row);
     }
     GpuKv source(std::move(kv));
-    ExpectTwins(*OpenWhole(geometry, 24 * kMiB), *ScalarCodec(CodecId::kExact), source, Layout::kPagedFused, {0, tokens},
-                geometry.whole(), random.Between<uint32_t>(1, tokens));
+    ExpectTwins(*OpenWhole(geometry, 24 * kMiB), *ScalarCodec(CodecId::kExact), source, Layout::kPagedFused,
+                {0, tokens}, geometry.whole(), random.Between<uint32_t>(1, tokens));
   }
 }
 

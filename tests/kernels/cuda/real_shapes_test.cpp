@@ -1,4 +1,4 @@
-// Whole frames at the geometries of real models. They are too large for the emulation, so only gpu_test has them.
+// Whole frames at the geometries of real models. So many would take the emulation too long, so only gpu_test has them.
 #include "tests/support/real_shapes.h"
 #include "kernels/backends/choice.h"
 #include "tests/kernels/cuda/gpu_rig.h"
