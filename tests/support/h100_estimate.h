@@ -18,9 +18,12 @@ inline double EstimatedH100Seconds(CodecId codec, Direction direction, uint32_t 
   const bool encodes = direction == Direction::kEncode;
   const double frames = std::ceil(static_cast<double>(tokens) / kBlockTokens) * layers / kBudgetedLayers;
 
-  // The frames of a batch, and what its launches and waits take.
-  const double lossy_batch = encodes ? 6 : 24;
+  // The frames that a lane takes at once. An encoder runs their spans one after another.
+  const double lossy_batch = encodes ? 20 : 24;
   const double batch = lossy ? lossy_batch : 2;
+  const double passes = lossy && encodes ? std::ceil(static_cast<double>(layers) / kBudgetedLayers) : 1;
+
+  // It starts as what the launches and waits of a pass take.
   double serial = lossy ? 0.3e-3 : 0.05e-3;
   double busy = 0;
   for (const KernelBudget& budget : kKernelBudgets) {
@@ -30,7 +33,7 @@ inline double EstimatedH100Seconds(CodecId codec, Direction direction, uint32_t 
   }
   const ProductBudget products = lossy ? ProductBudgetOf(direction) : ProductBudget();
   busy += 1e9 * (products.wide + products.narrow / 2) * kWideMultiplyAddSeconds;
-  return frames * busy + std::ceil(frames / batch / kMostLanes) * serial;
+  return frames * busy + std::ceil(frames / batch / kMostLanes) * passes * serial;
 }
 
 }  // namespace kvtrie::test

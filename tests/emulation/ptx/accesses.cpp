@@ -38,10 +38,9 @@ template <typename T, size_t Count, bool IsGlobal, typename Visit>
     const auto lane = static_cast<uint32_t>(std::countr_zero(lanes));
     const uint64_t address = bases[lane] + static_cast<uint64_t>(instruction.offset);
     if (address % (Count * sizeof(T)) != 0) Die("an access is misaligned", instruction.text);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    void* const place =
-        IsGlobal ? reinterpret_cast<void*>(address)
-                 : InVariable(instruction, warp, lane, static_cast<uint32_t>(address), Count * sizeof(T), access);
+    void* place = std::bit_cast<void*>(address);
+    if (!IsGlobal)
+      place = InVariable(instruction, warp, lane, static_cast<uint32_t>(address), Count * sizeof(T), access);
     visit(lane, static_cast<T*>(place));
   }
 }

@@ -65,7 +65,9 @@ Operation Lanewise(Function /*function*/) {
         out[lane] = ToBits(Function()(FromBits<Inputs>(inputs[Index][lane])...));
       };
       if (lanes != kAllLanes) return ForEachLane(lanes, compute);
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
       for (size_t lane = 0; lane < kLanes; ++lane) compute(lane);
     }(std::index_sequence_for<Inputs...>());
   };
