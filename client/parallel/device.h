@@ -16,8 +16,8 @@ Result<const GpuLibrary*> LoadGpuLibraryWithNccl();
 // Nothing of CUDA is touched until a GPU is first asked for. Any thread may call.
 class Device {
  public:
-  Device(const Geometry& geometry, const RankShard& shard, uint64_t memory, std::function<void()> on_eviction)
-      : options_{0, memory, geometry, shard.held(), shard.written(), std::move(on_eviction)} {}
+  // The ordinal is set by Open.
+  explicit Device(AcceleratorOptions options) : options_(std::move(options)) {}
 
   // A client has one GPU: the first that it is asked for.
   Result<Accelerator*> Open(int ordinal);

@@ -203,6 +203,18 @@ TEST_F(GpuClient, ItWritesResidualsThroughTheHostOnceItsStreamHasWrittenTheKv) {
   EXPECT_LE(LargestError(hit.kv, model.Prefill(edited), {0, 101}), ToyModel::Tolerance(Quality::kHigh));
 }
 
+TEST_F(GpuClient, OnlyALossyOneTakesTheProfilesMemoryWhenItOpens) {
+  if (!IsEmulated()) GTEST_SKIP() << "only the emulation counts its memory";
+  for (const Quality quality : {Quality::kExact, Quality::kHigh}) {
+    const ClientOptions options = GpuOptions(quality);
+    const auto client = Must(Client::Connect(options));
+    TakePeakGpuBytes();
+    Must(client->OpenGpu(TestGpu()));
+    const size_t taken = TakePeakGpuBytes();
+    EXPECT_EQ(taken > options.gpu_memory / 2, quality == Quality::kHigh) << taken;
+  }
+}
+
 TEST_F(GpuClient, APutTakesTheBytesThatItsStreamIsStillToWrite) {
   const auto client = Must(Client::Connect(GpuOptions()));
   Must(client->OpenGpu(TestGpu()));

@@ -1,6 +1,7 @@
 #include "kernels/cuda/runtime/resources.h"
 
 #include "kernels/cuda/launch/multiplier.h"
+#include "kernels/cuda/runtime/batches.h"
 #include "kernels/cuda/runtime/context.h"
 
 namespace kvtrie::cuda {
