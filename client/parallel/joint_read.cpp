@@ -188,9 +188,10 @@ class JointReader {
       Hear(*heard, team.rank());
       for (const Pending& one : pending_) payloads.push_back(one.payload);
       if (payloads.empty()) return Status();
-      Result<Gathered> brought = team.Gather(payloads);
-      if (brought.ok()) gathered = *std::move(brought);
-      if (!brought.ok() && team.status().ok()) {
+      const Result<Gathered> brought = team.Gather(payloads);
+      if (brought.ok()) {
+        gathered = *brought;
+      } else if (team.status().ok()) {
         reach_.CutAt({pending_.front().frame.header.range.begin, brought.status().code()});
         pending_.clear();
       }

@@ -74,9 +74,10 @@ class Costs:
         shortest, longest = _LOOKUP_SECONDS
         return min(max(_LOOKUP_SHARE * at_stake, shortest), longest)
 
-    def deadline(self, begin: int, end: int) -> float:
+    def deadline(self, begin: int, end: int, steps: int = 1) -> float:
         """A load gives up, and keeps what it has, once it has taken as long as computing would have."""
-        return min(max(self.prefill_seconds(begin, end), _SHORTEST_DEADLINE) + self.step_seconds, self._timeout)
+        computing = max(self.prefill_seconds(begin, end), _SHORTEST_DEADLINE)
+        return min(computing + steps * self.step_seconds, self._timeout)
 
     def worth_loading(
         self, begin: int, end: int, backlog: int, step_seconds: float = 0.0, unit: int | None = _native.LINK_TOKENS

@@ -126,7 +126,8 @@ class Loads:
             self._counts["load_microseconds"] += round(result.seconds * 1e6)
 
         prompt = replace(tracked.prompt(end), trimmed_blocks=trimmed)
-        seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end)
+        steps = 2 if self._kv_layout.workers > 1 else 1  # A team gathers in one, and agrees on the hit in the next.
+        seconds = self._settings.timeout if _insists(tracked) else self._costs.deadline(begin, end, steps)
         job = self._jobs.begin(on_end)
         self._under_way[job] = tokens
         tracked.has_tried = True
