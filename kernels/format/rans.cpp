@@ -36,21 +36,23 @@ void Stream::AppendTo(Bytes& out) const {
   AppendBytes(out, BytesOf(std::span(escapes)));
 }
 
-Result<Cursor> Cursor::Open(ByteSpan bytes) {
+Result<Cursor> Cursor::Open(ByteSpan bytes, uint32_t most_symbols) {
   FieldReader reader(bytes);
   const auto word_count = reader.Read<uint32_t>();
   const auto escape_count = reader.Read<uint32_t>();
   Cursor cursor;
-  cursor.stream_ = {.states = reader.Read<decltype(Stream::states)>(),
-                    .words = reader.ReadArray<uint16_t>(word_count),
-                    .escapes = reader.ReadArray<int16_t>(escape_count)};
+  cursor.stream_ = {.states = reader.Read<decltype(Stream::states)>()};
+  cursor.stream_.words =
+      FieldReader(reader.Take(word_count * sizeof(uint16_t))).ReadArray<uint16_t>(std::min(word_count, most_symbols));
+  cursor.stream_.escapes =
+      FieldReader(reader.Take(escape_count * sizeof(int16_t))).ReadArray<int16_t>(std::min(escape_count, most_symbols));
   if (reader.overran() || !reader.rest().empty()) return Damaged("the entropy stream's size does not match its header");
   if (!std::ranges::all_of(cursor.stream_.states,
                            [](uint32_t state) { return state >= kLowestState && state >> 31 == 0; })) {
     return Damaged("the entropy stream starts from an impossible state");
   }
-  cursor.word_count_ = word_count;
-  cursor.stream_.words.resize(size_t{word_count} + kLanes);
+  cursor.word_count_ = cursor.stream_.words.size();
+  cursor.stream_.words.resize(cursor.word_count_ + kLanes);
   return cursor;
 }
 

@@ -68,8 +68,8 @@ struct Stream {
 // A stream that is being decoded.
 class Cursor {
  public:
-  // `bytes` must hold one stream and nothing more.
-  static Result<Cursor> Open(ByteSpan bytes);
+  // `bytes` must hold one stream and nothing more. It copies only as much as `most_symbols` can take.
+  static Result<Cursor> Open(ByteSpan bytes, uint32_t most_symbols = UINT32_MAX);
 
   // Takes the bytes of the next stream.
   static ByteSpan Delimit(FieldReader& reader);

@@ -73,7 +73,7 @@ Status ReadHeaders(const Coding& coding, uint32_t tokens, rans::Cursor& cursor, 
   return {};
 }
 
-Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {
+Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan bytes, bool only_headers = false) {
   FieldReader version(bytes);
   FieldReader reader(bytes);
   const auto opening = reader.Read<Opening>();
@@ -101,7 +101,8 @@ Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan 
     if (opened.streams.size() > kMaxStreams) return Damaged("the predictive payload has too many entropy streams");
   } while (!reader.rest().empty());
 
-  Result<rans::Cursor> first = rans::Cursor::Open(opened.streams.front());
+  const auto headers = static_cast<uint32_t>(RoundUp(coding.groups() * tokens, rans::kLanes));
+  Result<rans::Cursor> first = rans::Cursor::Open(opened.streams.front(), only_headers ? headers : UINT32_MAX);
   KVTRIE_RETURN_IF_ERROR(first.status());
   opened.first = *std::move(first);
   KVTRIE_RETURN_IF_ERROR(ReadHeaders(coding, tokens, opened.first, opened.payload.groups));
@@ -197,7 +198,7 @@ Result<Payload> ReadPayload(const Coding& coding, const KvSlice& slice, ByteSpan
 }
 
 Result<std::vector<LevelCounts>> CountLevels(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {
-  const Result<Opened> opened = OpenPayload(coding, slice, bytes);
+  const Result<Opened> opened = OpenPayload(coding, slice, bytes, /*only_headers=*/true);
   KVTRIE_RETURN_IF_ERROR(opened.status());
   std::vector<LevelCounts> counts(coding.groups());
   for (size_t group = 0; group < counts.size(); ++group) {
