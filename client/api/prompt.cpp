@@ -84,6 +84,7 @@ class PromptReader {
       return gpu_ != nullptr ? GpuLoaders(*context_, *keys, view, *gpu_) : HostLoaders(*context_, *keys, view);
     };
     rows.make_loader = loaders_into(*destination_);
+    if (gpu_ != nullptr) rows.memory = gpu_->accelerator().fetch_memory();
     // Which windowed rows a rank asks for depends on what it has found, so it fetches those few by itself.
     const bool is_full = cache_group.keys == &keys_->full;
     const bool jointly = gpu_ != nullptr && is_full && ReadsJointly(*context_, *gpu_);

@@ -205,11 +205,13 @@ LoaderMaker GpuLoaders(const PipelineContext& context, const KeyChain& keys, con
 }
 
 size_t StreamsToGpu(const PipelineContext& context, const RowRead& read) {
-  if (read.arriving || context.codec->id == CodecId::kPredictive || read.range.begin >= read.range.end) return 1;
+  if (read.arriving || read.range.begin >= read.range.end) return 1;
   uint64_t bytes = 0;
   for (const Part& held : read.cache_group.Clip(context.shard->held()))
     bytes += context.geometry->BytesOf(held, read.range.size());
-  return std::clamp<size_t>(bytes / BatchPayloadBytes(context), 1, EventLoop::SharedCount());
+  const bool predictive = context.codec->id == CodecId::kPredictive;
+  return std::clamp<size_t>(bytes / (predictive ? BatchKvBytes(context) : BatchPayloadBytes(context)), 1,
+                            EventLoop::SharedCount());
 }
 
 }  // namespace kvtrie

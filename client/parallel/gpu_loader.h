@@ -9,8 +9,8 @@ namespace kvtrie {
 // All must outlive the loaders.
 LoaderMaker GpuLoaders(const PipelineContext& context, const KeyChain& keys, const KvView& destination, GpuWork& work);
 
-// The fetches at once that a read is worth. One thread receives far less than a GPU decodes, unless the codec is
-// predictive.
+// The fetches at once that a read is worth: as many as can each fill a batch. One thread receives and checks less than
+// a GPU decodes.
 size_t StreamsToGpu(const PipelineContext& context, const RowRead& read);
 
 }  // namespace kvtrie

@@ -146,7 +146,10 @@ Task<Outcome> ReadRows(const PipelineContext& context, const RowRead& read, Dead
   // A node finds tokens only by a link that it holds.
   const uint32_t next_link = (read.range.end + kLinkTokens - 1) / kLinkTokens * kLinkTokens;
   const uint32_t end = std::min({next_link, read.locations->prefix, keys.size()});
-  FetchJob job = {.streams = read.streams, .arriving = read.arriving, .stop = read.stop};
+  FetchJob job = {.streams = read.streams,
+                  .arriving = read.arriving,
+                  .staging = {read.memory, read.memory && !read.jointly},
+                  .stop = read.stop};
   for (const PlacementRange& placement : read.locations->placements) {
     if (placement.range.begin < read.range.begin || placement.range.begin >= end) continue;
     if (read.jointly &&

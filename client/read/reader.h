@@ -13,7 +13,8 @@ struct RowRead {
   const BlockLocations* locations = nullptr;
   TokenRange range;  // From a block boundary, and inside the block locations's prefix.
   LoaderMaker make_loader;
-  size_t streams = 1;  // As in FetchJob.
+  size_t streams = 1;                   // As in FetchJob.
+  std::shared_ptr<FrameMemory> memory;  // For loaders that decode on a GPU.
   bool arriving = false;
   bool jointly = false;  // It takes all heads of only this rank's turn of the blocks, and counts the others as loaded.
   std::stop_token stop;
