@@ -84,11 +84,13 @@ target_compile_definitions(transport_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURR
                                                   KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
 add_dependencies(transport_test kvtrie)
 
+set(watch_copies LINKER:--wrap=memcpy,--wrap=memmove,--wrap=KvtrieCopyPastCache)
 if(NOT KVTRIE_SANITIZE)  # A sanitizer has a memcpy of its own.
-  kvtrie_add_test(copies_test SOURCES client/copies_test.cpp support/rig.cpp
+  kvtrie_add_test(copies_test SOURCES client/copies_test.cpp support/copy_watch.cpp support/rig.cpp
     LIBRARIES kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
   target_compile_definitions(copies_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-  target_link_options(copies_test PRIVATE LINKER:--wrap=memcpy,--wrap=memmove,--wrap=KvtrieCopyPastCache)
+  target_link_options(copies_test PRIVATE ${watch_copies})
+  set_source_files_properties(support/copy_watch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 # Clients with their KV on the emulated GPU, and on a real one.
@@ -107,7 +109,7 @@ if(TARGET kvtrie_cuda)
   add_executable(gpu_node_benchmark benchmarks/gpu_node.cpp)
   target_compile_options(gpu_node_benchmark PRIVATE -O1)
   target_compile_definitions(gpu_node_benchmark PRIVATE KVTRIE_PROGRAM="kvtrie")
-  target_link_libraries(gpu_node_benchmark PRIVATE kvtrie_client kvtrie_test_support kvtrie_gpu_memory nlohmann_json::nlohmann_json)
+  target_link_libraries(gpu_node_benchmark PRIVATE kvtrie_client kvtrie_test_support kvtrie_gpu_memory CUDA::cublasLt nlohmann_json::nlohmann_json)
   set_target_properties(gpu_node_benchmark PROPERTIES BUILD_RPATH "$<TARGET_FILE_DIR:kvtrie_cuda>")
 endif()
 
@@ -132,11 +134,55 @@ add_dependencies(lookup_benchmark kvtrie)
 
 add_custom_target(benchmarks DEPENDS eviction_benchmark lookup_benchmark scale_benchmark storage_benchmark)
 
-if(KVTRIE_EMULATE_CUDA)
-  add_executable(emulated_node_benchmark EXCLUDE_FROM_ALL benchmarks/gpu_node.cpp)
-  target_compile_options(emulated_node_benchmark PRIVATE -O1)
-  target_compile_definitions(emulated_node_benchmark PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>")
-  target_link_libraries(emulated_node_benchmark PRIVATE kvtrie_client kvtrie_test_support kvtrie_cuda_emulated nlohmann_json::nlohmann_json)
-  set_target_properties(emulated_node_benchmark PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  add_dependencies(benchmarks emulated_node_benchmark)
+if(NOT KVTRIE_EMULATE_CUDA)
+  return()
+endif()
+
+function(kvtrie_add_node_benchmark name gpu)
+  add_executable(${name} EXCLUDE_FROM_ALL benchmarks/gpu_node.cpp)
+  target_compile_options(${name} PRIVATE -O1)
+  target_compile_definitions(${name} PRIVATE KVTRIE_PROGRAM="$<TARGET_FILE:kvtrie>" ${ARGN})
+  target_link_libraries(${name} PRIVATE kvtrie_client kvtrie_test_support ${gpu} nlohmann_json::nlohmann_json)
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(${name} kvtrie)
+  add_dependencies(benchmarks ${name})
+endfunction()
+kvtrie_add_node_benchmark(emulated_node_benchmark kvtrie_cuda_emulated)
+
+# The host's side of libkvtrie_cuda.so as a release builds it, for the two libraries below.
+get_target_property(host_sources kvtrie_cuda_emulated SOURCES)
+list(FILTER host_sources INCLUDE REGEX "/kernels/cuda/")
+list(FILTER host_sources EXCLUDE REGEX "known_product")
+add_library(cuda_host_side OBJECT EXCLUDE_FROM_ALL ${host_sources} support/gpu_memory.cpp)
+target_link_libraries(cuda_host_side PUBLIC kvtrie_kernels Threads::Threads)
+target_include_directories(cuda_host_side PUBLIC emulation/include)
+target_compile_definitions(cuda_host_side PRIVATE KVTRIE_VERSION="${kvtrie_VERSION}" KVTRIE_EMULATED)
+target_compile_options(cuda_host_side PRIVATE -O2)
+set_target_properties(cuda_host_side PROPERTIES UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET default EXPORT_COMPILE_COMMANDS OFF)
+
+# A client that asks for libkvtrie_cuda.so gets the one that is loaded.
+function(kvtrie_add_gpu_library name)
+  add_library(${name} SHARED EXCLUDE_FROM_ALL ${ARGN})
+  target_link_libraries(${name} PRIVATE cuda_host_side kvtrie_emulated_kernels)
+  target_include_directories(${name} PUBLIC emulation/include)
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME kvtrie_cuda LIBRARY_OUTPUT_DIRECTORY ${name} CXX_VISIBILITY_PRESET default)
+endfunction()
+
+add_library(replaced_emulation OBJECT EXCLUDE_FROM_ALL emulation/blas.cpp emulation/memory.cpp emulation/streams.cpp)
+target_link_libraries(replaced_emulation PRIVATE kvtrie_base)
+target_include_directories(replaced_emulation PRIVATE emulation/include)
+target_compile_definitions(replaced_emulation PRIVATE cudaHostAlloc=EmulatedHostAlloc cudaMemsetAsync=EmulatedMemset
+  cudaMemcpyAsync=EmulatedMemcpy cudaEventRecord=EmulatedRecord cublasLtMatmul=EmulatedMatmul)
+set_target_properties(replaced_emulation PROPERTIES CXX_VISIBILITY_PRESET default EXPORT_COMPILE_COMMANDS OFF)
+kvtrie_add_gpu_library(null_gpu emulation/null_gpu.cpp $<TARGET_OBJECTS:replaced_emulation>)
+kvtrie_add_node_benchmark(null_gpu_benchmark null_gpu KVTRIE_NULL_GPU)
+
+if(NOT KVTRIE_SANITIZE)
+  kvtrie_add_gpu_library(watched_gpu support/copy_watch.cpp ../kernels/cuda/launch/known_product.cpp)
+  target_link_libraries(watched_gpu PRIVATE kvtrie_emulation)
+  target_link_options(watched_gpu PUBLIC ${watch_copies} -fsanitize=address)
+  set_target_properties(watched_gpu PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  kvtrie_add_test(gpu_copies_test SOURCES client/gpu_copies_test.cpp support/rig.cpp
+    LIBRARIES watched_gpu kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json LABEL cuda)
+  target_compile_definitions(gpu_copies_test PRIVATE KVTRIE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 endif()

@@ -13,14 +13,17 @@ class GpuPages {
  public:
   static constexpr uint32_t kPageTokens = 16;
 
-  GpuPages(const Geometry& geometry, uint32_t tokens)
+  // Past `distinct_tokens`, the pages repeat.
+  GpuPages(const Geometry& geometry, uint32_t tokens, uint32_t distinct_tokens = UINT32_MAX)
       : view_{geometry.dtype,     tokens, {}, kPageTokens, std::vector<uint32_t>((tokens - 1) / kPageTokens + 1),
               GpuPlace{TestGpu()}} {
     const LayerGeometry& layer = geometry.layers[0];
     Random random(tokens);
     std::iota(view_.pages.begin(), view_.pages.end(), 0U);
     std::ranges::shuffle(view_.pages, random.engine());
-    std::vector<uint16_t> values(view_.pages.size() * kPageTokens * layer.width());
+    const uint32_t pages = (std::min(tokens, distinct_tokens) - 1) / kPageTokens + 1;
+    for (uint32_t& page : view_.pages) page %= pages;
+    std::vector<uint16_t> values(size_t{pages} * kPageTokens * layer.width());
     const size_t drawn = std::min<size_t>(values.size(), size_t{1024} * layer.width());
     for (size_t index = 0; index < values.size(); ++index)
       values[index] = index < drawn ? FloatToBFloat16(random.Normal(1)) : values[index - drawn];

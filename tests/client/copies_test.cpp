@@ -1,52 +1,17 @@
 // Counts the bytes that kvtrie's own code copies between one codec's output and another's input, in a writer, a node
-// and a reader. The linker sends its calls of the three functions that copy here. Shared libraries and the kernel do
-// not count.
-#include "common/base/copy.h"
+// and a reader.
 #include "kernels/codecs/raw/raw.h"
 #include "kernels/codecs/registry.h"
 #include "tests/support/blocking.h"
 #include "tests/support/certificates.h"
+#include "tests/support/copy_watch.h"
 #include "tests/support/rig.h"
 
+namespace kvtrie::test {
 namespace {
 
 std::atomic<uint64_t> copied_bytes = 0;
 thread_local bool uncounted = false;
-
-// Smaller ones are keys, headers and text.
-void CountCopy(size_t bytes) {
-  if (!uncounted && bytes >= 1024) copied_bytes += bytes;
-}
-
-}  // namespace
-
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, misc-use-internal-linkage)
-extern "C" {
-void* __real_memcpy(void* to, const void* from, size_t bytes);
-void* __real_memmove(void* to, const void* from, size_t bytes);
-void __real_KvtrieCopyPastCache(const uint8_t* from, size_t bytes, uint8_t* to);
-
-void* __wrap_memcpy(void* to, const void* from, size_t bytes) {
-  CountCopy(bytes);
-  return __real_memcpy(to, from, bytes);
-}
-
-void* __wrap_memmove(void* to, const void* from, size_t bytes) {
-  CountCopy(bytes);
-  return __real_memmove(to, from, bytes);
-}
-
-void __wrap_KvtrieCopyPastCache(const uint8_t* from, size_t bytes, uint8_t* to) {
-  CountCopy(bytes);
-  const bool before = std::exchange(uncounted, true);
-  __real_KvtrieCopyPastCache(from, bytes, to);
-  uncounted = before;
-}
-}
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, misc-use-internal-linkage)
-
-namespace kvtrie::test {
-namespace {
 
 constexpr auto kUncountedId = static_cast<CodecId>(1001);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
 
@@ -77,6 +42,7 @@ class UncountedCodec final : public Codec {
 class Copies : public Rig {
  protected:
   static void SetUpTestSuite() {
+    WatchCopies([](ByteSpan from, const void* /*to*/) { copied_bytes += uncounted ? 0 : from.size(); });
     Must(RegisterCodec({.id = kUncountedId, .name = "uncounted", .make = [](const CodecSpec&, const Backend&) {
                           return std::shared_ptr<const Codec>(std::make_shared<const UncountedCodec>());
                         }}));
