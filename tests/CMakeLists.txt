@@ -98,7 +98,7 @@ add_library(gpu_client_tests OBJECT client/gpu_ranks_test.cpp client/gpu_test.cp
 target_compile_options(gpu_client_tests PRIVATE -O0)
 target_link_libraries(gpu_client_tests PUBLIC kvtrie_client kvtrie_services kvtrie_test_support nlohmann_json::nlohmann_json)
 if(KVTRIE_EMULATE_CUDA)
-  kvtrie_add_test(emulated_client_test LIBRARIES gpu_client_tests kvtrie_gpu_support kvtrie_cuda_emulated LABEL cuda)
+  kvtrie_add_test(emulated_client_test LIBRARIES gpu_client_tests kvtrie_gpu_support kvtrie_cuda_emulated LABEL ptx)
 endif()
 if(TARGET kvtrie_cuda)
   add_executable(gpu_client_test)

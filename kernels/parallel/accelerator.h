@@ -41,9 +41,10 @@ struct DecodeJob {
   uint32_t stop = 0;
   ByteSpan payload;
   Status status;
-  Bytes expanded;  // The accelerator may point `payload` at this copy, which it has changed for its kernels.
-  const Upload* upload =
-      nullptr;  // In place of `payload`: one that has adopted this job, and has ended. Not for a team.
+  Bytes expanded;  // A team may point `payload` at this copy, which it has changed for the kernels.
+
+  // In place of `payload`: one that has adopted this job, and has ended. Not for a team.
+  const Upload* upload = nullptr;
 };
 
 // Keeps a profile on the GPU. It must end before its accelerator does.

@@ -27,7 +27,7 @@ class Contest {
   Contest(const Geometry& geometry, uint32_t tokens, uint32_t rounds)
       : rounds_(rounds),
         rank_{TestGpu(), kMemory, geometry, {geometry.whole()}, {geometry.whole()}},
-        profile_(Must(Profile::Make(RandomProfile(geometry)))),
+        profile_(Must(Profile::Make(RandomProfile(geometry, Guarding::kRefinesFirstSpan)))),
         tokens_(RepetitiveTokens(tokens)),
         source_(geometry, tokens),
         target_(geometry, tokens),

@@ -12,6 +12,7 @@
 #include "tests/emulation/null_gpu.h"
 #include "tests/support/checks.h"
 #include "tests/support/counters.h"
+#include "tests/support/h100_estimate.h"
 #include "tests/support/node_process.h"
 #include "tests/support/owned_kv.h"
 #include "tests/support/real_shapes.h"
@@ -43,19 +44,39 @@ struct Row {
 };
 
 void PrintHeading() {
-  std::puts(
+  std::printf(
       "| Quality, transport | Tokens | GPU | Smaller | Put, ms | GB/s | Get, ms | GB/s | GB/s on the wire "
-      "| Raw get, GB/s | Get over raw | On the wire |\n"
-      "| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |");
+      "| Raw get, GB/s | Get over raw | On the wire |%s\n"
+      "| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |%s\n",
+      kNullGpu ? " Estimate for an H100, GB/s: encode | decode | put | get |" : "",
+      kNullGpu ? " --- | --- | --- | --- |" : "");
 }
 
-void Print(const Row& row) {
+// The host, PCIe and the GPU overlap, but for one batch.
+void PrintEstimates(const Row& row, uint32_t layers) {
+  constexpr double kPcieBytesPerSecond = 50e9;
+  const auto device = [&](Direction direction, uint32_t tokens) {
+    return EstimatedH100Seconds(row.quality == Quality::kExact ? CodecId::kExact : CodecId::kPredictive, direction,
+                                tokens, layers);
+  };
+  const auto whole = [&](Direction direction, double host) {
+    return std::max(device(direction, row.tokens), std::max(host, row.wire_bytes / kPcieBytesPerSecond) +
+                                                       device(direction, std::min(row.tokens, kLengths[0])));
+  };
+  for (const double seconds : {device(Direction::kEncode, row.tokens), device(Direction::kDecode, row.tokens),
+                               whole(Direction::kEncode, row.put), whole(Direction::kDecode, row.get)})
+    std::printf(" %.3g |", row.kv_bytes / 1e9 / seconds);
+}
+
+void Print(const Row& row, uint32_t layers) {
   const double kv = row.kv_bytes / 1e9;
   const double smaller = row.kv_bytes / row.wire_bytes;
-  std::printf("| %s, %s | %u | %s | %.1fx | %.4g | %.3g | %.4g | %.3g | %.3g | %.3g | %.2f | %.2f |\n",
+  std::printf("| %s, %s | %u | %s | %.1fx | %.4g | %.3g | %.4g | %.3g | %.3g | %.3g | %.2f | %.2f |",
               Concat(QualityName(row.quality)).c_str(), row.transport, row.tokens, row.gpu, smaller, 1e3 * row.put,
               kv / row.put, 1e3 * row.get, kv / row.get, kv / smaller / row.get, kv / row.raw_get,
               row.raw_get / row.get, row.raw_get / row.get / smaller);
+  if (kNullGpu) PrintEstimates(row, layers);
+  std::puts("");
   std::fflush(stdout);
 }
 
@@ -100,7 +121,7 @@ class Benchmark {
         host_(GaussiansOnHost(geometry_, most_tokens)),
         node_({"--listen", "127.0.0.1:0", "--policy", "lru", "--memory",
                Concat(kPromptsInNode * geometry_.BytesOf(geometry_.whole(), most_tokens) / kMiB + 256, "MiB")}) {
-    const ProfileSource profile = RandomProfile(geometry_);
+    const ProfileSource profile = RandomProfile(geometry_, Guarding::kRefinesFirstSpan);
     checkpoint_ = profile.checkpoint;
     std::ofstream(folder_.path() / "profile") << AsText(SafetensorsOf(profile.tensors, profile.checkpoint));
   }
@@ -144,7 +165,7 @@ class Benchmark {
       for (const uint32_t length : kLengths) {
         if (row.tokens == most_tokens_) break;
         row.tokens = std::min(length, most_tokens_);
-        Print(Timed(row, *client, *raw));
+        Print(Timed(row, *client, *raw), static_cast<uint32_t>(geometry_.layers.size()));
       }
     };
     run_lengths(kNullGpu ? "null" : "idle");

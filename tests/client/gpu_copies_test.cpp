@@ -67,6 +67,9 @@ class GpuCopies : public GpuRig, public testing::WithParamInterface<Quality> {
   };
 
   Counts Over(TransportChoice transport) {
+    ToyModel with_first_token;
+    with_first_token.ModelFirstToken();
+    UseModel(std::move(with_first_token));
     settings.data_dirs.clear();
     StartNode();
     ClientOptions options = GpuOptions(GetParam());
@@ -83,9 +86,6 @@ class GpuCopies : public GpuRig, public testing::WithParamInterface<Quality> {
 
     std::vector<CaughtFrame> frames;
     Get(*Connect(options, {.fetched = [&](const std::vector<CaughtFrame>& caught) { frames = caught; }}), tokens);
-    // The host rewrites those that have a sequence's first token.
-    if (GetParam() != Quality::kExact)
-      std::erase_if(frames, [](const CaughtFrame& frame) { return frame.matched_end == kBlockTokens; });
     EXPECT_FALSE(frames.empty());
     return {TimesCopied(frames, put), TimesCopied(frames, get)};
   }

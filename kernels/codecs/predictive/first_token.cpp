@@ -86,28 +86,16 @@ Result<Bytes> DecodeFirstToken(const Coding& coding, const KvSlice& slice, Field
   return first.Dequantise();
 }
 
-void ShrinkFirstToken(const Coding& coding, const KvSlice& slice, size_t start, Bytes& out) {
-  if (!IsCoded(coding, slice)) return;
-  const size_t row_bytes =
-      slice.geometry->Width(slice.part.layer_begin, slice.part.layer_end) * ElementBytes(slice.view->dtype);
-  const std::optional<Bytes> stream =
-      EncodeFirstToken(coding, slice, ByteSpan(out).subspan(start + kOpeningBytes, row_bytes));
-  if (!stream) return;
-  out[start] = kShrunkPayloadVersion;
-  const auto row = out.begin() + static_cast<ptrdiff_t>(start + kOpeningBytes);
-  out.erase(std::ranges::copy(*stream, row).out, row + static_cast<ptrdiff_t>(row_bytes));
-}
-
-Result<Bytes> ExpandFirstToken(const Coding& coding, const KvSlice& slice, ByteSpan payload) {
-  if (payload.size() < kOpeningBytes || payload.front() != kShrunkPayloadVersion) return Bytes();
-  FieldReader reader(payload.subspan(kOpeningBytes));
-  const Result<Bytes> row = DecodeFirstToken(coding, slice, reader);
-  KVTRIE_RETURN_IF_ERROR(row.status());
-  Bytes expanded(payload.begin(), payload.begin() + kOpeningBytes);
-  expanded.front() = kPayloadVersion;
-  AppendBytes(expanded, *row);
-  AppendBytes(expanded, reader.rest());
-  return expanded;
+size_t ShrinkFirstToken(const Coding& coding, const KvSlice& slice, size_t start, std::span<uint8_t> frame) {
+  if (!IsCoded(coding, slice)) return 0;
+  const std::span<uint8_t> row =
+      frame.subspan(start + kOpeningBytes, slice.geometry->Width(slice.part.layer_begin, slice.part.layer_end) *
+                                               ElementBytes(slice.view->dtype));
+  const std::optional<Bytes> stream = EncodeFirstToken(coding, slice, row);
+  if (!stream) return 0;
+  frame[start] = kShrunkPayloadVersion;
+  std::copy_backward(frame.begin(), row.begin(), std::ranges::copy_backward(*stream, row.end()).out);
+  return row.size() - stream->size();
 }
 
 }  // namespace kvtrie::predictive

@@ -14,9 +14,9 @@ std::optional<Bytes> EncodeFirstToken(const Coding& coding, const KvSlice& slice
 // Takes such a stream from the reader, and gives the elements.
 Result<Bytes> DecodeFirstToken(const Coding& coding, const KvSlice& slice, FieldReader& reader);
 
-// A payload of the first version has the row as it is, which is all that a GPU's kernels know. These turn the one that
-// begins at `start` into the second version where that is smaller, and back. The last gives no bytes for any other.
-void ShrinkFirstToken(const Coding& coding, const KvSlice& slice, size_t start, Bytes& out);
-Result<Bytes> ExpandFirstToken(const Coding& coding, const KvSlice& slice, ByteSpan payload);
+// A payload of the first version has the row as it is, which is all that a GPU's kernels know. This turns the one that
+// begins at `start` into the second version where that is smaller. What follows the row stays where it is, so the
+// result is how many bytes later the frame now begins.
+size_t ShrinkFirstToken(const Coding& coding, const KvSlice& slice, size_t start, std::span<uint8_t> frame);
 
 }  // namespace kvtrie::predictive

@@ -60,6 +60,7 @@ struct Opened {
   Payload payload;
   std::vector<ByteSpan> streams;
   rans::Cursor first;  // Past the headers.
+  size_t first_token_end = 0;
 };
 
 Status ReadHeaders(const Coding& coding, uint32_t tokens, rans::Cursor& cursor, std::vector<GroupSymbols>& groups) {
@@ -88,11 +89,15 @@ Result<Opened> OpenPayload(const Coding& coding, const KvSlice& slice, ByteSpan 
   const uint32_t tokens = Coded(slice.range).size();
   const size_t first_bytes = (slice.range.size() - tokens) * ElementBytes(slice.view->dtype) *
                              slice.geometry->Width(slice.part.layer_begin, slice.part.layer_end);
-  Result<Bytes> first_token = opening.version == kShrunkPayloadVersion
-                                  ? DecodeFirstToken(coding, slice, reader)
-                                  : reader.ReadArray<uint8_t>(static_cast<uint32_t>(first_bytes));
+  Result<Bytes> first_token = Bytes();
+  if (opening.version == kShrunkPayloadVersion) {
+    first_token = DecodeFirstToken(coding, slice, reader);
+  } else if (const ByteSpan row = reader.Take(first_bytes); !only_headers) {
+    first_token = Bytes(row.begin(), row.end());
+  }
   KVTRIE_RETURN_IF_ERROR(first_token.status());
-  Opened opened = {{opening.quality, opening.refined != 0, *std::move(first_token)}};
+  Opened opened = {.payload = {opening.quality, opening.refined != 0, *std::move(first_token)},
+                   .first_token_end = bytes.size() - reader.rest().size()};
   if (opening.has_stand_ins != 0) opened.payload.stand_ins = ReadStandIns(reader, tokens);
   KVTRIE_RETURN_IF_ERROR(ReadExactRows(coding, slice, reader, opened.payload.exact_rows));
   do {
@@ -171,7 +176,7 @@ void WritePayload(const Coding& coding, const KvSlice& slice, const Payload& pay
                            .refined = static_cast<uint8_t>(payload.refined),
                            .has_stand_ins = static_cast<uint8_t>(!payload.stand_ins.empty())});
   FirstTokenOf(slice).AppendTo(out);
-  ShrinkFirstToken(coding, slice, start, out);
+  out.erase(out.begin(), out.begin() + static_cast<ptrdiff_t>(ShrinkFirstToken(coding, slice, start, out)));
   if (!payload.stand_ins.empty()) WriteStandIns(payload.stand_ins, tokens, out);
   WriteExactRows(coding, slice, payload.exact_rows, out);
 
@@ -197,14 +202,18 @@ Result<Payload> ReadPayload(const Coding& coding, const KvSlice& slice, ByteSpan
   return std::move(opened->payload);
 }
 
-Result<std::vector<LevelCounts>> CountLevels(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {
+Result<Outline> ReadOutline(const Coding& coding, const KvSlice& slice, ByteSpan bytes) {
   const Result<Opened> opened = OpenPayload(coding, slice, bytes, /*only_headers=*/true);
   KVTRIE_RETURN_IF_ERROR(opened.status());
-  std::vector<LevelCounts> counts(coding.groups());
-  for (size_t group = 0; group < counts.size(); ++group) {
-    for (const TokenHeader& header : opened->payload.groups[group].headers) ++counts[group].at(header.level);
+  Outline outline = {std::vector<LevelCounts>(coding.groups())};
+  for (size_t group = 0; group < coding.groups(); ++group) {
+    for (const TokenHeader& header : opened->payload.groups[group].headers) ++outline.levels[group].at(header.level);
   }
-  return counts;
+  if (bytes.front() != kShrunkPayloadVersion) return outline;
+  outline.head = {{kPayloadVersion}, opened->first_token_end};
+  AppendBytes(outline.head.bytes, bytes.subspan(1, kOpeningBytes - 1));
+  AppendBytes(outline.head.bytes, opened->payload.first_token);
+  return outline;
 }
 
 bool SaysRefined(ByteSpan bytes) { return FieldReader(bytes).Read<Opening>().refined == 1; }

@@ -39,9 +39,22 @@ void WritePayload(const Coding& coding, const KvSlice& slice, const Payload& pay
 // Reads and checks all of it, which takes no token ids. The result points into `bytes` and the thread's workspace.
 Result<Payload> ReadPayload(const Coding& coding, const KvSlice& slice, ByteSpan bytes);
 
-// How many rows of each group are at each level. It reads no further than the headers.
+// How many of a group's rows are at each level.
 using LevelCounts = std::array<uint16_t, kLevels>;
-Result<std::vector<LevelCounts>> CountLevels(const Coding& coding, const KvSlice& slice, ByteSpan bytes);
+
+// In place of so many of a payload's first bytes, these make it one of the first version. One that is has none.
+struct ExpandedHead {
+  Bytes bytes;
+  size_t replaces = 0;
+};
+
+// What the host must read of a payload that a GPU decodes. That goes no further than the headers.
+struct Outline {
+  std::vector<LevelCounts> levels;
+  ExpandedHead head;
+};
+
+Result<Outline> ReadOutline(const Coding& coding, const KvSlice& slice, ByteSpan bytes);
 
 bool SaysRefined(ByteSpan bytes);
 

@@ -19,7 +19,7 @@ struct FrameJob {
   uint32_t stop = 0;
   std::span<uint8_t> payload;  // On the GPU; see Frame.
 
-  // To decode predictive, as CountLevels gives them. If they are not the payload's, it is reported as damaged.
+  // To decode predictive, as ReadOutline gives them. If they are not the payload's, it is reported as damaged.
   std::vector<predictive::LevelCounts> levels;
 };
 

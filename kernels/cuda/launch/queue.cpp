@@ -46,10 +46,6 @@ void Queue::Multiply(const Product& product) {
     status_ = scratch_.multiplier->Multiply(product, scratch_.blas_workspace, stream_);
 }
 
-void Queue::WaitFor(cudaEvent_t event) {
-  if (live()) status_ = Checked(cudaStreamWaitEvent(stream_, event, 0), "wait for an event");
-}
-
 void Queue::AllGather(void* all, size_t bytes) {
   if (MeetsOthers()) Await(collective_->AllGather(all, bytes, stream_, After(timeout_)));
 }

@@ -88,9 +88,6 @@ class Queue {
   void Clear(void* memory, size_t bytes);
   void Multiply(const Product& product);
 
-  // What is queued later waits for the work that the event was last recorded behind.
-  void WaitFor(cudaEvent_t event);
-
   template <typename Args>
   void Launch(void (*kernel)(Args), dim3 grid, uint32_t threads, std::type_identity_t<Args> args) {
     void* pointer = &args;
@@ -102,7 +99,8 @@ class Queue {
   void AllGather(void* all, size_t bytes);
   void ReduceScatter(const void* all, void* own, size_t count, Collective::Summand summand);
 
-  // Waits for the stream, even after a failure, though only briefly after that of a collective. No launcher calls it.
+  // Waits for the stream, even after a failure, though only briefly after that of a collective. Of the launchers, only
+  // a lone rank's encoder calls it.
   Status Finish();
 
   // How much scratch is taken, and the way back there for a queue that has finished.

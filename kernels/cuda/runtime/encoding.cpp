@@ -106,15 +106,18 @@ std::span<EncodeJob* const> EncodeBatch::Run(Queue& queue) const {
   encoder.Emit(Refine(queue, encoder, own, weights->tables.group_count));
   std::vector<size_t> starts(own.size());
   std::ranges::transform(own, starts.begin(), [](const EncodeJob* job) { return job->out.size(); });
-  for (EncodeJob* job : own) {
-    if (job->slice.range.begin == 0) job->seal_bytes = 0;  // The host rewrites a sequence's first token, in `out`.
-  }
   collector.Collect(own, pinned);
   const PredictiveCodec on_host(ScalarBackend(), codec->profile, codec->quality);
   for (size_t index = 0; index < own.size(); ++index) {
     EncodeJob& job = *own[index];
-    if (job.out.size() > starts[index])
-      ShrinkFirstToken(*on_host.CodingOf(job.slice.part), job.slice, starts[index], job.out);
+    const auto shrink = [&](std::span<uint8_t> frame) {
+      return ShrinkFirstToken(*on_host.CodingOf(job.slice.part), job.slice, starts[index], frame);
+    };
+    if (job.pinned.owner) {
+      job.pinned.span = job.pinned.span.subspan(shrink(job.pinned.span));
+    } else if (job.out.size() > starts[index]) {
+      job.out.erase(job.out.begin(), job.out.begin() + static_cast<ptrdiff_t>(shrink(job.out)));
+    }
   }
   return own;
 }

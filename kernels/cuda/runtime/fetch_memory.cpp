@@ -19,13 +19,12 @@ class RingUpload final : public Upload {
     const size_t offset = reinterpret_cast<uintptr_t>(job.payload.data()) - reinterpret_cast<uintptr_t>(source_.data());
     const size_t bytes = job.payload.size();
     if (bytes == 0 || offset > source_.size() || bytes > source_.size() - offset) return false;
-    // The host rewrites a sequence's first token.
-    if (job.codec.id == CodecId::kPredictive ? job.slice.range.begin == 0
-                                             : !HasPlainKernels(job.codec, *job.slice.geometry))
-      return false;
-    frame_ = ParseJob(job).frame;
+    if (job.codec.id != CodecId::kPredictive && !HasPlainKernels(job.codec, *job.slice.geometry)) return false;
+    Decoding parsed = ParseJob(job);
+    frame_ = std::move(parsed.frame);
     frame_.payload = copy_.span.subspan(offset, bytes);
-    return job.status.ok() && job.expanded.empty();
+    head_ = std::move(parsed.head);
+    return job.status.ok();
   }
 
   [[nodiscard]] Result<Bytes> Download() const override {
@@ -39,7 +38,7 @@ class RingUpload final : public Upload {
     return payload;
   }
 
-  [[nodiscard]] const FrameJob& frame() const { return frame_; }
+  [[nodiscard]] Decoding DecodingOf(DecodeJob& job) const { return {.job = &job, .frame = frame_, .head = head_}; }
 
  private:
   int ordinal_;
@@ -48,6 +47,7 @@ class RingUpload final : public Upload {
   cudaStream_t stream_;
   std::shared_ptr<const Fence> fence_;
   FrameJob frame_;
+  predictive::ExpandedHead head_;
 };
 
 }  // namespace
@@ -69,7 +69,7 @@ std::shared_ptr<Upload> FetchMemory::BeginUpload(ByteSpan frame, const SharedByt
 Decoding FetchMemory::Parse(DecodeJob& job) const {
   if (job.upload != nullptr) {
     job.status = {};
-    return {&job, dynamic_cast<const RingUpload&>(*job.upload).frame()};
+    return dynamic_cast<const RingUpload&>(*job.upload).DecodingOf(job);
   }
   Decoding decoding = ParseJob(job);
   decoding.is_pinned = Holds(job.payload);

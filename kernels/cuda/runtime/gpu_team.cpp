@@ -116,7 +116,11 @@ class GpuTeam final : public Team {
   }
 
   [[nodiscard]] Bytes Parse(DecodeJob& job) const override {
-    const Decoding decoding = ParseJob(job);
+    Decoding decoding = ParseJob(job);
+    if (!decoding.head.bytes.empty()) {
+      AppendBytes(decoding.head.bytes, job.payload.subspan(decoding.head.replaces));
+      job.payload = job.expanded = std::move(decoding.head.bytes);
+    }
     const ByteSpan levels = BytesOf(std::span(decoding.frame.levels));
     return {levels.begin(), levels.end()};
   }

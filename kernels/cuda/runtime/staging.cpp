@@ -2,7 +2,6 @@
 
 #include "common/base/copy.h"
 #include "kernels/backends/scalar/scalar_backend.h"
-#include "kernels/codecs/predictive/first_token.h"
 #include "kernels/codecs/predictive/predictive.h"
 
 namespace kvtrie::cuda {
@@ -13,14 +12,12 @@ Decoding ParseJob(DecodeJob& job) {
   if (job.codec.id != CodecId::kPredictive) return decoding;
   const Result<predictive::Coding> coding =
       PredictiveCodec(ScalarBackend(), job.codec.profile, job.codec.quality).CodingOf(job.slice.part);
-  Result<Bytes> expanded =
-      coding.ok() ? ExpandFirstToken(*coding, job.slice, job.payload) : Damaged(coding.status().message());
-  job.status = expanded.status();
-  if (!job.status.ok()) return decoding;
-  if (!expanded->empty()) job.payload = job.expanded = *std::move(expanded);
-  auto levels = CountLevels(*coding, job.slice, job.payload);
-  job.status = levels.status();
-  if (levels.ok()) decoding.frame.levels = *std::move(levels);
+  Result<predictive::Outline> outline =
+      coding.ok() ? ReadOutline(*coding, job.slice, job.payload) : Damaged(coding.status().message());
+  job.status = outline.status();
+  if (!outline.ok()) return decoding;
+  decoding.frame.levels = std::move(outline->levels);
+  decoding.head = std::move(outline->head);
   return decoding;
 }
 
@@ -29,15 +26,19 @@ std::vector<FrameJob> Stage(Queue& queue, std::span<Decoding* const> batch) {
   frames.reserve(batch.size());
   for (const Decoding* one : batch) {
     FrameJob& frame = frames.emplace_back(one->frame);
-    if (!frame.payload.empty()) continue;
-    ByteSpan payload = one->job->payload;
-    if (!one->is_pinned) {
-      auto* const pinned = queue.TakePinned<uint8_t>(payload.size());
-      if (queue.live()) CopyPastCache(payload, pinned);
-      payload = {pinned, payload.size()};
-    }
-    frame.payload = {queue.Take<uint8_t>(payload.size()), payload.size()};
-    queue.Copy(frame.payload.data(), payload.data(), payload.size(), cudaMemcpyHostToDevice);
+    const bool is_on_gpu = !frame.payload.empty();
+    const Bytes& head = one->head.bytes;
+    if (is_on_gpu && head.empty()) continue;
+    const auto pin = [&queue](ByteSpan bytes) {
+      auto* const pinned = queue.TakePinned<uint8_t>(bytes.size());
+      if (queue.live()) CopyPastCache(bytes, pinned);
+      return pinned;
+    };
+    const ByteSpan rest = (is_on_gpu ? frame.payload : one->job->payload).subspan(one->head.replaces);
+    frame.payload = {queue.Take<uint8_t>(head.size() + rest.size()), head.size() + rest.size()};
+    if (!head.empty()) queue.Copy(frame.payload.data(), pin(head), head.size(), cudaMemcpyHostToDevice);
+    queue.Copy(frame.payload.data() + head.size(), is_on_gpu || one->is_pinned ? rest.data() : pin(rest), rest.size(),
+               is_on_gpu ? cudaMemcpyDeviceToDevice : cudaMemcpyHostToDevice);
   }
   return frames;
 }

@@ -1,29 +1,18 @@
-// As much of CUDA as the kernels and their launchers use, on the CPU. It is stricter than a GPU: all 32 lanes must
-// reach a warp's operation, and all threads a block's barrier.
+// As much of CUDA's runtime as the host's code uses, on the CPU.
 #pragma once
 
-#include <bit>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <numbers>
+#include <vector>
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, performance-enum-size): NVIDIA's names.
 #define __global__
-#define __device__
-#define __shared__ static  // One block runs at a time.
 
 struct dim3 {
   constexpr dim3(uint32_t columns = 1, uint32_t rows = 1, uint32_t depth = 1) : x(columns), y(rows), z(depth) {}
   uint32_t x, y, z;
 };
-
-struct alignas(16) uint4 {
-  uint32_t x, y, z, w;
-};
-
-extern dim3 threadIdx, blockIdx, gridDim;
 
 enum cudaError_t {
   cudaSuccess,
@@ -106,4 +95,18 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, performance-enum-size)
 
-#include <cuda_launch.h>
+namespace kvtrie::emulation {
+
+// A kernel must have been loaded by cudaFuncGetAttributes. Its address is that of its name.
+bool IsLoaded(const void* kernel);
+cudaError_t Launch(const void* kernel, dim3 grid, dim3 block, std::vector<uint8_t> arguments, cudaStream_t stream);
+
+}  // namespace kvtrie::emulation
+
+template <typename Args>
+cudaError_t cudaLaunchKernel(void (*kernel)(Args), dim3 grid, dim3 block, void** arguments, size_t /*shared*/,
+                             cudaStream_t stream) {
+  const auto* const bytes = static_cast<const uint8_t*>(*arguments);
+  return kvtrie::emulation::Launch(reinterpret_cast<const void*>(kernel), grid, block, {bytes, bytes + sizeof(Args)},
+                                   stream);
+}

@@ -1,5 +1,6 @@
 """Moves the rows or the opaque pages of one section between a worker's tensors and the cluster."""
 
+import logging
 import math
 import time
 from dataclasses import dataclass, replace
@@ -26,6 +27,14 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def as_integers(plane: torch.Tensor) -> torch.Tensor:
     """PyTorch can neither index nor pickle every fp8 type."""
     return plane.view(_INTEGERS[plane.element_size()])
+
+
+def open_gpu(client: _native.PagedClient, ordinal: int) -> None:
+    """An engine starts without it. Each later call tries again."""
+    try:
+        client.open_gpu(ordinal)
+    except ValueError as error:
+        logging.getLogger("vllm.kvtrie").warning("%s, so loads miss and saves are dropped while that lasts", error)
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class SectionPages:
         self.clients = [self.client]
         self.profile_copiers = [section.copier_for(self.client)]
         if self._codes_on_gpu:
-            self.client.open_gpu(self.device.index)
+            open_gpu(self.client, self.device.index)
         self._settings, self._groups, self._planes = settings, kv_layout.groups, planes
         # The layers of one group may still split its blocks into pages of different sizes.
         self._table_of = [(layer.group, keys.shape[2]) for layer, (keys, _) in planes.items()]
