@@ -128,7 +128,8 @@ Session::Session(ClientOptions options, Parts parts)
                .written = shard_.written(),
                .on_eviction = [this] { reporter_.counters().gpu_profile_evictions->Increment(); },
                .expects_profiles = parts.codec->id == CodecId::kPredictive,
-               .expects_team = options_.rank.tensor_width > 1 && parts.codec->id == CodecId::kPredictive,
+               .expects_team = options_.rank.tensor_width > 1 &&
+                               (parts.codec->id == CodecId::kPredictive || !shard_.splits_heads()),
                .warn = [this](const std::string& message) { reporter_.Log(LogLevel::kWarning, message); }}),
       codec_threads_(options_.threads),
       size_ratio_(parts.codec->lossy),

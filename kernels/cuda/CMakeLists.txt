@@ -20,6 +20,7 @@ set(host_sources
   runtime/lane.cpp
   runtime/library.cpp
   runtime/memory.cpp
+  runtime/registered_rings.cpp
   runtime/resources.cpp
   runtime/staging.cpp
   runtime/view_check.cpp

@@ -79,14 +79,17 @@ class GpuCopies : public GpuRig, public testing::WithParamInterface<Quality> {
     const GpuKv source(model.Prefill(tokens));
     GpuKv target(OwnedKv(model.geometry(), 2 * kBlockTokens));
     const auto put = CopiesOf([&] { return client->Put({{{tokens}, source.view()}}, Soon()); });
+    std::vector<CaughtFrame> frames;
+    Get(*Connect(options, {.fetched = [&](const std::vector<CaughtFrame>& caught) { frames = caught; }}), tokens);
+    EXPECT_FALSE(frames.empty());
+
+    // A ring's first frames are copied, while it is being registered.
+    Must(client->Get({{{tokens}, GpuKv(OwnedKv(model.geometry(), 2 * kBlockTokens)).view()}}, Soon()).get()[0]);
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
     const auto get = CopiesOf([&] { return client->Get({{{tokens}, target.view()}}, Soon()); });
     EXPECT_LE(LargestError(target.Read(), model.Prefill(tokens), {0, 2 * kBlockTokens}),
               GetParam() == Quality::kExact ? 0 : ToyModel::Tolerance(GetParam()));
     EXPECT_EQ(CounterValue(*client, "kvtrie_client_host_frames_total"), 0);
-
-    std::vector<CaughtFrame> frames;
-    Get(*Connect(options, {.fetched = [&](const std::vector<CaughtFrame>& caught) { frames = caught; }}), tokens);
-    EXPECT_FALSE(frames.empty());
     return {TimesCopied(frames, put), TimesCopied(frames, get)};
   }
 

@@ -39,6 +39,14 @@ class GpuClient : public GpuRig {
     return Must(Must(LoadGpuLibrary())->open({TestGpu(), kMiB, geometry, {geometry.whole()}, {geometry.whole()}}));
   }
 
+  // A ring's first frames are copied, while it is being registered.
+  void RegisterRing(Client& client) {
+    const std::vector<Token> other = ToyModel::Text(9, 16);
+    Put(client, other);
+    EXPECT_EQ(GetOntoGpu(client, other, ToyModel::Tolerance(Quality::kHigh)).tokens, 16);
+    std::this_thread::sleep_for(milliseconds(200));
+  }
+
   std::vector<Token> tokens = ToyModel::Text(1, 290);
 };
 
@@ -292,6 +300,7 @@ TEST_F(GpuClient, ADamagedFrameThatARingHasUploadedTouchesNoPage) {
   Put(*Connect(GpuOptions(), {.sent = flip}), tokens);
   GpuKv target(OwnedKv(model.geometry(), 290));
   const auto client = Connect(GpuOptions(), {.transport = TransportChoice::kAuto});
+  RegisterRing(*client);
   EXPECT_EQ(Must(client->Get({{{tokens}, target.view()}}, Soon()).get()[0]).reason.code(), Code::kDamaged);
   EXPECT_TRUE(target.Read().Untouched({0, 290}));
 }
@@ -315,6 +324,7 @@ TEST_F(GpuClient, AnUploadComesBackToTheHostIfItsProfileDoesNotFit) {
   ClientOptions cramped = GpuOptions(Quality::kHigh);
   cramped.gpu_memory = 3 * kMiB;
   const auto client = Connect(cramped, {.transport = TransportChoice::kAuto});
+  RegisterRing(*client);
   tokens.resize(272);
   Put(*client, tokens);
   GpuKv target(OwnedKv(wide, 272, Layout::kPagedFused));
@@ -329,23 +339,26 @@ TEST_F(GpuClient, ARingStaysMappedUntilItIsUnregistered) {
   const auto second = OpenAccelerator();
   Bytes memory(8192);
   const ByteSpan frame = ByteSpan(memory).first(1000);
-  size_t unmapped = 0;
+  std::atomic<size_t> unmapped = 0;
   const auto map = [&] { return SharedBytes{memory, {memory.data(), [&](const uint8_t* /*ring*/) { ++unmapped; }}}; };
+  const auto uploads = [&](Accelerator& gpu, const SharedBytes& ring) {
+    return Eventually([&] { return gpu.fetch_memory()->BeginUpload(frame, ring) != nullptr; });
+  };
 
-  // No memory can be registered twice.
-  EXPECT_TRUE(first->fetch_memory()->BeginUpload(frame, map()));
-  EXPECT_FALSE(second->fetch_memory()->BeginUpload(frame, map()));
-  EXPECT_EQ(unmapped, 0);
+  SharedBytes ring = map();
+  EXPECT_FALSE(first->fetch_memory()->BeginUpload(frame, ring));  // It does not wait for the driver.
+  EXPECT_TRUE(uploads(*first, ring));
+  ring = {};
   const std::shared_ptr<FrameMemory> late = first->fetch_memory();
   first.reset();
   EXPECT_EQ(unmapped, 1);
   EXPECT_FALSE(late->BeginUpload(frame, map()));
+
+  // No memory can be registered twice, so each of these shows that the one before was unregistered.
   for (const size_t so_far : {size_t{3}, size_t{4}}) {
-    second->Decode({}, Soon());
-    EXPECT_EQ(unmapped, so_far);
-    EXPECT_TRUE(second->fetch_memory()->BeginUpload(frame, map()));
+    EXPECT_TRUE(uploads(*second, map()));
+    EXPECT_TRUE(Eventually([&] { return unmapped == so_far; }));
   }
-  second->Decode({}, Soon());
 }
 
 TEST_F(GpuClient, PutsThatHoldAllOfTheirPinnedMemoryGoOnWithCopiesAndLeaveGetsTheirs) {

@@ -219,13 +219,6 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return own.queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  if (event->capturing != nullptr) return Failure(cudaErrorCapturedEvent);
-  return kvtrie::emulation::Enqueue(stream, [reached = event->reached] {
-    if (reached) reached->wait(false);
-  });
-}
-
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   {
     const std::scoped_lock lock(streams_mutex);
@@ -291,9 +284,4 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (event->capturing == nullptr) return !event->reached || *event->reached ? cudaSuccess : cudaErrorNotReady;
   event->capturing->SpoilsCapture();
   return Failure(cudaErrorCapturedEvent);
-}
-
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  if (cudaEventQuery(event) == cudaErrorNotReady) event->reached->wait(false);
-  return cudaEventQuery(event);
 }

@@ -12,6 +12,7 @@ from support import prefill, prompt
 
 from kvtrie import _native
 from kvtrie.transformers import connect, place
+from kvtrie.vllm import pages
 
 EMULATION = Path(__file__).parents[2] / "build/kernels/tests/cuda/emulation/libkvtrie_cuda.so"
 
@@ -40,6 +41,11 @@ def test_where_the_gpu_cannot_be_opened_a_store_says_so_and_works_on_the_host(no
     has_kernels = Path(_native.__file__).with_name("libkvtrie_cuda.so").exists()
     assert ("there is no GPU" if has_kernels else "the CUDA part of kvtrie did not load") in caplog.text
     assert store.put(prompt(20), prefill(model, prompt(20))).tokens == 20
+
+
+def test_vllm_starts_where_the_gpu_cannot_be_opened(node, model, caplog):
+    pages.open_gpu(connect(node.address, model)._sessions.last.client, 99)
+    assert "so loads miss and saves are dropped" in caplog.text
 
 
 def test_a_hand_offs_copies_on_another_stream_are_ordered_in_the_one_that_the_client_waits_for(monkeypatch):

@@ -148,7 +148,8 @@ Multiplier::~Multiplier() {
 
 Status Multiplier::Prepare(Queue& queue) {
   const MutexLock lock(mutex_);
-  if (is_prepared_ || !refusal_.ok()) return refusal_;
+  if (is_prepared_ || !Passed(retry_at_)) return refusal_;
+  refusal_ = {};
   Status status = Start();
   const KnownProduct known;
   for (const Number number : {Number::kInt8, Number::kHalf, Number::kBFloat}) {
@@ -158,6 +159,7 @@ Status Multiplier::Prepare(Queue& queue) {
     queue.Rewind(level);
   }
   is_prepared_ = status.ok();
+  retry_at_ = status.code() == Code::kDamaged ? Deadline::max() : After(std::chrono::minutes(1));
   if (!status.ok()) refusal_ = Error(Code::kExhausted, "the GPU cannot run the codec predictive: ", status.message());
   return refusal_;
 }
@@ -189,8 +191,7 @@ Status Multiplier::Choose(Number number, const KnownProduct& known, Queue& queue
     const size_t index =
         algorithm ? static_cast<size_t>(std::ranges::find_if(chosen.tried, is_same) - chosen.tried.begin()) : 0;
     if (algorithm && index == chosen.tried.size() && Succeeded(call.Run(*algorithm, queue.stream()))) {
-      if (!known.IsAnswered(trial, queue))
-        return Error(Code::kUnavailable, "cuBLASLt got a product in ", KindOf(number).name, " wrong");
+      if (!known.IsAnswered(trial, queue)) return Damaged("cuBLASLt got a product in ", KindOf(number).name, " wrong");
       chosen.tried.push_back(*algorithm);
     }
     if (step > 0) chosen.by_class.push_back(index < chosen.tried.size() ? index : 0);

@@ -23,7 +23,8 @@ class Multiplier {
   ~Multiplier();
 
   // The first time, it chooses and tries the algorithms, and leaves the queue finished. If cuBLASLt is missing, refuses
-  // a kind of product or gets one wrong, it fails with kExhausted, and from then on does so at once.
+  // a kind of product or gets one wrong, it fails with kExhausted, and does so at once for a minute, since
+  // memory may have been short. A wrong answer counts for good.
   Status Prepare(Queue& queue);
 
   // It fails with kExhausted unless Prepare has succeeded, and one of its algorithms takes the product.
@@ -42,6 +43,7 @@ class Multiplier {
 
   Mutex mutex_;
   Status refusal_ KVTRIE_GUARDED_BY(mutex_);
+  Deadline retry_at_ KVTRIE_GUARDED_BY(mutex_);
   std::atomic<bool> is_prepared_ = false;
 
   // These do not change once it is prepared.

@@ -1,7 +1,6 @@
 #include "kernels/cuda/runtime/fetch_memory.h"
 
 #include "kernels/cuda/launch/plain.h"
-#include "kernels/cuda/runtime/aborts.h"
 #include "kernels/cuda/runtime/context.h"
 #include "kernels/cuda/runtime/fence.h"
 
@@ -57,7 +56,7 @@ std::shared_ptr<Upload> FetchMemory::BeginUpload(ByteSpan frame, const SharedByt
   if (!copy.owner) return nullptr;
   const DeviceScope scope(ordinal_);
   const MutexLock lock(mutex_);
-  if (!scope.status().ok() || !stream_ || !Register(ring) ||
+  if (!scope.status().ok() || !rings_ || !rings_->Has(ring) ||
       cudaMemcpyAsync(copy.span.data(), frame.data(), frame.size(), cudaMemcpyHostToDevice, stream_.get()) !=
           cudaSuccess)
     return nullptr;
@@ -76,44 +75,12 @@ Decoding FetchMemory::Parse(DecodeJob& job) const {
   return decoding;
 }
 
-// A ring that the driver has refused is not offered to it again.
-bool FetchMemory::Register(const SharedBytes& mapping) {
-  const auto known = std::ranges::find(rings_, mapping.owner, [](const Ring& ring) { return ring.mapping.owner; });
-  if (known != rings_.end()) return known->is_registered;
-  Ring& ring = rings_.emplace_back(Ring{mapping});
-  ring.is_registered = cudaHostRegister(const_cast<uint8_t*>(mapping.span.data()), mapping.span.size(),
-                                        cudaHostRegisterDefault) == cudaSuccess;
-  return ring.is_registered;
-}
-
-void FetchMemory::Unregister(std::span<const Ring> rings, const Stream& stream) const {
-  const DeviceScope scope(ordinal_);
-  cudaStreamSynchronize(stream.get());
-  for (const Ring& ring : rings) {
-    if (!ring.is_registered) continue;
-    ReleaseAfterAborts({const_cast<uint8_t*>(ring.mapping.span.data()),
-                        [kept = ring.mapping.owner](void* memory) { cudaHostUnregister(memory); }});
-  }
-}
-
-void FetchMemory::ReleaseClosedRings() {
-  MutexLock lock(mutex_);
-  const auto tail = std::ranges::partition(rings_, [](const Ring& ring) { return ring.mapping.owner.use_count() > 1; });
-  if (tail.empty()) return;
-  const std::vector<Ring> closed(tail.begin(), tail.end());
-  rings_.erase(tail.begin(), tail.end());
-  const Stream stream = stream_;
-  lock.unlock();
-  Unregister(closed, stream);
-}
-
 void FetchMemory::Close() {
   const DeviceScope scope(ordinal_);
   MutexLock lock(mutex_);
-  const std::vector<Ring> rings = std::exchange(rings_, {});
-  const Stream stream = std::move(stream_);
+  const std::unique_ptr<RegisteredRings> rings = std::move(rings_);
+  stream_.reset();
   lock.unlock();
-  Unregister(rings, stream);
 }
 
 }  // namespace kvtrie::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/runtime/frame_pool.h"
-#include "kernels/cuda/runtime/lane.h"
+#include "kernels/cuda/runtime/registered_rings.h"
 #include "kernels/cuda/runtime/staging.h"
 
 namespace kvtrie::cuda {
@@ -14,7 +14,8 @@ class FetchMemory final : public FrameMemory {
       : ordinal_(ordinal),
         pinned_(std::move(pinned)),
         device_(std::make_shared<FramePool>(ordinal, Memory{nullptr, device})),
-        stream_(std::move(stream)) {}
+        stream_(std::move(stream)),
+        rings_(std::make_unique<RegisteredRings>(ordinal, stream_)) {}
 
   WritableBytes Take(size_t bytes) override { return pinned_->Take(bytes); }
   [[nodiscard]] bool Holds(ByteSpan bytes) const override { return pinned_->Holds(bytes); }
@@ -23,21 +24,10 @@ class FetchMemory final : public FrameMemory {
   // As ParseJob, for a payload that may lie here.
   [[nodiscard]] Decoding Parse(DecodeJob& job) const;
 
-  // Unregisters the rings whose connections have ended. That may wait for the GPU, so no event loop may call.
-  void ReleaseClosedRings();
-
-  // Unregisters all of them, and begins no more uploads. It must be called.
+  // Unregisters all rings, and begins no more uploads. It must be called.
   void Close();
 
  private:
-  struct Ring {
-    SharedBytes mapping;
-    bool is_registered = false;
-  };
-
-  bool Register(const SharedBytes& mapping) KVTRIE_REQUIRES(mutex_);
-  void Unregister(std::span<const Ring> rings, const Stream& stream) const;
-
   const int ordinal_;
   const std::shared_ptr<FramePool> pinned_;
   const std::shared_ptr<FramePool> device_;
@@ -45,7 +35,7 @@ class FetchMemory final : public FrameMemory {
   Mutex mutex_;
   // All uploads share it, so the room of one that was given up can be dealt out again at once.
   Stream stream_ KVTRIE_GUARDED_BY(mutex_);
-  std::vector<Ring> rings_ KVTRIE_GUARDED_BY(mutex_);
+  std::unique_ptr<RegisteredRings> rings_ KVTRIE_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtrie::cuda

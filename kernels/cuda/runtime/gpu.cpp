@@ -92,7 +92,6 @@ class Gpu final : public Accelerator {
     for (DecodeJob& job : jobs) {
       if (job.status.ok()) job.status = status;
     }
-    fetch_memory_->ReleaseClosedRings();
   }
 
   Result<std::unique_ptr<Team>> Join(std::shared_ptr<Collective> collective, Deadline deadline,
