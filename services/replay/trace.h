@@ -26,6 +26,9 @@ struct Trace {
   }
 };
 
+// For each request, how many of its first blocks a cache had.
+using Hits = std::vector<uint32_t>;
+
 // An error names the first bad line.
 Result<Trace> ReadTrace(std::istream& text);
 
