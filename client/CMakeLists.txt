@@ -35,6 +35,7 @@ add_library(kvtrie_client STATIC
   lookup/node_client.cpp
   lookup/router.cpp
   lookup/search.cpp
+  lookup/stamps.cpp
   parallel/device.cpp
   parallel/gpu_encoder.cpp
   parallel/gpu_loader.cpp

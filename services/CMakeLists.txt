@@ -9,8 +9,10 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 22)
 add_library(kvtrie_eviction STATIC
   eviction/choice.cpp
   eviction/history.cpp
+  eviction/learned.cpp
   eviction/lru.cpp
   eviction/lru_shadow.cpp
+  eviction/recent_visits.cpp
   eviction/reuse_model.cpp
   eviction/reuse_policy.cpp
   eviction/turn.cpp
@@ -37,6 +39,7 @@ add_library(kvtrie_services STATIC
   shard/prefix_trie.cpp
   shard/record.cpp
   cluster/copier.cpp
+  cluster/model_merger.cpp
   cluster/rebalancer.cpp
   rpc/acceptor.cpp
   rpc/admission.cpp
@@ -54,11 +57,13 @@ add_library(kvtrie_services STATIC
   shard/pending_writes.cpp
   shard/cache_store.cpp
   shard/capacity_manager.cpp
+  shard/learned_wire.cpp
   shard/leases.cpp
   shard/index_loader.cpp
   shard/pins.cpp
   shard/route.cpp
   shard/shards.cpp
+  shard/store_learning.cpp
   shard/store_loading.cpp
   shard/store_reads.cpp
   shard/store_upkeep.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/lookup/stamps.h"
 #include "common/cluster/greeting.h"
 #include "common/rpc/wire.h"
 
@@ -35,6 +36,7 @@ class LookupFanout::Round {
     // From the tail, so that the head of a prompt that takes several requests tends to be the most recently used.
     for (size_t left = fanout_.node_requests_.size(); left > 0; --left) Send(left - 1);
     co_await Collect();
+    stamps_.Send();
     if (news_) router_->Adopt(std::move(news_->first), news_->second);
     if (std::ranges::find(answered_, false) != answered_.end()) router_->Refresh();
     co_return std::move(fanout_);
@@ -116,6 +118,14 @@ class LookupFanout::Round {
     }
   }
 
+  [[nodiscard]] std::vector<uint32_t> CacheGroupsOf(const NodeRequest& node_request) const {
+    std::vector<uint32_t> groups;
+    for (const uint32_t path : node_request.paths) {
+      if (groups.empty() || groups.back() != origins_[path].cache_group) groups.push_back(origins_[path].cache_group);
+    }
+    return groups;
+  }
+
   void Send(size_t index) {
     const NodeRequest& node_request = fanout_.node_requests_[index];
     v1::LookupRequest request;
@@ -168,6 +178,7 @@ class LookupFanout::Round {
     KVTRIE_RETURN_IF_ERROR(Weigh(answer, node_request.node));
     node_request.matches = *std::move(matches);
     node_request.has_profile = answer.has_profile();
+    if (!origins_.empty()) stamps_.Add(node_request.node, CacheGroupsOf(node_request), answer);
     if (!first_answer_took_) first_answer_took_ = Clock::now() - began_;
     for (size_t slot = 0; slot < node_request.paths.size(); ++slot) {
       const uint32_t path = node_request.paths[slot];
@@ -231,6 +242,7 @@ class LookupFanout::Round {
   const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
 
   LookupFanout fanout_;
+  Stamps stamps_;
   std::vector<bool> answered_;
   std::vector<bool> whole_;
   std::optional<Clock::duration> first_answer_took_;

@@ -193,4 +193,16 @@ Result<Digest> DigestFromWire(const std::string& bytes) { return FixedFromWire<D
 
 Result<Link> LinkFromWire(const std::string& bytes) { return FixedFromWire<Link>(bytes, "a link"); }
 
+void ToWire(const ProposedStamp& proposed, v1::Stamp& wire) {
+  wire.set_visit(proposed.visit);
+  wire.set_known_tokens(proposed.stamp.known_tokens);
+  wire.set_prompt_class(proposed.stamp.prompt_class);
+  wire.set_hit_tokens(proposed.stamp.hit_tokens);
+  wire.set_lru_tokens(proposed.stamp.lru_tokens);
+}
+
+ProposedStamp FromWire(const v1::Stamp& wire) {
+  return {{wire.known_tokens(), wire.prompt_class(), wire.hit_tokens(), wire.lru_tokens()}, wire.visit()};
+}
+
 }  // namespace kvtrie

@@ -8,6 +8,7 @@
 
 #include "common/base/deadline.h"
 #include "common/base/result.h"
+#include "common/cluster/stamp.h"
 #include "common/cluster/view.h"
 #include "common/keys/segment_key.h"
 #include "kvtrie/v1/cache.pb.h"
@@ -57,5 +58,8 @@ bool WritePieces(ByteSpan bytes, Message& message, Stream& stream) {
   } while (!bytes.empty());
   return true;
 }
+
+void ToWire(const ProposedStamp& proposed, v1::Stamp& wire);
+ProposedStamp FromWire(const v1::Stamp& wire);
 
 }  // namespace kvtrie

@@ -24,8 +24,9 @@ void LruPolicy::Add(Evictable& entry, const Newcomer& newcomer) {
   InsertBefore(IsInRing(parent) ? *parent : end, entry);
 }
 
-void LruPolicy::Observe(const Visit& visit) {
+std::optional<ProposedStamp> LruPolicy::Observe(const Visit& visit) {
   for (const Visit::Stop& stop : std::views::reverse(visit.stops)) Use(stop.entry);
+  return std::nullopt;
 }
 
 void LruPolicy::Touch(std::span<Evictable* const> path) {

@@ -10,7 +10,7 @@ class LruPolicy final : public EvictionPolicy {
   explicit LruPolicy(EvictableFinder find) : find_(std::move(find)) {}
 
   void Add(Evictable& entry, const Newcomer& newcomer) override;
-  void Observe(const Visit& visit) override;
+  std::optional<ProposedStamp> Observe(const Visit& visit) override;
   void Touch(std::span<Evictable* const> path) override;
   void Shelter(std::span<Evictable* const> path) override { Touch(path); }
   void PassOver(Evictable& victim) override { Use(&victim); }

@@ -1,22 +1,9 @@
 #include "services/eviction/lru_shadow.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 
 namespace kvtrie {
-namespace {
-
-// The share of LRU's hits that the policy may lose before it falls back. Without any, it could never try again.
-constexpr double kAllowance = 0.008;
-
-// Or this many standard deviations, if that is more: a few unlucky requests are no reason to stop trying.
-constexpr double kLuck = 2;
-
-// The score fades over this many of LRU's lifetimes.
-constexpr double kScoreLifetimes = 32;
-
-}  // namespace
 
 void LruShadow::SetCapacity(uint64_t bytes) {
   capacity_ = bytes;
@@ -81,18 +68,6 @@ void LruShadow::Trim() {
       stretch = std::prev(stretches_.erase(next));
     }
   }
-}
-
-void LruShadow::Score(double own_hits, double lru_hits, Tick now) {
-  const double kept = 1 - 1 / (kScoreLifetimes * static_cast<double>(Lifetime(now)));
-  own_hits_ = own_hits_ * kept + own_hits;
-  lru_hits_ = lru_hits_ * kept + lru_hits;
-  variance_ = variance_ * kept * kept + (own_hits - lru_hits) * (own_hits - lru_hits);
-}
-
-PolicyState LruShadow::standing() const {
-  const double allowance = std::max({kAllowance * lru_hits_, kLuck * std::sqrt(variance_), 1.0});
-  return {(own_hits_ + 1) / (lru_hits_ + 1), std::clamp(1 - (lru_hits_ - own_hits_) / allowance, 0.0, 1.0)};
 }
 
 }  // namespace kvtrie

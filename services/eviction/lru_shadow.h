@@ -2,12 +2,11 @@
 
 #include <absl/container/btree_map.h>
 
-#include "services/eviction/policy.h"
 #include "services/eviction/usage.h"
 
 namespace kvtrie {
 
-// Tells what LRU would have held in the same room, and keeps the score against it. LRU holds exactly what was used
+// Tells what LRU would have held in the same room. LRU holds exactly what was used
 // since some moment, so this needs no keys: only the bytes that were last used in each stretch of time.
 class LruShadow {
  public:
@@ -29,11 +28,6 @@ class LruShadow {
   // How long LRU keeps what is not used.
   [[nodiscard]] Tick Lifetime(Tick now) const { return now - frontier_ + 1; }
 
-  // Counts the tokens that one read hit, and would have hit.
-  void Score(double own_hits, double lru_hits, Tick now);
-
-  [[nodiscard]] PolicyState standing() const;
-
  private:
   static constexpr uint64_t kStretches = 512;  // To the capacity. There are at most four times as many.
 
@@ -45,9 +39,6 @@ class LruShadow {
   uint64_t bytes_ = 0;
   uint64_t capacity_ = UINT64_MAX;
   Tick frontier_ = 0;
-  double own_hits_ = 0;
-  double lru_hits_ = 0;
-  double variance_ = 0;  // Of their difference, if it were luck.
 };
 
 }  // namespace kvtrie

@@ -4,7 +4,9 @@
 #include <span>
 
 #include "common/base/token_range.h"
+#include "common/cluster/stamp.h"
 #include "services/eviction/evictable.h"
+#include "services/eviction/learned.h"
 
 namespace kvtrie {
 
@@ -50,7 +52,11 @@ class EvictionPolicy {
   virtual void Add(Evictable& entry, const Newcomer& newcomer) = 0;
 
   // A request came for these tokens. What is stored of them counts as used.
-  virtual void Observe(const Visit& visit) = 0;
+  // The stamp is empty from a policy that learns nothing.
+  virtual std::optional<ProposedStamp> Observe(const Visit& visit) = 0;
+
+  // Replaces the stamp that it proposed for a visit, unless that was long ago.
+  virtual void Restamp(uint64_t /*visit*/, const Stamp& /*merged*/) {}
 
   // These entries, listed from the head of a prompt to its tail, were used in a way that foretells nothing.
   virtual void Touch(std::span<Evictable* const> path) = 0;
@@ -70,6 +76,16 @@ class EvictionPolicy {
   [[nodiscard]] virtual bool Doubts(SegmentName name) const = 0;
 
   [[nodiscard]] virtual PolicyState standing() const = 0;
+
+  // This node's own part. Empty from a policy that learns nothing.
+  [[nodiscard]] virtual std::optional<Learned> learned() const { return std::nullopt; }
+
+  // It evicts by what the cluster has learned until the next call, which should come at even intervals. With null, the
+  // node is alone.
+  virtual void Follow(const Learned* /*merged*/) {}
+
+  // Starts from what was learned before a restart. Its own evidence replaces that as it comes.
+  virtual void Restore(const Learned& /*earlier*/) {}
 };
 
 }  // namespace kvtrie

@@ -54,7 +54,7 @@ ReuseModel::ReuseModel(uint64_t bytes)
 }
 
 float ReuseModel::HitRate(const Traits& traits, Tick age) const {
-  const Weights sum = Sum(traits, &Curve::steady);
+  const Weights sum = Sum(traits, &Curve::used);
   float waiting = 1;
   float hits = 0;
   float ticks = 0;
@@ -122,12 +122,48 @@ void ReuseModel::Train(Tick now) {
 
 void ReuseModel::Settle() {
   const float share = std::min(1.F, std::max(kSettleShare, 1024 / static_cast<float>(steps_)));
-  const auto settle = [share](Curve& curve) {
+  for (Curve& curve : curves_) {
     for (size_t index = 0; index < curve.steady.size(); ++index)
       curve.steady[index] += (curve.weights[index] - curve.steady[index]) * share;
-  };
-  settle(common_);
-  for (auto& curves : curves_) std::ranges::for_each(curves, settle);
+    if (curve.restored.samples <= static_cast<float>(curve.samples)) curve.restored.samples = 0;
+    if (!follows_) curve.used = curve.Own().weights;
+  }
+}
+
+Learned::Curve ReuseModel::Curve::Own() const {
+  Learned::Curve own = {static_cast<float>(samples), steady};
+  if (restored.samples <= own.samples) return own;
+  const float lacking = 1 - own.samples / restored.samples;
+  for (size_t index = 0; index < steady.size(); ++index)
+    own.weights[index] += (restored.weights[index] - steady[index]) * lacking;
+  own.samples = restored.samples;
+  return own;
+}
+
+std::vector<Learned::Curve> ReuseModel::curves() const {
+  std::vector<Learned::Curve> own(curves_.size());
+  std::ranges::transform(curves_, own.begin(), &Curve::Own);
+  return own;
+}
+
+void ReuseModel::Follow(const Learned* merged) {
+  // A newcomer starts from what the others know, so that it outlasts their restarts even with no disk.
+  if (merged != nullptr && !follows_ && merged->samples() > 2 * common().Own().samples) Restore(*merged);
+  follows_ = merged != nullptr;
+  // Each node's fit leans on the prior, which their mean would then count several times.
+  stiffness_ = follows_ ? 1 / std::cbrt(static_cast<float>(merged->nodes)) : 1;
+  for (size_t index = 0; index < curves_.size(); ++index)
+    curves_[index].used = follows_ ? merged->curves[index].weights : curves_[index].Own().weights;
+}
+
+void ReuseModel::Restore(const Learned& earlier) {
+  // More samples than fit here could never be replaced.
+  const float scale = std::min(1.F, static_cast<float>(capacity_) / std::max(earlier.samples(), 1.F));
+  for (size_t index = 0; index < curves_.size(); ++index) {
+    Curve& curve = curves_[index];
+    curve.weights = curve.steady = curve.used = earlier.curves[index].weights;
+    curve.restored = {earlier.curves[index].samples * scale, curve.weights};
+  }
 }
 
 ReuseModel::Wait* ReuseModel::Find(SegmentName name, const Usage& usage) {
@@ -137,14 +173,14 @@ ReuseModel::Wait* ReuseModel::Find(SegmentName name, const Usage& usage) {
 }
 
 void ReuseModel::Count(const Traits& traits, int change) {
-  common_.samples += change;
-  for (size_t trait = 0; trait < kTraitCount; ++trait) curves_[trait][traits[trait]].samples += change;
+  common().samples += change;
+  for (size_t trait = 0; trait < kTraitCount; ++trait) curves_[IndexOf(traits, trait)].samples += change;
 }
 
 ReuseModel::Weights ReuseModel::Sum(const Traits& traits, Weights Curve::* which) const {
-  Weights sum = common_.*which;
+  Weights sum = curves_.back().*which;
   for (size_t trait = 0; trait < kTraitCount; ++trait) {
-    const Weights& weights = curves_[trait][traits[trait]].*which;
+    const Weights& weights = curves_[IndexOf(traits, trait)].*which;
     for (size_t index = 0; index < sum.size(); ++index) sum[index] += weights[index];
   }
   if (traits[kSurprisal] > 0)
@@ -182,14 +218,14 @@ void ReuseModel::Step(const Wait& wait, Tick now) {
   }
   const auto nudge = [&](Curve& curve, float height, float shape) {
     for (size_t index = 0; index < sum.size(); ++index) {
-      const float pull = (index == kHeight ? height : shape) / static_cast<float>(curve.samples);
+      const float pull = (index == kHeight ? height : shape) * stiffness_ / static_cast<float>(curve.samples);
       Nudge(curve.weights[index], curve.curvature[index], surplus[index], expected[index], pull);
     }
   };
-  nudge(common_, kCommonStiffness, kCommonStiffness);
+  nudge(common(), kCommonStiffness, kCommonStiffness);
   for (size_t trait = 0; trait < kTraitCount; ++trait) {
-    Curve& curve = curves_[trait][wait.traits[trait]];
-    if (curve.samples < common_.samples) nudge(curve, kStiffness, kShapeStiffness);
+    Curve& curve = curves_[IndexOf(wait.traits, trait)];
+    if (curve.samples < common().samples) nudge(curve, kStiffness, kShapeStiffness);
   }
 }
 

@@ -35,19 +35,30 @@ class ReuseModel {
 
   void Train(Tick now);
 
+  // As in EvictionPolicy, for the curves.
+  [[nodiscard]] std::vector<Learned::Curve> curves() const;
+  void Follow(const Learned* merged);
+  void Restore(const Learned& earlier);
+
  private:
   static constexpr size_t kAges = 64;  // Half an octave each.
   static constexpr size_t kAgesPerKnot = 4;
   static constexpr size_t kKnots = kAges / kAgesPerKnot + 1;
   static constexpr size_t kHeight = kKnots;  // The weight that holds at every age.
 
-  using Weights = std::array<float, kKnots + 1>;
+  using Weights = Learned::Weights;
+  static_assert(std::tuple_size_v<Weights> == kKnots + 1);
 
   struct Curve {
     Weights weights{};
     Weights steady{};     // Their running mean. An eviction cannot be undone, so it must not follow their jitter.
     Weights curvature{};  // Of the loss, over the latest steps.
+    Weights used{};       // What eviction goes by: the cluster's, or else those of Own().
+    Learned::Curve restored;
     uint32_t samples = 0;
+
+    // The steady weights, with the restored ones in place of the samples that are yet to come.
+    [[nodiscard]] Learned::Curve Own() const;
   };
 
   struct Wait {
@@ -58,6 +69,9 @@ class ReuseModel {
     bool ended = false;
     bool reused = false;
   };
+
+  static size_t IndexOf(const Traits& traits, size_t trait) { return trait * kTraitLevels + traits[trait]; }
+  Curve& common() { return curves_.back(); }
 
   Wait* Find(SegmentName name, const Usage& usage);
   void Count(const Traits& traits, int change);
@@ -76,8 +90,10 @@ class ReuseModel {
   uint64_t steps_ = 0;
   std::minstd_rand random_;
 
-  Curve common_;
-  std::array<std::array<Curve, kTraitLevels>, kTraitCount> curves_{};
+  bool follows_ = false;
+  float stiffness_ = 1;
+
+  std::array<Curve, Learned::kCurves> curves_{};
 };
 
 }  // namespace kvtrie

@@ -16,7 +16,7 @@ Traits Usage::traits() const {
   const int first = turns == 0 ? 16 : 0;
   traits[kAdded] = static_cast<uint8_t>(first + std::min<int>(added, 14));
   traits[kLength] = static_cast<uint8_t>(first + std::min<int>(Octave(prompt_tokens / kBlockTokens), 15));
-  traits[kGap] = static_cast<uint8_t>((gap + 7) / 8);
+  traits[kGap] = static_cast<uint8_t>(std::min((gap + 7) / 8, kTraitLevels - 1));
   traits[kUses] = Octave(uses);
   traits[kForks] = Octave(forks);
   traits[kRereads] = Octave(rereads);

@@ -8,7 +8,7 @@
 
 namespace kvtrie {
 
-// Time is counted in requests, so a trace gives the same result at any speed.
+// Time is counted in the cluster's requests, so a trace gives the same result at any speed.
 using Tick = uint64_t;
 
 // Each trait has a few levels, most of them an octave wide.
@@ -19,6 +19,8 @@ using Traits = std::array<uint8_t, kTraitCount>;
 inline uint8_t Octave(uint64_t value) {
   return static_cast<uint8_t>(std::min<uint64_t>(std::bit_width(value), kTraitLevels - 1));
 }
+
+inline uint8_t OneMore(uint8_t count) { return count == UINT8_MAX ? count : count + 1; }
 
 struct Usage {
   static constexpr uint16_t kUnsampled = UINT16_MAX;
@@ -41,6 +43,7 @@ struct Usage {
 
   bool is_tail : 1 = false;
   bool only_read : 1 = false;   // The last request has not written, yet.
+  bool was_read : 1 = false;    // It began with a read, so the writes that follow are its own.
   bool has_sequel : 1 = false;  // A writer that is about to store it will store more after it.
   bool in_lru : 1 = false;      // Its bytes were given to the LruShadow, at `last`.
 

@@ -9,9 +9,14 @@
 namespace kvtrie {
 namespace {
 
-// As a node with the default --memory has, or room to remember four times its blocks if that is more.
-uint64_t LearningBytesFor(uint64_t blocks) {
-  return std::max(LearningBytes(PolicyChoice::kReuse, kGiB), 4 * blocks * sizeof(History::Memory));
+// Nodes merge their models every two seconds.
+constexpr uint64_t kRequestsPerMerge = 64;
+
+// For each node: its part of what the default --memory gives, or room to remember four times its blocks if that is
+// more.
+uint64_t LearningBytesFor(uint64_t blocks, uint32_t nodes) {
+  const uint64_t all = std::max(LearningBytes(PolicyChoice::kReuse, kGiB), 4 * blocks * sizeof(History::Memory));
+  return std::max(all / nodes, 4 * kMiB);
 }
 
 TokenRange RangeAt(size_t depth) {
@@ -22,14 +27,13 @@ class SimulatedCluster {
  public:
   SimulatedCluster(const Trace& trace, const Deployment& deployment) : entries_(trace.distinct_blocks) {
     const uint64_t capacity = deployment.capacity_blocks;
-    const uint64_t learning = LearningBytesFor(std::min<uint64_t>(capacity, trace.distinct_blocks));
+    const uint64_t learning = LearningBytesFor(std::min<uint64_t>(capacity, trace.distinct_blocks), deployment.nodes);
     const auto find = [this](EntryId id) {
       Evictable& entry = entries_[id % entries_.size()];
       return id != kNoEntry && entry.id == id ? &entry : nullptr;
     };
     for (uint32_t node = 0; node < deployment.nodes; ++node) {
-      nodes_.push_back({MakePolicy(deployment.policy, learning / deployment.nodes, find),
-                        RoomOfNode(node, deployment.nodes, capacity)});
+      nodes_.push_back({MakePolicy(deployment.policy, learning, find), RoomOfNode(node, deployment.nodes, capacity)});
     }
   }
 
@@ -39,13 +43,13 @@ class SimulatedCluster {
     for (size_t depth = 0; depth < request.blocks.size(); ++depth) {
       nodes_[NodeOfBlock(request.blocks[depth], nodes_.size())].depths.push_back(depth);
     }
+    LookUp(request, /*writes=*/false);
+    LookUp(request, /*writes=*/true);
     for (Node& node : nodes_) {
-      if (node.depths.empty()) continue;
-      LookUp(node, request, /*writes=*/false);
-      LookUp(node, request, /*writes=*/true);
       Store(node, request);
       node.depths.clear();
     }
+    if (nodes_.size() > 1 && ++requests_ % kRequestsPerMerge == 0) Merge();
     return hits;
   }
 
@@ -54,9 +58,31 @@ class SimulatedCluster {
     std::unique_ptr<EvictionPolicy> policy;
     uint64_t room = 0;
     std::vector<size_t> depths;  // Of its blocks in the request.
+    std::optional<ProposedStamp> proposed;
   };
 
-  void LookUp(Node& node, const Trace::Request& request, bool writes) {
+  void LookUp(const Trace::Request& request, bool writes) {
+    Stamp merged;
+    for (Node& node : nodes_) {
+      node.proposed = node.depths.empty() ? std::nullopt : Ask(node, request, writes);
+      if (node.proposed) merged.Merge(node.proposed->stamp);
+    }
+    for (const Node& node : nodes_) {
+      if (node.proposed && node.proposed->IsChangedBy(merged)) node.policy->Restamp(node.proposed->visit, merged);
+    }
+  }
+
+  void Merge() {
+    std::vector<Learned> parts;
+    for (const Node& node : std::span(nodes_).first(std::min(nodes_.size(), kMergedNodes))) {
+      if (std::optional<Learned> learned = node.policy->learned()) parts.push_back(*std::move(learned));
+    }
+    if (parts.empty()) return;
+    const Learned merged = MergeLearned(parts, static_cast<double>(nodes_.size()));
+    for (const Node& node : nodes_) node.policy->Follow(&merged);
+  }
+
+  std::optional<ProposedStamp> Ask(Node& node, const Trace::Request& request, bool writes) {
     stops_.clear();
     for (const size_t depth : node.depths) {
       const uint32_t block = request.blocks[depth];
@@ -64,7 +90,7 @@ class SimulatedCluster {
       Visit::Stop& stop = stops_.emplace_back(Visit::Stop{entry, NameOfBlock(block), RangeAt(depth)});
       if (writes && !request.log_probs.empty()) stop.log_probability = request.log_probs[depth];
     }
-    node.policy->Observe({writes, RangeAt(request.blocks.size()).begin, stops_});
+    return node.policy->Observe({writes, RangeAt(request.blocks.size()).begin, stops_});
   }
 
   // As on a node, room is made first, and a prompt that does not fit keeps its head.
@@ -96,6 +122,7 @@ class SimulatedCluster {
   std::vector<Node> nodes_;
   std::vector<Evictable> entries_;  // For each block.
   uint64_t added_ = 0;
+  uint64_t requests_ = 0;
   std::vector<Visit::Stop> stops_;
 };
 

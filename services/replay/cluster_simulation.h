@@ -9,7 +9,7 @@ namespace kvtrie {
 struct Deployment {
   uint64_t capacity_blocks = 0;  // Of all nodes together, with one copy of each block.
   PolicyChoice policy = PolicyChoice::kReuse;
-  uint32_t nodes = 1;  // Each sees only its own blocks, and learns by itself.
+  uint32_t nodes = 1;  // Each sees only its own blocks.
 };
 
 // Makes the calls to each node's policy that a get and then a put of each request would.

@@ -36,6 +36,16 @@ void CacheService::Serve(AsyncCalls& calls, Workers& workers) {
              return store_->Release(caller, IdsOf(request.leases()), IdsOf(request.pins()));
            },
        .may_block = [this](const auto& request) { return request.pins_size() > 0 && store_->loading(); }});
+  calls.ServeUnary<v1::RestampRequest, v1::RestampResponse>(
+      *this, &CacheService::RequestRestamp,
+      {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },
+       .handle =
+           [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& /*response*/) {
+             if (std::cmp_greater(request.stamps_size(), kMaxPaths))
+               return Invalid("a request is past the limit of ", kMaxPaths, " stamps");
+             store_->Restamp(caller, request);
+             return Status();
+           }});
   calls.ServeUnary<v1::RepairRequest, v1::RepairResponse>(
       *this, &CacheService::RequestRepair,
       {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },

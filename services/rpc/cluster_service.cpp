@@ -4,6 +4,7 @@
 
 #include "common/cluster/greeting.h"
 #include "common/rpc/wire.h"
+#include "services/cluster/model_merger.h"
 #include "services/rpc/grpc_caller.h"
 
 namespace kvtrie {
@@ -24,6 +25,15 @@ grpc::Status ClusterService::Probe(grpc::ServerContext* context, const v1::Probe
     Result<v1::Presence> presence = membership_view_->Answer(request->presence());
     if (presence.ok()) *response->mutable_presence() = *presence;
     return presence.status();
+  });
+}
+
+grpc::Status ClusterService::Learned(grpc::ServerContext* context, const v1::LearnedRequest* request,
+                                     v1::LearnedResponse* response) {
+  return ServeIf(*authenticator_, *context, kIsNode, [&](const Caller& /*caller*/) {
+    KVTRIE_RETURN_IF_ERROR(CheckGreeting(request->greeting(), membership_view_->cluster()));
+    *response = ModelMerger::Answer(*store_, *request);
+    return Status();
   });
 }
 

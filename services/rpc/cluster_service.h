@@ -19,6 +19,8 @@ class ClusterService final : public v1::ClusterService::Service {
 
   grpc::Status Probe(grpc::ServerContext* context, const v1::ProbeRequest* request,
                      v1::ProbeResponse* response) override;
+  grpc::Status Learned(grpc::ServerContext* context, const v1::LearnedRequest* request,
+                       v1::LearnedResponse* response) override;
   grpc::Status Report(grpc::ServerContext* context, const v1::ReportRequest* request,
                       v1::ReportResponse* response) override;
   grpc::Status Drop(grpc::ServerContext* context, const v1::DropRequest* request, v1::DropResponse* response) override;

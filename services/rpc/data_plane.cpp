@@ -162,6 +162,11 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
   const Result<LookupAnswer> answer = store_->Lookup(caller, *paths, terms);
   KVTRIE_RETURN_IF_ERROR(answer.status());
   response.set_lease(answer->lease);
+  for (const auto& [strand, proposed] : answer->stamps) {
+    v1::Stamp& stamp = *response.add_stamps();
+    stamp.set_strand(strand);
+    ToWire(proposed, stamp);
+  }
   uint64_t asked = 0;
   uint64_t matched = 0;
   for (size_t index = 0; index < paths->size(); ++index) {

@@ -8,6 +8,7 @@
 #include "common/base/sleep.h"
 #include "common/rpc/keyring.h"
 #include "common/rpc/wire.h"
+#include "services/cluster/model_merger.h"
 #include "services/metrics_endpoint.h"
 #include "services/rpc/acceptor.h"
 #include "services/rpc/cache_service.h"
@@ -50,6 +51,7 @@ Node::~Node() {
   direct_service_.reset();
   data_.reset();
   profile_fetcher_.reset();
+  model_merger_.reset();
   rebalancer_.reset();
   membership_view_.reset();
   store_.reset();
@@ -128,6 +130,7 @@ Status Node::Serve() {
   if (!settings_.alone()) {
     membership_view_->Start(Register(settings_, address_.port));
     profile_fetcher_ = std::make_unique<ProfileFetcher>(*store_, *membership_view_);
+    model_merger_ = std::make_unique<ModelMerger>(*store_, *membership_view_);
   }
   ShowReadiness();
   keeper_ = std::jthread([this](const std::stop_token& stop) { KeepUp(stop); });

@@ -29,6 +29,7 @@ class DataPlane;
 class DirectService;
 class Authenticator;
 class Keyring;
+class ModelMerger;
 class ProfileFetcher;
 class Rebalancer;
 class Workers;
@@ -76,6 +77,7 @@ class Node {
   std::unique_ptr<MembershipView> membership_view_;
   std::unique_ptr<Rebalancer> rebalancer_;
   std::unique_ptr<ProfileFetcher> profile_fetcher_;
+  std::unique_ptr<ModelMerger> model_merger_;
   std::unique_ptr<DataPlane> data_;
   std::unique_ptr<Workers> workers_;
   std::unique_ptr<CacheService> cache_service_;

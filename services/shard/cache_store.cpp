@@ -80,9 +80,15 @@ void CacheStore::SetShares(const Shares& shares) {
 
 void CacheStore::Tidy(const std::stop_token& stop) {
   constexpr auto kInterval = std::chrono::milliseconds(100);
+  constexpr auto kSaveInterval = std::chrono::minutes(5);
   StallMeter stalls(kInterval, Clock::now());
+  Deadline next_save = After(kSaveInterval);
   for (Deadline next = After(kInterval); !stop.stop_requested();) {
     SleepUntil(stop, next);
+    if (Passed(next_save)) {
+      SaveLearned();
+      next_save = After(kSaveInterval);
+    }
     unlocked_->leases().Expire();
     const MutexLock lock(mutex_);
     metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
@@ -93,6 +99,7 @@ void CacheStore::Tidy(const std::stop_token& stop) {
     capacity_manager_.tiers().AdmitOverdue();
     capacity_manager_.ShowTenants();
   }
+  SaveLearned();
 }
 
 // What lay on a lost drive goes first, so that nothing is evicted in its place.

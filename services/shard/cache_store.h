@@ -16,6 +16,10 @@
 
 namespace kvtrie {
 
+namespace records::v1 {
+class NodeRecord;
+}
+
 // See LookupRequest in cache.proto.
 struct LookupTerms {
   v1::LookupRequest::Purpose purpose = v1::LookupRequest::PURPOSE_READ;
@@ -29,6 +33,7 @@ struct LookupTerms {
 struct LookupAnswer {
   std::vector<BlockMatch> matches;
   uint64_t lease = 0;
+  std::vector<std::pair<uint32_t, ProposedStamp>> stamps;  // As from Visits::Tell.
 };
 
 struct StoredEntry {
@@ -135,7 +140,17 @@ class CacheStore {
   [[nodiscard]] uint64_t published() const { return published_; }  // Their fingerprint.
   std::vector<Publications::ProfileOfTenant> MissingProfiles();
 
+  // Learning: see EvictionPolicy.
+  void Restamp(const Caller& caller, const v1::RestampRequest& request);
+  std::vector<std::string> tenants();
+  std::optional<Learned> LearnedBy(const std::string& tenant);
+  void Follow(const std::string& tenant, const Learned* merged);
+
  private:
+  // store_learning.cpp
+  void SaveLearned();
+  void RestoreLearned(const records::v1::NodeRecord& record) KVTRIE_REQUIRES(mutex_);
+
   // store_publications.cpp. The first returns whether anything has changed.
   bool MergePublications(const v1::Publications& others) KVTRIE_REQUIRES(mutex_);
   void SaveNodeRecord() KVTRIE_REQUIRES(mutex_);
@@ -175,6 +190,7 @@ class CacheStore {
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
   Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
   Publications publications_ KVTRIE_GUARDED_BY(mutex_);
+  std::string saved_learned_ KVTRIE_GUARDED_BY(mutex_);  // That part of the node's record.
   int dropping_ KVTRIE_GUARDED_BY(mutex_) = 0;
   std::unique_ptr<IndexLoader> loader_ KVTRIE_GUARDED_BY(mutex_);
   std::condition_variable_any changed_;  // A drop or the load has ended.

@@ -39,6 +39,12 @@ void CapacityManager::SetShares(const Shares& shares) {
   ShowTenants();
 }
 
+std::vector<std::string> CapacityManager::tenants() const {
+  std::vector<std::string> names;
+  for (const auto& [tenant, account] : quotas_.accounts()) names.push_back(tenant);
+  return names;
+}
+
 uint64_t CapacityManager::unheld() {
   uint64_t held = pins_.held_bytes();
   for (const auto& [tenant, account] : quotas_.accounts())

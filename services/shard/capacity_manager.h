@@ -31,6 +31,7 @@ class CapacityManager {
 
   void SetShares(const Shares& shares);
   void ShowTenants();
+  [[nodiscard]] std::vector<std::string> tenants() const;
 
   [[nodiscard]] TieredStore& tiers() { return tiers_; }
   [[nodiscard]] Catalog& catalog() { return catalog_; }

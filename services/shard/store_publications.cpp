@@ -52,13 +52,15 @@ bool CacheStore::MergePublications(const v1::Publications& others) {
 void CacheStore::SaveNodeRecord() {
   records::v1::NodeRecord published;
   *published.mutable_publications() = publications_.Of();
-  tiers_->Replace(kNodeRecord, AsBytes(tombstones_.Serialise() + published.SerializeAsString()));
+  tiers_->Replace(kNodeRecord, AsBytes(tombstones_.Serialise() + published.SerializeAsString() + saved_learned_));
 }
 
 void CacheStore::RestoreNodeRecord(ByteSpan bytes) {
   tombstones_.Restore(bytes);
   records::v1::NodeRecord record;
-  if (record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) MergePublications(record.publications());
+  if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return;
+  MergePublications(record.publications());
+  RestoreLearned(record);
 }
 
 }  // namespace kvtrie

@@ -91,9 +91,9 @@ Result<LookupAnswer> CacheStore::Lookup(const Caller& caller, std::span<const Bl
     const Result<bool> retained = Retain(caller, std::move(found.entries), terms);
     KVTRIE_RETURN_IF_ERROR(retained.status());
     if (!*retained) continue;
-    found.visits.Tell(*tenant.policy.Lock());
+    auto stamps = found.visits.Tell(*tenant.policy.Lock());
     return LookupAnswer{std::move(found.matches),
-                        leases ? unlocked_->leases().Grant(std::move(found.hold), terms.lease) : 0};
+                        leases ? unlocked_->leases().Grant(std::move(found.hold), terms.lease) : 0, std::move(stamps)};
   }
 }
 

@@ -48,11 +48,12 @@ void Visits::Add(const BlockPath& path, std::span<Entry* const> stored, uint32_t
   first_stops_.push_back(stops_.size());
 }
 
-void Visits::Tell(EvictionPolicy& policy) const {
+std::vector<std::pair<uint32_t, ProposedStamp>> Visits::Tell(EvictionPolicy& policy) const {
+  std::vector<std::pair<uint32_t, ProposedStamp>> stamps;
   // The bases of near-duplicates belong to no cache group.
   if (origins_.cache_groups.empty() || purpose_ == v1::LookupRequest::PURPOSE_PIN) {
     policy.Shelter(EntriesOf(stops_));
-    return;
+    return stamps;
   }
   const bool writes = purpose_ == v1::LookupRequest::PURPOSE_WRITE;
   const auto stops_of = [this](size_t first_path, size_t paths) {
@@ -72,8 +73,9 @@ void Visits::Tell(EvictionPolicy& policy) const {
       const std::span states = stops_of(path, origins_.cache_groups[index + 1]->paths());
       if (!states.empty()) visit.state = states.back().name;
     }
-    policy.Observe(visit);
+    if (const std::optional<ProposedStamp> proposed = policy.Observe(visit)) stamps.emplace_back(index, *proposed);
   }
+  return stamps;
 }
 
 }  // namespace kvtrie

@@ -27,7 +27,8 @@ class Visits {
   // For each of the lookup's paths in turn: the entries along it, and the token up to which they serve it.
   void Add(const BlockPath& path, std::span<Entry* const> stored, uint32_t end);
 
-  void Tell(EvictionPolicy& policy) const;
+  // Returns the stamps that it proposes, each with the index of its cache group.
+  [[nodiscard]] std::vector<std::pair<uint32_t, ProposedStamp>> Tell(EvictionPolicy& policy) const;
 
  private:
   const std::string* tenant_;

@@ -6,9 +6,11 @@
 #include <set>
 #include <sstream>
 
+#include "services/eviction/cluster_clock.h"
 #include "services/eviction/lru_shadow.h"
 #include "services/eviction/policy.h"
 #include "services/replay/simulation.h"
+#include "services/shard/learned_wire.h"
 #include "tests/support/checks.h"
 #include "tests/support/random.h"
 #include "tests/support/workloads.h"
@@ -24,13 +26,14 @@ class Policies : public testing::Test {
   static TokenRange BlockAt(uint32_t depth) { return {depth * kBlockTokens, (depth + 1) * kBlockTokens}; }
   static SegmentName NameAt(uint64_t prompt, uint32_t depth) { return prompt * 1000 + depth + 1; }
 
-  void LookUp(uint64_t prompt, uint32_t blocks, bool writes, std::optional<float> prior = {}, SegmentName state = 0) {
+  std::optional<ProposedStamp> LookUp(uint64_t prompt, uint32_t blocks, bool writes, std::optional<float> prior = {},
+                                      SegmentName state = 0) {
     std::vector<Visit::Stop> stops;
     for (uint32_t depth = 0; depth < blocks; ++depth) {
       const SegmentName name = NameAt(prompt, depth);
       stops.push_back({entries.contains(name) ? &entries.at(name) : nullptr, name, BlockAt(depth), prior});
     }
-    policy->Observe({writes, blocks * kBlockTokens, stops, state});
+    return policy->Observe({writes, blocks * kBlockTokens, stops, state});
   }
 
   void Store(uint64_t prompt, uint32_t depth, uint64_t bytes = 1000, bool hand_off = false) {
@@ -192,6 +195,82 @@ TEST_F(Policies, ABlockThatComesLateBecomesTheParentOfTheNextOnItsNode) {
   EXPECT_EQ(policy->Victim(kNoEntry), earlier);
 }
 
+TEST_F(Policies, APromptThatIsWrittenInChunksAndThenWithItsReplyIsOneRequest) {
+  std::vector<uint64_t> classes;
+  for (const std::vector<uint32_t>& writes : {std::vector<uint32_t>{7}, {2, 4, 6, 7}}) {
+    Use(PolicyChoice::kReuse);
+    LookUp(1, 6, false);
+    for (const uint32_t blocks : writes) LookUp(1, blocks, true);
+    classes.push_back(LookUp(1, 9, false).value_or(ProposedStamp()).stamp.prompt_class);
+  }
+  EXPECT_EQ(classes[0], classes[1]);
+  EXPECT_NE(classes[0], LookUp(2, 2, false).value_or(ProposedStamp()).stamp.prompt_class)
+      << "a second turn is no first";
+}
+
+TEST_F(Policies, WhatWasLearnedServesANewPolicyAtOnce) {
+  TeachThatLongPromptsNeverReturn();
+  v1::EvictionModel wire;
+  ToWire(policy->learned().value_or(Learned()), wire);
+  const Learned learned = FromWire(wire).value_or(Learned());
+  enum class From : uint8_t { kNothing, kDisk, kCluster };
+  for (const From from : {From::kNothing, From::kDisk, From::kCluster}) {
+    Use(PolicyChoice::kReuse);
+    entries.clear();
+    names.clear();
+    if (from == From::kDisk) policy->Restore(learned);
+    if (from == From::kCluster) {
+      policy->Follow(&learned);
+      policy->Follow(nullptr);
+    }
+    TeachThatLongPromptsNeverReturn(50);
+    EXPECT_EQ(Has(10'000 + round - 30, 0), from != From::kNothing) << static_cast<int>(from);
+  }
+  wire.mutable_curves(0)->set_weights(0, NAN);
+  EXPECT_FALSE(FromWire(wire));
+}
+
+// The node holds the third and the sixth block of each prompt.
+TEST_F(Policies, AMergedStampReplacesTheNodesOwnOnceEvenIfItsBlocksHaveArrivedSince) {
+  const auto ask = [this](uint64_t prompt, bool writes) {
+    std::vector<Visit::Stop> stops;
+    for (const uint32_t depth : {2U, 5U}) {
+      const SegmentName name = NameAt(prompt, depth);
+      stops.push_back({entries.contains(name) ? &entries.at(name) : nullptr, name, BlockAt(depth)});
+    }
+    return policy->Observe({writes, 8 * kBlockTokens, stops}).value_or(ProposedStamp());
+  };
+  LookUp(9, 1, false);
+  Stamp merged = LookUp(9, 2, false).value_or(ProposedStamp()).stamp;
+  merged.hit_tokens = 0;
+  merged.lru_tokens = 2 * kBlockTokens;
+
+  const ProposedStamp own = ask(1, false);
+  ASSERT_TRUE(own.IsChangedBy(merged));
+  EXPECT_EQ(ask(1, true).visit, 0);
+  Evictable& entry = Make(NameAt(1, 5));
+  policy->Add(entry, {kNoEntry, NameAt(1, 5), BlockAt(5)});
+  EXPECT_EQ(std::get<ReuseState>(entry.state).usage.turns, 0);
+  for (const uint64_t visit : {own.visit, own.visit, own.visit + 1, uint64_t{0}}) policy->Restamp(visit, merged);
+  EXPECT_EQ(std::get<ReuseState>(entry.state).usage.turns, 1);
+  EXPECT_DOUBLE_EQ(policy->learned().value_or(Learned()).score.lead, -2.0 * kBlockTokens / 4);
+}
+
+TEST(ClusterClock, ANodeThatSeesAThirdOfTheRequestsKeepsTimeWithOneThatSeesAll) {
+  ClusterClock busy;
+  ClusterClock quiet;
+  for (int request = 1; request <= 3000; ++request) {
+    busy.Advance(request % 3 == 0 ? 0.5 : 1);
+    if (request % 3 == 0) quiet.Advance(0.5);
+    if (request % 30 != 0) continue;
+    const double requests = busy.last_requests() + quiet.last_requests();
+    busy.Merge(requests);
+    quiet.Merge(requests);
+  }
+  EXPECT_EQ(busy.now(), 3000);
+  EXPECT_NEAR(static_cast<double>(quiet.now()), 3000, 60);
+}
+
 TEST_F(Policies, MemoryStaysBoundedWhileKeysComeAndGo) {
   const auto heap = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   policy.reset();
@@ -202,7 +281,7 @@ TEST_F(Policies, MemoryStaysBoundedWhileKeysComeAndGo) {
   EXPECT_LT(heap(), before + kMiB / 4 + room * 1024);
 }
 
-TEST(LruShadow, HoldsWhatLruWouldAndLosesTrustWithHits) {
+TEST(LruShadow, HoldsWhatLruWould) {
   constexpr size_t kRoom = 3000;
   LruShadow shadow;
   shadow.SetCapacity(kRoom);
@@ -215,13 +294,17 @@ TEST(LruShadow, HoldsWhatLruWouldAndLosesTrustWithHits) {
   double held = 0;
   for (const Usage& usage : usages) held += shadow.ChanceOf(usage);
   EXPECT_NEAR(held, kRoom, 0.01);
+}
 
-  shadow.Score(1000, 1000, 50'000);
-  EXPECT_EQ(shadow.standing().trust, 1);
-  shadow.Score(980, 1000, 50'000);
-  EXPECT_GT(shadow.standing().trust, 0.4) << "one request may be luck";
-  for (int request = 0; request < 20; ++request) shadow.Score(980, 1000, 50'000);
-  EXPECT_EQ(shadow.standing().trust, 0);
+TEST(LruScore, TrustIsEarnedByALeadAndLostByADeficitThatIsNoLuck) {
+  const auto trust_after = [](double requests, double lead) {
+    return LruScore{1000 * requests, lead * requests, lead * lead * requests}.trust();
+  };
+  EXPECT_EQ(trust_after(0, 0), 0.25);
+  EXPECT_GT(trust_after(1, -20), 0.05);
+  EXPECT_EQ(trust_after(20, -20), 0);
+  EXPECT_LT(trust_after(1, 20), 0.6);
+  EXPECT_EQ(trust_after(20, 20), 1);
 }
 
 class Shapes : public testing::TestWithParam<std::string> {};
@@ -233,17 +316,13 @@ TEST_P(Shapes, ReuseIsNeverAPercentUnderLruNorAboveBelady) {
     const double reuse = Replay(trace, {capacity});
     EXPECT_GE(reuse, 0.99 * Replay(trace, {capacity, PolicyChoice::kLru})) << capacity;
     EXPECT_LE(reuse, ReplayBelady(trace, capacity)) << capacity;
+    EXPECT_GE(Replay(trace, {capacity, PolicyChoice::kReuse, 8}),
+              0.99 * Replay(trace, {capacity, PolicyChoice::kLru, 8}))
+        << capacity << " on 8 nodes";
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Workloads, Shapes, testing::ValuesIn(WorkloadShapes()));
-
-TEST(Replay, NodesThatSharePromptsDoNotFallUnderLruByEvictingDifferentOnes) {
-  const Trace trace = MakeWorkload("agents", 8000, 200);
-  const uint64_t capacity = trace.distinct_blocks * 3 / 100;
-  EXPECT_GE(Replay(trace, {capacity, PolicyChoice::kReuse, 3}),
-            0.99 * Replay(trace, {capacity, PolicyChoice::kLru, 3}));
-}
 
 TEST(Replay, ReuseBeatsLruWhereThereIsSomethingToLearnEvenWhenSharded) {
   for (const auto& [shape, nodes] : {std::pair{"chat", 1U}, {"loop", 1U}, {"prior", 1U}, {"chat", 3U}}) {
@@ -251,6 +330,15 @@ TEST(Replay, ReuseBeatsLruWhereThereIsSomethingToLearnEvenWhenSharded) {
     EXPECT_GT(Replay(trace, {700, PolicyChoice::kReuse, nodes}), 0.03 + Replay(trace, {700, PolicyChoice::kLru, nodes}))
         << shape << " on " << nodes;
   }
+}
+
+TEST(Replay, ManyNodesKeepMostOfWhatOneGainsOverLru) {
+  const Trace trace = MakeWorkload("chat", 4000, 7);
+  const auto gain = [&trace](uint32_t nodes) {
+    return Replay(trace, {1200, PolicyChoice::kReuse, nodes}) - Replay(trace, {1200, PolicyChoice::kLru, nodes});
+  };
+  EXPECT_GT(gain(1), 0.05);
+  EXPECT_GT(gain(8), 0.75 * gain(1));
 }
 
 Result<Trace> TraceOf(const std::string& text) {
