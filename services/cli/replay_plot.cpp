@@ -28,8 +28,8 @@ class CapacityPlot {
       Text(X(point), kBottom + 18, "middle", std::to_string(point.capacity_blocks));
       if (point.purchase) Text(X(point), kBottom + 34, "middle", SizeText(point.purchase->disk));
     }
-    const char* unit = report_->chosen.purchase ? "Capacity in blocks, and as disk" : "Capacity in blocks";
-    Text((kLeft + kRight) / 2, kBottom + 56, "middle", unit);
+    const std::string unit = "Capacity in blocks of " + Counted(report_->trace->block_tokens, "token");
+    Text((kLeft + kRight) / 2, kBottom + 56, "middle", report_->model ? unit + ", and as disk on all nodes" : unit);
     Text(kLeft - 8, kTop - 20, "end", "Hit ratio");
   }
 
@@ -40,14 +40,31 @@ class CapacityPlot {
     for (const ReplayPoint& point : report_->curve) *out_ << fmt::format("{:.1f},{:.1f} ", X(point), Y(point.*ratio));
     *out_ << fmt::format("' {}/>\n<path d='M{} {}h28' {}/>\n", pen, legend_, kTop - 24, pen);
     Text(legend_ + 34, kTop - 20, "start", name);
-    legend_ += 110;
+    legend_ += 100;
+  }
+
+  void DrawEngines() const {
+    const double y = Y(report_->engine_hit_ratio);
+    *out_ << fmt::format("<path d='M{} {:.1f}H{}' stroke='black' stroke-dasharray='4 4'/>\n", kLeft, y, kRight);
+    Text(kRight, y - 6, "end", "The engines alone");
+  }
+
+  void MarkAdvice() const {
+    const ReplayPoint& advice = report_->chosen;
+    const double x = std::max(X(advice), kLeft);
+    *out_ << fmt::format("<path d='M{:.1f} {}V{}' stroke='black'/>\n", x, kTop, kBottom);
+    *out_ << fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='4'/>\n", x, Y(advice.with_engines));
+    std::string label = "Advised: " + Counted(advice.capacity_blocks, "block");
+    if (advice.purchase) label += fmt::format(", {} of disk", SizeText(advice.purchase->disk));
+    const bool is_late = x > kRight - 270;
+    Text(x + (is_late ? -6 : 6), kBottom - 8, is_late ? "end" : "start", label);
   }
 
  private:
   static constexpr double kLeft = 70;
   static constexpr double kRight = 760;
-  static constexpr double kTop = 50;
-  static constexpr double kBottom = 370;
+  static constexpr double kTop = 80;
+  static constexpr double kBottom = 400;
 
   [[nodiscard]] double X(const ReplayPoint& point) const {
     const auto place = [](const ReplayPoint& one) { return std::log(static_cast<double>(one.capacity_blocks)); };
@@ -71,14 +88,27 @@ class CapacityPlot {
 }  // namespace
 
 void PlotReplay(const ReplayReport& report, std::ostream& out) {
-  out << "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 800 440' font-family='sans-serif' font-size='12'>\n"
-         "<title>Hit ratio against capacity</title>\n<rect width='800' height='440' fill='white'/>\n";
+  const std::string title =
+      fmt::format("Hit ratio against capacity, for {} on {}", Counted(report.trace->requests.size(), "request"),
+                  Counted(report.nodes, "node"));
+  out << fmt::format(
+      "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 800 470' font-family='sans-serif' font-size='12'>\n"
+      "<title>{0}</title>\n<rect width='800' height='470' fill='white'/>\n"
+      "<text x='400' y='28' text-anchor='middle' font-size='16'>{0}</text>\n",
+      title);
   CapacityPlot plot(report, out);
   plot.DrawAxes();
   plot.DrawCurve(&ReplayPoint::belady, "Belady", "#666", "2 4");
   plot.DrawCurve(&ReplayPoint::lru, "LRU", "#d55e00", "8 4");
+  plot.DrawCurve(&ReplayPoint::s3_fifo, "S3-FIFO", "#009e73", "8 3 2 3");
+  plot.DrawCurve(&ReplayPoint::arc, "ARC", "#cc79a7", "4 2");
   if (std::string_view(report.policy) != "lru")
     plot.DrawCurve(&ReplayPoint::hit_ratio, report.policy, "#0072b2", "none");
+  if (report.engines) {
+    plot.DrawCurve(&ReplayPoint::with_engines, "With the engines", "black", "none");
+    plot.DrawEngines();
+  }
+  if (report.advised && report.can_help()) plot.MarkAdvice();
   out << "</svg>\n";
 }
 

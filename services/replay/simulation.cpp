@@ -1,6 +1,7 @@
 #include "services/replay/simulation.h"
 
 #include <algorithm>
+#include <numeric>
 #include <queue>
 #include <ranges>
 #include <tuple>
@@ -16,9 +17,11 @@ double ShareOf(const Trace& trace, uint64_t hits) {
 }  // namespace
 
 double Replay(const Trace& trace, const Deployment& deployment) {
-  uint64_t hits = 0;
-  for (const uint32_t blocks : HitsOnCluster(trace, deployment)) hits += blocks;
-  return ShareOf(trace, hits);
+  return HitRatio(trace, HitsOnCluster(trace, deployment));
+}
+
+double HitRatio(const Trace& trace, const Hits& hits) {
+  return ShareOf(trace, std::accumulate(hits.begin(), hits.end(), uint64_t{0}));
 }
 
 // A block is next needed no sooner than its parent, so with the deeper going first what is stored is always a prefix.
@@ -46,6 +49,19 @@ double ReplayBelady(const Trace& trace, uint64_t capacity_blocks) {
     for (; size > capacity_blocks; --size, furthest.pop()) stored[std::get<2>(furthest.top())] = false;
   }
   return ShareOf(trace, hits);
+}
+
+Hits MostHits(const Trace& trace) {
+  std::vector<bool> seen(trace.distinct_blocks);
+  Hits hits;
+  for (const Trace::Request& request : trace.requests) {
+    uint32_t& count = hits.emplace_back();
+    for (const uint32_t block : request.blocks) {
+      if (seen[block]) ++count;
+      seen[block] = true;
+    }
+  }
+  return hits;
 }
 
 double HitRatioLimit(const Trace& trace) { return ShareOf(trace, trace.requested_blocks() - trace.distinct_blocks); }

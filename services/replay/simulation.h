@@ -8,10 +8,13 @@ namespace kvtrie {
 
 double Replay(const Trace& trace, const Deployment& deployment);
 
+double HitRatio(const Trace& trace, const Hits& hits);
+
 // Of one cache that knows the future, which no policy can beat.
 double ReplayBelady(const Trace& trace, uint64_t capacity_blocks);
 
 // Of a cache that never evicts.
+Hits MostHits(const Trace& trace);
 double HitRatioLimit(const Trace& trace);
 
 }  // namespace kvtrie

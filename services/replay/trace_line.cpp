@@ -4,12 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "common/base/limits.h"
-
 namespace kvtrie {
 namespace {
-
-constexpr size_t kMaxRequestBlocks = kMaxPromptTokens / kLinkTokens;
 
 // Takes a line's values as they are parsed. A tree of them could be 80 times as large as the line.
 class TraceLineReader final : public nlohmann::json::json_sax_t {
@@ -20,6 +16,7 @@ class TraceLineReader final : public nlohmann::json::json_sax_t {
     if (!nlohmann::json::sax_parse(text, this)) return refusal_;
     if (!has_ids_) return NoIds();
     if (has_log_probs_ && line_.log_probs.size() != line_.ids.size()) return TooFewLogProbs();
+    if (!line_.link_ids.empty() && line_.block_tokens == 0) return Invalid("link_ids needs block_size");
     return std::move(line_);
   }
 
@@ -53,6 +50,8 @@ class TraceLineReader final : public nlohmann::json::json_sax_t {
     if (depth_ == 1 && field_ == "hash_ids") {
       has_ids_ = true;
       line_.ids.clear();
+    } else if (depth_ == 1 && field_ == "link_ids") {
+      line_.link_ids.clear();
     } else if (depth_ == 1 && field_ == "log_probs") {
       has_log_probs_ = true;
       line_.log_probs.clear();
@@ -75,21 +74,32 @@ class TraceLineReader final : public nlohmann::json::json_sax_t {
   }
 
   Status Take(std::optional<double> number, std::optional<uint64_t> whole) {
+    const auto length = static_cast<uint32_t>(whole && *whole <= kMaxPromptTokens ? *whole : 0);
     if (field_ == "timestamp") {
       if (!number) return Invalid("timestamp must be a number of milliseconds");
       line_.milliseconds = *number;
     } else if (field_ == "hash_ids") {
-      if (depth_ == 1) return NoIds();
-      if (line_.ids.size() == kMaxRequestBlocks)
-        return Invalid("it is past the limit of ", kMaxRequestBlocks, " blocks");
-      if (!whole)
-        return Invalid("item ", line_.ids.size() + 1, " of hash_ids is not a whole number of at most 64 bits");
-      line_.ids.push_back(*whole);
+      return TakeId(whole, line_.ids);
+    } else if (field_ == "link_ids") {
+      return TakeId(whole, line_.link_ids);
+    } else if (field_ == "block_size") {
+      if (length == 0) return Invalid("block_size must be a number of tokens from 1 to ", kMaxPromptTokens);
+      line_.block_tokens = length;
+    } else if (field_ == "input_length") {
+      line_.tokens = length;
     } else if (field_ == "log_probs") {
       if (depth_ == 1) return TooFewLogProbs();
       if (!number || *number > 0) return Invalid("log_probs must be numbers of zero or less");
       line_.log_probs.push_back(static_cast<float>(std::max(*number, -1e30)));
     }
+    return {};
+  }
+
+  Status TakeId(std::optional<uint64_t> id, std::vector<uint64_t>& ids) const {
+    if (depth_ == 1) return Invalid("it needs ", field_, ", a list of whole numbers");
+    if (ids.size() == kMaxRequestBlocks) return Invalid("it is past the limit of ", kMaxRequestBlocks, " blocks");
+    if (!id) return Invalid("item ", ids.size() + 1, " of ", field_, " is not a whole number of at most 64 bits");
+    ids.push_back(*id);
     return {};
   }
 
