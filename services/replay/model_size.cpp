@@ -1,10 +1,8 @@
 #include "services/replay/model_size.h"
 
-#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
-#include <array>
-#include <span>
 
 #include "common/base/limits.h"
 #include "services/replay/model_work.h"
@@ -12,21 +10,18 @@
 namespace kvtrie {
 namespace {
 
-// A key with one of these in its name changes what layers keep, in a way that is not counted here.
-constexpr std::array kUnknownCaches = {
-    "attn_type_list", "block_configs",      "compress_ra", "cross_attention", "global_head_dim",  "global_key_value",
-    "hybrid_layer",   "is_encoder_decoder", "kv_shared",   "multi_query",     "per_layer_config", "sparse_attention",
-    "swa_",           "heads_per_layer",    "cla_share",   "shared_kv"};
-// With one of these, it must turn out to have recurrent layers.
-constexpr std::array kSignsOfState = {"mamba", "ssm_", "linear_attn", "linear_conv", "conv_kernel", "lru_width"};
+// A family's code may keep more than its configuration tells, so only those that were compared with it are sized.
+constexpr const char* kFamilies =
+    "apertus bloom cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 "
+    "gemma3_text gemma3n_text gemma4_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_neox gpt_oss gptj "
+    "granite granitemoe hunyuan_v1_dense hunyuan_v1_moe kimi_k2 kimi_linear lfm2 lfm2_moe llama llama4_text "
+    "minimax_m2 ministral ministral3 mistral mixtral nemotron_h olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 "
+    "qwen2_5_vl qwen2_5_vl_text qwen2_moe qwen2_vl qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe "
+    "qwen3_next qwen3_vl qwen3_vl_moe_text qwen3_vl_text seed_oss smollm3 stablelm starcoder2 ";
 
-void RefuseKeys(const ModelConfig& config, std::span<const char* const> words) {
-  for (const auto& item : config.json().items()) {
-    if (item.value().empty() || item.value() == false || item.value() == 0) continue;
-    if (std::ranges::any_of(words, [&item](const char* word) { return absl::StrContains(item.key(), word); })) {
-      config.Refuse(Invalid("what its ", item.key(), " does to its cache is not known"));
-    }
-  }
+bool IsKnownFamily(const std::string& type) {
+  const std::vector<std::string> families = absl::StrSplit(kFamilies, ' ', absl::SkipEmpty());
+  return std::ranges::find(families, type) != families.end();
 }
 
 // vLLM serves a float32 checkpoint in 16 bits, and takes up the KV dtype that a quantized one names.
@@ -43,11 +38,11 @@ uint32_t ValueBytes(const ModelConfig& whole) {
 
 // Of one layer: its convolution's last inputs, in 16 bits, and its recurrence's matrices.
 double StateBytes(const ModelConfig& config, const ModelLayers& layers) {
-  const double width = config.Text({"mamba_ssm_dtype", "mamba_ssm_cache_dtype"}) == "float32" ? 4 : 2;
   if (config.Has({"linear_num_value_heads"})) {  // The gated delta rule.
     const double key_dim = config.Count({"linear_key_head_dim"});
     const double values = config.Count({"linear_num_value_heads"}) * config.Count({"linear_value_head_dim"});
     const double inputs = 2 * config.Count({"linear_num_key_heads"}) * key_dim + values;
+    const double width = config.Text({"mamba_ssm_dtype"}) == "float32" ? 4 : 2;
     return 2 * inputs * (config.Count({"linear_conv_kernel_dim"}) - 1) + width * values * key_dim;
   }
   if (config.Has({"linear_attn_config", "linear_num_heads"})) {  // Kimi's delta attention.
@@ -61,7 +56,8 @@ double StateBytes(const ModelConfig& config, const ModelLayers& layers) {
     const double state = config.Count({"ssm_state_size"});
     const double values = config.Count({"mamba_num_heads"}) * config.Count({"mamba_head_dim"});
     const double inputs = values + 2 * config.Count({"n_groups"}) * state;
-    return 2 * inputs * (config.Count({"conv_kernel"}) - 1) + width * values * state;
+    const double width = config.Text({"mamba_ssm_cache_dtype"}).ends_with("16") ? 2 : 4;
+    return 2 * inputs * (config.Count({"conv_kernel"}, 4) - 1) + width * values * state;
   }
   if (config.Has({"conv_L_cache"})) return 2 * layers.hidden * (config.Count({"conv_L_cache"}) - 1);
   config.Refuse(Invalid("its recurrent layers are of an unknown kind"));
@@ -91,13 +87,14 @@ Result<ModelSize> SizeModel(const std::string& model, uint32_t value_bytes) {
   const ModelConfig whole(*json, error);
   const ModelConfig::Names language = {"text_config", "llm_config", "language_config"};
   const ModelConfig config = whole.Find(language).is_object() ? whole.Part(language) : whole;
-  RefuseKeys(config, kUnknownCaches);
+  if (const std::string type = (config.Has({"model_type"}) ? config : whole).Text({"model_type"});
+      !IsKnownFamily(type)) {
+    config.Refuse(Invalid("what the model_type '", type, "' keeps of a token is not known"));
+  }
   const ModelLayers layers = ReadLayers(config);
-  if (layers.recurrent <= 0) RefuseKeys(config, kSignsOfState);
   if (value_bytes == 0) value_bytes = ValueBytes(whole);
   const double attending = layers.full + layers.windowed;
-  const double values = layers.latent > 0 ? layers.latent : layers.kv_heads * (layers.key_dim + layers.value_dim);
-  ModelSize size = {.row_bytes = attending * values * value_bytes};
+  ModelSize size = {.row_bytes = layers.values * value_bytes};
   if (layers.recurrent > 0) size.state_bytes = layers.recurrent * StateBytes(config, layers);
   if (config.Has({"index_head_dim"})) AddIndex(config, layers, value_bytes, size);
   if (attending == 0 || attending > kMaxLayers) {
