@@ -20,10 +20,10 @@ struct EngineCache {
 };
 
 // Without a bound on load, one system prompt would draw every request to the engine that saw it first.
-EngineCache& RouteByPrefix(std::span<EngineCache> caches, std::span<const uint32_t> prompt, uint64_t routed) {
+EngineCache& RouteByPrefix(std::span<EngineCache> caches, std::span<const uint32_t> prompt) {
   constexpr uint64_t kBurst = 16;
-  const uint64_t most_requests = routed * 5 / 4 / caches.size() + kBurst;
   EngineCache* best = &*std::ranges::min_element(caches, {}, &EngineCache::requests);
+  const uint64_t most_requests = best->requests * 5 / 4 + kBurst;
   size_t longest = best->Match(prompt);
   for (EngineCache& cache : caches) {
     const size_t to_win = longest + (cache.requests < best->requests ? 0 : 1);
@@ -42,7 +42,7 @@ Hits HitsOfEngines(const Trace& trace, const Engines& engines) {
   std::vector<EngineCache> caches(engines.count);
   Hits hits;
   for (const Trace::Request& request : trace.requests) {
-    EngineCache& cache = engines.routing == Routing::kPrefix ? RouteByPrefix(caches, request.blocks, hits.size())
+    EngineCache& cache = engines.routing == Routing::kPrefix ? RouteByPrefix(caches, request.blocks)
                                                              : caches[hits.size() % caches.size()];
     ++cache.requests;
     hits.push_back(static_cast<uint32_t>(cache.Match(request.blocks)));

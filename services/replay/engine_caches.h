@@ -6,7 +6,7 @@
 namespace kvtrie {
 
 enum class Routing : uint8_t {
-  kPrefix,  // To the longest cached prefix, among the engines that have not had far more than their share of requests.
+  kPrefix,  // To the longest cached prefix, among the engines that have not had far more requests than another.
   kRoundRobin,
 };
 

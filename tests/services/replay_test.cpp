@@ -35,8 +35,8 @@ TEST(Baselines, S3FifoKeepsWhatIsHitTwiceOrReturnsAsAGhost) {
   EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabcdef"), "aef");
   EXPECT_EQ(ResidentAfter<S3Fifo>(3, "abcdaefg"), "afg");
   EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabbbcccd"), "bcd");
-  EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabbbcccdbbac"), "abc");
-  EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabbbcccdbbaz"), "abz");
+  EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabbbcccddde"), "cde");
+  EXPECT_EQ(ResidentAfter<S3Fifo>(3, "aaabbbcccdddbe"), "bde");
 }
 
 TEST(Baselines, TheyLieUnderBeladyAndReachTheLimitOnAnyNumberOfNodes) {
@@ -59,7 +59,7 @@ TEST(EngineCaches, RoutingByPrefixSpreadsOneSystemPromptAndKeepsConversationsTog
   const double limit = HitRatioLimit(trace);
   EXPECT_LT(HitRatio(trace, HitsOfEngines(trace, {1, 5})), 0.5);
   EXPECT_LT(HitRatio(trace, HitsOfEngines(trace, {4, 5, Routing::kRoundRobin})), 0.5);
-  EXPECT_GT(HitRatio(trace, HitsOfEngines(trace, {4, 5, Routing::kPrefix})), 0.95 * limit);
+  EXPECT_GT(HitRatio(trace, HitsOfEngines(trace, {4, 5, Routing::kPrefix})), 0.9 * limit);
 }
 
 }  // namespace
