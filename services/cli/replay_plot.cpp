@@ -53,7 +53,6 @@ class CapacityPlot {
     const ReplayPoint& advice = report_->chosen;
     const double x = std::max(X(advice), kLeft);
     *out_ << fmt::format("<path d='M{:.1f} {}V{}' stroke='black'/>\n", x, kTop, kBottom);
-    *out_ << fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='4'/>\n", x, Y(advice.with_engines));
     std::string label = "Advised: " + Counted(advice.capacity_blocks, "block");
     if (advice.purchase) label += fmt::format(", {} of disk", SizeText(advice.purchase->disk));
     const bool is_late = x > kRight - 270;

@@ -50,7 +50,7 @@ Result<nlohmann::json> ReadModelConfig(const std::filesystem::path& path) {
       nlohmann::json::parse(absl::StrReplaceAll(*text, {{"Infinity", "0.0"}, {"NaN", "0.0"}}), nullptr,
                             /*allow_exceptions=*/false);
   if (!json.is_object()) return Invalid(path.string(), " is not one JSON object");
-  return Result<nlohmann::json>(std::move(json));
+  return json;
 }
 
 const nlohmann::json& ModelConfig::Find(Names names) const {
