@@ -17,13 +17,23 @@ add_library(kvtrie_eviction STATIC
   eviction/reuse_policy.cpp
   eviction/turn.cpp
   eviction/usage.cpp
+  replay/arc.cpp
+  replay/baselines.cpp
+  replay/cluster_simulation.cpp
+  replay/engine_caches.cpp
+  replay/model_config.cpp
+  replay/model_layers.cpp
+  replay/model_size.cpp
+  replay/model_work.cpp
+  replay/prefill.cpp
+  replay/s3_fifo.cpp
   replay/simulation.cpp
   replay/trace.cpp
   replay/trace_line.cpp)
 target_compile_options(kvtrie_eviction PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_eviction
   PUBLIC kvtrie_base absl::btree absl::flat_hash_map
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE absl::strings nlohmann_json::nlohmann_json)
 
 add_library(kvtrie_services STATIC
   auth/authenticator.cpp

@@ -64,6 +64,7 @@ kvtrie_add_test(node_test
     services/migration_test.cpp
     services/passing_errors_test.cpp
     services/recovery_test.cpp
+    services/replay_test.cpp
     services/tiers_test.cpp
     support/damage.cpp
     support/workloads.cpp

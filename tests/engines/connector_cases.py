@@ -228,9 +228,10 @@ def test_a_trace_shows_what_prompts_share_and_no_token(start, node, tmp_path):
     engine.ask(prompt(1100)[:600] + prompt(10, 1))
     engine.ask(prompt(1100), salt="other")
     first, branch, salted = map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines())
-    assert set(first) == {"timestamp", "input_length", "output_length", "hash_ids"}
-    assert (first["input_length"], first["output_length"], len(first["hash_ids"])) == (1100, 3, 3)
-    assert set(first["hash_ids"]) & set(branch["hash_ids"]) == {first["hash_ids"][0]}
+    assert set(first) == {"timestamp", "input_length", "output_length", "block_size", "hash_ids", "link_ids"}
+    assert (first["input_length"], first["output_length"], len(first["hash_ids"])) == (1100, 3, 5)
+    assert set(first["hash_ids"]) & set(branch["hash_ids"]) == set(first["hash_ids"][:2])
+    assert set(first["link_ids"]) & set(branch["link_ids"]) == set(first["link_ids"][: 600 // 16])
     assert set(first["hash_ids"]).isdisjoint(salted["hash_ids"])
 
 

@@ -111,6 +111,7 @@ class TraceTarget final : public FuzzTarget {
     AddSeed({}, AsBytes("\xEF\xBB\xBF{\"timestamp\": 5, \"hash_ids\": [1, 2, 3], \"log_probs\": [-1, -2.5, -9]}\r\n\n"
                         "{\"hash_ids\": [1, 2, 4, 5, 6]}\n{\"timestamp\": 2.5, \"hash_ids\": [-7, 8]}\n"
                         "{\"hash_ids\": [1, 2, 3, 9], \"input_length\": 2000}"));
+    AddSeed({}, AsBytes(R"({"block_size": 32, "input_length": 70, "hash_ids": [1, 2, 3], "link_ids": [4, 5, 6]})"));
   }
 
   bool Run(ByteSpan input) override {
