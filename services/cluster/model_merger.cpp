@@ -9,6 +9,8 @@
 namespace kvtrie {
 namespace {
 
+constexpr Clock::duration kMergeInterval = std::chrono::seconds(2);
+
 // More take turns. Each is about 7 kB from each member that is asked.
 constexpr size_t kTenantsAtOnce = 32;
 
@@ -28,7 +30,7 @@ v1::LearnedResponse ModelMerger::Answer(CacheStore& store, const v1::LearnedRequ
 
 void ModelMerger::Run(const std::stop_token& stop) {
   for (size_t next = 0; !stop.stop_requested();) {
-    const Deadline again = After(membership_view_->probe_interval());
+    const Deadline again = After(kMergeInterval);
     const std::vector<std::string> tenants = store_->tenants();
     if (next >= tenants.size()) next = 0;
     v1::LearnedRequest request;
@@ -43,7 +45,7 @@ void ModelMerger::Run(const std::stop_token& stop) {
 void ModelMerger::Merge(const v1::LearnedRequest& request, const std::stop_token& stop) {
   const MembershipView::ClusterState state = membership_view_->cluster_state();
   const std::vector<Member>& members = state.view->members();
-  const Deadline deadline = After(membership_view_->probe_interval() / 2);
+  const Deadline deadline = After(kMergeInterval / 2);
   std::vector<v1::LearnedResponse> responses;
   std::vector<std::future<Result<v1::LearnedResponse>>> awaited;
   size_t serving = 0;

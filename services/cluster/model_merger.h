@@ -6,7 +6,7 @@
 
 namespace kvtrie {
 
-// Has all nodes evict by one model. As often as it probes, each node asks the same few members what they have learned,
+// Has all nodes evict by one model. At even intervals, each node asks the same few members what they have learned,
 // and follows the mean.
 class ModelMerger {
  public:

@@ -16,12 +16,18 @@ constexpr double kLuck = 1.5;
 // it leads by twice the allowance.
 constexpr double kFirstTrust = 0.25;
 
+// A trust that changes no hit can earn no more, so it rises to 1 over this many of LRU's lifetimes.
+constexpr double kPatience = 8;
+
 }  // namespace
 
 double LruScore::trust() const {
-  const double allowance = std::max({kAllowance * lru_hits, kLuck * std::sqrt(std::max(variance, 0.0)), 1.0});
-  const double slope = lead < 0 ? kFirstTrust : (1 - kFirstTrust) / 2;
-  return std::clamp(kFirstTrust + slope * lead / allowance, 0.0, 1.0);
+  const double affordable = std::max(kAllowance * lru_hits, 1.0);
+  const double luck = kLuck * std::sqrt(std::max(variance, 0.0));
+  const double untried = std::min(lifetimes / kPatience, 1.0) * std::max(1 - luck / affordable, 0.0);
+  const double level = std::lerp(kFirstTrust, 1.0, untried);
+  const double slope = lead < 0 ? level : (1 - level) / 2;
+  return std::clamp(level + slope * lead / std::max(affordable, luck), 0.0, 1.0);
 }
 
 Learned MergeLearned(std::span<const Learned> parts, double nodes) {
@@ -31,6 +37,7 @@ Learned MergeLearned(std::span<const Learned> parts, double nodes) {
     merged.score.lru_hits += part.score.lru_hits * scale;
     merged.score.lead += part.score.lead * scale;
     merged.score.variance += part.score.variance * scale;
+    merged.score.lifetimes += part.score.lifetimes / static_cast<double>(parts.size());
     merged.requests += part.requests * scale;
     for (size_t index = 0; index < Learned::kCurves; ++index) {
       const Learned::Curve& curve = part.curves[index];

@@ -14,6 +14,7 @@ struct LruScore {
   double lru_hits = 0;
   double lead = 0;      // Its own hits, less those.
   double variance = 0;  // Of the lead, if it were luck.
+  double lifetimes = 0;  // Of LRU, that the score spans.
 
   [[nodiscard]] double gain() const { return (lru_hits + lead + 1) / (lru_hits + 1); }
 

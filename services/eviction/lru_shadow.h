@@ -25,6 +25,8 @@ class LruShadow {
   // For one from before the first tick.
   void Reload(Usage& usage, uint32_t bytes);
 
+  [[nodiscard]] bool is_full() const { return frontier_ > 0; }
+
   // How long LRU keeps what is not used.
   [[nodiscard]] Tick Lifetime(Tick now) const { return now - frontier_ + 1; }
 

@@ -15,6 +15,9 @@ constexpr Tick kSampledLifetimes = 4;
 // The score fades over this many of them.
 constexpr double kScoreLifetimes = 32;
 
+// And over this many requests at least, or luck would excuse a loss again and again.
+constexpr double kScoreRequests = 4096;
+
 // What a prompt's last block loses of its worth, on many nodes, to the chance that an earlier one goes first.
 constexpr float kPrefixRisk = 0.5F;
 
@@ -140,8 +143,10 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known, doubl
   };
   stamp.hit_tokens = begin_of(std::ranges::find(visit.stops, nullptr, &Visit::Stop::entry) - visit.stops.begin());
   stamp.lru_tokens = begin_of(std::lround(lru_stops));
-  const double kept = std::exp(-clock_.pace() / (kScoreLifetimes * static_cast<double>(shadow_.Lifetime(now()))));
-  score_ = {score_.lru_hits * kept + lru_hits, score_.lead * kept, score_.variance * kept * kept};
+  const auto lifetime = static_cast<double>(shadow_.Lifetime(now()));
+  const double kept = std::exp(-clock_.pace() / std::max(kScoreLifetimes * lifetime, kScoreRequests));
+  score_ = {score_.lru_hits * kept + lru_hits, score_.lead * kept, score_.variance * kept * kept,
+            score_.lifetimes * kept + (shadow_.is_full() ? clock_.pace() / lifetime : 0)};
   ScoreLead(stamp.lead(), part);
 }
 

@@ -16,14 +16,15 @@ Hits HitsOfBaseline(const Trace& trace, uint64_t capacity_blocks, uint32_t nodes
   std::vector<Cache> caches;
   caches.reserve(nodes);
   for (uint32_t node = 0; node < nodes; ++node) caches.emplace_back(RoomOfNode(node, nodes, capacity_blocks));
-  const auto is_resident = [&](uint32_t block) { return caches[NodeOfBlock(block, nodes)].Contains(block); };
+  const std::vector<uint32_t> owners = NodesOfBlocks(trace, nodes);
+  const auto is_resident = [&](uint32_t block) { return caches[owners[block]].Contains(block); };
   Hits hits;
   for (const Trace::Request& request : trace.requests) {
     const auto missing = std::ranges::find_if_not(request.blocks, is_resident);
     hits.push_back(static_cast<uint32_t>(missing - request.blocks.begin()));
     std::vector<uint32_t> accesses(request.blocks.rbegin(), request.blocks.rend());
     std::ranges::stable_partition(accesses, is_resident);
-    for (const uint32_t block : accesses) caches[NodeOfBlock(block, nodes)].Access(block);
+    for (const uint32_t block : accesses) caches[owners[block]].Access(block);
   }
   return hits;
 }

@@ -19,13 +19,12 @@ uint64_t LearningBytesFor(uint64_t blocks, uint32_t nodes) {
   return std::max(all / nodes, 4 * kMiB);
 }
 
-TokenRange RangeAt(size_t depth) {
-  return {static_cast<uint32_t>(depth) * kBlockTokens, static_cast<uint32_t>(depth + 1) * kBlockTokens};
-}
-
 class SimulatedCluster {
  public:
-  SimulatedCluster(const Trace& trace, const Deployment& deployment) : entries_(trace.distinct_blocks) {
+  SimulatedCluster(const Trace& trace, const Deployment& deployment)
+      : block_tokens_(std::min(trace.block_tokens, kBlockTokens)),
+        owners_(NodesOfBlocks(trace, deployment.nodes)),
+        entries_(trace.distinct_blocks) {
     const uint64_t capacity = deployment.capacity_blocks;
     const uint64_t learning = LearningBytesFor(std::min<uint64_t>(capacity, trace.distinct_blocks), deployment.nodes);
     const auto find = [this](EntryId id) {
@@ -41,7 +40,7 @@ class SimulatedCluster {
     const auto missing = [this](uint32_t block) { return entries_[block].id == kNoEntry; };
     const auto hits = static_cast<size_t>(std::ranges::find_if(request.blocks, missing) - request.blocks.begin());
     for (size_t depth = 0; depth < request.blocks.size(); ++depth) {
-      nodes_[NodeOfBlock(request.blocks[depth], nodes_.size())].depths.push_back(depth);
+      nodes_[owners_[request.blocks[depth]]].depths.push_back(depth);
     }
     LookUp(request, /*writes=*/false);
     LookUp(request, /*writes=*/true);
@@ -60,6 +59,10 @@ class SimulatedCluster {
     std::vector<size_t> depths;  // Of its blocks in the request.
     std::optional<ProposedStamp> proposed;
   };
+
+  [[nodiscard]] TokenRange RangeAt(size_t depth) const {
+    return {static_cast<uint32_t>(depth) * block_tokens_, static_cast<uint32_t>(depth + 1) * block_tokens_};
+  }
 
   void LookUp(const Trace::Request& request, bool writes) {
     Stamp merged;
@@ -119,6 +122,8 @@ class SimulatedCluster {
     return true;
   }
 
+  const uint32_t block_tokens_;
+  const std::vector<uint32_t> owners_;
   std::vector<Node> nodes_;
   std::vector<Evictable> entries_;  // For each block.
   uint64_t added_ = 0;

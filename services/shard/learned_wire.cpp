@@ -19,6 +19,7 @@ void ToWire(const Learned& learned, v1::EvictionModel& wire) {
   wire.set_lru_hits(learned.score.lru_hits);
   wire.set_lead(learned.score.lead);
   wire.set_variance(learned.score.variance);
+  wire.set_lifetimes(learned.score.lifetimes);
   wire.set_requests(learned.requests);
   for (uint32_t index = 0; index < learned.curves.size(); ++index) {
     const Learned::Curve& curve = learned.curves[index];
@@ -31,10 +32,10 @@ void ToWire(const Learned& learned, v1::EvictionModel& wire) {
 }
 
 std::optional<Learned> FromWire(const v1::EvictionModel& wire) {
-  const std::array numbers = {wire.lru_hits(), wire.lead(), wire.variance(), wire.requests()};
+  const std::array numbers = {wire.lru_hits(), wire.lead(), wire.variance(), wire.lifetimes(), wire.requests()};
   if (wire.traits_version() != kTraitsVersion || !std::ranges::all_of(numbers, IsModerate) || wire.requests() < 0)
     return std::nullopt;
-  Learned learned = {.score = {wire.lru_hits(), wire.lead(), wire.variance()}, .requests = wire.requests()};
+  Learned learned = {.score = {wire.lru_hits(), wire.lead(), wire.variance(), wire.lifetimes()}, .requests = wire.requests()};
   for (const v1::EvictionModel::Curve& curve : wire.curves()) {
     if (curve.index() >= learned.curves.size() || curve.weights_size() != std::tuple_size_v<Learned::Weights> ||
         !std::ranges::all_of(curve.weights(), IsModerate) || !IsModerate(curve.samples()) || curve.samples() < 0) {

@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,6 +24,11 @@ def kvtrie_json(*arguments):
 
 def sizing_flags():
     return "--layers", 1, "--heads", 1, "--head-dim", _DIM, "--value-bytes", 4, "--block-tokens", BLOCK_TOKENS
+
+
+def await_cluster(addresses):
+    while [node["state"] for node in kvtrie_json("status", addresses[0])["nodes"]] != ["up"] * len(addresses):
+        time.sleep(0.1)
 
 
 class Player:
@@ -58,8 +64,7 @@ def compare(trace, blocks, nodes=1, policy="reuse"):
         for address in addresses:
             folder = held.enter_context(tempfile.TemporaryDirectory())
             held.enter_context(NodeProcess("--data-dir", folder, *flags, listen=address))
-        while any(node["state"] != "up" for node in kvtrie_json("status", addresses[0])["nodes"]):
-            pass
+        await_cluster(addresses)
         player = Player(addresses[0])
         hits = sum(player.serve(line["hash_ids"]) for line in lines)
         reports = kvtrie_json("status", addresses[0])["nodes"]
