@@ -11,6 +11,7 @@ add_library(kvtrie_eviction STATIC
   eviction/history.cpp
   eviction/learned.cpp
   eviction/lru.cpp
+  eviction/lru_score.cpp
   eviction/lru_shadow.cpp
   eviction/recent_visits.cpp
   eviction/reuse_model.cpp

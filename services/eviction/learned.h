@@ -5,22 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "services/eviction/lru_score.h"
 #include "services/eviction/usage.h"
 
 namespace kvtrie {
-
-// How the policy has lately done against LRU, in tokens.
-struct LruScore {
-  double lru_hits = 0;
-  double lead = 0;      // Its own hits, less those.
-  double variance = 0;  // Of the lead, if it were luck.
-  double lifetimes = 0;  // Of LRU, that the score spans.
-
-  [[nodiscard]] double gain() const { return (lru_hits + lead + 1) / (lru_hits + 1); }
-
-  // From 1 down to 0, at which the policy evicts just as LRU does.
-  [[nodiscard]] double trust() const;
-};
 
 struct Learned {
   // The logarithm of a rate of reuse at every second octave of age, and last a weight that holds at every age.

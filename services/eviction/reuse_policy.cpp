@@ -12,12 +12,6 @@ namespace {
 // The sample of waits spans at least this many of LRU's lifetimes.
 constexpr Tick kSampledLifetimes = 4;
 
-// The score fades over this many of them.
-constexpr double kScoreLifetimes = 32;
-
-// And over this many requests at least, or luck would excuse a loss again and again.
-constexpr double kScoreRequests = 4096;
-
 // What a prompt's last block loses of its worth, on many nodes, to the chance that an earlier one goes first.
 constexpr float kPrefixRisk = 0.5F;
 
@@ -114,8 +108,8 @@ std::optional<ProposedStamp> ReusePolicy::Observe(const Visit& visit) {
 void ReusePolicy::Restamp(uint64_t visit, const Stamp& merged) {
   const std::optional<RecentVisits::Visit> recent = recent_.Take(visit);
   if (!recent) return;
-  ScoreLead(recent->lead, -recent->part);
-  ScoreLead(merged.lead(), recent->part);
+  score_.AddLead(recent->lead, -recent->part);
+  score_.AddLead(merged.lead(), recent->part);
   const Turn turn(merged);
   for (const RecentVisits::Stop& stop : recent->stops) {
     Evictable* const entry = Find(stop.entry);
@@ -144,17 +138,11 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known, doubl
   stamp.hit_tokens = begin_of(std::ranges::find(visit.stops, nullptr, &Visit::Stop::entry) - visit.stops.begin());
   stamp.lru_tokens = begin_of(std::lround(lru_stops));
   const auto lifetime = static_cast<double>(shadow_.Lifetime(now()));
-  const double kept = std::exp(-clock_.pace() / std::max(kScoreLifetimes * lifetime, kScoreRequests));
-  score_ = {score_.lru_hits * kept + lru_hits, score_.lead * kept, score_.variance * kept * kept,
-            score_.lifetimes * kept + (shadow_.is_full() ? clock_.pace() / lifetime : 0)};
-  ScoreLead(stamp.lead(), part);
-}
-
-// Each node counts its part, so that their sum has each request once.
-void ReusePolicy::ScoreLead(int64_t lead, double part) {
-  const auto tokens = static_cast<double>(lead);
-  score_.lead += part * tokens;
-  score_.variance += part * tokens * tokens;
+  score_.Fade(clock_.pace(), lifetime);
+  score_.lru_hits += lru_hits;
+  if (shadow_.is_full()) score_.lifetimes += clock_.pace() / lifetime;
+  // Each node counts its part, so that their sum has each request once.
+  score_.AddLead(stamp.lead(), part);
 }
 
 PolicyState ReusePolicy::standing() const {

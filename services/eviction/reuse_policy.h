@@ -42,7 +42,6 @@ class ReusePolicy final : public EvictionPolicy {
   [[nodiscard]] Tick now() const { return clock_.now(); }
 
   void Score(const Visit& visit, std::span<Usage* const> known, double part, Stamp& stamp);
-  void ScoreLead(int64_t lead, double part);
   void Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored,
               std::vector<RecentVisits::Stop>* stops);
   [[nodiscard]] Tick ShelterAfter(const Visit& visit, const ReuseState& entry, bool continued) const;

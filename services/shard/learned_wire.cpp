@@ -17,8 +17,10 @@ bool IsModerate(double value) { return std::abs(value) < 1e30; }
 void ToWire(const Learned& learned, v1::EvictionModel& wire) {
   wire.set_traits_version(kTraitsVersion);
   wire.set_lru_hits(learned.score.lru_hits);
-  wire.set_lead(learned.score.lead);
-  wire.set_variance(learned.score.variance);
+  wire.set_lead(learned.score.lead.tokens);
+  wire.set_lead_variance(learned.score.lead.variance);
+  wire.set_recent_lead(learned.score.recent.tokens);
+  wire.set_recent_lead_variance(learned.score.recent.variance);
   wire.set_lifetimes(learned.score.lifetimes);
   wire.set_requests(learned.requests);
   for (uint32_t index = 0; index < learned.curves.size(); ++index) {
@@ -32,10 +34,16 @@ void ToWire(const Learned& learned, v1::EvictionModel& wire) {
 }
 
 std::optional<Learned> FromWire(const v1::EvictionModel& wire) {
-  const std::array numbers = {wire.lru_hits(), wire.lead(), wire.variance(), wire.lifetimes(), wire.requests()};
+  const std::array numbers = {
+      wire.lru_hits(),  wire.lead(),    wire.lead_variance(), wire.recent_lead(), wire.recent_lead_variance(),
+      wire.lifetimes(), wire.requests()};
   if (wire.traits_version() != kTraitsVersion || !std::ranges::all_of(numbers, IsModerate) || wire.requests() < 0)
     return std::nullopt;
-  Learned learned = {.score = {wire.lru_hits(), wire.lead(), wire.variance(), wire.lifetimes()}, .requests = wire.requests()};
+  Learned learned = {.score = {wire.lru_hits(),
+                               wire.lifetimes(),
+                               {wire.lead(), wire.lead_variance()},
+                               {wire.recent_lead(), wire.recent_lead_variance()}},
+                     .requests = wire.requests()};
   for (const v1::EvictionModel::Curve& curve : wire.curves()) {
     if (curve.index() >= learned.curves.size() || curve.weights_size() != std::tuple_size_v<Learned::Weights> ||
         !std::ranges::all_of(curve.weights(), IsModerate) || !IsModerate(curve.samples()) || curve.samples() < 0) {

@@ -14,12 +14,12 @@ NODES = 3
 
 
 def requests():
-    """Conversations return too late for LRU. Only their last block says whether they are in their last turn."""
+    """Short conversations that return too late for LRU, among long prompts that never do."""
     chance = random.Random(1)
     timed = []
-    for start in range(400):
+    for start in range(500):
         returns = chance.random() < 0.4
-        ids = [chance.getrandbits(53) for _ in range(3 if returns else chance.randrange(12, 30))]
+        ids = [chance.getrandbits(53) for _ in range(3 if returns else chance.randrange(50, 90))]
         for turn in range(4 if returns else 1):
             timed.append((start + 85.5 * turn, ids))
             ids = [*ids, chance.getrandbits(53)]
@@ -32,7 +32,7 @@ def test_nodes_share_one_score_against_lru_and_keep_it_through_a_restart(tmp_pat
     def start(held):
         for index, (address, page) in enumerate(zip(addresses, pages, strict=True)):
             flags = ["--peers", ",".join(addresses), "--replicas", "1", "--metrics-listen", page]
-            held.enter_context(NodeProcess("--data-dir", tmp_path / str(index), "--disk", "4MiB", *flags, listen=address))
+            held.enter_context(NodeProcess("--data-dir", tmp_path / str(index), "--disk", "8MiB", *flags, listen=address))
         await_cluster(addresses)
 
     def gain_of(page):
@@ -46,8 +46,8 @@ def test_nodes_share_one_score_against_lru_and_keep_it_through_a_restart(tmp_pat
     with ExitStack() as held:
         start(held)
         player = Player(addresses[0])
-        hits = sum(map(player.serve, requests()))
-        print(hits, [gain_of(page) for page in pages])
+        for ids in requests():
+            player.serve(ids)
         wait_until(lambda: agree_on(lambda gain: gain > 1.2))
         before = gain_of(pages[0])
     with ExitStack() as held:

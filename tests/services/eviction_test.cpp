@@ -253,7 +253,7 @@ TEST_F(Policies, AMergedStampReplacesTheNodesOwnOnceEvenIfItsBlocksHaveArrivedSi
   EXPECT_EQ(std::get<ReuseState>(entry.state).usage.turns, 0);
   for (const uint64_t visit : {own.visit, own.visit, own.visit + 1, uint64_t{0}}) policy->Restamp(visit, merged);
   EXPECT_EQ(std::get<ReuseState>(entry.state).usage.turns, 1);
-  EXPECT_DOUBLE_EQ(policy->learned().value_or(Learned()).score.lead, -2.0 * kBlockTokens / 4);
+  EXPECT_DOUBLE_EQ(policy->learned().value_or(Learned()).score.lead.tokens, -2.0 * kBlockTokens / 4);
 }
 
 TEST(ClusterClock, ANodeThatSeesAThirdOfTheRequestsKeepsTimeWithOneThatSeesAll) {
@@ -298,7 +298,7 @@ TEST(LruShadow, HoldsWhatLruWould) {
 
 TEST(LruScore, TrustIsEarnedByALeadAndLostByADeficitThatIsNoLuck) {
   const auto trust_after = [](double requests, double lead) {
-    return LruScore{1000 * requests, lead * requests, lead * lead * requests}.trust();
+    return LruScore{.lru_hits = 1000 * requests, .lead = {lead * requests, lead * lead * requests}}.trust();
   };
   EXPECT_EQ(trust_after(0, 0), 0.25);
   EXPECT_GT(trust_after(1, -20), 0.05);
@@ -306,6 +306,14 @@ TEST(LruScore, TrustIsEarnedByALeadAndLostByADeficitThatIsNoLuck) {
   EXPECT_LT(trust_after(1, 20), 0.6);
   EXPECT_EQ(trust_after(20, 20), 1);
   EXPECT_EQ((LruScore{.lru_hits = 1000, .lifetimes = 8}.trust()), 1) << "it has had no effect so far";
+
+  LruScore shifted;
+  for (int request = 0; request < 2000; ++request) {
+    shifted.Fade(1, 50);
+    shifted.AddLead(request < 1600 ? 20 : -20, 1);
+  }
+  EXPECT_GT(shifted.gain(), 1);
+  EXPECT_EQ(shifted.trust(), 0);
 }
 
 class Shapes : public testing::TestWithParam<std::string> {};

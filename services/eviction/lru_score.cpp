@@ -1,0 +1,69 @@
+#include "services/eviction/lru_score.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kvtrie {
+namespace {
+
+// The share of LRU's hits that the policy may lose before it falls back. Without any, it could never try again.
+constexpr double kAllowance = 0.005;
+
+// Or this many standard deviations, if that is more: a few unlucky requests are no reason to stop trying.
+constexpr double kLuck = 1.5;
+
+// A loss shows only long after the evictions that caused it, so the policy starts out careful. It has full trust once
+// it leads by twice the allowance.
+constexpr double kFirstTrust = 0.25;
+
+// A trust that changes no hit can earn no more, so it rises to 1 over this many of LRU's lifetimes.
+constexpr double kPatience = 8;
+
+// What a lead fades over: the longer of the two. With few requests, luck would excuse a loss again and again.
+struct Span {
+  double lifetimes;
+  double requests;
+};
+constexpr Span kWholeSpan = {32, 4096};
+constexpr Span kRecentSpan = {4, 256};
+
+double LuckOf(const LruScore::Lead& lead) { return kLuck * std::sqrt(std::max(lead.variance, 0.0)); }
+
+}  // namespace
+
+void LruScore::Fade(double requests, double lifetime) {
+  const auto fade = [&](Lead& one, const Span& span) {
+    const double kept = std::exp(-requests / std::max(span.lifetimes * lifetime, span.requests));
+    one = {one.tokens * kept, one.variance * kept * kept};
+    return kept;
+  };
+  fade(recent, kRecentSpan);
+  const double kept = fade(lead, kWholeSpan);
+  lru_hits *= kept;
+  lifetimes *= kept;
+}
+
+void LruScore::AddLead(int64_t tokens, double part) {
+  for (Lead* const one : {&lead, &recent}) {
+    one->tokens += part * static_cast<double>(tokens);
+    one->variance += part * static_cast<double>(tokens) * static_cast<double>(tokens);
+  }
+}
+
+void LruScore::Add(const LruScore& other, double nodes) {
+  lru_hits += other.lru_hits * nodes;
+  lifetimes = std::max(lifetimes, other.lifetimes);
+  lead = {lead.tokens + other.lead.tokens * nodes, lead.variance + other.lead.variance * nodes};
+  recent = {recent.tokens + other.recent.tokens * nodes, recent.variance + other.recent.variance * nodes};
+}
+
+double LruScore::trust() const {
+  const double affordable = std::max(kAllowance * lru_hits, 1.0);
+  const double untried = std::min(lifetimes / kPatience, 1.0) * std::max(1 - LuckOf(lead) / affordable, 0.0);
+  const double level = std::lerp(kFirstTrust, 1.0, untried);
+  const double slope = lead.tokens < 0 ? level : (1 - level) / 2;
+  const double earned = level + slope * lead.tokens / std::max(affordable, LuckOf(lead));
+  return std::clamp(earned, 0.0, 1.0) * std::clamp(1 + recent.tokens / std::max(LuckOf(recent), 1.0), 0.0, 1.0);
+}
+
+}  // namespace kvtrie
