@@ -37,9 +37,21 @@ struct NodeMetrics {
                                                    "When the node's certificate ends. Infinite without TLS.");
   prometheus::Counter& lookups = AddCounter(registry, "kvtrie_lookups_total", "Lookup requests of readers.");
   prometheus::Counter& lookup_tokens =
-      AddCounter(registry, "kvtrie_lookup_tokens_total", "Tokens that were looked up.");
+      AddCounter(registry, "kvtrie_lookup_tokens_total", "Tokens that were looked up, hand-offs and repeats aside.");
   prometheus::Counter& matched_tokens =
       AddCounter(registry, "kvtrie_matched_tokens_total", "Tokens that a lookup found.");
+  prometheus::Counter& prompt_tokens =
+      AddCounter(registry, "kvtrie_prompt_tokens_total", "Tokens that engines had to prefill, as they report.");
+  prometheus::Counter& local_tokens =
+      AddCounter(registry, "kvtrie_local_tokens_total", "Those that an engine's own prefix cache had.");
+  prometheus::Counter& reused_tokens =
+      AddCounter(registry, "kvtrie_reused_tokens_total", "Those that an engine loaded in place of computing them.");
+  prometheus::Counter& saved_prefill_seconds =
+      AddCounter(registry, "kvtrie_saved_prefill_seconds_total", "What computing the reused tokens would have taken.");
+  prometheus::Counter& hand_off_tokens =
+      AddCounter(registry, "kvtrie_hand_off_tokens_total", "Tokens that decode loaded after a prefill elsewhere.");
+  prometheus::Counter& missed_hand_offs =
+      AddCounter(registry, "kvtrie_missed_hand_offs_total", "Hand-offs that decode did not get in full.");
   prometheus::Counter& received_bytes =
       AddCounter(registry, "kvtrie_received_bytes_total", "Bytes of frames received.");
   prometheus::Counter& sent_bytes = AddCounter(registry, "kvtrie_sent_bytes_total", "Bytes of frames sent.");

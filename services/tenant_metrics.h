@@ -12,10 +12,16 @@ struct TenantSeries {
 
   prometheus::Registry& registry;
   const prometheus::Labels labels;
-  prometheus::Counter& lookup_tokens =
-      AddCounter(registry, "kvtrie_tenant_lookup_tokens_total", "Tokens that were looked up.", labels);
+  prometheus::Counter& lookup_tokens = AddCounter(registry, "kvtrie_tenant_lookup_tokens_total",
+                                                  "Tokens that were looked up, hand-offs and repeats aside.", labels);
   prometheus::Counter& matched_tokens =
       AddCounter(registry, "kvtrie_tenant_matched_tokens_total", "Tokens that a lookup found.", labels);
+  prometheus::Counter& prompt_tokens =
+      AddCounter(registry, "kvtrie_tenant_prompt_tokens_total", "Tokens that engines had to prefill.", labels);
+  prometheus::Counter& reused_tokens =
+      AddCounter(registry, "kvtrie_tenant_reused_tokens_total", "Those that they loaded instead.", labels);
+  prometheus::Counter& hand_off_tokens =
+      AddCounter(registry, "kvtrie_tenant_hand_off_tokens_total", "Tokens that decode loaded after a prefill.", labels);
   prometheus::Counter& evictions =
       AddCounter(registry, "kvtrie_tenant_evictions_total", "Entries dropped to make room.", labels);
   prometheus::Gauge& stored_bytes =

@@ -3,6 +3,8 @@
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include "common/base/random_id.h"
+
 namespace kvtrie {
 namespace {
 
@@ -33,7 +35,12 @@ Reporter::Reporter(std::shared_ptr<const LogSink> log, Geometry loaded)
       loaded_(std::move(loaded)),
       counters_(registry_),
       loaded_bytes_(
-          &AddCounter(registry_, "kvtrie_client_loaded_kv_bytes_total", "The KV that gets gave, uncompressed.")) {
+          &AddCounter(registry_, "kvtrie_client_loaded_kv_bytes_total", "The KV that gets gave, uncompressed.")),
+      reused_tokens_(&AddCounter(registry_, "kvtrie_client_reused_tokens_total",
+                                 "Tokens that the engine loaded in place of prefilling them.")),
+      hand_off_tokens_(&AddCounter(registry_, "kvtrie_client_hand_off_tokens_total",
+                                   "Tokens that it loaded after a prefill elsewhere.")),
+      next_node_(RandomId()) {
   AddBuildInfo(registry_, "kvtrie_client_build_info");
   const auto family = [this](const char* name, const char* help) -> auto& {
     return prometheus::BuildCounter().Name(name).Help(help).Register(registry_);
@@ -82,6 +89,26 @@ void Reporter::Report(Operation operation, size_t prompt_tokens, const Outcome& 
   const std::string ending =
       of_object ? " failed" : Concat(" stopped at token ", outcome.tokens, " of ", prompt_tokens);
   Log(LogLevel::kWarning, Concat(series.name, ending, " (", CodeName(cause->first), "): ", outcome.reason.message()));
+}
+
+void Reporter::ReportUsage(const PromptUsage& usage, Router& router) {
+  Count(*reused_tokens_, usage.reused_tokens);
+  Count(*hand_off_tokens_, usage.hand_off_tokens);
+  v1::ReportUsageRequest request;
+  request.set_prompt_tokens(usage.prompt_tokens);
+  request.set_local_tokens(usage.local_tokens);
+  request.set_reused_tokens(usage.reused_tokens);
+  request.set_hand_off_tokens(usage.hand_off_tokens);
+  request.set_missed_hand_off(usage.missed_hand_off);
+  if (usage.saved_seconds > 0)
+    request.set_saved_microseconds(static_cast<uint32_t>(std::min<double>(usage.saved_seconds * 1e6, UINT32_MAX)));
+  const std::shared_ptr<const Topology> topology = router.topology();
+  for (size_t left = topology->links.size(); left > 0; --left) {
+    NodeClient& node = *topology->links[next_node_++ % topology->links.size()];
+    if (node.health() != NodeClient::Health::kSound) continue;
+    node.Tell<v1::ReportUsageResponse>(request);
+    return;
+  }
 }
 
 }  // namespace kvtrie

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 
 #include "client/api/options.h"
 #include "client/core/counters.h"
+#include "client/lookup/router.h"
 #include "client/types/requests.h"
 #include "common/base/deadline.h"
 #include "common/base/mutex.h"
@@ -22,6 +24,7 @@ class Reporter {
   Reporter(std::shared_ptr<const LogSink> log, Geometry loaded);
 
   void Report(Operation operation, size_t prompt_tokens, const Outcome& outcome);
+  void ReportUsage(const PromptUsage& usage, Router& router);
   void Log(LogLevel level, const std::string& message) const { (*log_)(level, message); }
 
   [[nodiscard]] const prometheus::Registry& registry() const { return registry_; }
@@ -47,6 +50,9 @@ class Reporter {
   prometheus::Registry registry_;
   const PipelineCounters counters_;
   prometheus::Counter* loaded_bytes_;
+  prometheus::Counter* reused_tokens_;
+  prometheus::Counter* hand_off_tokens_;
+  std::atomic<size_t> next_node_;
   std::map<Operation, Series> series_;
   Mutex mutex_;  // Guards each cause's quiet_until.
   std::map<Code, Cause> causes_;

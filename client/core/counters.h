@@ -12,7 +12,7 @@ struct PipelineCounters {
         refined_frames(&AddCounter(registry, "kvtrie_client_refined_frames_total",
                                    "Frames that took more bits, because their KV was unlike the calibration's.")),
         fallback_frames(&AddCounter(registry, "kvtrie_client_fallback_frames_total",
-                                    "Frames that were sent by exact with no profile, in place of the usual codec.")),
+                                    "Frames that the usual codec could not take, which were sent by exact.")),
         puts_without_profile(&AddCounter(registry, "kvtrie_client_puts_without_profile_total",
                                          "Puts of a lossy quality that were stored exactly, for want of a profile.")),
         profile_changes(&AddCounter(registry, "kvtrie_client_profile_changes_total",

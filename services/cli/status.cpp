@@ -65,16 +65,24 @@ Json ModelJson(const v1::ReportResponse::ModelUse& use) {
       {"tokens", use.tokens()}, {"bytes", use.bytes()},       {"fields", fields}};
 }
 
+double SumOf(const Inspection& inspection, const std::string& name) {
+  double sum = 0;
+  for (const InspectedNode& node : inspection.nodes) {
+    if (node.report.ok()) sum += SeriesOf(*node.report, "kvtrie_" + name + "_total");
+  }
+  return sum;
+}
+
 Json ClusterJson(const Inspection& inspection) {
+  const auto total = [&inspection](const char* name) { return static_cast<uint64_t>(SumOf(inspection, name)); };
+  Json usage = {{"saved_prefill_seconds", SumOf(inspection, "saved_prefill_seconds")}};
+  for (const char* name : {"prompt_tokens", "local_tokens", "reused_tokens", "hand_off_tokens", "missed_hand_offs"})
+    usage[name] = total(name);
   Json nodes = Json::array();
-  uint64_t asked = 0;
-  uint64_t matched = 0;
   std::map<std::pair<std::string, std::string>, v1::ReportResponse::ModelUse> uses;
   for (const InspectedNode& node : inspection.nodes) {
     nodes.push_back(NodeJson(node));
     if (!node.report.ok()) continue;
-    asked += WholeSeries(*node.report, "lookup_tokens_total");
-    matched += WholeSeries(*node.report, "matched_tokens_total");
     for (const v1::ReportResponse::ModelUse& use : node.report->models()) {
       const auto [entry, is_new] = uses.try_emplace({use.tenant(), use.id()}, use);
       if (is_new) continue;
@@ -89,7 +97,8 @@ Json ClusterJson(const Inspection& inspection) {
   const v1::View& view = inspection.first.view();
   return {{"cluster", view.cluster().empty() ? Json() : Json(view.cluster())},
           {"replicas", view.replicas()},
-          {"hit_rate", RateOf(matched, asked)},
+          {"hit_rate", RateOf(total("matched_tokens"), total("lookup_tokens"))},
+          {"usage", usage},
           {"nodes", nodes},
           {"models", models}};
 }
@@ -132,6 +141,23 @@ std::vector<std::string> ModelRow(const Json& model) {
           SizeText(model.at("bytes"))};
 }
 
+void PrintUsage(const Json& usage) {
+  if (const uint64_t prompt = usage.at("prompt_tokens"); prompt > 0) {
+    const uint64_t reused = usage.at("reused_tokens");
+    const uint64_t local = usage.at("local_tokens");
+    const double seconds = usage.at("saved_prefill_seconds");
+    std::cout << "Prefill saved: " << reused << " of " << Counted(prompt, "prompt token") << " ("
+              << PercentText(RateOf(reused, prompt)) << ')';
+    if (seconds > 0) std::cout << fmt::format(", about {:.1f} s", seconds);
+    if (local > 0) std::cout << "; the engines' own caches had another " << PercentText(RateOf(local, prompt));
+    std::cout << '\n';
+  }
+  const uint64_t handed_off = usage.at("hand_off_tokens");
+  const uint64_t missed = usage.at("missed_hand_offs");
+  if (handed_off + missed > 0)
+    std::cout << "Handed off: " << Counted(handed_off, "token") << "; " << Counted(missed, "hand-off") << " missed\n";
+}
+
 void PrintCluster(const Json& cluster, uint64_t members) {
   const uint64_t replicas = cluster.at("replicas");
   if (cluster.at("cluster").is_null()) {
@@ -141,7 +167,9 @@ void PrintCluster(const Json& cluster, uint64_t members) {
               << ", " << Counted(replicas, "replica");
   }
   if (!cluster.at("hit_rate").is_null()) std::cout << "; " << PercentText(cluster.at("hit_rate")) << " of tokens hit";
-  std::cout << "\n\n";
+  std::cout << '\n';
+  PrintUsage(cluster.at("usage"));
+  std::cout << '\n';
 
   TextTable nodes = {{"NODE", "STATE", "UP", "SEGMENTS", "STORED", "MEMORY", "DISK", "HITS", "FROM DISK"}};
   std::string notes = replicas > members ? "There are more replicas than members, so blocks have fewer copies.\n" : "";
