@@ -1,10 +1,12 @@
 """What the connector must do in any scheduler. A module that imports these gives them the fixture `start`."""
 
 import json
+import logging
 import signal
 import socket
 import subprocess
 import time
+from unittest.mock import Mock
 
 import pytest
 from engine_support import make_clients_patient, prompt
@@ -12,7 +14,7 @@ from oracle import Run
 
 from kvtrie.engine import audit
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
-from kvtrie.vllm import costs
+from kvtrie.vllm import costs, lookups, usage
 
 HAND_OFF = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}
 
@@ -52,10 +54,66 @@ def test_decode_computes_one_token_of_a_prompt_that_was_handed_off(start, node, 
     assert prefill.reply["do_remote_prefill"]
     decode = engine.ask(prefill.prompt, params=prefill.reply, new_tokens=5)
     assert (decode.computed, decode.reply["kvtrie_loaded_tokens"]) == (5, length - 1)
+    assert "kvtrie_cause" not in decode.reply
 
 
-def test_a_hand_off_that_never_comes_is_computed(start, node):
-    assert start(node.address).ask(prompt(300), params={"kvtrie_tokens": 299}).computed == 300
+def status_once(node, **usage):
+    """Engines report without waiting."""
+    give_up = time.monotonic() + 60
+    while True:
+        shown = json.loads(subprocess.check_output([PROGRAM, "status", node.address, "--json"]))
+        if usage.items() <= shown["usage"].items():
+            return shown
+        assert time.monotonic() < give_up, shown["usage"]
+        time.sleep(0.05)
+
+
+def by_cause(engine, name):
+    return {series.split('"')[1]: count for series, count in engine.counts.items() if series.startswith(name + "{")}
+
+
+def test_only_what_prefill_is_spared_counts_as_saved(start, node):
+    engine = start(node.address)
+
+    def hand_off(tokens):
+        assert engine.ask(tokens, params=engine.ask(tokens, params=HAND_OFF).reply).computed == 1
+
+    hand_off(prompt(401))
+    shown = status_once(node, prompt_tokens=401, reused_tokens=0, hand_off_tokens=400, saved_prefill_seconds=0)
+    assert shown["hit_rate"] == 0
+    hand_off(prompt(401) + prompt(200, 1))
+    shown = status_once(node, prompt_tokens=1002, reused_tokens=400, hand_off_tokens=1000, saved_prefill_seconds=400)
+    assert (shown["hit_rate"], shown["usage"]["missed_hand_offs"]) == (0.4, 0)
+    names = "found_tokens", "reused_tokens", "hand_off_tokens", "hand_offs"
+    assert [engine.counts[name] for name in names] == [400, 400, 1000, 2]
+
+
+def test_what_the_engines_own_cache_has_is_no_saving(start, node):
+    engine = start(node.address, caching=True)
+    replies = [engine.ask(prompt(330), params={"kvtrie": "on"}).reply for _ in range(2)]
+    assert [(reply["kvtrie_local_tokens"], reply["kvtrie_found_tokens"]) for reply in replies] == [(0, 0), (320, 0)]
+    status_once(node, prompt_tokens=660, local_tokens=320, reused_tokens=0)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause", "logged"),
+    [
+        ({"kvtrie_tokens": 299}, "not_found", "the cluster does not have it"),
+        ({"kvtrie_tokens": 0}, "not_sent", "did not send"),
+        ({"kvtrie_tokens": 299, "kvtrie_quality": "high"}, "quality", "prefill has 'high', and decode has 'exact'"),
+        ({"kvtrie_tokens": 299, "kvtrie_model": "a\nb"}, "model", "prefill has 'a\\nb'"),
+    ],
+)
+def test_a_hand_off_that_never_comes_is_computed_counted_and_logged(start, node, monkeypatch, reply, cause, logged):
+    monkeypatch.setattr(lookups, "_ANNOUNCEMENT_SECONDS", 0.05)
+    monkeypatch.setattr(usage.logger, "log", log := Mock())
+    engine = start(node.address)
+    runs = [engine.ask(prompt(300, seed), params=reply) for seed in range(2)]
+    assert [(run.computed, run.reply["kvtrie_cause"]) for run in runs] == [(300, cause)] * 2
+    assert by_cause(engine, "missed_hand_offs") == {cause: 2}
+    (warning,) = (call.args for call in log.call_args_list if call.args[0] == logging.WARNING)
+    assert logged in warning[1] % warning[2:]
+    status_once(node, missed_hand_offs=2, reused_tokens=0, hand_off_tokens=0)
 
 
 def test_a_load_adds_to_the_engines_own_hit_and_leaves_its_blocks_alone(start, node):
@@ -77,6 +135,7 @@ def test_a_load_that_fails_is_computed(start, model):
         engine.drain()
     assert run.has_finished
     assert (run.computed, engine.counts["failed_loads"]) == (900, 1)
+    assert (engine.counts["reused_tokens"], by_cause(engine, "declined_tokens")) == (0, {"load_failed": 896})
 
 
 def test_a_load_that_falls_short_keeps_its_first_blocks(start, node):
@@ -141,6 +200,7 @@ def test_preempted_and_aborted_requests_leave_right_kv_and_no_blocks(start, node
     engine.drain()
     assert all(run.has_finished for run in runs)
     assert engine.preemptions > 0
+    assert engine.counts["reused_tokens"] <= engine.counts["found_tokens"] <= 5 * 192
     for steps in range(5):
         run = engine.submit(Run(runs[steps].prompt + prompt(400, steps), new_tokens=50))
         for _ in range(1 + 2 * steps):
@@ -192,6 +252,7 @@ def test_each_mode_does_its_share(start, node, mode, stores, loads):
     engine = start(node.address, mode=mode)
     assert engine.ask(prompt(100), new_tokens=200).computed == (203 if loads else 299)
     assert engine.counts["found_tokens"] == (0 if mode == "off" else 96)
+    assert by_cause(engine, "declined_tokens") == ({"shadow": 96} if mode == "shadow" else {})
     engine.ask(prompt(100, 1))
     assert start(node.address).ask(prompt(100, 1)).computed == (4 if stores else 100)
 
@@ -219,7 +280,14 @@ def test_a_hit_that_is_quicker_to_compute_is_not_loaded(start, node, monkeypatch
     engine = start(node.address)
     assert [engine.ask(prompt(900)).computed for _ in range(2)] == [900, 4]
     monkeypatch.setattr(costs.Costs, "prefill_seconds", lambda *_: 1e-6)
-    assert engine.ask(prompt(900)).computed == 900
+    run = engine.ask(prompt(900), params={"kvtrie": "on"})
+    assert (run.computed, run.reply["kvtrie_found_tokens"], run.reply["kvtrie_cause"]) == (
+        900,
+        896,
+        "cheaper_to_compute",
+    )
+    assert engine.ask(prompt(900), params={"max_load_tokens": 0}).reply["kvtrie_cause"] == "request"
+    assert by_cause(engine, "declined_tokens") == {"cheaper_to_compute": 896, "request": 896}
 
 
 def test_a_trace_shows_what_prompts_share_and_no_token(start, node, tmp_path):
@@ -270,6 +338,7 @@ def test_a_lossy_hit_leaves_the_last_tokens_to_the_engine(start, node):
     assert [engine.ask(tokens + prompt(more, more)).computed - more for more in (0, 30, 70)] == [64, 32, 0]
     prefill = engine.run_to_end(Run(prompt(300, 1), params=HAND_OFF))
     assert engine.ask(prefill.prompt, params=prefill.reply).computed == 300 - 240
+    assert (list(by_cause(engine, "declined_tokens")), by_cause(engine, "missed_hand_offs")) == (["last_tokens"], {})
 
 
 def test_the_engines_own_hit_does_not_end_a_prompt_in_lossy_kv(start, node):

@@ -4,17 +4,19 @@ import hashlib
 import math
 import re
 import subprocess
+import sys
 import threading
 import time
 from array import array
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from connector_cases import *  # noqa: F403
-from connector_cases import HAND_OFF, _slow_model  # noqa: F401
-from engine_support import prompt
+from connector_cases import HAND_OFF, _slow_model, by_cause, status_once  # noqa: F401
+from engine_support import cluster, prompt
 from mini_vllm import MiniVllm, describe, lora_request
 from oracle import Run
 from promise_cases import *  # noqa: F403
@@ -99,7 +101,43 @@ def test_opaque_pages_and_states_serve_a_hand_off_and_the_next_turn(start, node,
     assert first.computed == 699 - 576
     assert prefill.ask(first.conversation + prompt(30, 1)).computed == 730 - 672
     assert prefill.counts["failed_saves"] + decode.counts["failed_saves"] + decode.counts["dropped_states"] == 0
+    assert by_cause(decode, "missed_hand_offs") == {}
     assert start(node.address, width=3 - width, **options).ask(prompt(600)).computed == 600
+
+
+def test_ranks_and_replicas_count_a_request_once(start):
+    with cluster(2, "64MiB") as (node, other):
+        wait_until(lambda: all(len(status_once(one)["nodes"]) == 2 for one in (node, other)))
+        engine = start(node.address, width=2, has_draft=True)
+        assert [engine.ask(prompt(322)).computed for _ in range(2)] == [322, 2]
+        assert status_once(node, prompt_tokens=644, reused_tokens=320)["hit_rate"] == pytest.approx(0.5, abs=0.01)
+        shown = subprocess.check_output([PROGRAM, "status", other.address], text=True)
+    assert "Prefill saved: 320 of 644 prompt tokens (49.7%), about 320.0 s\n" in shown
+
+
+def test_a_hand_off_from_other_weights_names_both_model_ids(start, node, checkpoints, caplog):
+    with caplog.at_level("INFO", "vllm.kvtrie"):
+        reply = start(node.address).ask(prompt(300), params=HAND_OFF).reply
+    (model,) = status_once(node)["models"]
+    assert f"at {node.address} in the mode on, at the quality exact, with the model id {model['id']}" in caplog.text
+    with closing(MiniVllm(checkpoints[1], node.address)) as decode:
+        assert decode.ask(prompt(300), params=reply).reply["kvtrie_cause"] == "model"
+    assert f"prefill has '{model['id']}', and decode has '" in caplog.text
+
+
+def test_a_hand_off_from_a_dead_cluster_or_whose_load_fails_says_so(start, node):
+    engine = start(node.address)
+    reply = engine.ask(prompt(300), params=HAND_OFF).reply
+    engine.before_load = lambda: (node.process.kill(), node.process.wait())
+    causes = [engine.ask(prompt(300), params=reply).reply["kvtrie_cause"] for _ in range(2)]
+    assert causes == ["load_failed", "lookup_failed"]
+
+
+def test_tracing_that_cannot_begin_fails_no_request(start, node, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    engine = start(node.address)
+    engine._side.is_traced = True
+    assert [engine.ask(prompt(100)).computed for _ in range(2)] == [100, 4]
 
 
 @pytest.mark.parametrize(("backend", "step"), [("FLASH_ATTN", 16), ("ROCM_ATTN", 32)])

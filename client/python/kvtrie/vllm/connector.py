@@ -114,6 +114,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         hidden_size = self._vllm_config.model_config.get_hidden_size()
         new_arguments = releases.new_request_arguments()
         self._scheduler = SchedulerSide(self._settings, hidden_size, kv_cache_manager, self._publish, new_arguments)
+        self._scheduler.is_traced = self._vllm_config.observability_config.otlp_traces_endpoint is not None
         super().bind_kv_cache_manager(kv_cache_manager)
 
     def on_new_request(self, request: Any) -> None:

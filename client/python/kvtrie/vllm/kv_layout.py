@@ -185,6 +185,10 @@ class KVCacheLayout:
         most = max(min(tokens, known - self.lookahead), 0)
         return most - most % math.lcm(self.hit_tokens, step)
 
+    def hand_off_tokens(self, prompt_tokens: int) -> int:
+        """What a prefill server sends of a prompt, at least."""
+        return self.longest(prompt_tokens - 1, prompt_tokens, self.boundary_tokens if self.states else 1)
+
     def trimmable_blocks(self, length: int, prompt_tokens: int) -> int:
         """How many blocks a state may lack at the start of a draft's window, which is read from a prompt's end on."""
         lazy = [self.groups[index] for index in self.state_groups if self.groups[index].is_lazy]

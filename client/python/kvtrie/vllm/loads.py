@@ -43,46 +43,62 @@ class Loads:
     def promised_tokens(self, tracked: Tracked) -> int:
         """Some routers tell a decode server only that there was a prefill, and not what that replied."""
         params, kv_layout = tracked.params, self._kv_layout
-        if not self._settings.loads or self._audits.has_failed:
+        if not self._settings.loads or self._audits.has_failed or tracked.mismatch:
             return 0
         if params.awaited_tokens is not None or not params.is_decode or kv_layout.shares_engine:
             return min(params.awaited_tokens or 0, params.most_loaded)
         tokens: int = tracked.request.num_prompt_tokens
-        promised = kv_layout.longest(tokens - 1, tokens, kv_layout.boundary_tokens if kv_layout.states else 1)
-        return promised if tokens - 1 <= params.most_loaded else 0
+        return kv_layout.hand_off_tokens(tokens) if tokens - 1 <= params.most_loaded else 0
 
     def offer(self, tracked: Tracked, step_seconds: float) -> int | None:
         """How many tokens to load beyond vLLM's own hit, or None while it is worth waiting to know."""
         begin, last = tracked.local_tokens, min(tracked.request.num_tokens - 1, tracked.params.most_loaded)
-        if self._settings.loads_lossy_kv and self._kv_layout.leaves_last_tokens(self._settings):
-            last = min(last, _native.loadable_tokens(tracked.request.num_tokens))
+        limit = "request" if last < tracked.request.num_tokens - 1 else "too_short"
+        leaves_last = self._settings.loads_lossy_kv and self._kv_layout.leaves_last_tokens(self._settings)
+        if leaves_last and (loadable := _native.loadable_tokens(tracked.request.num_tokens)) < last:
+            last, limit = loadable, "last_tokens"
         insists = _insists(tracked)
-        if not self._settings.loads or not tracked.params.loads or tracked.has_tried or self._audits.has_failed:
+        tracked.loadable_tokens, tracked.cut = last, ""
+
+        def cut(end: int, shorter: int, cause: str) -> int:
+            tracked.cut = cause if shorter < end else tracked.cut
+            return shorter
+
+        def decline(cause: str) -> int:
+            tracked.cut = cause
             return 0
+
+        if not tracked.params.loads or tracked.has_tried:
+            return 0
+        if not self._settings.loads or self._audits.has_failed:
+            return decline("audit_failed" if self._audits.has_failed else "shadow")
         if last - begin < (1 if insists else _native.LINK_TOKENS):
-            return 0
+            return decline(limit)
         tracked.lookup = tracked.lookup or self._lookups.start(tracked)
         if not tracked.lookup.done():
             tracked.asked_at = tracked.asked_at or time.monotonic()
             patience = HAND_OFF_SECONDS if insists else self._costs.lookup_patience(begin, last, step_seconds)
-            return None if time.monotonic() - tracked.asked_at < patience else 0
+            return None if time.monotonic() - tracked.asked_at < patience else decline("slow_lookup")
         found, kv_layout = tracked.lookup.result(), self._kv_layout
         end = found.tokens
         # The request may ask for less, and another connector may have shortened its prompt.
         if end > kv_layout.longest(last, tracked.request.num_tokens):
             end = 0 if kv_layout.states else kv_layout.longest(last, tracked.request.num_tokens, _native.LINK_TOKENS)
+            tracked.cut = limit
         if found.trimmed_blocks > kv_layout.trimmable_blocks(end, tracked.request.num_tokens):
-            return 0
+            return decline("window")
         if kv_layout.shares_engine and tracked.params.is_decode and end < tracked.request.num_tokens - 1:
-            return 0  # vLLM takes the first connector's hit, and another has the whole prompt.
+            return decline("other_connector")  # vLLM takes the first connector's hit, and another has the whole prompt.
         if end > begin and not insists:
             unit = None if kv_layout.states else kv_layout.link_tokens
             backlog = sum(self._under_way.values())
-            end = self._costs.worth_loading(begin, self._extensible(end), backlog, step_seconds, unit)
+            if (end := cut(end, self._extensible(end), "window")) > begin:
+                worth = self._costs.worth_loading(begin, end, backlog, step_seconds, unit)
+                end = cut(end, worth, "timeout" if worth > begin else "cheaper_to_compute")
         if end <= begin:
             return 0
         if not tracked.params.measures:
-            end = self._audits.shortened(begin, end, found.rows)
+            end = cut(end, self._audits.shortened(begin, end, found.rows), "audit")
         # The whole step waits for such a load, so it needs a short deadline. An audit must not judge one that failed.
         is_bounded = not insists and self._costs.prefill_seconds(begin, end) < math.inf
         tracked.loads_layerwise = self.layerwise.is_on and is_bounded and not self._audits.is_due
@@ -104,9 +120,15 @@ class Loads:
             for group, own in zip(self._kv_layout.groups, blocks.blocks, strict=True)
         )
         backlog, awaits = sum(self._under_way.values()), tracked.promised_tokens > 0
+        is_first = tracked.first is None
+        tracked.is_first_load_open |= is_first
 
         def on_end(result: Result) -> None:
             del self._under_way[result.job]
+            tracked.spans.record_load(result)
+            if is_first:
+                tracked.is_first_load_open = False
+                tracked.load_failure = result.reason if result.tokens < end else ""
             self.layerwise.end(result)
             arrived = max(result.tokens - begin, 0)
             if not awaits and result.reason in ("ok", "deadline_exceeded"):

@@ -30,6 +30,8 @@ class Lookups:
     def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout) -> None:
         reader = replace(settings, profile=None, threads=1)
         self._clients = {section.path: section.connect(reader) for section in kv_layout.sections}
+        self.client = next(iter(self._clients.values()))
+        self.model_id = ",".join(client.model_id for client in self._clients.values())
         self.counters = CounterTap(self._clients.values())
         self._timeout, self._kv_layout = settings.timeout, kv_layout
         self._guard = Containment("kvtrie leaves a request out")
@@ -39,12 +41,15 @@ class Lookups:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""
         known = min(tracked.request.num_tokens, max(tracked.params.most_loaded, tracked.params.most_stored))
         length = self._kv_layout.longest(tracked.request.num_tokens - 1, known)
-        return self._threads.submit(self._find, tracked, tracked.prompt(length))
+        return self._threads.submit(
+            self._find, tracked, tracked.prompt(length), tracked.may_reuse and not tracked.first
+        )
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _find(self, tracked: Tracked, prompt: Prompt) -> Found:
+    def _find(self, tracked: Tracked, prompt: Prompt, is_counted: bool) -> Found:
+        began_at = time.time()
         with self._guard:
             if (lora := tracked.request.lora_request) is not None and tracked.adapter is None:
                 if (files := read_adapter(lora)) is None:
@@ -56,19 +61,23 @@ class Lookups:
             promised = min(tracked.promised_tokens, len(prompt.tokens))
             began = time.monotonic()
             while True:
-                found, is_sure = self._ask(prompt, tracked.request.num_tokens, wait=promised > 0)
+                found = self._ask(prompt, tracked.request.num_tokens, promised > 0, is_counted)
                 # A state is not announced, but the rows before it show that it is on its way.
                 patience = HAND_OFF_SECONDS if found.rows >= promised else _ANNOUNCEMENT_SECONDS
-                if found.tokens >= promised or not is_sure or time.monotonic() > began + patience:
+                if found.tokens >= promised or found.failure or time.monotonic() > began + patience:
+                    tracked.spans.record("lookup", began_at, tokens=found.tokens, reason=found.failure or "ok")
                     return found
                 time.sleep(_RETRY_SECONDS)
         tracked.is_keyed = False
         return Found()
 
-    def _ask(self, prompt: Prompt, request_tokens: int, wait: bool) -> tuple[Found, bool]:
-        """Also says whether the cluster answered."""
+    def _ask(self, prompt: Prompt, request_tokens: int, wait: bool, is_counted: bool) -> Found:
+        """If it `is_counted`, the first section stands for all in the nodes' hit rate."""
         paged = self._kv_layout.paged
-        calls = [self._clients[one.path].lookup(keyed(one, prompt), self._timeout, wait) for one in paged]
+        calls = [
+            self._clients[one.path].lookup(keyed(one, prompt), self._timeout, wait, not is_counted or number > 0)
+            for number, one in enumerate(paged)
+        ]
         outcomes = [call.wait() for call in calls]
         found = {outcome.tokens // one.rows * one.tokens for one, outcome in zip(paged, outcomes, strict=True)}
         rows = tokens = min(found, default=len(prompt.tokens))
@@ -79,8 +88,8 @@ class Lookups:
             tokens, trimmed_blocks = self._last_state(states, prompt.first(rows), request_tokens, outcomes)
         for client in self._clients.values():
             forward_log(client, logger)
-        is_sure = all(outcome.reason in ("ok", "not_found") for outcome in outcomes)
-        return Found(tokens, rows if paged else tokens, tuple(outcomes), trimmed_blocks), is_sure
+        failure = next((outcome.reason for outcome in outcomes if outcome.reason not in ("ok", "not_found")), "")
+        return Found(tokens, rows if paged else tokens, tuple(outcomes), trimmed_blocks, failure)
 
     def _last_state(
         self, section: Section, prompt: Prompt, request_tokens: int, outcomes: list[_native.Outcome]
@@ -95,7 +104,8 @@ class Lookups:
                 for trimmed in range(self._kv_layout.trimmable_blocks(length, request_tokens), -1, -1)
             ]
             lengths, count = lengths[:-count], 4 * count
-            answers = self._clients[section.path].lookup_each(keyed_states(section, prompt, asked), self._timeout)
+            prompts = keyed_states(section, prompt, asked)
+            answers = self._clients[section.path].lookup_each(prompts, self._timeout, uncounted=True)
             found = [(state, one) for state, one in zip(asked, answers, strict=True) if one.tokens == section.rows]
             if found or all(one.reason != "not_found" for one in answers):
                 state, outcome = found[-1] if found else ((0, 0), answers[-1])

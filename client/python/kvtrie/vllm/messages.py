@@ -119,11 +119,27 @@ class Result:
     seconds: float
     reason: str
     error: float | None = None  # That a comparison has found.
+    # For spans, as `time.time` gives them. Zero for a job that has moved no pages.
+    began_at: float = 0.0
+    first_frame_at: float = 0.0
+    last_frame_at: float = 0.0
+
+    @property
+    def ended_at(self) -> float:
+        return self.began_at and max(self.began_at + self.seconds, self.last_frame_at)
 
     def joined(self, other: Self) -> Self:
         shorter = min(self, other, key=lambda result: result.tokens)
         error = max((one.error for one in (self, other) if one.error is not None), default=None)
-        return replace(shorter, bytes=self.bytes + other.bytes, seconds=max(self.seconds, other.seconds), error=error)
+        return replace(
+            shorter,
+            bytes=self.bytes + other.bytes,
+            seconds=max(self.seconds, other.seconds),
+            error=error,
+            began_at=max(self.began_at, other.began_at),
+            first_frame_at=max(self.first_frame_at, other.first_frame_at),
+            last_frame_at=max(self.last_frame_at, other.last_frame_at),
+        )
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -42,6 +42,7 @@ class PageCall:
     job: int
     section: Section
     native: _native.Call
+    began_at: float = field(default_factory=time.time)
 
     @property
     def done(self) -> bool:
@@ -50,7 +51,11 @@ class PageCall:
     def wait(self) -> Result:
         outcome = self.native.wait()
         tokens = outcome.tokens // self.section.rows * self.section.tokens
-        return Result(self.job, tokens, outcome.bytes, outcome.seconds, outcome.reason)
+        result = Result(self.job, tokens, outcome.bytes, outcome.seconds, outcome.reason, began_at=self.began_at)
+        if not outcome.seconds_since_first_frame:
+            return result
+        first, last = outcome.seconds_since_first_frame, outcome.seconds_since_last_frame
+        return replace(result, first_frame_at=result.ended_at - first, last_frame_at=result.ended_at - last)
 
 
 class SectionPages:

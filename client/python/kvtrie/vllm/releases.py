@@ -19,7 +19,7 @@ _LAYERS = "model_executor.layers.attention"
 _READS = {
     "config:VllmConfig": "attention_config cache_config compilation_config device_config instance_id"
     " kv_transfer_config load_config lora_config model_config num_prefill_lookahead_tokens parallel_config"
-    " scheduler_config speculative_config weight_transfer_config",
+    " observability_config scheduler_config speculative_config weight_transfer_config",
     "config:AttentionConfig": "backend use_non_causal",
     "config:CacheConfig": "block_size cache_dtype enable_prefix_caching",
     "config:CompilationConfig": "static_forward_context",
@@ -34,6 +34,7 @@ _READS = {
     " using_transformers_backend",
     "config:MultiModalConfig": "media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_processor_kwargs"
     " video_pruning_method video_pruning_rate",
+    "config:ObservabilityConfig": "otlp_traces_endpoint",
     "config:ParallelConfig": "cp_kv_cache_interleave_size decode_context_parallel_size distributed_executor_backend"
     " enable_eplb enable_fault_tolerance eplb_config pipeline_parallel_size prefill_context_parallel_size"
     " tensor_parallel_size use_ubatching worker_extension_cls",
@@ -77,7 +78,7 @@ _READS = {
     "v1.request:Request": "all_token_ids arrival_time block_hashes cache_salt kv_transfer_params lora_request"
     " max_tokens mm_features"
     " num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds"
-    " request_id resumable sampling_params status update_block_hashes",
+    " request_id resumable sampling_params status trace_headers update_block_hashes",
     "v1.worker.gpu.model_runner:GPUModelRunner": "reload_weights",
     "v1.worker.gpu_worker:Worker": "apply_model discard finish_weight_update get_draft_model get_model model_runner"
     " reset_weights sleep start_draft_weight_update start_weight_update update_weights vllm_config wake_up",

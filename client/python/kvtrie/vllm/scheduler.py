@@ -1,6 +1,7 @@
 """The connector's half in vLLM's scheduler: follows each request, and gives the workers their transfers."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,7 +26,9 @@ from kvtrie.vllm.saves import Saves
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.state_saves import StateSaves
 from kvtrie.vllm.trace import Trace
-from kvtrie.vllm.tracked import Tracked
+from kvtrie.vllm.tracing import traced
+from kvtrie.vllm.tracked import FirstAdmission, Tracked
+from kvtrie.vllm.usage import Usage
 from kvtrie.vllm.versions import Versions
 
 
@@ -41,12 +44,14 @@ class SchedulerSide:
         new_arguments: Mapping[str, Any],
     ) -> None:
         self.counts: Counter[str] = Counter()
+        self.is_traced = False
         self._rises: list[dict[str, float]] = []
         self._settings, self._manager, self._on_stored = settings, manager, on_stored
         self._is_off = settings.mode == "off"
         # After a surprise, nothing says what vLLM's blocks hold. The transfers under way still end as usual.
         self._guard = Containment("kvtrie has failed, and is off until vLLM is restarted", self._turn_off)
         self._request_guard = Containment("kvtrie leaves a request out")
+        self._counting = Containment("kvtrie has lost a metric")
         self._admission = Admission(settings, new_arguments, settings.loads_lossy_kv)
         self._costs = Costs(hidden_size, settings.timeout)
         self._trace = Trace(settings.trace) if settings.trace else None
@@ -71,6 +76,8 @@ class SchedulerSide:
             salt = request.cache_salt or ""
             params = RequestParams.of(request) if self._is_off else self._admission.admit(request)
             tracked = self._requests[request.request_id] = Tracked(request, params, salt)
+            if self.is_traced and not self._is_off:
+                tracked.spans = traced(request)
             self._look_up(tracked)
 
     def awaits_hand_off(self, request: Any) -> bool:
@@ -108,6 +115,9 @@ class SchedulerSide:
                 self._hear_lookup(tracked)
                 if external_tokens > 0:
                     self._loads.order(tracked, blocks, external_tokens)
+                tracked.first = tracked.first or FirstAdmission(
+                    tracked.lookup, tracked.local_tokens, tracked.loadable_tokens, external_tokens, tracked.cut
+                )
             return
         if external_tokens > 0 and self.loads_layerwise(request):
             self._unordered_blocks += blocks.get_block_ids()[0]
@@ -178,10 +188,10 @@ class SchedulerSide:
         if self._kv_layout is None:
             return None
         with self._guard:
-            self._count(tracked)
             # vLLM takes no token from a step whose load has failed, and ends requests before it passes on the report.
             if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
                 tracked.loaded_tokens += tracked.unconfirmed_tokens
+                tracked.is_first_load_open &= not tracked.unconfirmed_tokens
                 tracked.unconfirmed_tokens = 0
             if tracked in self._running and self._stores(tracked) and request.status.name != "FINISHED_ERROR":
                 computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
@@ -192,8 +202,13 @@ class SchedulerSide:
             self._forget(tracked)
             self._held.leave(tracked)
         self._running.discard(tracked)
-        tracked.lookup = None
-        return self._reply(tracked, self._kv_layout) if request.kv_transfer_params else None
+        reply: dict[str, Any] = {"kvtrie_quality": self._settings.quality}
+        reply["kvtrie_loaded_tokens"] = tracked.loaded_tokens
+        with self._counting:
+            reply |= {} if self._is_off else self._usage.count(tracked)
+        tracked.spans.end(reply)
+        tracked.lookup = tracked.first = None  # With their leases.
+        return reply | self._hand_off_of(tracked, self._kv_layout) if request.kv_transfer_params else None
 
     def close(self) -> None:
         if self._trace is not None:
@@ -215,13 +230,18 @@ class SchedulerSide:
         self._loads = Loads(
             self._settings, kv_layout, self._manager, self._lookups, self._costs, self._audits, self._jobs, self.counts
         )
+        self._usage = Usage(self._settings, kv_layout, self._lookups, self._costs, self.counts)
         self._held = HeldBlocks(self._manager.block_pool)
         shared = kv_layout, self._manager, self._held, self._jobs, self.counts
         self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
         if self._settings.loads_lossy_kv and kv_layout.leaves_last_tokens(self._settings):
             leave_last_tokens(self._manager.coordinator, self._inheritance.decoded_tokens)
-        self._kv_layout = kv_layout
+        self._kv_layout, settings = kv_layout, self._settings
+        logging.getLogger("vllm.kvtrie").info(
+            "kvtrie uses the cluster at %s in the mode %s, at the quality %s, with the model id %s",
+            *(settings.address, settings.mode, settings.quality, self._lookups.model_id),
+        )
         for tracked in self._requests.values():
             self._look_up(tracked)
 
@@ -240,7 +260,7 @@ class SchedulerSide:
                 tracked.lineage = tracked.lineage._replace(is_foreign=True)
                 self._forget(tracked)
             else:
-                self._requests[request_id] = Tracked(tracked.request, tracked.params, tracked.salt)
+                self._requests[request_id] = Tracked(tracked.request, tracked.params, tracked.salt, spans=tracked.spans)
                 self._look_up(self._requests[request_id])
 
     def _follow(self, scheduled: Any, kv_layout: KVCacheLayout) -> list[tuple[int, int]]:
@@ -278,6 +298,7 @@ class SchedulerSide:
             return
         tracked.weights, tracked.media_settings = self._versions.weights, self._kv_layout.media_settings
         tracked.lookahead, tracked.is_keyed = self._kv_layout.lookahead, tracked.request.lora_request is None
+        tracked.mismatch = self._usage.mismatch_of(tracked)
         tracked.promised_tokens = self._loads.promised_tokens(tracked)
         with self._request_guard:
             tracked.lookup = self._lookups.start(tracked)
@@ -295,20 +316,11 @@ class SchedulerSide:
         may = may and not self._audits.has_failed  # Its prefix cache may hold wrong KV, or it may be the odd one out.
         return may and tracked.is_keyed and not tracked.lineage.is_foreign and not tracked.unconfirmed_tokens
 
-    def _count(self, tracked: Tracked) -> None:
-        if tracked.lookup is None or not tracked.lookup.done():
-            return
-        asked = max(tracked.request.num_prompt_tokens - tracked.local_tokens, 0)
-        result = tracked.lookup.result()
-        found, rows = (min(max(end - tracked.local_tokens, 0), asked) for end in (result.tokens, result.rows))
-        self.counts.update(asked_tokens=asked, found_tokens=found, stateless_tokens=rows - found)
-        self._costs.lookup_ended(asked, found)
-
-    def _reply(self, tracked: Tracked, kv_layout: KVCacheLayout) -> dict[str, Any]:
-        reply: dict[str, Any] = {"kvtrie_quality": self._settings.quality}
-        reply["kvtrie_loaded_tokens"] = tracked.loaded_tokens
+    def _hand_off_of(self, tracked: Tracked, kv_layout: KVCacheLayout) -> dict[str, Any]:
+        reply: dict[str, Any] = {}
         if tracked.params.hands_off:
             reply |= tracked.params.opt_out
+            reply["kvtrie_model"] = self._usage.model_of(tracked)
             reply["kvtrie_tokens"] = tracked.sent_state if kv_layout.states else tracked.sent_tokens
             # MultiConnector fails on a key that two of its connectors give.
             if not kv_layout.shares_engine:

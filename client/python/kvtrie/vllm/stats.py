@@ -10,13 +10,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 from kvtrie.engine import audit
 from kvtrie.engine.containment import Containment
+from kvtrie.vllm.usage import DECLINE_CAUSES, MISS_CAUSES
 
 _guard = Containment("kvtrie has lost a metric")
 
 _COUNTERS = {
-    "asked_tokens": "Prompt tokens beyond vLLM's own hit, of requests that were looked up.",
+    "prompt_tokens": "Tokens that were to be prefilled here. Those that follow a prefill elsewhere are not.",
+    "reused_tokens": "Those that were loaded in place of being computed.",
+    "saved_prefill_microseconds": "What computing them would have taken, by the times of recent prefills.",
+    "hand_offs": "Requests that followed a prefill elsewhere.",
+    "hand_off_tokens": "The tokens that they loaded.",
+    "asked_tokens": "Prompt tokens beyond vLLM's own hit, of requests that were looked up. Hand-offs are apart.",
     "found_tokens": "Those that the cluster had.",
-    "loaded_tokens": "Tokens that were loaded, and so not computed.",
+    "loaded_tokens": "All tokens that were loaded: reused, handed off, or after a preemption.",
     "loaded_bytes": "Bytes of the frames that were fetched.",
     "loads": "Loads that have ended.",
     "load_microseconds": "The time that they took.",
@@ -33,11 +39,15 @@ _COUNTERS = {
     "stateless_tokens": "Prompt tokens that the cluster had, but past the last state, so that they could not hit.",
     **audit.COUNTERS,
 }
+_BY_CAUSE = {
+    "declined_tokens": ("Tokens that were found, and not loaded.", DECLINE_CAUSES),
+    "missed_hand_offs": ("Hand-offs that did not arrive in full.", MISS_CAUSES),
+}
 
 
 @dataclass
 class Stats(KVConnectorStats):  # type: ignore[misc]
-    data: dict[str, float]  # The keys of _COUNTERS, and the series of the clients.
+    data: dict[str, float]  # The keys of _COUNTERS, those of _BY_CAUSE with a label, and the series of the clients.
 
     def reset(self) -> None:
         self.data = {}
@@ -47,7 +57,7 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
         return self
 
     def reduce(self) -> dict[str, float]:
-        return {name: count for name, count in self.data.items() if name in _COUNTERS and count}
+        return {name: count for name, count in self.data.items() if count and not name.startswith("kvtrie_client_")}
 
     def is_empty(self) -> bool:
         return not self.data
@@ -61,6 +71,12 @@ class Metrics(KVConnectorPromMetrics):  # type: ignore[misc]
         for name, meaning in _COUNTERS.items():
             counter = self._make_counter(f"vllm:kvtrie_{name}", meaning, names)
             self._series[name] = {engine: counter.labels(*labels) for engine, labels in engines.items()}
+        for name, (meaning, causes) in _BY_CAUSE.items():
+            counter = self._make_counter(f"vllm:kvtrie_{name}", meaning, [*names, "cause"])
+            for cause in causes:
+                self._series[f'{name}{{cause="{cause}"}}'] = {
+                    engine: counter.labels(*labels, cause) for engine, labels in engines.items()
+                }
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         with _guard:

@@ -10,6 +10,7 @@ from kvtrie import _native
 from kvtrie.vllm.lineage import Lineage
 from kvtrie.vllm.messages import Adapter, Prompt, Weights
 from kvtrie.vllm.request_params import RequestParams
+from kvtrie.vllm.tracing import Spans
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,18 @@ class Found:
     rows: int = 0  # The prefix whose rows and opaque pages are stored, which is longer where a hit needs a state too.
     leases: tuple[object, ...] = ()
     trimmed_blocks: int = 0  # Of the hit's state.
+    failure: str = ""  # Why the cluster may have more.
+
+
+@dataclass(frozen=True)
+class FirstAdmission:
+    """As `Tracked` had them then."""
+
+    lookup: Future[Found] | None
+    local_tokens: int
+    loadable_tokens: int
+    ordered_tokens: int
+    cut: str
 
 
 @dataclass(eq=False)
@@ -31,6 +44,8 @@ class Tracked:
     adapter: Adapter | None = None
     is_keyed: bool = False  # Its adapter is known, if it has one. Nothing is stored before that.
     promised_tokens: int = 0  # By a prefill server.
+    mismatch: tuple[str, str] | None = None  # In what that server differs from this one, and how.
+    spans: Spans = field(default_factory=Spans)
 
     lookup: Future[Found] | None = None
     asked_at: float | None = None
@@ -39,6 +54,11 @@ class Tracked:
     local_tokens: int = 0  # vLLM's own hit.
     is_being_admitted: bool = False
     prefill_tokens: int = 0  # Those that it had when it was last admitted.
+    loadable_tokens: int = 0  # No hit may end later.
+    cut: str = ""  # Why its last offer was short of its hit, if it was.
+    first: FirstAdmission | None = None
+    load_failure: str = ""  # Of its first load.
+    is_first_load_open: bool = False
     loaded_tokens: int = 0
     loads_layerwise: bool = False  # Of the load that it was last offered.
     unconfirmed_tokens: int = 0  # Of such a load, until it is known to have ended.
@@ -56,6 +76,15 @@ class Tracked:
 
     _tokens: "array[int]" = field(default_factory=lambda: array("I"))
     _prompt_tokens: int = 0
+
+    @property
+    def follows_prefill(self) -> bool:
+        return self.params.is_decode or self.params.awaited_tokens is not None
+
+    @property
+    def may_reuse(self) -> bool:
+        """Whether what it loads spares a prefill. What follows one spares none, even where that had a hit itself."""
+        return not self.params.measures and (not self.follows_prefill or self.mismatch is not None)
 
     def prompt(self, length: int) -> Prompt:
         request = self.request
