@@ -170,6 +170,26 @@ tests:
           - exp_labels: {job: failing, severity: warning}
             exp_annotations: {summary: The cache cuts short 6% of the requests of failing.}
 
+  - name: Hand-offs are missed by several causes together
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'vllm:kvtrie_hand_offs_total{job="misses"}', values: 0+100x20}
+      - {series: 'vllm:kvtrie_missed_hand_offs_total{job="misses", cause="quality"}', values: 0+4x20}
+      - {series: 'vllm:kvtrie_missed_hand_offs_total{job="misses", cause="not_found"}', values: 0+4x20}
+      - {series: 'vllm:kvtrie_hand_offs_total{job="once"}', values: 0+1x20}
+      - {series: 'vllm:kvtrie_missed_hand_offs_total{job="once", cause="not_found"}', values: 0 1x19}
+      - {series: 'vllm:kvtrie_hand_offs_total{job="prefill"}', values: 0x20}
+      - {series: 'vllm:kvtrie_missed_hand_offs_total{job="prefill", cause="not_found"}', values: 0x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m}
+    alert_rule_test:
+      - alertname: KVTrieHandOffsMissed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: misses, severity: warning}
+            exp_annotations: {summary: The engines of misses miss 8% of their hand-offs.}
+
   - name: One damaged read is enough
     interval: 1m
     input_series:

@@ -119,6 +119,15 @@ groups:
         annotations:
           summary: "The cache cuts short {{ $value | humanizePercentage }} of the requests of {{ $labels.job }}."
 
+      - alert: KVTrieHandOffsMissed
+        expr: >-
+          sum by (namespace, job) (rate(vllm:kvtrie_missed_hand_offs_total[5m]))
+          / sum by (namespace, job) (rate(vllm:kvtrie_hand_offs_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engines of {{ $labels.job }} miss {{ $value | humanizePercentage }} of their hand-offs."
+
       - alert: KVTrieDamagedReads
         expr: increase(kvtrie_client_failures_total{cause="damaged"}[15m]) > 0
         labels: {severity: warning}
