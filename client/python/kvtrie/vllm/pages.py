@@ -42,6 +42,7 @@ class PageCall:
     job: int
     section: Section
     native: _native.Call
+    times_frames: bool = False
     began_at: float = field(default_factory=time.time)
 
     @property
@@ -52,7 +53,7 @@ class PageCall:
         outcome = self.native.wait()
         tokens = outcome.tokens // self.section.rows * self.section.tokens
         result = Result(self.job, tokens, outcome.bytes, outcome.seconds, outcome.reason, began_at=self.began_at)
-        if not outcome.seconds_since_first_frame:
+        if not (self.times_frames and outcome.seconds_since_first_frame):
             return result
         first, last = outcome.seconds_since_first_frame, outcome.seconds_since_last_frame
         return replace(result, first_frame_at=result.ended_at - first, last_frame_at=result.ended_at - last)
@@ -142,7 +143,7 @@ class SectionPages:
         call = self.client.get(
             prompt, pages, table.ravel(), load.seconds, load.awaits_hand_off, self.stream(), load.job, load.is_layerwise
         )
-        return PageCall(load.job, self.section, call)
+        return PageCall(load.job, self.section, call, times_frames=not load.is_layerwise)
 
     def _put(
         self,
