@@ -7,6 +7,7 @@
 #include "client/extensions/near_duplicates/nearest.h"
 #include "client/lookup/explain.h"
 #include "common/base/fork.h"
+#include "common/keys/model_label.h"
 
 namespace kvtrie {
 namespace {
@@ -133,6 +134,12 @@ Status Client::JoinTeam(int ordinal, std::shared_ptr<Collective> collective, Dea
 }
 
 Status Client::Step(void* stream) { return ForkedAfterFirstCall() ? NoteCall() : session_->device().Step(stream); }
+
+void Client::ReportUsage(const PromptUsage& usage) {
+  if (NoteCall().ok()) session_->reporter().ReportUsage(usage, *session_->context().router);
+}
+
+std::string Client::model_id() const { return ModelId(session_->context().label); }
 
 const prometheus::Registry& Client::metrics() const { return session_->metrics(); }
 

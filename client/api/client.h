@@ -111,6 +111,13 @@ class Client {
   // does nothing.
   Status Step(void* stream = nullptr);
 
+  // Once for each request, from one rank. It is what `kvtrie status` and the dashboard count as saved and as handed
+  // off. It does not wait, and a report that is lost is not sent again.
+  void ReportUsage(const PromptUsage& usage);
+
+  // As `kvtrie status` shows it. Clients with different ids share no KV.
+  [[nodiscard]] std::string model_id() const;
+
   // The kvtrie_client_ series.
   [[nodiscard]] const prometheus::Registry& metrics() const;
 

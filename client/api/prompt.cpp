@@ -1,6 +1,7 @@
 #include "client/api/prompt.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "client/lookup/lookup.h"
 #include "client/parallel/gpu_loader.h"
@@ -37,6 +38,10 @@ class PromptReader {
     // Each failure takes a candidate out of the findings.
     for (bool complete = false; found_.longest() > 0 && !complete;) complete = co_await Completes(found_.longest());
     outcome_.tokens = found_.longest();
+    if (first_frame_.load() != Clock::time_point()) {
+      outcome_.seconds_since_last_frame = SecondsSince(last_frame_);
+      outcome_.seconds_since_first_frame = SecondsSince(first_frame_);
+    }
     if (outcome_.reason.ok() || outcome_.tokens == keys_->full.size()) {
       outcome_.reason = ReasonForPrefix(outcome_.tokens, keys_->full, found_.routes->error);
     }
@@ -84,6 +89,10 @@ class PromptReader {
       return gpu_ != nullptr ? GpuLoaders(*context_, *keys, view, *gpu_) : HostLoaders(*context_, *keys, view);
     };
     rows.make_loader = loaders_into(*destination_);
+    rows.on_frame = [this](const Part& /*part*/) {
+      Clock::time_point none;
+      first_frame_.compare_exchange_strong(none, last_frame_ = Clock::now());
+    };
     if (gpu_ != nullptr) rows.memory = gpu_->accelerator().fetch_memory();
     // Which windowed rows a rank asks for depends on what it has found, so it fetches those few by itself.
     const bool is_full = cache_group.keys == &keys_->full;
@@ -119,6 +128,8 @@ class PromptReader {
   Deadline deadline_;
 
   TokenRange windowed_;  // The rows of windowed layers that are in the destination.
+  std::atomic<Clock::time_point> first_frame_;
+  std::atomic<Clock::time_point> last_frame_;
   Outcome outcome_;
 };
 

@@ -58,6 +58,11 @@ bool LeavesLastTokens(const PipelineContext& context) {
   return context.quality != Quality::kExact && context.codec->holds_kv && !geometry.has_state();
 }
 
+// Its lookups stand for those of all ranks in the hit rate.
+bool IsFirst(const Rank& rank) {
+  return rank.tensor_rank == 0 && (rank.layers.empty() || std::ranges::min(rank.layers) == 0);
+}
+
 // Findings keep their transports, and may outlive the client and whatever its log writes to.
 TransportMaker TransportsOf(TransportChoice choice, const std::weak_ptr<const LogSink>& log) {
   return [choice, log](std::shared_ptr<Channel> channel) {
@@ -305,7 +310,8 @@ Result<PromptKeys> Session::KeysOf(Prompt prompt) const {
   KVTRIE_RETURN_IF_ERROR(full.status());
   PromptKeys keys = {.full = *std::move(full),
                      .salt_tag = prompt.salt_tag.value_or(TagOfSalt(prompt.salt)),
-                     .weights_label = std::move(prompt.weights_label)};
+                     .weights_label = std::move(prompt.weights_label),
+                     .uncounted = prompt.uncounted || !IsFirst(options_.rank)};
   if (geometry.has_state() && !geometry.recurrent) {
     const std::span<const Token> tokens = keys.full.tokens();
     keys.windowed = *KeyChain::Make(WindowedRoot(root), {tokens.begin(), tokens.end()}, std::move(prompt.media));
@@ -357,8 +363,10 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
 Task<std::vector<Outcome>> Session::Look(Admitted jobs, const Call& call) const {
   std::vector<const PromptKeys*> prompts(jobs.size());
   std::ranges::transform(jobs, prompts.begin(), [](const Job* job) { return &job->keys; });
-  const LookupOptions lookup_options = {
-      .arriving = call.hand_offs == HandOffs::kAwait, .lease = options_.lease, .leases = std::make_shared<LeaseSet>()};
+  const LookupOptions lookup_options = {.arriving = call.hand_offs == HandOffs::kAwait,
+                                        .lease = options_.lease,
+                                        .leases = std::make_shared<LeaseSet>(),
+                                        .uncounted = std::ranges::all_of(prompts, &PromptKeys::uncounted)};
   std::vector<Findings> findings = co_await Find(context_, prompts, lookup_options, call.deadline);
   std::vector<Outcome> outcomes;
   outcomes.reserve(jobs.size());
@@ -375,12 +383,13 @@ Task<std::vector<Outcome>> Session::Look(Admitted jobs, const Call& call) const 
 Task<std::vector<Outcome>> Session::Read(Admitted jobs, const Call& call) {
   const auto knows_way = [](const Job* job) { return job->get.found && LeadsTo(*job->get.found, job->keys); };
   std::vector<const PromptKeys*> unknown;
-  LookupOptions lookup_options = {.arriving = call.hand_offs == HandOffs::kAwait};
+  LookupOptions lookup_options = {.arriving = call.hand_offs == HandOffs::kAwait, .uncounted = true};
   for (const Job* job : jobs) {
     if (knows_way(job)) continue;
     unknown.push_back(&job->keys);
     const std::optional<Findings>& found = job->get.found;
     if (found && found->routes && found->routes->arriving) lookup_options.arriving = true;
+    if (!found && !job->keys.uncounted) lookup_options.uncounted = false;
   }
   const std::vector<Findings> findings = co_await Find(context_, unknown, lookup_options, call.deadline);
   auto next = findings.begin();

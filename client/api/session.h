@@ -52,6 +52,7 @@ class Session {
   [[nodiscard]] Result<PromptKeys> KeysOf(Prompt prompt) const;
   [[nodiscard]] const PipelineContext& context() const { return context_; }
   [[nodiscard]] WriterCodec& writer_codec() { return writer_codec_; }
+  [[nodiscard]] Reporter& reporter() { return reporter_; }
   [[nodiscard]] Device& device() { return device_; }
   [[nodiscard]] const ClientOptions& options() const { return options_; }
   [[nodiscard]] const prometheus::Registry& metrics() const { return reporter_.registry(); }

@@ -17,6 +17,7 @@ struct PromptKeys {
   std::optional<KeyChain> windowed;  // Only for a model whose windowed layers can be stored as rows.
   SaltTag salt_tag = kUnknownSalt;
   std::string weights_label;
+  bool uncounted = false;
 };
 
 // The rows of a run of layers, under keys of their own.

@@ -135,6 +135,7 @@ class LookupFanout::Round {
     request.set_ttl_milliseconds(static_cast<uint64_t>(lookup_options_->ttl.count()));
     request.set_lease_milliseconds(static_cast<uint32_t>(lookup_options_->lease.count()));
     request.set_arriving(lookup_options_->arriving);
+    request.set_uncounted(lookup_options_->uncounted);
     if (lookup_options_->pin) request.add_pins(*lookup_options_->pin);
     if (lookup_options_->profile) request.set_profile(std::string(AsText(*lookup_options_->profile)));
     size_t links = 0;

@@ -22,6 +22,7 @@ struct LookupOptions {
   std::chrono::milliseconds lease{};
   std::shared_ptr<LeaseSet> leases;  // Set if `lease` is.
   std::span<const float> log_probs;  // As in PutRequest, of the one prompt that is asked about.
+  bool uncounted = false;
 
   [[nodiscard]] bool writes() const { return purpose == v1::LookupRequest::PURPOSE_WRITE; }
 };

@@ -33,6 +33,9 @@ struct Prompt {
   // Unless it is empty, `kvtrie status` shows it, and `kvtrie drop --model` takes it, in place of the model's weights.
   // It has no part in the keys, so `adapter` must tell such weights apart.
   std::string weights_label;
+
+  // Leaves its lookup out of the nodes' hit rate, where another stands for the same request.
+  bool uncounted = false;
 };
 
 // Where KV came from. Keep it with the KV of a hit, and with all that is computed on top of that.
@@ -101,6 +104,21 @@ struct Outcome {
   Bytes state;            // Of a get. Unless it is empty, it stands for all layers but those of full attention.
   Findings found;         // Of a lookup.
   double seconds = 0;     // That its call took.
+
+  // Of a get that is not layerwise: how long before its end the first and the last frame of rows arrived. Frames are
+  // decoded from the first on.
+  double seconds_since_first_frame = 0;
+  double seconds_since_last_frame = 0;
+};
+
+// Where the KV of one request's prompt came from.
+struct PromptUsage {
+  uint32_t prompt_tokens = 0;    // Zero on the decode side of a hand-off, whose prefill has counted them.
+  uint32_t local_tokens = 0;     // Those that the engine's own prefix cache had.
+  uint32_t reused_tokens = 0;    // Those that were loaded in place of being computed.
+  uint32_t hand_off_tokens = 0;  // All that the decode side loaded.
+  bool missed_hand_off = false;
+  double saved_seconds = 0;  // What computing the reused tokens would have taken, if that is known.
 };
 
 // Names opaque bytes. As with KV, clients share them only under the same model, quality and salt.

@@ -15,8 +15,8 @@ std::vector<BatchEncoder::Filled> BatchEncoder::Encode(std::span<const FrameOrde
   std::vector<Filled> lossless = refused.empty() ? std::vector<Filled>() : TryEncode(refused, deadline);
   auto next = lossless.begin();
   for (size_t index = 0; index < orders.size(); ++index) {
-    const bool by_fallback = is_refused(index) || orders[index].encoder->codec->id() != usual_->codec->id();
-    if (is_refused(index)) filled[index] = std::move(*next++);
+    const bool by_fallback = is_refused(index);
+    if (by_fallback) filled[index] = std::move(*next++);
     if (!filled[index].ok()) continue;
     for (const Made& made : *filled[index]) CountFrame(*context_->counters, made.frame, by_fallback);
   }

@@ -45,8 +45,11 @@ ReplicaStreams::ReplicaStreams(const PipelineContext& context, std::span<const S
 }
 
 void ReplicaStreams::Fail(const SharedNode& node, Status failure) {
-  if (const auto found = node_streams_.find(node); found != node_streams_.end())
-    found->second.ending = std::move(failure);
+  const auto found = node_streams_.find(node);
+  if (found == node_streams_.end()) return;
+  found->second.ending = std::move(failure);
+  found->second.behind = false;
+  found->second.stream.reset();  // The node then drops what was announced.
 }
 
 PutOptions ReplicaStreams::OptionsFor(const NodeStream& node_stream) const {

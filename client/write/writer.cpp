@@ -98,10 +98,11 @@ class Writer {
     std::span<const SegmentWrite> segment_writes = plan.segment_writes;
     ReplicaStreams streams(*context_, segment_writes, std::move(terms), deadline_, readiness);
     RepairReplicas();
-    co_await UploadProfile(streams);
     Status cut;
     if (readiness != nullptr) {
       const Result<size_t> kept = co_await streams.Announce();
+      // An older node takes no announcement until it has the profile.
+      if (kept.status().code() == Code::kNotFound) co_await UploadProfile(streams);
       KVTRIE_CO_RETURN_IF_ERROR(kept.status());
       if (*kept < segment_writes.size()) {
         cut = Error(Code::kExhausted, "the nodes have no room for the hand-off past token ",
@@ -112,6 +113,8 @@ class Writer {
       segment_writes = segment_writes.first(*kept);
       readiness->Announce(plan.unreachable.ok() && cut.ok());
     }
+    // Only now, since it may take longer than a reader waits for the announcement.
+    co_await UploadProfile(streams);
     PutPipeline pipeline(*context_, segment_writes, streams, write_->supply, deadline_);
     Status sent = co_await pipeline.Run();
     outcome_.bytes += streams.bytes();

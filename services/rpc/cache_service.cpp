@@ -55,6 +55,11 @@ void CacheService::Serve(AsyncCalls& calls, Workers& workers) {
              if (paths.ok()) rebalancer_->Repair(store_->PlacementRangesOf(caller, *paths));
              return paths.status();
            }});
+  calls.ServeUnary<v1::ReportUsageRequest, v1::ReportUsageResponse>(
+      *this, &CacheService::RequestReportUsage,
+      {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },
+       .handle = [this](const Caller& caller, const auto& /*presented*/, const auto& request,
+                        auto& /*response*/) { return data_->ReportUsage(caller, request); }});
   calls.Serve<GrpcPutCall>([this](GrpcPutCall& call, grpc::ServerCompletionQueue* queue,
                                   void* tag) { RequestPut(&call.context, &call.stream, queue, queue, tag); },
                            [this, &workers](const auto& call) {

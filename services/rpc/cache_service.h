@@ -9,8 +9,9 @@ namespace kvtrie {
 
 // The methods that every request calls are asynchronous. The rare ones block.
 using CacheMethods = v1::CacheService::WithAsyncMethod_Lookup<v1::CacheService::WithAsyncMethod_Release<
-    v1::CacheService::WithAsyncMethod_Restamp<v1::CacheService::WithAsyncMethod_Repair<
-        v1::CacheService::WithAsyncMethod_Put<v1::CacheService::WithAsyncMethod_Fetch<v1::CacheService::Service>>>>>>;
+    v1::CacheService::WithAsyncMethod_Repair<v1::CacheService::WithAsyncMethod_Put<
+        v1::CacheService::WithAsyncMethod_Fetch<v1::CacheService::WithAsyncMethod_ReportUsage<
+            v1::CacheService::WithAsyncMethod_Restamp<v1::CacheService::Service>>>>>>>;
 
 // The handlers of proto/kvtrie/v1/cache.proto.
 class CacheService final : public CacheMethods {

@@ -178,12 +178,30 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
   }
   if (request.purpose() == v1::LookupRequest::PURPOSE_READ) {
     metrics_->lookups.Increment();
+    if (request.arriving() || request.uncounted()) return {};
     Count(metrics_->lookup_tokens, asked);
     Count(metrics_->matched_tokens, matched);
     if (const TenantSeries* tenant = metrics_->tenants.Of(caller.tenant)) {
       Count(tenant->lookup_tokens, asked);
       Count(tenant->matched_tokens, matched);
     }
+  }
+  return {};
+}
+
+Status DataPlane::ReportUsage(const Caller& caller, const v1::ReportUsageRequest& usage) {
+  if (uint64_t{usage.local_tokens()} + usage.reused_tokens() > usage.prompt_tokens())
+    return Invalid("a prompt's local and reused tokens are more than it has");
+  Count(metrics_->prompt_tokens, usage.prompt_tokens());
+  Count(metrics_->local_tokens, usage.local_tokens());
+  Count(metrics_->reused_tokens, usage.reused_tokens());
+  Count(metrics_->hand_off_tokens, usage.hand_off_tokens());
+  if (usage.missed_hand_off()) metrics_->missed_hand_offs.Increment();
+  metrics_->saved_prefill_seconds.Increment(usage.saved_microseconds() / 1e6);
+  if (const TenantSeries* tenant = metrics_->tenants.Of(caller.tenant)) {
+    Count(tenant->prompt_tokens, usage.prompt_tokens());
+    Count(tenant->reused_tokens, usage.reused_tokens());
+    Count(tenant->hand_off_tokens, usage.hand_off_tokens());
   }
   return {};
 }

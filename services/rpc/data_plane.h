@@ -29,6 +29,8 @@ class DataPlane {
     return store_->loading() || membership_view_->ViewMayWait(request.view());
   }
 
+  Status ReportUsage(const Caller& caller, const v1::ReportUsageRequest& usage);
+
   // It goes on past a segment that it cannot read, and returns that failure at the end.
   Task<Status> Fetch(const Caller& caller, const v1::FetchRequest& request, const FrameWriter& write);
 

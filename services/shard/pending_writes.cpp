@@ -21,6 +21,12 @@ std::optional<Clock::duration> TimeOffDisk(const WriteTerms& terms) {
 
 Status WriteFailed() { return Error(Code::kNotFound, "the write was given up by one of its writers"); }
 
+Status CheckHasProfile(Catalog& catalog, const Record& record) {
+  const Digest* profile = record.needed_profile();
+  if (profile == nullptr || catalog.FindProfile(record.tenant, *profile) != nullptr) return {};
+  return Error(Code::kNotFound, "the node does not have the segment's profile");
+}
+
 }  // namespace
 
 // Those without a promise get a thirty-second of memory.
@@ -62,9 +68,7 @@ Result<SharedPendingWrite> PendingWrites::Open(const Caller& caller, const std::
     return SharedPendingWrite();
   }
   if (const Digest* profile = record.needed_profile()) {
-    if (capacity_manager_->catalog().FindProfile(caller.tenant, *profile) == nullptr) {
-      return Error(Code::kNotFound, "the node does not have the segment's profile");
-    }
+    if (!terms->hand_off) KVTRIE_RETURN_IF_ERROR(CheckHasProfile(capacity_manager_->catalog(), record));
     Catalog::RetainProfile(OwnerOf(record), *profile);
   }
   auto pending_write =
@@ -124,6 +128,8 @@ Status PendingWrites::Announce(PendingWrite& pending_write, const StoredBlob& bl
   if (pending_write.ended)
     return pending_write.ended->ok() ? Invalid("a part came for a segment that is whole") : *pending_write.ended;
   if (pending_write.record.segment() != nullptr) {
+    if (pending_write.terms->hand_off && pending_write.reserved == 0)
+      KVTRIE_RETURN_IF_ERROR(CheckHasProfile(capacity_manager_->catalog(), pending_write.record));
     if (pending_write.record.blobs.size() + pending_write.filling == kMaxParts) {
       return Invalid("a segment is past the limit of ", kMaxParts, " parts");
     }

@@ -64,7 +64,8 @@ class PendingWrites {
   PendingWrites(CapacityManager& capacity_manager, NodeMetrics& metrics);
 
   // Begins an entry, or joins the segment that another stream of the same write has begun. It fails for a segment
-  // whose profile is not here. With `expected_bytes` it promises a hand-off that much room, or else gives null.
+  // whose profile is not here, or for a hand-off's Announce does. With `expected_bytes` it promises a hand-off that
+  // much room, or else gives null.
   Result<SharedPendingWrite> Open(const Caller& caller, const std::variant<SegmentKey, Digest>& subject,
                                   std::shared_ptr<const WriteTerms> terms, EntryId follows, uint64_t expected_bytes);
 

@@ -147,7 +147,7 @@ TEST_F(GpuClient, WhatTheCodecCannotHoldOrHasDecodedGoesExactly) {
   kv.SetRow(280, {INFINITY});
   GpuKv source(std::move(kv));
   EXPECT_EQ(PutFrom(*client, tokens, source, {Quality::kHigh, 20}).tokens, 290);
-  EXPECT_EQ(CounterValue(*client, "kvtrie_client_fallback_frames_total"), 2);
+  EXPECT_EQ(CounterValue(*client, "kvtrie_client_fallback_frames_total"), 1);
   GpuKv target(OwnedKv(model.geometry(), 290));
   EXPECT_EQ(Must(client->Get({{{tokens}, target.view()}}, Soon()).get()[0]).tokens, 290);
   EXPECT_EQ(target.Read().Bits({0, 20}), source.Read().Bits({0, 20}));

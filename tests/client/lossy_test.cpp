@@ -67,8 +67,7 @@ TEST_F(Lossy, AConversationDoesNotDriftOverFiftyTurns) {
     Put(*client, tokens, CarriedOn(model, tokens, hit), hit.provenance);
   }
   ExpectHit(*client, Branch(conversation, length, length), length);
-  // A turn that ends within a link of a block's start lies apart, so the next one stores those tokens again, exactly.
-  EXPECT_LE(CounterValue(*client, kFallbacks), length / kBlockTokens + 1);
+  EXPECT_EQ(CounterValue(*client, kFallbacks), 0);
 }
 
 TEST_F(Lossy, DecodedTokensThatTheNodeHasLostAreStoredAgainWithNoMoreError) {
@@ -82,7 +81,7 @@ TEST_F(Lossy, DecodedTokensThatTheNodeHasLostAreStoredAgainWithNoMoreError) {
   Put(*client, tokens, CarriedOn(model, tokens, hit), hit.provenance);
   EXPECT_TRUE(Get(*client, tokens).kv.Bits({0, 300}) == hit.kv.Bits({0, 300}));
   ExpectHit(*client, tokens, 400);
-  EXPECT_EQ(CounterValue(*client, kFallbacks), 2);
+  EXPECT_EQ(CounterValue(*client, kFallbacks), 0);
 }
 
 TEST_F(Lossy, AGroupWithValuesThatAreNotFiniteIsStoredExactly) {

@@ -91,16 +91,28 @@ def test_the_charts_rules_expect_its_own_number_of_nodes(tmp_path):
     check_queries(tmp_path, series, checks, rules)
 
 
-def test_the_dashboard_counts_a_token_once_however_many_ranks_load_it(tmp_path):
+def test_the_dashboard_counts_only_reuse_as_saved(tmp_path):
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
-    (query,) = (panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Prompt tokens saved")
+    queries = {panel["title"]: panel["targets"][0]["expr"] for panel in panels if "targets" in panel}
+    rises = {"prompt_tokens": 100, "reused_tokens": 25, "hand_off_tokens": 99, "saved_prefill_seconds": 2}
     series = [
-        {"series": 'vllm:kvtrie_loaded_tokens_total{instance="four-ranks"}', "values": "0+100x10"},
-        {"series": 'kvtrie_client_served_tokens_total{instance="four-ranks", operation="get"}', "values": "0+400x10"},
-        {"series": 'kvtrie_client_served_tokens_total{instance="no-vllm", operation="get"}', "values": "0+1x10"},
+        {"series": f'kvtrie_{name}_total{{job="nodes", instance="{node}"}}', "values": f"0+{rise}x10"}
+        for name, rise in rises.items()
+        for node in "ab"
     ]
-    query = re.sub(r"\$\w+", ".*", query.replace("$__range", "10m"))
-    check_queries(tmp_path, series, [{"expr": query, "eval_time": "10m", "exp_samples": [{"value": 1010}]}], {})
+    checks = [
+        {
+            "expr": re.sub(r"\$\w+", ".*", queries[title].replace("$__range", "10m").replace("$cluster", "nodes")),
+            "eval_time": "10m",
+            "exp_samples": [{"value": value}],
+        }
+        for title, value in {
+            "Prompt tokens saved": 500,
+            "Prefill seconds saved": 40,
+            "Share of prefill saved": 0.25,
+        }.items()
+    ]
+    check_queries(tmp_path, series, checks, {})
 
 
 def test_every_query_of_the_dashboard_returns_data_under_load(network, tmp_path):
@@ -138,7 +150,7 @@ def test_every_query_of_the_dashboard_returns_data_under_load(network, tmp_path)
                 assert all(map(math.isfinite, values)), target["expr"]
                 answers[panel["title"]] = values
         assert answers["Nodes ready"] == [3]
-        assert answers["Prompt tokens saved"][0] > 0
+        assert answers["Prompt tokens saved"] == [0]  # A benchmark spares no prefill.
         assert 0 < answers["Hit rate"][0] < 1
         assert 1.2 < answers["Times smaller"][0] < 2
 

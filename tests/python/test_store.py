@@ -141,8 +141,7 @@ def test_a_conversation_does_not_drift_over_fifty_turns(node, model, profile):
         assert len(now) == len(tokens)
         assert same_bits(now[: len(before)], before)
         before = now
-    # A turn that ends within a link of a block's start lies apart, so the next one stores those tokens again, exactly.
-    assert series(store.metrics(), "kvtrie_client_fallback_frames_total") <= len(before) // 256 + 1
+    assert series(store.metrics(), "kvtrie_client_fallback_frames_total") == 0
 
 
 def test_turns_that_compute_the_last_tokens_again_change_no_stored_link(node, model, profile):

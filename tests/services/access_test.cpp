@@ -193,7 +193,7 @@ class Access : public testing::Test, public Certificates {
 TEST_F(Access, EveryMethodRefusesAStranger) {
   Certify("ca", "unlisted", "DNS:unlisted.example");
   Certify("other-ca", "impostor", "DNS:nodes.example");
-  ASSERT_EQ(EveryMethod().size(), 16);
+  ASSERT_EQ(EveryMethod().size(), 17);
   for (const std::string& method : EveryMethod()) {
     SCOPED_TRACE(method);
     for (const Credentials& stranger : {Anonymous(), WithToken("unknown"), Certified("unlisted")}) {
@@ -202,7 +202,7 @@ TEST_F(Access, EveryMethodRefusesAStranger) {
     EXPECT_EQ(CallWithBytes(*As({}), method), grpc::StatusCode::UNAVAILABLE);
     EXPECT_EQ(CallWithBytes(*As(Certified("impostor")), method), grpc::StatusCode::UNAVAILABLE);
   }
-  EXPECT_EQ(node->metrics().unauthenticated_callers.Value(), 3 * 16);
+  EXPECT_EQ(node->metrics().unauthenticated_callers.Value(), 3 * 17);
   for (const char* method :
        {"/grpc.health.v1.Health/Check", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"}) {
     EXPECT_EQ(CallWithBytes(*As(Anonymous()), method), grpc::StatusCode::UNIMPLEMENTED);
@@ -222,9 +222,9 @@ TEST_F(Access, ACallerRefusesANodeOfAnotherNameOrAuthority) {
 
 TEST_F(Access, EachRightOpensItsOwnMethods) {
   EXPECT_EQ(MethodsOpenTo(WithToken("read")),
-            "/Lookup/Release/Fetch/ReportDamage/Repair/Explain/FetchProfile/Report/ListProfiles/Ticket");
+            "/Lookup/Release/Fetch/ReportDamage/Repair/Explain/ReportUsage/FetchProfile/Report/ListProfiles/Ticket");
   EXPECT_EQ(MethodsOpenTo(WithToken("write")),
-            "/Release/Put/Repair/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
+            "/Release/Put/Repair/ReportUsage/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
   EXPECT_EQ(MethodsOpenTo(WithToken("admin")), "/PutProfile/Report/Drop/Publish/ListProfiles");
   EXPECT_EQ(MethodsOpenTo(WithToken("operator")), "/Report/Drop/Drain/ListProfiles");
   EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
@@ -270,7 +270,8 @@ TEST_F(Access, WithoutTenantsAnOrdinaryCertificateOnlyReadsAndWrites) {
   settings.tenants.clear();
   node = Must(Node::Start(settings));
   EXPECT_EQ(MethodsOpenTo(Certified("a")),
-            "/Lookup/Release/Put/Fetch/ReportDamage/Repair/Explain/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
+            "/Lookup/Release/Put/Fetch/ReportDamage/Repair/Explain/ReportUsage/PutProfile/FetchProfile/Report/"
+            "ListProfiles/Ticket");
   EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
   Must(Store(*MakeGrpcTransport(As(Certified("node"))->ActingFor("other"))));
   EXPECT_EQ(Must(CountFrames(*MakeGrpcTransport(As(Certified("a"))->ActingFor("other")), value.fetch)), 0);

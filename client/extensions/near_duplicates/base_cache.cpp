@@ -85,7 +85,7 @@ std::vector<Result<std::shared_ptr<const Codec>>> BaseCache::Bind(std::span<cons
 
 std::map<Bytes, Status> BaseCache::Stock(const std::map<Bytes, std::vector<Checksum>>& wanted) {
   // A read counts as a use at every replica, which shelters the base from eviction.
-  Gathering gathering = {.shard = shard_, .lookup_options = {.purpose = v1::LookupRequest::PURPOSE_READ}};
+  Gathering gathering = {.shard = shard_, .lookup_options = {.uncounted = true}};
   std::vector<const std::vector<Checksum>*> checksums;
   for (const auto& [address, frames] : wanted) {
     gathering.paths.push_back(*PathOf(address));

@@ -45,9 +45,9 @@ class BlockingClient : public HostedClient {
  public:
   using HostedClient::HostedClient;
 
-  Outcome Lookup(std::vector<Token> tokens, std::string salt, double seconds, bool wait) {
-    return Wait(client().Lookup({{std::move(tokens), std::move(salt)}}, In(seconds),
-                                wait ? HandOffs::kAwait : HandOffs::kIgnore));
+  Outcome Lookup(std::vector<Token> tokens, std::string salt, double seconds, bool wait, bool uncounted) {
+    return Wait(client().Lookup({{.tokens = std::move(tokens), .salt = std::move(salt), .uncounted = uncounted}},
+                                In(seconds), wait ? HandOffs::kAwait : HandOffs::kIgnore));
   }
 
   template <Client::Batch (Client::*Call)(std::vector<Prompt>, Deadline)>
@@ -192,6 +192,8 @@ void BindClient(nb::module_& module) {
       .def_ro("tokens", &Outcome::tokens)
       .def_ro("bytes", &Outcome::bytes)
       .def_ro("seconds", &Outcome::seconds)
+      .def_ro("seconds_since_first_frame", &Outcome::seconds_since_first_frame)
+      .def_ro("seconds_since_last_frame", &Outcome::seconds_since_last_frame)
       .def_ro("provenance", &Outcome::provenance)
       .def_prop_ro(
           "state",
@@ -230,12 +232,20 @@ void BindClient(nb::module_& module) {
             Check(self.client().UseProfile(path.value_or("")));
           },
           "path"_a.none(), unlocked)
+      .def(
+          "report_usage",
+          [](HostedClient& self, uint32_t prompt, uint32_t local, uint32_t reused, uint32_t hand_off, bool missed,
+             double seconds) { self.client().ReportUsage({prompt, local, reused, hand_off, missed, seconds}); },
+          nb::kw_only(), "prompt_tokens"_a = 0, "local_tokens"_a = 0, "reused_tokens"_a = 0, "hand_off_tokens"_a = 0,
+          "missed_hand_off"_a = false, "saved_seconds"_a = 0.0, unlocked)
+      .def_prop_ro("model_id", [](const HostedClient& self) { return self.client().model_id(); })
       .def("metrics", &HostedClient::Metrics)
       .def("take_log", &HostedClient::TakeLog);
 
   nb::class_<BlockingClient, HostedClient>(module, "Client")
       .def(nb::init<ClientOptions>(), "options"_a)
-      .def("lookup", &BlockingClient::Lookup, "tokens"_a, "salt"_a, "seconds"_a, "wait"_a = false)
+      .def("lookup", &BlockingClient::Lookup, "tokens"_a, "salt"_a, "seconds"_a, "wait"_a = false,
+           "uncounted"_a = false)
       .def("pin", &BlockingClient::Keep<&Client::Pin>, "tokens"_a, "salt"_a, "seconds"_a)
       .def("unpin", &BlockingClient::Keep<&Client::Unpin>, "tokens"_a, "salt"_a, "seconds"_a)
       .def("get", &BlockingClient::Get, "tokens"_a, "salt"_a, "destination"_a.noconvert(), "lookup"_a.none(),

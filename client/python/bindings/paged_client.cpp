@@ -119,11 +119,13 @@ class PagedClient : public HostedClient {
  public:
   using HostedClient::HostedClient;
 
-  [[nodiscard]] Call Lookup(const Prompt& prompt, double seconds, bool wait) const {
-    return Call(client().Lookup({prompt}, In(seconds), Waiting(wait)));
+  [[nodiscard]] Call Lookup(Prompt prompt, double seconds, bool wait, bool uncounted) const {
+    prompt.uncounted = uncounted;
+    return Call(client().Lookup({std::move(prompt)}, In(seconds), Waiting(wait)));
   }
 
-  [[nodiscard]] std::vector<Outcome> LookupEach(std::vector<Prompt> prompts, double seconds) const {
+  [[nodiscard]] std::vector<Outcome> LookupEach(std::vector<Prompt> prompts, double seconds, bool uncounted) const {
+    for (Prompt& prompt : prompts) prompt.uncounted = uncounted;
     std::vector<Outcome> outcomes;
     for (Result<Outcome>& outcome : client().Lookup(std::move(prompts), In(seconds)).get())
       outcomes.push_back(Checked(std::move(outcome)));
@@ -133,6 +135,7 @@ class PagedClient : public HostedClient {
   [[nodiscard]] Call Get(const Prompt& prompt, const Pages& pages, const Words& table, double seconds, bool wait,
                          uintptr_t stream, uint64_t read_id, bool layerwise) const {
     GetRequest request = {prompt, pages.View(prompt, table, stream), std::nullopt, read_id};
+    request.prompt.uncounted = true;  // An engine has looked it up before.
     if (layerwise) return Call(client().BeginLayerwiseGet(std::move(request), In(seconds), Waiting(wait)));
     return Call(client().Get({std::move(request)}, In(seconds), Waiting(wait)));
   }
@@ -191,8 +194,10 @@ void BindPagedClient(nb::module_& module) {
   nb::class_<PagedClient, HostedClient>(module, "PagedClient",
                                         "A call's `table` is [page][table], with NO_PAGE for rows that it leaves out.")
       .def(nb::init<ClientOptions>(), "options"_a)
-      .def("lookup", &PagedClient::Lookup, "prompt"_a, "seconds"_a, "wait"_a = false, nb::keep_alive<0, 1>())
-      .def("lookup_each", &PagedClient::LookupEach, "prompts"_a, "seconds"_a, unlocked, "It waits, for one round trip.")
+      .def("lookup", &PagedClient::Lookup, "prompt"_a, "seconds"_a, "wait"_a = false, "uncounted"_a = false,
+           nb::keep_alive<0, 1>())
+      .def("lookup_each", &PagedClient::LookupEach, "prompts"_a, "seconds"_a, "uncounted"_a = false, unlocked,
+           "It waits, for one round trip.")
       .def("get", &PagedClient::Get, "prompt"_a, "pages"_a, "table"_a, "seconds"_a, "wait"_a = false, "stream"_a = 0,
            "read_id"_a = 0, "layerwise"_a = false, nb::keep_alive<0, 1>(), nb::keep_alive<0, 3>())
       .def("put", &PagedClient::Put, "prompt"_a, "pages"_a, "table"_a, "provenance"_a, "seconds"_a, "ttl"_a = 0.0,

@@ -9,6 +9,7 @@ import tempfile
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import engine_support
 import openai
@@ -49,8 +50,10 @@ class Server:
                 urllib.request.urlopen(f"{self.url}/health").close()
                 return self
             time.sleep(0.2)
-        self._log.seek(0)
-        raise RuntimeError(self._log.read()[-6000:])
+        raise RuntimeError(self.log()[-6000:])
+
+    def log(self):
+        return Path(self._log.name).read_text()
 
     def count(self, name, label=""):
         with urllib.request.urlopen(f"{self.url}/metrics") as page:

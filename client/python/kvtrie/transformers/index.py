@@ -44,7 +44,7 @@ class IndexClient:
 
     def lookup(self, tokens: list[int], wanted: int, salt: str, seconds: float, wait: bool) -> _native.Outcome:
         """Up to the end of the link in which `wanted` tokens end, since a longer prompt may have stored only that."""
-        return self.native.lookup(tokens[: wanted + -wanted % _native.LINK_TOKENS], salt, seconds, wait)
+        return self.native.lookup(tokens[: wanted + -wanted % _native.LINK_TOKENS], salt, seconds, wait, True)
 
     def get(
         self, tokens: list[int], salt: str, found: _native.Outcome, seconds: float

@@ -32,7 +32,7 @@ def load(session: Session, tokens: list[int], most: int, salt: str, timeout: flo
     if session.index and found.tokens:
         indexed = session.index.lookup(tokens, found.tokens, salt, left(), wait)
         if indexed.tokens < found.tokens:  # The KV may need a state, so it cannot simply be cut there.
-            found = client.lookup(tokens[: indexed.tokens], salt, left(), wait)
+            found = client.lookup(tokens[: indexed.tokens], salt, left(), wait, uncounted=True)
             reason = _first_trouble(indexed.reason, found.reason)
     if found.tokens == 0:
         return miss(0, reason)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from kvtrie import _native
+from kvtrie.engine.quiet_log import QuietLog
 from kvtrie.transformers import caches, information, loading, place, states
 from kvtrie.transformers.hand_off import HandOff, Relay
 from kvtrie.transformers.index import IndexRelay
@@ -77,6 +78,7 @@ class Store:
         self._sessions = sessions
         self._timeout = timeout
         self._verifier = Verifier()
+        self._missed = QuietLog(logger, logging.WARNING)
 
     def new_cache(self) -> Any:
         """An empty cache, as a miss returns. With a `kv_dtype`, a prefill must start from one."""
@@ -191,7 +193,8 @@ class Store:
         """Loads the longest stored prefix. A model needs one token left to compute, so ask for all but the last.
 
         A lossy hit leaves up to 64 of the last tokens to the model, which gives far better KV for them.
-        With `wait`, it also takes what an announced hand-off is still writing, as that arrives.
+        With `wait`, it also takes what an announced hand-off is still writing, as that arrives. The read then
+        counts as a hand-off, and not as reuse.
         """
         tokens, salt = self._checked(token_ids), _checked_salt(salt)
         if isinstance(session := self._sessions.current(tokens, following=1), str):
@@ -205,6 +208,7 @@ class Store:
         session.forward_log()
         if hit.tokens and not session.may_give(hit.tokens):
             hit = Hit(0, session.new_cache(), hit.bytes, "not_found" if hit.reason == "ok" else hit.reason)
+        self._count(session, len(tokens), hit, wait)
         return replace(hit, reason="media") if hit.reason == "ok" and len(text) < len(tokens) else hit
 
     def pin(self, token_ids: Sequence[int], *, salt: str | None = None) -> Kept:
@@ -264,6 +268,19 @@ class Store:
     def metrics(self) -> str:
         """This store's counters, in Prometheus's text format."""
         return self._sessions.metrics()
+
+    def _count(self, session: Session, tokens: int, hit: Hit, is_hand_off: bool) -> None:
+        if not is_hand_off:
+            # A replay computes its hit.
+            session.client.report_usage(prompt_tokens=tokens, reused_tokens=0 if session.replayer else hit.tokens)
+            return
+        session.client.report_usage(hand_off_tokens=hit.tokens, missed_hand_off=hit.reason != "ok")
+        if hit.reason != "ok":
+            self._missed.log(
+                hit.reason,
+                "a hand-off ended at token %d of %d (%s), for the model id %s: `explain` says why",
+                *(hit.tokens, tokens, hit.reason, session.client.model_id),
+            )
 
     def _rest_of_hand_off(self, session: Session, tokens: list[int], cache: Any, withheld: bool) -> Any:
         """The cache to send the remaining layers from, or the reason why there is none."""

@@ -108,6 +108,7 @@ class Saves:
         def on_end(result: Result) -> None:
             self._counts.update(saves=1, saved_bytes=result.bytes, failed_saves=int(result.reason != "ok"))
             self._held.release(result.job)
+            tracked.spans.record_save(result)
             before, tracked.stored_tokens, tracked.is_saving = tracked.stored_tokens, result.tokens, False
             if (last := self._last_of.pop(tracked, None)) is not None:
                 self._send(tracked, last)
