@@ -68,6 +68,8 @@ class Planner {
       }
     }
     if (segment_write.pieces.empty()) return;
+    if (cache_group.keys == &write_->keys->full)
+      segment_write.key.block_hashes = write_->keys->block_hashes.EndingIn(range);
     segment_write.rows_of = cache_group.keys;
     segment_write.order = {&encoder, cache_group.keys, range};
     segment_write.expected_bytes = context_->size_ratio->Expect(geometry.BytesOf(cache_group.layers, range.size()));

@@ -24,7 +24,9 @@ EntryKind::Key KindOf(const Record& record) {
 }  // namespace
 
 Catalog::Catalog(uint64_t memory_bytes, PolicyMaker make_policy)
-    : make_policy_(std::move(make_policy)), shards_(memory_bytes / BytesFor(0)) {}
+    : make_policy_(std::move(make_policy)),
+      journal_capacity_(std::clamp<uint64_t>(memory_bytes / 1024 / sizeof(EntryId), 1, uint64_t{1} << 20)),
+      shards_(memory_bytes / BytesFor(0)) {}
 
 Catalog::~Catalog() {
   for (const auto& bucket : by_id_.buckets()) std::ranges::for_each(bucket, Entry::Unreference());
@@ -103,7 +105,8 @@ void Catalog::SetExpiry(Entry& entry, WallTime expires) {
 
 Result<Entry*> Catalog::Add(const Record& record, const Arrival& arrival) {
   Tenant& owner = TenantNamed(record.tenant);
-  Entry::Reference entry = Entry::Make(record.blobs);
+  const SegmentKey* const key = record.segment();
+  Entry::Reference entry = Entry::Make(record.blobs, key != nullptr ? key->block_hashes : std::span<const uint64_t>());
   entry->id = arrival.id;
   entry->cost = arrival.cost & ((uint64_t{1} << 44) - 1);
   entry->expires = record.expires;
@@ -111,8 +114,8 @@ Result<Entry*> Catalog::Add(const Record& record, const Arrival& arrival) {
   entry->record_size = arrival.record_size & 0xFFFFF;
   entry->listed_at = static_cast<uint32_t>(SecondsSince(started_));
   entry->salt_tag = record.salt_tag;
-  const Result<bool> added = record.segment() != nullptr ? AddSegment(owner, *entry, record, arrival)
-                                                         : AddProfile(owner, *entry, record, arrival);
+  const Result<bool> added =
+      key != nullptr ? AddSegment(owner, *entry, record, arrival) : AddProfile(owner, *entry, record, arrival);
   KVTRIE_RETURN_IF_ERROR(added.status());
   return *added ? entry.release() : nullptr;
 }
@@ -141,7 +144,7 @@ Result<bool> Catalog::AddSegment(Tenant& owner, Entry& entry, const Record& reco
   links_.Add(entry);
   owner.policy.Lock()->Add(
       entry, {parent != kNoEntry ? parent : arrival.follows, NameOfSegment(record.tenant, key.own_links().front()),
-              key.range(), record.bytes() + BytesFor(record.blobs.size()), record.hand_off, arrival.reloaded});
+              key.range(), record.bytes() + BytesFor(record), record.hand_off, arrival.reloaded});
   return true;
 }
 
@@ -155,7 +158,8 @@ void Catalog::List(Tenant& owner, Entry& entry, const Record& record) {
   ++entry.kind->entries;
   ++owner.entries;
   ++size_;
-  Charge(owner, 0, BytesFor(record.blobs.size()));
+  Charge(owner, 0, BytesFor(record));
+  if (entry.block_hash_count > 0) owner.journal.Add(entry.id);
   if (entry.is_segment()) CountIn(owner, entry, record);
   if (record.expires != kNever) expiries_.insert(expiries_.end(), &entry);
   const MutexLock lock(ids_mutex_);
@@ -215,7 +219,8 @@ void Catalog::Unlist(Entry& entry) noexcept {  // NOLINT(bugprone-exception-esca
   EntryKind& kind = *std::exchange(entry.kind, nullptr);
   --owner.entries;
   --size_;
-  Charge(owner, BytesFor(kind.key->parts.size()), 0);
+  Charge(owner, BytesFor(kind.key->parts.size()) + entry.block_hashes().size_bytes(), 0);
+  if (entry.block_hash_count > 0) owner.journal.Add(entry.id);
   if (--kind.entries > 0) return;
   Charge(owner, BytesOfKind(kind), 0);
   owner.kinds.erase(owner.kinds.find(*kind.key));
@@ -275,7 +280,7 @@ std::vector<EntryId> Catalog::Select(Cursor& cursor, size_t count, const Filter&
     if (const Entry* const entry = Find(cursor.left.back()); entry != nullptr && wanted(*entry))
       ids.push_back(entry->id);
   }
-  cursor.done = cursor.left.empty() && cursor.next_bucket == buckets;
+  cursor.done = cursor.left.empty() && cursor.next_bucket >= buckets;
   return ids;
 }
 

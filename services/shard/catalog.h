@@ -65,9 +65,16 @@ class Catalog {
 
   // The memory that one more entry would take, and that all of them do.
   static uint64_t BytesFor(size_t blobs) { return 512 + sizeof(uint32_t) * blobs; }
+  static uint64_t BytesFor(const Record& record) {
+    const SegmentKey* const key = record.segment();
+    return BytesFor(record.blobs.size()) + (key != nullptr ? sizeof(uint64_t) * key->block_hashes.size() : 0);
+  }
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
   [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] size_t segments() const { return segments_; }
+
+  // How many changes a tenant's journal keeps.
+  [[nodiscard]] size_t journal_capacity() const { return journal_capacity_; }
 
   // Null if there is none.
   [[nodiscard]] Entry* Find(EntryId id);
@@ -141,6 +148,7 @@ class Catalog {
   void Charge(Tenant& tenant, uint64_t before, uint64_t after);
 
   const PolicyMaker make_policy_;
+  const size_t journal_capacity_;
   const Clock::time_point started_ = Clock::now();
   Shards shards_;
 

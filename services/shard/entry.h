@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <span>
@@ -13,8 +14,8 @@ namespace kvtrie {
 struct EntryKind;
 
 // What the index holds of a segment or a profile: no more than lookups and eviction need. It is one allocation, which
-// ends in the sizes of its blobs after the first. It outlives its removal for as long as a lookup or a lease refers to
-// it.
+// ends in its block hashes and the sizes of its blobs after the first. It outlives its removal for as long as a lookup
+// or a lease refers to it.
 struct Entry : Evictable, TrieNode {
   struct Unreference {
     void operator()(Entry* entry) const {
@@ -26,11 +27,14 @@ struct Entry : Evictable, TrieNode {
 
   using Reference = std::unique_ptr<Entry, Unreference>;
 
-  static Reference Make(std::span<const StoredBlob> blobs) {
+  static Reference Make(std::span<const StoredBlob> blobs, std::span<const uint64_t> hashes) {
     const size_t more = std::max<size_t>(blobs.size(), 1) - 1;
-    Reference entry(new (operator new(sizeof(Entry) + sizeof(uint32_t) * more)) Entry());
+    Reference entry(new (operator new(sizeof(Entry) + hashes.size_bytes() + sizeof(uint32_t) * more)) Entry());
+    entry->block_hash_count = static_cast<uint8_t>(hashes.size());
+    auto* const sizes =
+        reinterpret_cast<uint32_t*>(std::ranges::copy(hashes, reinterpret_cast<uint64_t*>(entry.get() + 1)).out);
     for (size_t index = 0; index < blobs.size(); ++index)
-      (index == 0 ? entry->first_size : reinterpret_cast<uint32_t*>(entry.get() + 1)[index - 1]) = blobs[index].size;
+      (index == 0 ? entry->first_size : sizes[index - 1]) = blobs[index].size;
     return entry;
   }
 
@@ -39,8 +43,12 @@ struct Entry : Evictable, TrieNode {
     return Reference(this);
   }
 
+  [[nodiscard]] std::span<const uint64_t> block_hashes() const {
+    return {reinterpret_cast<const uint64_t*>(this + 1), block_hash_count};
+  }
   [[nodiscard]] uint32_t BlobSize(size_t index) const {
-    return index == 0 ? first_size : reinterpret_cast<const uint32_t*>(this + 1)[index - 1];
+    return index == 0 ? first_size
+                      : reinterpret_cast<const uint32_t*>(block_hashes().data() + block_hash_count)[index - 1];
   }
   [[nodiscard]] bool is_segment() const { return range.size() > 0; }
   [[nodiscard]] bool HasExpiredBy(WallTime now) const { return expires.load() <= now && !pinned; }
@@ -52,6 +60,7 @@ struct Entry : Evictable, TrieNode {
   std::atomic<WallTime> expires = kNever;
   std::atomic<uint32_t> leases = 0;  // It rises only under the lock of its shard.
   std::atomic<bool> pinned = false;
+  uint8_t block_hash_count = 0;
 
   uint16_t retention_size = 0;  // Zero while it has no retention record.
   uint32_t first_size = 0;
