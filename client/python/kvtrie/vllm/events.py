@@ -1,30 +1,40 @@
-"""Tells routers, in vLLM's own terms, which blocks the cluster has taken."""
+"""Leaves vLLM's block hashes with what is saved, so that `kvtrie events` can name it to routers.
 
+The connector adds nothing to vLLM's own stream, since a router takes all that is there for that engine's own.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockStored
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+import numpy as np
+
+from kvtrie import _native
+from kvtrie.vllm.kv_layout import KVCacheLayout, Path
 
 
-def stored_event(request: Any, begin: int, end: int, block_tokens: int) -> Any:
-    """For the blocks that tokens [begin, end) complete. None if there are none."""
-    hashes = request.block_hashes
-    first, last = begin // block_tokens, min(end // block_tokens, len(hashes))
-    if first >= last:
+@dataclass(frozen=True)
+class BlockHashes:
+    """They go with one section, which stands for all."""
+
+    path: Path
+    hashes: np.typing.NDArray[np.uint64]
+    block_rows: int
+
+    def attach(self, path: Path, prompt: _native.Prompt) -> None:
+        if path == self.path:
+            prompt.set_block_hashes(self.hashes.tolist(), self.block_rows)
+
+
+def block_hashes_of(request: Any, length: int, pool: Any, kv_layout: KVCacheLayout) -> BlockHashes | None:
+    """Of the request's first tokens, if vLLM's KV events are on. `pool` is its BlockPool."""
+    if not pool.enable_kv_cache_events:
         return None
-    extra_keys, next_media = [], 0
-    for start in range(first * block_tokens, last * block_tokens, block_tokens):
-        keys, next_media = generate_block_hash_extra_keys(request, start, start + block_tokens, next_media)
-        extra_keys.append(keys)
-    lora = request.lora_request
-    return BlockStored(
-        block_hashes=[maybe_convert_block_hash(one) for one in hashes[first:last]],
-        parent_block_hash=maybe_convert_block_hash(hashes[first - 1]) if first else None,
-        token_ids=request.all_token_ids[first * block_tokens : last * block_tokens],
-        block_size=block_tokens,
-        lora_id=lora.adapter_id if lora else None,
-        medium=MEDIUM_STORAGE,
-        lora_name=lora.name if lora else None,
-        extra_keys=to_event_extra_keys(extra_keys),
-        locality="REMOTE",
-    )
+    section = kv_layout.paged[0]
+    # An opaque page is stored whole, so it goes by its last hash, as it does in vLLM's events.
+    step = max(section.tokens // pool.hash_block_size, 1)
+    chosen = request.block_hashes[step - 1 : length // pool.hash_block_size : step]
+    if not chosen:
+        return None
+    last_words = np.frombuffer(b"".join(chosen), ">u8").reshape(len(chosen), -1)[:, -1]  # What events have of a hash.
+    block_rows = step * pool.hash_block_size * section.rows // section.tokens
+    return BlockHashes(section.path, last_words.astype(np.uint64), block_rows)

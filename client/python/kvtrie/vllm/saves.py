@@ -1,10 +1,10 @@
 """Decides when to store a request's rows and opaque pages."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from kvtrie import _native
+from kvtrie.vllm.events import block_hashes_of
 from kvtrie.vllm.held_blocks import HeldBlocks
 from kvtrie.vllm.jobs import Jobs
 from kvtrie.vllm.kv_layout import KVCacheLayout
@@ -22,11 +22,10 @@ class Saves:
         held: HeldBlocks,
         jobs: Jobs,
         counts: Counter[str],
-        on_stored: Callable[[Any, int, int], None],
     ) -> None:
-        """`manager` is vLLM's KVCacheManager. `on_stored` hears of a request's tokens that the cluster has taken."""
+        """`manager` is vLLM's KVCacheManager."""
         self._kv_layout, self._manager, self._held = kv_layout, manager, held
-        self._jobs, self._counts, self._on_stored = jobs, counts, on_stored
+        self._jobs, self._counts = jobs, counts
         self._is_predictive = settings.is_predictive
         self._ordered: list[Save] = []
         self._last_of: dict[Tracked, Save] = {}  # Of a finished request, until the one before it has ended.
@@ -114,16 +113,16 @@ class Saves:
                 self._send(tracked, last)
             if result.tokens > before:
                 self._counts["saved_tokens"] += result.tokens - before
-                self._on_stored(tracked.request, before, result.tokens)
 
         prompt = tracked.prompt(length)
         # The profile is of the first weights, so the KV of later ones goes exactly, as decoded tokens do.
         is_foreign_to_profile = self._is_predictive and tracked.weights.version
         decoded = length if is_foreign_to_profile else tracked.lineage.decoded_tokens
+        hashes = block_hashes_of(tracked.request, length, self._manager.block_pool, kv_layout)
         job = self._jobs.begin(on_end)
         self._held.hold(job, tracked, held)
         tracked.sent_tokens = length
-        return Save(job, prompt, tables, decoded, tracked.params.hands_off, awaits_step)
+        return Save(job, prompt, tables, decoded, tracked.params.hands_off, awaits_step, hashes)
 
     def _send(self, tracked: Tracked, save: Save) -> None:
         tracked.is_saving = True
