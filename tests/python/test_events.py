@@ -34,9 +34,11 @@ def hashes(*numbers, length=256):
 class Engine:
     """Its prompts go by numbers, and it has 8 bytes of KV for each token and `dim`."""
 
-    def __init__(self, address, name="model", dim=2, **caller):
+    def __init__(self, address, name="model", weights="first", dim=2, **caller):
         geometry = _native.Geometry("float32", [_native.LayerGeometry(1, dim, dim, [], False, 1.0)])
-        options = _native.ClientOptions(address, _native.ModelIdentity(f"{name}.bin", "", "", geometry), "exact", "raw")
+        options = _native.ClientOptions(
+            address, _native.ModelIdentity(f"{name}/{weights}", "", "", geometry), "exact", "raw"
+        )
         options.model_name, options.credentials = name, credentials.of(**caller)
         self._client = _native.PagedClient(options)
         page = np.zeros((1, 1, 16, dim), np.float32)
@@ -120,9 +122,10 @@ def test_hashes_follow_their_segments_and_their_model(held, follow, tmp_path):
     subscriber.wait_for(hashes(3, length=32))
     engine.put(3, length=600)
     subscriber.wait_for(hashes(3, length=592))
-    engine.put(4, ttl=3.0)
-    subscriber.wait_until(lambda: subscriber.removed == hashes(4))
-    assert subscriber.index == hashes(3, length=592)
+    engine.put(4, ttl=1.0)
+    wait_until(lambda: not engine.stored([4]))
+    engine.put(5)
+    subscriber.wait_for(hashes(3, length=592) | hashes(5))
 
     for endpoint in events.endpoints:
         assert stat.S_IMODE(Path(endpoint.removeprefix("ipc://")).stat().st_mode) == 0o700
@@ -138,7 +141,7 @@ def test_a_block_goes_with_its_last_replica_and_returns_from_a_disk(held, follow
     first = held(NodeProcess(*flags, tmp_path / "first", listen=addresses[0]))
     engine = Engine(addresses[0])
     engine.put(*range(8))
-    events, subscriber = follow(addresses[0], "--node-timeout", "2")
+    events, subscriber = follow(addresses[0], "--node-timeout", "3")
     subscriber.wait_for(hashes(*range(8)))
 
     second = held(NodeProcess(*flags, tmp_path / "second", listen=addresses[1]))
@@ -147,7 +150,9 @@ def test_a_block_goes_with_its_last_replica_and_returns_from_a_disk(held, follow
     assert run("drain", addresses[0]).returncode == 0
     first.process.kill()
     wait_until(lambda: f"no blocks are counted for {addresses[0]}" in events.logged())
-    Engine(addresses[1]).put(8, ttl=2.0)  # Its removal comes after any that the loss has caused.
+    Engine(addresses[1], weights="second").put(8)  # Its removal comes after any that the loss has caused.
+    subscriber.wait_for(hashes(*range(9)))
+    run("drop", addresses[1], "--model", "model/second")
     subscriber.wait_until(lambda: subscriber.removed)
     assert (subscriber.index, subscriber.removed) == (hashes(*range(8)), hashes(8))
 
@@ -169,7 +174,8 @@ def test_a_command_and_a_subscriber_that_are_too_far_behind_get_snapshots(held, 
     assert run("drop", node.address, "--model", "model").returncode == 0
     engine.put(2, length=length)
     events.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: "which has 2200 segments" in events.logged())
+    held(Subscriber(*events.endpoints)).wait_for(hashes(2, length=length))
+    assert "which has 2200 segments" in events.logged()
     subscriber.connect()
     subscriber.wait_for(hashes(2, length=length))
     assert subscriber.snapshots > 1

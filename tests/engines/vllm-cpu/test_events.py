@@ -40,7 +40,7 @@ def test_a_subscribers_index_is_what_another_server_then_loads(tmp_path):
     with ExitStack() as stack:
         context = zmq.Context()
         stack.callback(context.destroy, linger=0)
-        nodes = stack.enter_context(cluster(memory="12MiB"))
+        nodes = stack.enter_context(cluster(memory="8MiB"))
         writers_own, readers_own = (OwnEvents(context, tmp_path / name) for name in "wr")
         flags = "--skip-tokenizer-init", "--enable-prefix-caching", "--block-size", "32"
         writer, reader = (
@@ -66,6 +66,8 @@ def test_a_subscribers_index_is_what_another_server_then_loads(tmp_path):
             return set().union(*map(writers_own.hashes_of, prompts))
 
         write(PROMPTS[:3])
+        reader.complete(PROMPTS[0])
+        assert readers_own.hashes_of(PROMPTS[0]) == writers_own.hashes_of(PROMPTS[0])
         assert len(named(PROMPTS[:3])) == 3 * 256 // 32
         for one in (subscriber, indexer):
             one.wait_for(named(PROMPTS[:3]))
@@ -75,12 +77,11 @@ def test_a_subscribers_index_is_what_another_server_then_loads(tmp_path):
         loaded = [reader.complete(one, wish="measure").usage.prompt_tokens_details.cached_tokens for one in PROMPTS]
         assert set(loaded) == {0, 256}
         hits = [tokens for tokens, count in zip(PROMPTS, loaded, strict=True) if count]
-        print(f"{len(hits)} of {len(PROMPTS)} prompts are left")
         for one in (subscriber, indexer):
             one.connect()
             one.wait_for(named(hits))
         assert subscriber.removed
 
         # A server's own stream has only what is in its own memory, where a load puts a hit.
-        assert readers_own.hashes_of(hits[-1]) == writers_own.hashes_of(hits[-1])
+        assert len(readers_own.hashes_of(hits[-1])) == 256 // 32
         assert writers_own.media == readers_own.media == {"GPU"}
