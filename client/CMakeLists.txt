@@ -1,3 +1,4 @@
+find_package(absl CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 17)
 
@@ -14,6 +15,7 @@ add_library(kvtrie_client STATIC
   api/writer_codec.cpp
   core/frame_encoder.cpp
   core/rank_shard.cpp
+  events/event_follower.cpp
   extensions/near_duplicates/alignment.cpp
   extensions/near_duplicates/base_cache.cpp
   extensions/near_duplicates/base_choice.cpp
@@ -60,7 +62,7 @@ add_library(kvtrie_client STATIC
   write/writer.cpp)
 target_compile_options(kvtrie_client PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kvtrie_client
-  PUBLIC kvtrie_common kvtrie_kernels
+  PUBLIC kvtrie_common kvtrie_kernels absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog ${CMAKE_DL_LIBS})
 
 if(KVTRIE_BUILD_PYTHON)

@@ -75,6 +75,7 @@ add_library(kvtrie_services STATIC
   shard/route.cpp
   shard/shards.cpp
   shard/store_learning.cpp
+  shard/store_events.cpp
   shard/store_loading.cpp
   shard/store_reads.cpp
   shard/store_upkeep.cpp

@@ -311,7 +311,8 @@ Result<PromptKeys> Session::KeysOf(Prompt prompt) const {
   PromptKeys keys = {.full = *std::move(full),
                      .salt_tag = prompt.salt_tag.value_or(TagOfSalt(prompt.salt)),
                      .weights_label = std::move(prompt.weights_label),
-                     .uncounted = prompt.uncounted || !IsFirst(options_.rank)};
+                     .uncounted = prompt.uncounted || !IsFirst(options_.rank),
+                     .block_hashes = std::move(prompt.block_hashes)};
   if (geometry.has_state() && !geometry.recurrent) {
     const std::span<const Token> tokens = keys.full.tokens();
     keys.windowed = *KeyChain::Make(WindowedRoot(root), {tokens.begin(), tokens.end()}, std::move(prompt.media));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/geometry.h"
+#include "common/keys/block_hashes.h"
 #include "common/keys/key_chain.h"
 #include "common/keys/salt_tag.h"
 
@@ -18,6 +19,7 @@ struct PromptKeys {
   SaltTag salt_tag = kUnknownSalt;
   std::string weights_label;
   bool uncounted = false;
+  BlockHashes block_hashes;
 };
 
 // The rows of a run of layers, under keys of their own.

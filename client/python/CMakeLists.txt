@@ -4,6 +4,7 @@ find_package(nanobind CONFIG REQUIRED HINTS "${Python_SITELIB}/nanobind/cmake")
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   bindings/calibration.cpp
   bindings/client.cpp
+  bindings/events.cpp
   bindings/format.cpp
   bindings/model.cpp
   bindings/module.cpp

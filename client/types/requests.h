@@ -10,6 +10,7 @@
 
 #include "common/base/kv_view.h"
 #include "common/base/quality.h"
+#include "common/keys/block_hashes.h"
 #include "common/keys/key_chain.h"
 #include "common/keys/salt_tag.h"
 #include "kernels/format/turbo_widths.h"
@@ -36,6 +37,9 @@ struct Prompt {
 
   // Leaves its lookup out of the nodes' hit rate, where another stands for the same request.
   bool uncounted = false;
+
+  // A put leaves them with the segments that it writes, for `kvtrie events`.
+  BlockHashes block_hashes;
 };
 
 // Where KV came from. Keep it with the KV of a hit, and with all that is computed on top of that.

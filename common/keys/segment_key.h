@@ -82,6 +82,7 @@ struct SegmentKey {
   Link parent{};  // Ends at `begin`.
   Part whole;     // What its parts must tile.
   std::optional<Digest> profile;
+  std::vector<uint64_t> block_hashes;  // Of the engine's blocks that end in it.
 
   [[nodiscard]] TokenRange range() const { return {begin, path.range.end}; }
   [[nodiscard]] std::span<const Link> own_links() const { return path.links().last(range().links()); }

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "common/keys/block_hashes.h"
 #include "common/rpc/address.h"
 
 namespace kvtrie {
@@ -68,6 +69,7 @@ void ToWire(const SegmentKey& key, v1::Segment& out) {
   out.set_layers(key.whole.layer_end);
   out.set_heads(key.whole.head_end);
   if (key.profile) out.set_profile(Field(*key.profile));
+  out.mutable_block_hashes()->Assign(key.block_hashes.begin(), key.block_hashes.end());
 }
 
 void ToWire(const Member& member, v1::Member& out) {
@@ -160,6 +162,9 @@ Result<SegmentKey> FromWire(const v1::Segment& segment) {
     KVTRIE_RETURN_IF_ERROR(profile.status());
     key.profile = *profile;
   }
+  if (std::cmp_greater(segment.block_hashes_size(), kBlockTokens / kMinHashedTokens))
+    return Invalid("a segment is past the limit of ", kBlockTokens / kMinHashedTokens, " block hashes");
+  key.block_hashes.assign(segment.block_hashes().begin(), segment.block_hashes().end());
   return key;
 }
 

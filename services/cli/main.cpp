@@ -29,6 +29,7 @@ int Run(std::span<char*> arguments) {
   const std::map<std::string, std::string> in_python = {
       {"calibrate", "Make the profile that lossy qualities need"},
       {"evaluate", "Measure each codec's size and quality on a model"},
+      {"events", "Tell routers which blocks the cluster holds"},
       {"proxy", "Serve OpenAI's API by prefill, then decode"},
       {"explain", "Say why a prompt misses"}};
   for (const auto& [name, help] : in_python) app.add_subcommand(name, help);

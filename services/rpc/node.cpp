@@ -14,6 +14,7 @@
 #include "services/rpc/cache_service.h"
 #include "services/rpc/cluster_service.h"
 #include "services/rpc/direct_service.h"
+#include "services/rpc/event_service.h"
 #include "services/rpc/listener.h"
 #include "services/rpc/profile_fetcher.h"
 #include "services/storage/disk/disk_tier.h"
@@ -104,13 +105,15 @@ Status Node::Serve() {
   cache_service_ = std::make_unique<CacheService>(*authenticator_, *store_, *data_, *rebalancer_);
   cluster_service_ = std::make_unique<ClusterService>(*authenticator_, *store_, *membership_view_, metrics_,
                                                       !settings_.data_dirs.empty());
+  event_service_ = std::make_unique<EventService>(*authenticator_, *store_, *membership_view_);
   workers_ = std::make_unique<Workers>();
   Result<std::unique_ptr<DirectService>> direct =
       DirectService::Make(settings_, *authenticator_, *data_, *workers_, metrics_);
   KVTRIE_RETURN_IF_ERROR(direct.status());
   direct_service_ = *std::move(direct);
 
-  const std::array<grpc::Service*, 3> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get()};
+  const std::array<grpc::Service*, 4> services = {cache_service_.get(), cluster_service_.get(), direct_service_.get(),
+                                                  event_service_.get()};
   if (keyring_) tls_ = ServeTlsWith(*keyring_);
   Result<std::unique_ptr<Acceptor>> acceptor =
       Acceptor::Bind(address_, workers_->Next(), DescriptorsOfDisk(settings_.data_dirs.size()) + kOtherDescriptors,

@@ -27,6 +27,7 @@ class CacheStore;
 class ClusterService;
 class DataPlane;
 class DirectService;
+class EventService;
 class Authenticator;
 class Keyring;
 class ModelMerger;
@@ -82,6 +83,7 @@ class Node {
   std::unique_ptr<Workers> workers_;
   std::unique_ptr<CacheService> cache_service_;
   std::unique_ptr<ClusterService> cluster_service_;
+  std::unique_ptr<EventService> event_service_;
   std::unique_ptr<DirectService> direct_service_;
   std::unique_ptr<prometheus::Exposer> exposer_;
   std::unique_ptr<AsyncCalls> calls_;

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "common/base/mutex.h"
+#include "kvtrie/v1/events.pb.h"
 #include "services/settings.h"
 #include "services/shard/index_loader.h"
 #include "services/shard/pending_writes.h"
@@ -132,6 +133,9 @@ class CacheStore {
   Status Wipe(Deadline deadline);  // Waits for the load and a Sync, and until no file holds what has gone.
   std::vector<ModelUse> Models();
   v1::ExplainResponse Explain(const Caller& caller, const Link& root, const Link& last_hit, std::span<const Link> next);
+
+  // See events.proto. It works in steps, between which other calls run.
+  void ReadEvents(const Caller& caller, const v1::PollRequest& request, v1::PollResponse& response);
 
   // Publishing. A publication without a time gets one, and its profile must be here.
   Result<v1::Publication> Publish(v1::Publication publication);

@@ -186,7 +186,7 @@ Result<bool> CapacityManager::Add(EntryId id, const Record& record, PrefixTrie::
                                   EntryId spared) {
   const std::string bytes = record.Serialise(lasts() ? Record::Label::kIncluded : Record::Label::kLeftOut);
   const uint64_t of_record = CostOfRecord(id, bytes.size());
-  const uint64_t of_index = lasts() ? 0 : Catalog::BytesFor(record.blobs.size());
+  const uint64_t of_index = lasts() ? 0 : Catalog::BytesFor(record);
   KVTRIE_RETURN_IF_ERROR(TakeCapacity(record.tenant, of_record + of_index, spared));
   const Result<Entry*> added = catalog_.Add(
       record, {id, CostOf(id, record, bytes.size()), static_cast<uint32_t>(bytes.size()), overlap, follows});

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "services/eviction/policy.h"
+#include "services/shard/journal.h"
 #include "services/shard/leases.h"
 
 namespace kvtrie {
@@ -88,6 +89,7 @@ struct Tenant {
   std::map<Digest, ProfileUse> profiles;
   std::map<EntryKind::Key, EntryKind> kinds;
   std::map<std::string, ModelUse> models;  // By id.
+  Journal journal;                         // Of its segments that have block hashes.
   size_t entries = 0;
   uint64_t bytes = 0;
 };

@@ -115,6 +115,8 @@ class Block:
 
 
 class Pool:
+    enable_kv_cache_events = False
+
     def __init__(self, blocks):
         self.num_gpu_blocks, self.null = blocks, Block(0, is_null=True)
         self.free, self.cached = dict.fromkeys(map(Block, range(1, blocks))), {}
@@ -228,7 +230,7 @@ class MiniVllm(OracleEngine):
         self.coordinator = Record(single_type_managers=managers, find_longest_cache_hit=self._find_hit)
         self.block_pool, self._caching, self._requests, self._count = Pool(blocks), caching, [], 0
         self.before_load, self.preemptions, self.workers = None, 0, []
-        self._side = SchedulerSide(settings, 128, self, lambda *_: None, {})
+        self._side = SchedulerSide(settings, 128, self, {})
         self.counts: Counter[str] = self._side.counts
         self._workers, self.pages = {}, []
         for rank in range(width):

@@ -29,6 +29,7 @@ MAY_INCLUDE = {
     "client/core": PIPELINE,
     "client/lookup": PIPELINE,
     "client/publishing": [*PIPELINE, "client/lookup"],
+    "client/events": [*PIPELINE, "client/lookup"],
     "client/read": [*PIPELINE, "client/lookup"],
     "client/write": [*PIPELINE, "client/lookup"],
     "client/parallel": [*PIPELINE, "client/lookup", "client/read", "client/write"],

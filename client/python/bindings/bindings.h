@@ -46,6 +46,7 @@ void BindModel(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindPagedClient(nb::module_& module);
 void BindPublisher(nb::module_& module);
+void BindEvents(nb::module_& module);
 void BindFormat(nb::module_& module);
 void BindCalibration(nb::module_& module);
 void BindReplay(nb::module_& module);

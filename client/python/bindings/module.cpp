@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own code.
   kvtrie::python::BindClient(module);
   kvtrie::python::BindPagedClient(module);
   kvtrie::python::BindPublisher(module);
+  kvtrie::python::BindEvents(module);
   kvtrie::python::BindFormat(module);
   kvtrie::python::BindCalibration(module);
   kvtrie::python::BindReplay(module);

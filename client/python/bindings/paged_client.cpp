@@ -180,7 +180,13 @@ void BindPagedClient(nb::module_& module) {
             self->weights_label = std::move(weights_label);
           },
           "tokens"_a, "salt"_a = "", "media"_a = NamedMedia(), "adapter"_a = "", "salt_tag"_a = nb::none(),
-          "weights_label"_a = "", "Media are (begin, end, digest of 32 bytes), in order.");
+          "weights_label"_a = "", "Media are (begin, end, digest of 32 bytes), in order.")
+      .def(
+          "set_block_hashes",
+          [](Prompt& self, std::vector<uint64_t> hashes, uint32_t tokens) {
+            self.block_hashes = {std::move(hashes), tokens};
+          },
+          "hashes"_a, "block_tokens"_a);
   module.attr("UNKNOWN_SALT") = kUnknownSalt;
   module.def("tag_of_salt", [](const nb::bytes& salt) { return TagOfSalt({salt.c_str(), salt.size()}); }, "salt"_a);
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from kvtrie.events import settings as events_settings
 from kvtrie.proxy import settings as proxy_settings
 
 _PAST_THE_LIMIT = 3  # An exit status. 1 is an error, and 2 a bad flag.
@@ -165,6 +166,12 @@ def _explain(arguments: argparse.Namespace) -> None:
     run(arguments)
 
 
+def _events(arguments: argparse.Namespace) -> None:
+    from kvtrie.events.command import run
+
+    run(events_settings.Settings.of(arguments))
+
+
 def _proxy(arguments: argparse.Namespace) -> None:
     from kvtrie.proxy.command import run
 
@@ -177,15 +184,15 @@ def main() -> None:
     _add_calibrate(commands.add_parser("calibrate", description="Make the profile that lossy qualities need."))
     _add_evaluate(commands.add_parser("evaluate", description="Measure each codec's size and quality on a model."))
     _add_explain(commands.add_parser("explain", description="Say why a prompt misses."))
+    events_settings.add_flags(commands.add_parser("events", description="Tell routers which blocks the cluster holds."))
     proxy_settings.add_flags(commands.add_parser("proxy", description="Serve OpenAI's API by prefill, then decode."))
     arguments = parser.parse_args()
 
     try:
-        {"calibrate": _calibrate, "evaluate": _evaluate, "explain": _explain, "proxy": _proxy}[arguments.command](
-            arguments
-        )
+        runs = {"calibrate": _calibrate, "evaluate": _evaluate, "events": _events, "explain": _explain, "proxy": _proxy}
+        runs[arguments.command](arguments)
     except ModuleNotFoundError as error:
-        extra = "proxy" if arguments.command == "proxy" else "transformers"
+        extra = arguments.command if arguments.command in ("events", "proxy") else "transformers"
         sys.exit(f"kvtrie {arguments.command}: {error}: install kvtrie[{extra}]")
     except (OSError, ValueError) as error:
         sys.exit(f"kvtrie {arguments.command}: {error}")

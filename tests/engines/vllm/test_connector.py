@@ -10,6 +10,7 @@ import torch
 from connector_cases import *  # noqa: F403
 from connector_cases import HAND_OFF, _slow_model  # noqa: F401
 from engine_support import prompt, save_model
+from event_subscriber import Events, Subscriber
 from oracle import Run
 from promise_cases import *  # noqa: F403
 from promise_cases import LOSSY, overwrite
@@ -81,19 +82,18 @@ def test_the_model_is_known_by_its_contents(start, node, models, tmp_path):
     assert computed(weights_id="second") == 100
 
 
-def test_stored_blocks_are_published_under_vllms_own_hashes(start, node):
+def test_stored_blocks_are_published_under_vllms_own_hashes(start, node, tmp_path):
     from vllm.config import KVEventsConfig
 
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint="inproc://events")
     engine = start(node.address, caching=True, engine={"kv_events_config": events})
     engine.ask(prompt(900), salt="a")
-    hashes = {medium: [] for medium in ("STORAGE", "own")}
-    for event in engine.events:
-        hashes["STORAGE" if event.medium == "STORAGE" else "own"] += zip(
-            event.block_hashes, event.extra_keys, strict=True
-        )
-    assert hashes["STORAGE"] == hashes["own"]
-    assert len(hashes["own"]) == 900 // 32
+    assert {event.medium for event in engine.events} == {"GPU"}
+    own = {one for event in engine.events for one in event.block_hashes}
+    assert len(own) == 900 // 32
+    name = engine.core.vllm_config.model_config.served_model_name
+    with Events(node.address, tmp_path, name) as published, Subscriber(*published.endpoints) as subscriber:
+        subscriber.wait_for(own)
 
 
 def test_beside_another_connector_it_hands_off_and_reports(start, node):

@@ -1,6 +1,6 @@
 """The connector for vLLM. docs/vllm.md describes it.
 
-Only `connector`, `events`, `idle` and `stats` import vLLM as they load. The rest takes its objects as they come.
+Only `connector`, `idle` and `stats` import vLLM as they load. The rest takes its objects as they come.
 """
 
 import logging

@@ -22,7 +22,6 @@ from vllm.platforms import current_platform
 
 from kvtrie.engine.containment import Containment
 from kvtrie.vllm import register, releases
-from kvtrie.vllm.events import stored_event
 from kvtrie.vllm.identity import Engine
 from kvtrie.vllm.messages import Report, Step
 from kvtrie.vllm.scheduler import SchedulerSide
@@ -52,8 +51,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self._worker: WorkerSide | None = None
         self._arrivals = Arrivals()
-        self._events: list[Any] = []
-        self._reporting = Containment("kvtrie has lost a metric or an event")
+        self._reporting = Containment("kvtrie has lost a metric")
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -113,7 +111,7 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         hidden_size = self._vllm_config.model_config.get_hidden_size()
         new_arguments = releases.new_request_arguments()
-        self._scheduler = SchedulerSide(self._settings, hidden_size, kv_cache_manager, self._publish, new_arguments)
+        self._scheduler = SchedulerSide(self._settings, hidden_size, kv_cache_manager, new_arguments)
         self._scheduler.is_traced = self._vllm_config.observability_config.otlp_traces_endpoint is not None
         super().bind_kv_cache_manager(kv_cache_manager)
 
@@ -152,19 +150,9 @@ class KVTrieConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks
 
-    def take_events(self) -> list[Any]:
-        events, self._events = self._events, []
-        return events
-
     def reset_cache(self) -> bool:
         """The cluster keeps its KV, which is keyed by the weights that made it."""
         return True
-
-    def _publish(self, request: Any, begin: int, end: int) -> None:
-        pool = self._kv_cache_manager.block_pool
-        with self._reporting:
-            if pool.enable_kv_cache_events and (event := stored_event(request, begin, end, pool.hash_block_size)):
-                self._events.append(event)
 
     # In a worker. With the mode off, there is none.
 

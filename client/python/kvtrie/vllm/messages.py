@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kvtrie import _native
+from kvtrie.vllm.events import BlockHashes
 from kvtrie.vllm.kv_layout import KVCacheLayout
 
 # For each group its blocks by position, with NO_PAGE for those that a transfer leaves out.
@@ -69,6 +70,7 @@ class Save:
     decoded_tokens: int
     hands_off: bool
     awaits_step: bool  # Its KV is whole only after the step that carries it.
+    block_hashes: BlockHashes | None = None
 
 
 @dataclass(frozen=True)

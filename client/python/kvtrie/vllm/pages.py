@@ -155,8 +155,11 @@ class SectionPages:
         streams: bool = False,
     ) -> PageCall:
         decoded = save.decoded_tokens if self.section.path == "rows" else 0
+        prompt = keyed(self.section, save.prompt)
+        if save.block_hashes is not None:
+            save.block_hashes.attach(self.section.path, prompt)
         call = client.put(
-            keyed(self.section, save.prompt),
+            prompt,
             pages,
             table.ravel(),
             _native.Provenance(self._settings.quality, decoded),

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -40,13 +40,12 @@ class SchedulerSide:
         settings: ConnectorSettings,
         hidden_size: int,
         manager: Any,
-        on_stored: Callable[[Any, int, int], None],
         new_arguments: Mapping[str, Any],
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.is_traced = False
         self._rises: list[dict[str, float]] = []
-        self._settings, self._manager, self._on_stored = settings, manager, on_stored
+        self._settings, self._manager = settings, manager
         self._is_off = settings.mode == "off"
         # After a surprise, nothing says what vLLM's blocks hold. The transfers under way still end as usual.
         self._guard = Containment("kvtrie has failed, and is off until vLLM is restarted", self._turn_off)
@@ -233,7 +232,7 @@ class SchedulerSide:
         self._usage = Usage(self._settings, kv_layout, self._lookups, self._costs, self.counts)
         self._held = HeldBlocks(self._manager.block_pool)
         shared = kv_layout, self._manager, self._held, self._jobs, self.counts
-        self._saves, self._state_saves = Saves(self._settings, *shared, self._on_stored), StateSaves(*shared)
+        self._saves, self._state_saves = Saves(self._settings, *shared), StateSaves(*shared)
         wrap(self._manager, "reset_prefix_cache", self._resetting)
         if self._settings.loads_lossy_kv and kv_layout.leaves_last_tokens(self._settings):
             leave_last_tokens(self._manager.coordinator, self._inheritance.decoded_tokens)
