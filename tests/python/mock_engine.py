@@ -35,6 +35,8 @@ async def open_stream(request):
 
 
 async def answer_well(request, body):
+    if request.method == "OPTIONS":
+        return web.Response(headers={"Access-Control-Allow-Origin": "http://page"})
     if request.path == "/v1/models":
         return web.json_response({"data": [{"id": "m"}]})
     if body.get("kv_transfer_params", {}).get("do_remote_decode"):
@@ -49,14 +51,14 @@ async def answer_well(request, body):
 
 
 class MockEngine:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1", port=0, tls=None):
         self.reset()
-        self._port = 0
+        self._host, self.port, self._tls = host, port, tls
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.start()
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
 
     def reset(self):
         self.seen = []
@@ -69,8 +71,8 @@ class MockEngine:
             app.add_routes([web.get("/health", self._health), web.route("*", "/{path:.*}", self._handle)])
             self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
             await self._runner.setup()
-            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
-            self._port = self._runner.addresses[0][1]
+            await web.TCPSite(self._runner, self._host, self.port, ssl_context=self._tls).start()
+            self.port = self._runner.addresses[0][1]
 
         asyncio.run_coroutine_threadsafe(listen(), self._loop).result()
 

@@ -6,80 +6,27 @@ import http.client
 import json
 import re
 import socket
-import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 
 import openai
 import pytest
 from aiohttp import web
 from mock_engine import HAND_OFF, PIECES, MockEngine, answer_well, event, open_stream
-from support import series, wait_until
+from proxy_process import all_answer, held_until, seen_by, started, with_status
+from support import wait_until
 
 from kvtrie.__main__ import main
+from kvtrie.proxy.bodies import GENERATING_ROUTES
 
 # The official client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 TEXT = "".join(PIECES)
 MESSAGES = [{"role": "user", "content": "hé"}]
-# The proxy must run where neither of these can be imported.
-LAUNCH = (
-    "import sys; sys.modules['torch'] = sys.modules['kvtrie._native'] = None; import kvtrie.__main__ as m; m.main()"
-)
-
-
-class Proxy:
-    def __init__(self, process):
-        self.process = process
-        while not (listening := re.search(r"listening on (\S+)", line := process.stderr.readline())):
-            assert line, "the proxy ended"
-        self.address = listening[1]
-        self.client = openai.OpenAI(base_url=f"http://{self.address}/v1", api_key="secret", max_retries=0, timeout=30)
-
-    def complete(self, prompt="hello", **more):
-        return self.client.completions.create(model="m", prompt=prompt, **more)
-
-    def send(self, path, body=None, headers=None):
-        connection = http.client.HTTPConnection(self.address, timeout=30)
-        connection.request("GET" if body is None else "POST", path, body, headers or {})
-        return closing(connection)
-
-    def fetch(self, path, body=None, headers=None):
-        with self.send(path, body, headers) as connection:
-            reply = connection.getresponse()
-            return reply.status, reply.read().decode(), reply.headers
-
-    def healthy(self):
-        return [pool["healthy"] for pool in json.loads(self.fetch("/health")[1]).values()]
-
-    def metric(self, name):
-        return series(self.fetch("/metrics")[1], f"kvtrie_proxy_{name}")
-
-    @contextmanager
-    def counting(self, name, outcome):
-        name = f'{name}_total{{outcome="{outcome}"}}'
-        before = self.metric(name)
-        yield
-        assert self.metric(name) == before + 1
-
-
-@contextmanager
-def started(engines, *flags):
-    prefill, *decoders = engines
-    urls = ["--prefill", f"{prefill.url}/v1/", "--decode", ", ".join(engine.url for engine in decoders)]
-    command = [sys.executable, "-c", LAUNCH, "proxy", "--listen", "127.0.0.1:0", *urls, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            proxy = Proxy(process)
-            with proxy.client:
-                yield proxy
-        finally:
-            process.kill()
-        assert "Traceback" not in process.stderr.read()
 
 
 @pytest.fixture(scope="module")
@@ -114,34 +61,6 @@ def prefill(engines):
 @pytest.fixture
 def decoders(engines):
     return engines[1:]
-
-
-def seen_by(engines):
-    return [seen for engine in engines for seen in engine.seen]
-
-
-def all_answer(engines, answer):
-    for engine in engines:
-        engine.answer = answer
-
-
-def with_status(status, **more):
-    async def answer(request, body):
-        return web.json_response({"error": {"message": "as the engine put it"}}, status=status, **more)
-
-    return answer
-
-
-def held_until(released):
-    async def answer(request, body):
-        response = await open_stream(request)
-        await response.write(event(PIECES[0]))
-        while not released.is_set():
-            await asyncio.sleep(0.005)
-        await response.write(b"".join(map(event, PIECES[1:])))
-        return response
-
-    return answer
 
 
 def dying_after(sent):
@@ -206,7 +125,7 @@ def test_a_request_that_cannot_use_a_hand_off_goes_to_decode_alone(proxy, prefil
 
 
 def test_a_client_sets_only_its_opt_out(proxy, prefill, decoders):
-    own = {"kvtrie": "read_only", "max_offload_tokens": 16}
+    own = {"max_offload_tokens": 16, "max_load_tokens": 32}
     params = own | {"do_remote_decode": False, "do_remote_prefill": True, "kvtrie_tokens": 99, "prompt_token_ids": [1]}
     extra = {"kv_transfer_params": params, "vllm_xargs": {"kv_transfer_params": "x", "other": 1}}
     proxy.complete(extra_body=extra)
@@ -215,7 +134,7 @@ def test_a_client_sets_only_its_opt_out(proxy, prefill, decoders):
     assert seen_by(decoders)[0].body["kv_transfer_params"] == HAND_OFF | own
 
     prefill.answer = with_status(500)
-    for path in ("/v1/completions", "/v1/responses"):
+    for path in ("/v1/completions", "/v1/messages"):
         for decoder in decoders:
             decoder.reset()
         proxy.fetch(path, json.dumps(extra))
@@ -223,19 +142,94 @@ def test_a_client_sets_only_its_opt_out(proxy, prefill, decoders):
 
 
 @pytest.mark.parametrize(
-    "opt_out",
+    ("fields", "opt_out"),
     [
-        {"kv_transfer_params": {"kvtrie": "off"}},
-        {"kv_transfer_params": {"max_offload_tokens": 0}},
-        {"vllm_xargs": {"kvtrie": "off"}},
+        ({"kv_transfer_params": {"kvtrie": "off"}}, {"kvtrie": "off"}),
+        ({"kv_transfer_params": {"max_offload_tokens": 0}}, {"max_offload_tokens": 0}),
+        (
+            {"kv_transfer_params": {"max_load_tokens": 9}, "vllm_xargs": {"max_load_tokens": 0.0}},
+            {"max_load_tokens": 0},
+        ),
+        ({"kv_transfer_params": {"kvtrie": "on"}, "vllm_xargs": {"kvtrie": "Read_Only"}}, {"kvtrie": "read_only"}),
+        ({"kv_transfer_params": {"kvtrie": "measure"}, "vllm_xargs": {"kvtrie": "read_only"}}, {"kvtrie": "off"}),
+        ({"sampling_params": {"extra_args": {"kvtrie": "off"}}}, {"kvtrie": "off"}),
+        ({"sampling_params": {"extra_args": {"kv_transfer_params": {"kvtrie": "off"}}}}, {"kvtrie": "off"}),
     ],
 )
-def test_an_opt_out_reaches_both_stages_and_is_refused_where_vllm_would_drop_it(proxy, prefill, decoders, opt_out):
+def test_an_opt_out_skips_the_prefill_and_is_refused_where_vllm_would_drop_it(
+    proxy, prefill, decoders, fields, opt_out
+):
     with pytest.raises(openai.BadRequestError, match="use_beam_search cannot be combined"):
-        proxy.complete(extra_body=opt_out | {"use_beam_search": True})
-    proxy.complete(extra_body=opt_out)
-    ((field, wanted),) = opt_out.items()
-    assert [wanted.items() <= seen.body[field].items() for seen in seen_by([prefill, *decoders])] == [True, True]
+        proxy.complete(extra_body=fields | {"use_beam_search": True})
+    for path in GENERATING_ROUTES:
+        with proxy.counting("prefills", "skipped"):
+            assert proxy.post(path, fields)[0] == 200
+    assert not prefill.seen
+    assert [seen.body["kv_transfer_params"] for seen in seen_by(decoders)] == [opt_out] * len(GENERATING_ROUTES)
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt", "output", "one_token"),
+    [
+        ("/v1/messages", {"messages": MESSAGES}, {"max_tokens": 9, "min_tokens": 2}, {"max_tokens": 1}),
+        (
+            "/v1/responses",
+            {"input": "a", "truncation": "disabled", "request_id": "own"},
+            {"max_output_tokens": 9, "background": True},
+            {"max_output_tokens": 1, "background": False, "store": False},
+        ),
+        (
+            "/inference/v1/generate",
+            {"token_ids": [1, 2]},
+            {"sampling_params": {"seed": 3, "max_tokens": 9, "min_tokens": 2, "n": 2}},
+            {"sampling_params": {"seed": 3, "max_tokens": 1}},
+        ),
+    ],
+)
+def test_each_routes_prefill_makes_one_token_in_the_clients_trace(
+    proxy, prefill, decoders, path, prompt, output, one_token
+):
+    trace = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", "tracestate": "a=b"}
+    assert proxy.post(path, prompt | output, trace)[0] == 200
+    (first,), (second,) = prefill.seen, seen_by(decoders)
+    assert first.body.pop("kv_transfer_params")["do_remote_decode"]
+    assert (first.path, first.body) == (path, prompt | one_token | {"stream": False})
+    assert (second.path, second.body) == (path, prompt | output | {"kv_transfer_params": HAND_OFF})
+    assert trace.items() <= first.headers.items() & second.headers.items()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"previous_response_id": "resp_1"}),
+        ("/v1/responses", {"truncation": "auto"}),
+        ("/inference/v1/generate", {"sampling_params": {"prompt_logprobs": 0}}),
+        ("/inference/v1/generate", {"sampling_params": {"skip_reading_prefix_cache": True}}),
+    ],
+)
+def test_other_routes_have_requests_that_skip_the_prefill_too(proxy, prefill, path, body):
+    assert proxy.post(path, body)[0] == 200
+    assert not prefill.seen
+
+
+def test_fields_of_the_wrong_type_are_left_to_the_server(proxy):
+    names = "messages input system prompt token_ids session_id sampling_params vllm_xargs previous_response_id"
+    for value in (7, "", [[]], [{"role": [], "content": [{"text": 1}, None]}, 2], {"extra_args": 1}, "\ud800"):
+        for path in ("/v1/responses", "/inference/v1/generate"):
+            assert {proxy.post(path, {name: value})[0] for name in names.split()} == {200}
+
+
+def test_a_server_answers_a_preflight_and_a_page_can_read_the_proxys_errors(engines, prefill, decoders):
+    asked = {"Origin": "http://page", "Access-Control-Request-Method": "POST"}
+    with started(engines, "--api-key", "secret") as proxy:
+        for path in (*GENERATING_ROUTES, "/v1/models", "/v1/responses/resp_1/cancel"):
+            status, _, headers = proxy.fetch(path, b"{}", asked, "OPTIONS")
+            assert (status, headers["Access-Control-Allow-Origin"]) == (200, "http://page")
+        assert proxy.fetch("/reset_prefix_cache", None, asked, "OPTIONS")[0] == 404
+        status, text, headers = proxy.fetch("/v1/messages", "{}", asked)
+        assert (status, headers["Access-Control-Allow-Origin"], json.loads(text)["type"]) == (401, "*", "error")
+    assert not prefill.seen
+    assert [seen.body for seen in seen_by(decoders)] == [None] * 7
 
 
 def test_the_key_is_checked_before_the_body_is_read(engines, monkeypatch):
@@ -372,6 +366,31 @@ def test_a_client_that_leaves_cancels_its_request(proxy, prefill, decoders, stag
     assert re.findall(r"open_requests{.*} (\S+)", proxy.fetch("/metrics")[1]) == ["0.0"] * 3
 
 
+@pytest.mark.parametrize(
+    ("pieces", "outcome"),
+    [
+        ([b"data: {}\n\ndata: [DO", b"NE]\n\n"], "2xx"),
+        ([b"event: message_stop\ndata: {}\n\n"], "2xx"),
+        ([b"event: response.completed\ndata: " + b"1" * 99, b"\n\n"], "2xx"),
+        ([b"event: response.incomplete\ndata: {}\n\n"], "2xx"),
+        ([event("\ndata: [DONE]\n")], "cancelled"),
+    ],
+)
+def test_a_client_that_leaves_at_the_last_event_has_not_cancelled(proxy, decoders, pieces, outcome):
+    async def never_ending(request, body):
+        response = await open_stream(request)
+        for piece in pieces:
+            await response.write(piece)
+            await asyncio.sleep(0.02)
+        await hang(request, body)
+
+    all_answer(decoders, never_ending)
+    with proxy.counting("requests", outcome):
+        with proxy.send("/v1/completions", "{}") as connection, connection.getresponse() as reply:
+            assert reply.read(sum(map(len, pieces))) == b"".join(pieces)
+        wait_until(lambda: seen_by(decoders)[0].cancelled)
+
+
 def test_a_slow_client_holds_the_engine_back(proxy, decoders):
     piece, pieces, written = bytes(1 << 20), 96, []
 
@@ -414,7 +433,7 @@ def test_more_requests_than_a_default_connection_pool_run_at_once(proxy, decoder
 def test_other_routes_go_to_decode_but_not_those_that_change_a_server(proxy, prefill, decoders):
     assert [model.id for model in proxy.client.models.list()] == ["m"]
     assert proxy.fetch("/tokenize", "{}")[0] == 200
-    for path in ("/reset_prefix_cache", "/v1/load_lora_adapter", "/completions"):
+    for path in ("/reset_prefix_cache", "/v1/load_lora_adapter", "/completions", "/v1/responses/../cancel"):
         status, text, _ = proxy.fetch(path, "{}")
         assert (status, f"{path} is not served" in json.loads(text)["error"]["message"]) == (404, True)
     status, _, headers = proxy.fetch("/v1/completions")
@@ -436,6 +455,10 @@ def test_a_bad_body_is_refused_with_its_cause(proxy, engines):
         (b'{"kv_transfer_params": {"max_offload_tokens": "0"}}', 400, "max_offload_tokens must be a whole number"),
         (b'{"kv_transfer_params": {"max_offload_tokens": false}}', 400, "max_offload_tokens must be a whole number"),
         (b'{"kv_transfer_params": {"max_offload_tokens": -1}}', 400, "max_offload_tokens must be a whole number"),
+        (b'{"kv_transfer_params": {"kvtrie": "readonly"}}', 400, """"read_only", "measure", not 'readonly'"""),
+        (b'{"vllm_xargs": {"kvtrie": "no"}}', 400, "vllm_xargs.kvtrie must be"),
+        (b'{"sampling_params": {"extra_args": {"kvtrie": ""}}}', 400, "sampling_params.extra_args.kvtrie must be"),
+        (b'{"vllm_xargs": {"max_load_tokens": 1.5}}', 400, "max_load_tokens must be a whole number"),
         (json.dumps({"prompt": "a" * 2**21}), 413, "2,097,152 bytes (--max-body-mib)"),
     ]:
         status, text, _ = proxy.fetch("/v1/completions", body)
@@ -488,6 +511,11 @@ def test_bad_flags_are_refused_with_their_cause(prefill, monkeypatch, capsys):
         (["--decode", f"{prefill.url},"], "'' is not a server's URL"),
         (["--prefill", "http://127.0.0.1:99999"], "is not a server's URL"),
         (["--prefill", "http://me:secret@127.0.0.1"], "must not hold a user name"),
+        (["--decode", "dns+decode:8000"], "is not a server's URL"),
+        (["--decode", "dns+http://a..b"], "is not a server's URL"),
+        (["--tls-cert", __file__], "--tls-cert and --tls-key need each other"),
+        (["--tls-cert", __file__, "--tls-key", __file__], "must be a PEM certificate and its unencrypted key"),
+        (["--server-ca", f"{__file__}.pem"], "is no readable PEM certificate: No such file"),
         (["--listen", "8080"], "'8080' is not HOST:PORT"),
         (["--listen", "127.0.0.1:65536"], "is not HOST:PORT"),
         (["--listen", prefill.url.replace("http://127.0.0.1", "0.0.0.0")], "would let in anyone"),

@@ -4,11 +4,17 @@ import json
 import math
 from typing import Any
 
+from kvtrie.proxy import opt_outs
+
 Body = dict[str, Any]
 
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+_TOKENS_IN = "/inference/v1/generate"
+GENERATING_ROUTES = ("/v1/completions", "/v1/chat/completions", RESPONSES, MESSAGES, _TOKENS_IN)
+
 _PARAMS = "kv_transfer_params"
-_MODE = "kvtrie"
-_LIMIT = "max_offload_tokens"
+_SAMPLING = "sampling_params"  # Of tokens-in alone.
 _FOR_PREFILL = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -22,38 +28,33 @@ _OUTPUT_FIELDS = ("max_completion_tokens", "min_tokens", "stream_options", "n", 
 
 
 def parse(raw: bytes) -> Body:
-    """A client's body, less the transfer parameters that are not its to set. Raises ValueError for a bad one."""
+    """A client's body, whose transfer parameters are its opt-out alone. Raises ValueError for a bad one."""
     try:
         body = json.loads(raw, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise ValueError("the body must be a JSON object")
-    if opt_out := _opt_out_in(body.pop(_PARAMS, None)):
+    if not isinstance(params := body.pop(_PARAMS, None), dict | None):
+        raise ValueError(f"{_PARAMS} must be an object")
+    places = {_PARAMS: params or {}}
+    for name, extras in {
+        "vllm_xargs": object_at(body, "vllm_xargs"),
+        f"{_SAMPLING}.extra_args": object_at(object_at(body, _SAMPLING), "extra_args"),
+    }.items():
+        places |= {name: extras, f"{name}.{_PARAMS}": object_at(extras, _PARAMS)}
+        extras.pop(_PARAMS, None)  # vLLM takes these for the real ones.
+    # Only this place is read on every route.
+    if opt_out := opt_outs.strictest(places):
         body[_PARAMS] = opt_out
-    if isinstance(extras := body.get("vllm_xargs"), dict):
-        extras.pop(_PARAMS, None)  # vLLM merges these with the real ones.
-    if body.get("use_beam_search") and (_opts_out(opt_out) or _opts_out(extras)):
-        raise ValueError(f"use_beam_search cannot be combined with {_MODE} or {_LIMIT}: vLLM drops both from its beams")
+    if body.get("use_beam_search") and opt_out:
+        raise ValueError(f"use_beam_search cannot be combined with {' or '.join(opt_out)}: vLLM's beams would lack it")
     return body
 
 
-def _opt_out_in(params: object) -> Body:
-    """The transfer parameters that are a client's to set. A bad one is refused, since an engine might ignore it."""
-    if params is None:
-        return {}
-    if not isinstance(params, dict):
-        raise ValueError(f"{_PARAMS} must be an object")
-    own = {name: params[name] for name in (_MODE, _LIMIT) if params.get(name) is not None}
-    if not isinstance(own.get(_MODE, ""), str):
-        raise ValueError(f'{_PARAMS}.{_MODE} must be a string, such as "off"')
-    if type(limit := own.get(_LIMIT, 0)) is not int or limit < 0:
-        raise ValueError(f"{_PARAMS}.{_LIMIT} must be a whole number, 0 or more")
-    return own
-
-
-def _opts_out(fields: object) -> bool:
-    return isinstance(fields, dict) and (fields.get(_MODE) not in (None, "on") or _LIMIT in fields)
+def object_at(body: Body, name: str) -> Body:
+    """Empty for a field of another type, which is the server's to refuse."""
+    return value if isinstance(value := body.get(name), dict) else {}
 
 
 def _finite(text: str) -> float:
@@ -62,31 +63,48 @@ def _finite(text: str) -> float:
     return number
 
 
-def can_hand_off(body: Body) -> bool:
+def can_hand_off(route: str, body: Body) -> bool:
     """False where a prefill would be wasted."""
-    # A reply describes the hand-off of its first prompt alone.
-    batched = any(_is_batch(body.get(name)) for name in ("prompt", "prompt_embeds"))
+    if opt_outs.forbid_hand_off(body.get(_PARAMS, {})):
+        return False
     # vLLM loads no KV for a prompt that it must score.
+    if route == _TOKENS_IN:
+        sampling = object_at(body, _SAMPLING)
+        scored = any(sampling.get(name) is not None for name in ("prompt_logprobs", "prompt_logprob_token_ids"))
+        return not (scored or sampling.get("skip_reading_prefix_cache"))
     echoed = body.get("echo") and ("messages" in body or body.get("logprobs") is not None)
     scored = echoed or body.get("prompt_logprobs") is not None
+    # A reply describes the hand-off of its first prompt alone.
+    batched = any(_is_batch(body.get(name)) for name in ("prompt", "prompt_embeds"))
     # The room left for the prompt depends on max_tokens, so each stage would keep other tokens.
-    fitted = body.get("truncate_prompt_tokens") == -1
-    return not (batched or scored or fitted or body.get("use_beam_search"))
+    fitted = body.get("truncate_prompt_tokens") == -1 or body.get("truncation", "disabled") != "disabled"
+    # Only the decode server that stores a response knows its text.
+    continued = body.get("previous_response_id") is not None
+    return not (scored or batched or fitted or continued or body.get("use_beam_search"))
 
 
 def _is_batch(prompt: object) -> bool:
     return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
 
 
-def for_prefill(body: Body) -> Body:
-    kept = {name: value for name, value in body.items() if name not in _OUTPUT_FIELDS}
-    return kept | {"max_tokens": 1, "stream": False, _PARAMS: _FOR_PREFILL | body.get(_PARAMS, {})}
+def for_prefill(route: str, body: Body) -> Body:
+    one_token: Body = {"max_tokens": 1}
+    if route == RESPONSES:
+        one_token = {"max_output_tokens": 1, "store": False, "background": False}
+    elif route == _TOKENS_IN:
+        one_token = {_SAMPLING: _without_output_fields(object_at(body, _SAMPLING)) | one_token}
+    return _without_output_fields(body) | one_token | {"stream": False, _PARAMS: _FOR_PREFILL | body.get(_PARAMS, {})}
 
 
-def for_decode(body: Body, prefill_reply: bytes) -> Body:
-    """Raises ValueError if the reply describes no hand-off."""
+def _without_output_fields(body: Body) -> Body:
+    return {name: value for name, value in body.items() if name not in _OUTPUT_FIELDS}
+
+
+def hand_off_in(prefill_reply: bytes) -> Body:
+    """Empty if the reply describes none. Raises ValueError if it is not JSON."""
     reply = json.loads(prefill_reply)
-    params = reply.get(_PARAMS) if isinstance(reply, dict) else None
-    if not params or not isinstance(params, dict):
-        raise ValueError(f"its reply has no {_PARAMS}: does it run with --kv-transfer-config?")
-    return body | {_PARAMS: params | body.get(_PARAMS, {})}
+    return object_at(reply, _PARAMS) if isinstance(reply, dict) else {}
+
+
+def for_decode(body: Body, hand_off: Body) -> Body:
+    return body | {_PARAMS: hand_off | body.get(_PARAMS, {})}

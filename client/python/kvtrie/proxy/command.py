@@ -5,12 +5,15 @@ import ipaddress
 import logging
 import signal
 import socket
+import ssl
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import disable_created_metrics
 
+from kvtrie.proxy import tls
 from kvtrie.proxy.api_keys import ApiKeys
+from kvtrie.proxy.discovery import Source
 from kvtrie.proxy.front import application
 from kvtrie.proxy.settings import Settings
 from kvtrie.proxy.stages import Stages
@@ -45,23 +48,34 @@ def _check_access(settings: Settings) -> None:
 
 
 async def _run(settings: Settings) -> None:
+    certificate = (
+        tls.Certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
+    )
+    trusted = tls.for_servers(settings.server_ca)
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=trusted),
         cookie_jar=aiohttp.DummyCookieJar(),  # All clients share this session.
         auto_decompress=False,
     ) as session:
         stages = Stages(settings, session)
-        await asyncio.gather(*(engine.check(session) for engine in stages.engines))
-        watches = [asyncio.create_task(engine.watch(session, settings.health_interval)) for engine in stages.engines]
+        sources = [
+            Source(url, pool, session, settings.health_interval)
+            for pool, urls in ((stages.prefillers, settings.prefill), (stages.decoders, settings.decode))
+            for url in urls
+        ]
+        await asyncio.gather(*(source.refresh() for source in sources))
+        watches = [asyncio.create_task(source.follow()) for source in sources]
+        if certificate:
+            watches.append(asyncio.create_task(certificate.follow_renewals(settings.health_interval)))
         app = application(stages, ApiKeys(settings.api_key), max(1, int(settings.max_body_mib * 2**20)))
         try:
-            await _serve(app, settings)
+            await _serve(app, settings, certificate.context if certificate else None)
         finally:
             for watch in watches:
                 watch.cancel()
 
 
-async def _serve(app: web.Application, settings: Settings) -> None:
+async def _serve(app: web.Application, settings: Settings, context: ssl.SSLContext | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
@@ -69,7 +83,7 @@ async def _serve(app: web.Application, settings: Settings) -> None:
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=settings.stop_timeout / 2)
     await runner.setup()
     try:
-        await _listen(runner, *settings.listen)
+        await _listen(runner, *settings.listen, context)
         await stop.wait()
         _log.info("stopping when the open requests end; a second signal stops at once")
         for number in _STOP_SIGNALS:
@@ -79,9 +93,9 @@ async def _serve(app: web.Application, settings: Settings) -> None:
         await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
+async def _listen(runner: web.AppRunner, host: str, port: int, context: ssl.SSLContext | None) -> None:
     try:
-        await web.TCPSite(runner, host, port, backlog=1024).start()
+        await web.TCPSite(runner, host, port, ssl_context=context, backlog=1024).start()
     except OSError as error:
         raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     host, port, *_ = runner.addresses[0]
