@@ -124,8 +124,8 @@ def test_a_request_that_cannot_use_a_hand_off_goes_to_decode_alone(proxy, prefil
     assert [seen.body for seen in seen_by([prefill, *decoders])] == [{"model": "m", "prompt": "hello"} | change]
 
 
-def test_a_client_sets_only_its_opt_out(proxy, prefill, decoders):
-    own = {"max_offload_tokens": 16, "max_load_tokens": 32}
+def test_a_client_sets_only_its_opt_out_and_hints(proxy, prefill, decoders):
+    own = {"max_offload_tokens": 16, "max_load_tokens": 32, "kv_hints": {"actions": []}}
     params = own | {"do_remote_decode": False, "do_remote_prefill": True, "kvtrie_tokens": 99, "prompt_token_ids": [1]}
     extra = {"kv_transfer_params": params, "vllm_xargs": {"kv_transfer_params": "x", "other": 1}}
     proxy.complete(extra_body=extra)
@@ -217,6 +217,13 @@ def test_fields_of_the_wrong_type_are_left_to_the_server(proxy):
     for value in (7, "", [[]], [{"role": [], "content": [{"text": 1}, None]}, 2], {"extra_args": 1}, "\ud800"):
         for path in ("/v1/responses", "/inference/v1/generate"):
             assert {proxy.post(path, {name: value})[0] for name in names.split()} == {200}
+
+
+def test_no_depth_of_nesting_is_an_internal_error(proxy, engines):
+    all_answer(engines, with_status(400))
+    for depth in range(960, 1000):
+        text = proxy.fetch("/v1/completions", '{"session_id": %s}' % ("[" * depth + "]" * depth))[1]
+        assert "kvtrie proxy" in text or "as the engine put it" in text
 
 
 def test_a_server_answers_a_preflight_and_a_page_can_read_the_proxys_errors(engines, prefill, decoders):

@@ -14,6 +14,7 @@ _TOKENS_IN = "/inference/v1/generate"
 GENERATING_ROUTES = ("/v1/completions", "/v1/chat/completions", RESPONSES, MESSAGES, _TOKENS_IN)
 
 _PARAMS = "kv_transfer_params"
+_HINTS = "kv_hints"
 _SAMPLING = "sampling_params"  # Of tokens-in alone.
 _FOR_PREFILL = {
     "do_remote_decode": True,
@@ -28,7 +29,7 @@ _OUTPUT_FIELDS = ("max_completion_tokens", "min_tokens", "stream_options", "n", 
 
 
 def parse(raw: bytes) -> Body:
-    """A client's body, whose transfer parameters are its opt-out alone. Raises ValueError for a bad one."""
+    """A client's body, whose transfer parameters are its opt-out and hints alone. Raises ValueError for a bad one."""
     try:
         body = json.loads(raw, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
@@ -44,9 +45,11 @@ def parse(raw: bytes) -> Body:
     }.items():
         places |= {name: extras, f"{name}.{_PARAMS}": object_at(extras, _PARAMS)}
         extras.pop(_PARAMS, None)  # vLLM takes these for the real ones.
-    # Only this place is read on every route.
     if opt_out := opt_outs.strictest(places):
-        body[_PARAMS] = opt_out
+        body[_PARAMS] = opt_out  # Only this place is read on every route.
+    for name, fields in places.items():
+        if name.endswith(_PARAMS) and _HINTS in fields:
+            body[_PARAMS] = opt_out | {_HINTS: fields[_HINTS]}
     if body.get("use_beam_search") and opt_out:
         raise ValueError(f"use_beam_search cannot be combined with {' or '.join(opt_out)}: vLLM's beams would lack it")
     return body

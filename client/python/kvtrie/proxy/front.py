@@ -97,6 +97,8 @@ class _Front:
         end = StreamEnd()
         try:
             response = await self._respond(request, end)
+        except RecursionError:  # Writing JSON takes a deeper stack than reading it did.
+            response = _error(request, 400, "the body is nested too deeply")
         except _BrokenReplyError:
             self._metrics.requests["broken"].inc()
             # A clean end would pass a part of the text off as the whole.

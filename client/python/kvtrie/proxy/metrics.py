@@ -39,17 +39,17 @@ class _Servers(Collector):
         self._prefillers, self._decoders = prefillers, decoders
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        engines = self._prefillers.engines + self._decoders.engines
-        for name, meaning, values in [
-            ("healthy", "1 while a server gets requests", {each: each.healthy for each in engines}),
-            ("open_requests", "Requests that a server is working on", {each: each.open_requests for each in engines}),
-            (
-                "paused",
-                "1 while a prefill server cannot hand off",
-                {each: bool(each.hand_off_error) for each in self._prefillers.engines},
-            ),
-        ]:
-            family = GaugeMetricFamily(f"{_PREFIX}_server_{name}", meaning, labels=["role", "url"])
-            for engine, value in values.items():
-                family.add_metric([engine.role, engine.url], value)
-            yield family
+        healthy, open_requests, paused = (
+            GaugeMetricFamily(f"{_PREFIX}_server_{name}", meaning, labels=["role", "url"])
+            for name, meaning in [
+                ("healthy", "1 while a server gets requests"),
+                ("open_requests", "Requests that a server is working on"),
+                ("paused", "1 while a prefill server cannot hand off"),
+            ]
+        )
+        for engine in self._prefillers.engines + self._decoders.engines:
+            healthy.add_metric([engine.role, engine.url], engine.healthy)
+            open_requests.add_metric([engine.role, engine.url], engine.open_requests)
+        for engine in self._prefillers.engines:
+            paused.add_metric([engine.role, engine.url], engine.hand_off_error is not None)
+        yield from (healthy, open_requests, paused)
