@@ -31,11 +31,8 @@ spec:
           command: [kvtrie, proxy]
           args:
             - --listen=0.0.0.0:8080
-            {{- range $role, $pool := pick .Values.vllm "prefill" "decode" }}
-            {{- $name := printf "%s-%s" (include "kvtrie.fullname" $) $role }}
-            {{- range until (int $pool.replicaCount) }}
-            - --{{ $role }}=http://{{ $name }}-{{ . }}.{{ $name }}.{{ include "kvtrie.domain" $ }}:8000
-            {{- end }}
+            {{- range $role := list "prefill" "decode" }}
+            - --{{ $role }}=dns+http://{{ include "kvtrie.fullname" $ }}-{{ $role }}.{{ include "kvtrie.domain" $ }}:8000
             {{- end }}
             {{- if $proxy.allowAnonymous }}
             - --allow-anonymous
