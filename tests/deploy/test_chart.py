@@ -193,8 +193,7 @@ def test_the_proxy_is_given_every_server_and_the_servers_a_pinned_profile():
         pool, service = manifests.one("StatefulSet", role), manifests.one("Service", role)["metadata"]["name"]
         assert pool["spec"]["serviceName"] == service
         assert [word for word in proxy if word.startswith(f"--{role}=")] == [
-            f"--{role}=http://{pool['metadata']['name']}-{number}.{service}.serving.svc.cluster.local:8000"
-            for number in range(2)
+            f"--{role}=dns+http://{service}.serving.svc.cluster.local:8000"
         ]
         words = manifests.container("StatefulSet", role)["args"]
         transfer = json.loads(words[words.index("--kv-transfer-config") + 1])

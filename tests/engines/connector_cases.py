@@ -138,6 +138,18 @@ def test_a_load_that_fails_is_computed(start, model):
     assert (engine.counts["reused_tokens"], by_cause(engine, "declined_tokens")) == (0, {"load_failed": 896})
 
 
+def test_a_prefills_reply_says_when_hand_offs_are_not_stored(start):
+    def error_of(engine, seed):
+        return engine.ask(prompt(300, seed), params={"do_remote_decode": True}).reply.get("kvtrie_error")
+
+    with NodeProcess() as node:
+        assert "stores nothing" in error_of(start(node.address, mode="read_only"), 0)
+        engine = start(node.address)
+        assert error_of(engine, 0) is None
+        node.process.kill()
+    assert [bool(error_of(engine, seed)) for seed in range(1, 5)] == [False, False, False, True]
+
+
 def test_a_load_that_falls_short_keeps_its_first_blocks(start, node):
     start(node.address).ask(prompt(900)[:512])
     engine = start(node.address, ttl=1.5)

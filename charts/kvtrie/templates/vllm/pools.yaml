@@ -7,7 +7,7 @@
 {{- $limits := dict $vllm.gpuResource $pool.gpus }}
 {{- if $.Values.rdma.enabled }}{{ $_ := set $limits $.Values.rdma.resource 1 }}{{ end }}
 ---
-# The proxy chooses among the servers itself, so each needs a name that lasts.
+# The proxy chooses among the servers itself, and finds their addresses by this name.
 apiVersion: v1
 kind: Service
 metadata: {{- include "kvtrie.metadata" (list $ $role (printf "-%s" $role) (dict "kvtrie/metrics" "true")) | nindent 2 }}

@@ -7,7 +7,7 @@ import logging
 from typing import Any
 
 from kvtrie.engine.containment import Containment
-from kvtrie.vllm import frontend, releases
+from kvtrie.vllm import dynamo, frontend, releases
 
 
 def __getattr__(name: str) -> Any:
@@ -37,3 +37,5 @@ def register() -> None:
             KVConnectorFactory.register_connector("KVTrieConnector", __name__, "KVTrieConnector")
     with Containment("kvtrie cannot tell how vLLM names images, so it will store no KV from the first one on"):
         frontend.install()
+    with Containment("kvtrie could not tell Dynamo how it hands off"):
+        dynamo.register()

@@ -19,7 +19,7 @@ _KNOWN_FIELDS = frozenset(
     | {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", "prompt_token_ids", "prompt_features"}
     | {"do_remote_decode", "do_remote_prefill", "transfer_id", "transfer_mode", "kv_request_id", "is_request_leader"}
     | {"tp_size", "pp_size", "dcp_size", "disagg_spec", "cache_hit_threshold", "session_id", "kv_load_tiers"}
-    | {"kvtrie_model", "kvtrie_local_tokens", "kvtrie_found_tokens", "kvtrie_cause"}
+    | {"kvtrie_model", "kvtrie_local_tokens", "kvtrie_found_tokens", "kvtrie_cause", "kvtrie_error"}
     | {"kv_checksums"}
 )
 _KNOWN_PREFIX = "remote_"  # These say where another server has the KV.

@@ -12,6 +12,8 @@ from kvtrie.vllm.messages import Result, Save
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Tracked
 
+_FAILED_HAND_OFFS = 3  # In a row, before replies tell routers of it.
+
 
 class Saves:
     def __init__(
@@ -29,6 +31,8 @@ class Saves:
         self._is_predictive = settings.is_predictive
         self._ordered: list[Save] = []
         self._last_of: dict[Tracked, Save] = {}  # Of a finished request, until the one before it has ended.
+        self._failed_hand_offs = 0
+        self.hand_off_error: str | None = None
 
     def advance(self, tracked: Tracked, end: int) -> None:
         """After this step the request has KV for `end` tokens. A request has one save under way at most."""
@@ -109,6 +113,10 @@ class Saves:
             self._held.release(result.job)
             tracked.spans.record_save(result)
             before, tracked.stored_tokens, tracked.is_saving = tracked.stored_tokens, result.tokens, False
+            if tracked.params.hands_off:
+                has_failed = result.reason != "ok" and result.tokens <= before
+                self._failed_hand_offs = self._failed_hand_offs + 1 if has_failed else 0
+                self.hand_off_error = result.reason if self._failed_hand_offs >= _FAILED_HAND_OFFS else None
             if (last := self._last_of.pop(tracked, None)) is not None:
                 self._send(tracked, last)
             if result.tokens > before:

@@ -321,6 +321,10 @@ class SchedulerSide:
             reply |= tracked.params.opt_out
             reply["kvtrie_model"] = self._usage.model_of(tracked)
             reply["kvtrie_tokens"] = tracked.sent_state if kv_layout.states else tracked.sent_tokens
+            if self._is_off or self._audits.has_failed or not self._settings.stores:
+                reply["kvtrie_error"] = "the connector stores nothing"
+            elif tracked.is_saving and self._saves.hand_off_error:
+                reply["kvtrie_error"] = f"its last hand-offs were not stored: {self._saves.hand_off_error}"
             # MultiConnector fails on a key that two of its connectors give.
             if not kv_layout.shares_engine:
                 reply |= {"do_remote_prefill": True, "do_remote_decode": False}
