@@ -10,7 +10,8 @@ namespace {
 constexpr double kAllowance = 0.005;
 
 // Or this many standard deviations, if that is more: a few unlucky requests are no reason to stop trying.
-constexpr double kLuck = 1.5;
+constexpr double kLuck = 2.25;
+constexpr double kRecentLuck = 1.5;
 
 // A loss shows only long after the evictions that caused it, so the policy starts out careful. It has full trust once
 // it leads by twice the allowance.
@@ -24,10 +25,10 @@ struct Span {
   double lifetimes;
   double requests;
 };
-constexpr Span kWholeSpan = {32, 4096};
+constexpr Span kWholeSpan = {16, 4096};
 constexpr Span kRecentSpan = {4, 256};
 
-double LuckOf(const LruScore::Lead& lead) { return kLuck * std::sqrt(std::max(lead.variance, 0.0)); }
+double DeviationOf(const LruScore::Lead& lead) { return std::sqrt(std::max(lead.variance, 0.0)); }
 
 }  // namespace
 
@@ -59,11 +60,13 @@ void LruScore::Add(const LruScore& other, double nodes) {
 
 double LruScore::trust() const {
   const double affordable = std::max(kAllowance * lru_hits, 1.0);
-  const double untried = std::min(lifetimes / kPatience, 1.0) * std::max(1 - LuckOf(lead) / affordable, 0.0);
+  const double luck = kLuck * DeviationOf(lead);
+  const double untried = std::min(lifetimes / kPatience, 1.0) * std::max(1 - luck / affordable, 0.0);
   const double level = std::lerp(kFirstTrust, 1.0, untried);
   const double slope = lead.tokens < 0 ? level : (1 - level) / 2;
-  const double earned = level + slope * lead.tokens / std::max(affordable, LuckOf(lead));
-  return std::clamp(earned, 0.0, 1.0) * std::clamp(1 + recent.tokens / std::max(LuckOf(recent), 1.0), 0.0, 1.0);
+  const double earned = level + slope * lead.tokens / std::max(affordable, luck);
+  const double recent_allowance = std::max(affordable / 2, kRecentLuck * DeviationOf(recent));
+  return std::clamp(earned, 0.0, 1.0) * std::clamp(1 + recent.tokens / recent_allowance, 0.0, 1.0);
 }
 
 }  // namespace kvtrie

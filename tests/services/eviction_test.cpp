@@ -304,7 +304,7 @@ TEST(LruScore, TrustIsEarnedByALeadAndLostByADeficitThatIsNoLuck) {
   EXPECT_GT(trust_after(1, -20), 0.05);
   EXPECT_EQ(trust_after(20, -20), 0);
   EXPECT_LT(trust_after(1, 20), 0.6);
-  EXPECT_EQ(trust_after(20, 20), 1);
+  EXPECT_EQ(trust_after(30, 20), 1);
   EXPECT_EQ((LruScore{.lru_hits = 1000, .lifetimes = 8}.trust()), 1) << "it has had no effect so far";
 
   LruScore shifted;
