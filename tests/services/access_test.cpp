@@ -14,6 +14,7 @@
 #include "common/transport/grpc/grpc_transport.h"
 #include "kvtrie/v1/cluster.pb.h"
 #include "kvtrie/v1/direct.pb.h"
+#include "kvtrie/v1/events.pb.h"
 #include "services/rpc/admission.h"
 #include "services/rpc/node.h"
 #include "services/shard/tombstones.h"
@@ -41,8 +42,8 @@ callers = [{ certificate = "spiffe://example/b", rights = ["read", "write"] }]
 
 std::vector<std::string> EveryMethod() {
   std::vector<std::string> methods;
-  for (const auto* request :
-       {v1::LookupRequest::descriptor(), v1::ProbeRequest::descriptor(), v1::Label::descriptor()}) {
+  for (const auto* request : {v1::LookupRequest::descriptor(), v1::ProbeRequest::descriptor(), v1::Label::descriptor(),
+                              v1::PollRequest::descriptor()}) {
     const google::protobuf::ServiceDescriptor& service = *request->file()->service(0);
     for (int index = 0; index < service.method_count(); ++index) {
       methods.push_back(Concat('/', service.full_name(), '/', service.method(index)->name()));
@@ -69,9 +70,10 @@ TEST(Protocol, NoMessageOfADirectConnectionHasRoomForAMemoryAddress) {
                               v1::Label::descriptor(), v1::FetchRequest::descriptor()}) {
     visit(*message);
   }
-  EXPECT_THAT(wide, testing::Each(testing::AnyOf("memory_domain", "secret", "size", "microseconds", "segment_id",
-                                                 "name", "value", "ttl_milliseconds", "write_id", "drops", "links",
-                                                 "parent", "profile", "data", "id", "expected_bytes", "salt_tag")));
+  EXPECT_THAT(
+      wide, testing::Each(testing::AnyOf("memory_domain", "secret", "size", "microseconds", "segment_id", "name",
+                                         "value", "ttl_milliseconds", "write_id", "drops", "links", "parent", "profile",
+                                         "data", "id", "expected_bytes", "salt_tag", "block_hashes")));
   EXPECT_THAT(wide, testing::Contains("segment_id"));
 }
 
@@ -193,7 +195,7 @@ class Access : public testing::Test, public Certificates {
 TEST_F(Access, EveryMethodRefusesAStranger) {
   Certify("ca", "unlisted", "DNS:unlisted.example");
   Certify("other-ca", "impostor", "DNS:nodes.example");
-  ASSERT_EQ(EveryMethod().size(), 17);
+  ASSERT_EQ(EveryMethod().size(), 20);
   for (const std::string& method : EveryMethod()) {
     SCOPED_TRACE(method);
     for (const Credentials& stranger : {Anonymous(), WithToken("unknown"), Certified("unlisted")}) {
@@ -202,7 +204,7 @@ TEST_F(Access, EveryMethodRefusesAStranger) {
     EXPECT_EQ(CallWithBytes(*As({}), method), grpc::StatusCode::UNAVAILABLE);
     EXPECT_EQ(CallWithBytes(*As(Certified("impostor")), method), grpc::StatusCode::UNAVAILABLE);
   }
-  EXPECT_EQ(node->metrics().unauthenticated_callers.Value(), 3 * 17);
+  EXPECT_EQ(node->metrics().unauthenticated_callers.Value(), 3 * 20);
   for (const char* method :
        {"/grpc.health.v1.Health/Check", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"}) {
     EXPECT_EQ(CallWithBytes(*As(Anonymous()), method), grpc::StatusCode::UNIMPLEMENTED);
@@ -222,12 +224,13 @@ TEST_F(Access, ACallerRefusesANodeOfAnotherNameOrAuthority) {
 
 TEST_F(Access, EachRightOpensItsOwnMethods) {
   EXPECT_EQ(MethodsOpenTo(WithToken("read")),
-            "/Lookup/Release/Fetch/ReportDamage/Repair/Explain/ReportUsage/FetchProfile/Report/ListProfiles/Ticket");
+            "/Lookup/Release/Restamp/Fetch/ReportDamage/Repair/Explain/ReportUsage/FetchProfile/Report/ListProfiles/"
+            "Ticket/Poll");
   EXPECT_EQ(MethodsOpenTo(WithToken("write")),
-            "/Release/Put/Repair/ReportUsage/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
+            "/Release/Restamp/Put/Repair/ReportUsage/PutProfile/FetchProfile/Report/ListProfiles/Ticket");
   EXPECT_EQ(MethodsOpenTo(WithToken("admin")), "/PutProfile/Report/Drop/Publish/ListProfiles");
   EXPECT_EQ(MethodsOpenTo(WithToken("operator")), "/Report/Drop/Drain/ListProfiles");
-  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
+  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Learned/Report/Drop/Drain"));
 
   v1::LookupRequest pin;
   pin.add_pins(1);
