@@ -12,6 +12,8 @@ namespace {
 // How long a node is waited for when it can add nothing, or has been silent.
 constexpr auto kShortGrace = std::chrono::milliseconds(20);
 
+constexpr int kMaxRounds = 3;
+
 }  // namespace
 
 class LookupFanout::Round {
@@ -24,8 +26,7 @@ class LookupFanout::Round {
         origins_(origins),
         lookup_options_(&lookup_options),
         deadline_(deadline),
-        answered_(paths.size()),
-        whole_(paths.size()) {}
+        heard_(paths.size()) {}
 
   Task<LookupFanout> Run() {
     if (Passed(deadline_)) {
@@ -38,13 +39,42 @@ class LookupFanout::Round {
     co_await Collect();
     stamps_.Send();
     if (news_) router_->Adopt(std::move(news_->first), news_->second);
-    if (std::ranges::find(answered_, false) != answered_.end()) router_->Refresh();
+    if (!std::ranges::all_of(heard_, &Heard::of_owner)) {
+      const std::shared_ptr<Signal> refreshed = router_->Refresh();
+      // The owners may have left, and then another round finds what they have handed over.
+      const Deadline until = After(std::min(router_->lookup_timeout() / 8, (deadline_ - Clock::now()) / 4));
+      if (refreshed && refused_ && !news_) co_await refreshed->Wait(until);
+    }
     co_return std::move(fanout_);
   }
 
-  [[nodiscard]] bool outdated() const { return router_->topology()->view.placement() != topology_->view.placement(); }
+  // Whether another round would ask nodes that matter, and that this one did not ask.
+  [[nodiscard]] bool WorthRepeating() const {
+    const bool whole = std::ranges::all_of(heard_, &Heard::whole);
+    if (whole && lookup_options_->purpose == v1::LookupRequest::PURPOSE_READ) return false;
+    const std::shared_ptr<const Topology> latest = router_->topology();
+    if (latest->view.placement() != topology_->view.placement()) return true;
+    if (whole) return false;
+    if (left_any_out_ && refused_ && !std::ranges::all_of(heard_, &Heard::conclusive)) return true;
+    const std::vector<Member>& known = topology_->view.members();
+    const auto is_news = [&](const Member& member) {
+      const auto before = std::ranges::find(known, member.address, &Member::address);
+      return before == known.end() || (member.unsettled && !before->unsettled && !lookup_options_->writes());
+    };
+    return latest != topology_ && std::ranges::any_of(latest->view.members(), is_news);
+  }
 
  private:
+  // The answers about one path.
+  struct Heard {
+    bool of_owner = false;
+    bool of_earlier_owner = false;
+    bool whole = false;
+
+    // That a new owner lacks a path says nothing of whether it is stored.
+    [[nodiscard]] bool conclusive() const { return whole || (of_owner && of_earlier_owner); }
+  };
+
   // Answers may come after the fan-out has ended.
   struct Inbox {
     using Answers = std::vector<std::pair<size_t, Result<v1::LookupResponse>>>;
@@ -69,13 +99,24 @@ class LookupFanout::Round {
     const View& view = topology_->view;
     std::vector<NodeClient::Health> health(topology_->links.size());
     std::ranges::transform(topology_->links, health.begin(), &NodeClient::health);
-    const auto sound = [&health](uint32_t member) { return health[member] == NodeClient::Health::kSound; };
-    const auto owns = [&view](uint32_t member) { return !view.members()[member].draining; };
-    const auto unsettled = [&view](uint32_t member) { return view.members()[member].unsettled; };
-    const bool moving = view.unsettled() && !lookup_options_->writes();
+    // A writer asks a node that has just refused, so that it has the node repaired if it is back.
+    const auto sound = [&](uint32_t member) {
+      return health[member] == NodeClient::Health::kSound ||
+             (health[member] == NodeClient::Health::kRefusing && lookup_options_->writes());
+    };
+    const std::vector<Member>& members = view.members();
+    const auto owns = [&](uint32_t member) { return !members[member].draining; };
+    const auto owned = [&](uint32_t member) {
+      return !members[member].joining && (!members[member].draining || members[member].unsettled);
+    };
+    const auto gives = [&](uint32_t member) { return members[member].unsettled && !members[member].joining; };
+    const auto passes_on = [&](uint32_t member) { return members[member].unsettled && members[member].joining; };
+    const bool moving =
+        !lookup_options_->writes() && (view.unsettled() || std::ranges::any_of(members, &Member::joining));
 
     std::vector<std::optional<uint32_t>> open_node_requests(health.size());
     View::Ranking ranking;
+    View::Ranking earlier_owners;
     fanout_.first_replica_result_.reserve(paths_.size() + 1);
     fanout_.replica_results_.reserve(paths_.size() * view.replicas());
     for (uint32_t path = 0; path < paths_.size(); ++path) {
@@ -83,12 +124,22 @@ class LookupFanout::Round {
       ranking.clear();
       view.AppendBest(paths_[path].placement_key, view.replicas(), owns, ranking);
       const auto owners = std::ssize(ranking);
-      const bool any_sound = std::ranges::any_of(ranking, sound);
-      if (moving) view.AppendBest(paths_[path].placement_key, view.replicas() + 1, unsettled, ranking);
+      earlier_owners.clear();
+      if (moving) view.AppendBest(paths_[path].placement_key, view.replicas(), owned, earlier_owners);
+      const auto was_owner = [&](uint32_t member) { return !moving || std::ranges::count(earlier_owners, member) > 0; };
+      const bool any_sound = std::ranges::any_of(ranking, [&](uint32_t one) { return sound(one) && was_owner(one); });
+      if (moving) {
+        // Apart, or many newcomers would crowd the earlier owners out. They hold only what came as they met each other.
+        view.AppendBest(paths_[path].placement_key, view.replicas() + 1, gives, ranking);
+        view.AppendBest(paths_[path].placement_key, kMaxReplicas + 1, passes_on, ranking);
+      }
       for (auto member = ranking.begin(); member != ranking.end(); ++member) {
         const bool owner = member - ranking.begin() < owners;
         if (std::find(ranking.begin(), member, *member) != member) continue;
-        if (!sound(*member) && ((any_sound && !lookup_options_->pin) || !owner)) continue;
+        if (!sound(*member) && ((any_sound && !lookup_options_->pin) || !owner)) {
+          left_any_out_ = true;
+          continue;
+        }
         std::optional<uint32_t>& node_request = open_node_requests[*member];
         if (!node_request || fanout_.node_requests_[*node_request].paths.size() == kMaxPaths) {
           node_request = fanout_.node_requests_.size();
@@ -96,7 +147,8 @@ class LookupFanout::Round {
               {.node = topology_->links[*member], .desperate = health[*member] == NodeClient::Health::kSilent});
         }
         std::vector<uint32_t>& asked = fanout_.node_requests_[*node_request].paths;
-        fanout_.replica_results_.push_back({*node_request, static_cast<uint32_t>(asked.size()), owner});
+        fanout_.replica_results_.push_back(
+            {*node_request, static_cast<uint32_t>(asked.size()), owner, was_owner(*member)});
         asked.push_back(path);
       }
     }
@@ -164,6 +216,7 @@ class LookupFanout::Round {
         NodeRequest& node_request = fanout_.node_requests_[index];
         node_request.pending = false;
         node_request.failure = answer.ok() ? Accept(node_request, *answer) : answer.status();
+        refused_ = refused_ || node_request.failure.code() == Code::kUnavailable;
       }
       pending -= answers.size();
     }
@@ -186,8 +239,14 @@ class LookupFanout::Round {
       const TokenRange range = paths_[path].range;
       BlockMatch& match = node_request.matches[slot];
       match.end = std::clamp(match.end, range.begin, range.end);
-      answered_[path] = true;
-      whole_[path] = whole_[path] || match.end == range.end;
+      Heard& heard = heard_[path];
+      for (const ReplicaResult& replica_result : fanout_.ReplicaResultsOf(path)) {
+        if (&fanout_.NodeRequestOf(replica_result) != &node_request) continue;
+        heard.of_owner = heard.of_owner || replica_result.owner;
+        heard.of_earlier_owner = heard.of_earlier_owner || replica_result.earlier_owner;
+      }
+      // An empty path asks for a listing, which even an empty node gives.
+      heard.whole = heard.whole || (range.size() > 0 ? match.end == range.end : heard.conclusive());
     }
     return {};
   }
@@ -221,15 +280,15 @@ class LookupFanout::Round {
   [[nodiscard]] Deadline TimeoutWith(const NodeRequest& node_request) const {
     const Clock::duration timeout = router_->lookup_timeout();
     if (node_request.desperate) return began_ + kShortGrace;
-    const auto all = [&node_request](const std::vector<bool>& flags) {
-      return std::ranges::all_of(node_request.paths, [&flags](uint32_t path) { return flags[path]; });
+    const auto all = [&](auto holds) {
+      return std::ranges::all_of(node_request.paths, [&](uint32_t path) { return std::invoke(holds, heard_[path]); });
     };
     // The call ends by itself, and then has opened the breaker for the next one.
-    if (!first_answer_took_ || lookup_options_->pin || !all(answered_)) return began_ + 2 * timeout;
+    if (!first_answer_took_ || lookup_options_->pin || !all(&Heard::conclusive)) return began_ + 2 * timeout;
     NodeClient& node = *node_request.node;
     // It may be the only one that has what a reader lacks.
-    if (node.slow() && (all(whole_) || lookup_options_->writes())) return began_ + *first_answer_took_ * 3 / 2;
-    const bool adds_nothing = all(whole_) && !lookup_options_->writes();
+    if (node.slow() && (all(&Heard::whole) || lookup_options_->writes())) return began_ + *first_answer_took_ * 3 / 2;
+    const bool adds_nothing = all(&Heard::whole) && !lookup_options_->writes();
     return std::min(node.quiet_since(), began_) + *first_answer_took_ + (adds_nothing ? kShortGrace : node.grace());
   }
 
@@ -244,8 +303,9 @@ class LookupFanout::Round {
 
   LookupFanout fanout_;
   Stamps stamps_;
-  std::vector<bool> answered_;
-  std::vector<bool> whole_;
+  std::vector<Heard> heard_;
+  bool left_any_out_ = false;
+  bool refused_ = false;
   std::optional<Clock::duration> first_answer_took_;
   size_t most_members_ = 0;
   std::optional<std::pair<View, SharedNode>> news_;
@@ -268,11 +328,11 @@ Task<LookupFanout> LookupFanout::Take(Router& router, std::span<const BlockPath>
   if (paths.empty()) co_return fanout;
   fanout.unasked_ = co_await Greet(router, deadline);
   if (!fanout.unasked_.ok()) co_return fanout;
-  Round first(router, paths, lookup_options, deadline, origins);
-  fanout = co_await first.Run();
-  if (!first.outdated() || Passed(deadline)) co_return fanout;
-  Round second(router, paths, lookup_options, deadline, origins);
-  co_return co_await second.Run();
+  for (int rounds = 1;; ++rounds) {
+    Round round(router, paths, lookup_options, deadline, origins);
+    fanout = co_await round.Run();
+    if (rounds == kMaxRounds || Passed(deadline) || !round.WorthRepeating()) co_return fanout;
+  }
 }
 
 PlacementRange LookupFanout::PlacementRangeAt(size_t index, const BlockPath& path) const {

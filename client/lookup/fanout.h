@@ -53,9 +53,10 @@ class LookupFanout {
     uint32_t node_request = 0;
     uint32_t slot = 0;
     bool owner = false;
+    bool earlier_owner = false;  // It would be an owner if no member were joining, or had begun to drain.
   };
 
-  // It learns the cluster first if need be, and asks again if the answers show that the owners have changed.
+  // It learns the cluster first if need be, and asks again if the answers show that other nodes should be asked.
   // `origins` has one for each path, or none.
   static Task<LookupFanout> Take(Router& router, std::span<const BlockPath> paths, const LookupOptions& lookup_options,
                                  Deadline deadline, std::span<const PathOrigin> origins = {});

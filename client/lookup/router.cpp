@@ -50,13 +50,13 @@ void Router::Adopt(View view, const SharedNode& source) {
   replaced = std::exchange(topology_, std::make_shared<const Topology>(std::move(next)));
 }
 
-void Router::Refresh() {
+std::shared_ptr<Signal> Router::Refresh() {
   constexpr size_t kMembersAtOnce = 3;
   std::vector<SharedNode> asked = seeds_;
   v1::LookupRequest request;
   {
     const MutexLock lock(mutex_);
-    if (!Passed(next_refresh_)) return;
+    if (!Passed(next_refresh_)) return nullptr;
     next_refresh_ = After(std::chrono::milliseconds(200));
     const std::vector<SharedNode>& members = topology_->links;
     for (size_t count = 0; count < std::min(kMembersAtOnce, members.size()); ++count) {
@@ -66,12 +66,17 @@ void Router::Refresh() {
     request.set_view(topology_->view.fingerprint());
   }
   request.set_purpose(v1::LookupRequest::PURPOSE_PEEK);
+  auto done = std::make_shared<Signal>();
+  const std::shared_ptr<Signal> under_way(done.get(), [done](Signal* signal) { signal->Notify(); });
   for (const SharedNode& link : asked) {
-    link->Lookup(request, [this, link](const Result<v1::LookupResponse>& answer) {
+    const std::shared_ptr<Signal> awaited = link->health() == NodeClient::Health::kSilent ? nullptr : under_way;
+    link->Lookup(request, [this, link, awaited](const Result<v1::LookupResponse>& answer) {
       if (!answer.ok() || !answer->has_view()) return;
       if (Result<View> view = FromWire(answer->view()); view.ok()) Adopt(*std::move(view), link);
+      if (awaited) awaited->Notify();
     });
   }
+  return done;
 }
 
 Result<SharedNode> Router::NewNode(Address address) const {

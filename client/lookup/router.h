@@ -6,6 +6,7 @@
 
 #include "client/lookup/node_client.h"
 #include "client/lookup/split_cache.h"
+#include "common/async/signal.h"
 #include "common/base/mutex.h"
 #include "common/cluster/view.h"
 #include "common/rpc/credentials.h"
@@ -40,8 +41,8 @@ class Router {
   void Adopt(View view, const SharedNode& source);
 
   // Asks the seeds and a few members for their view, in the background. For when the owners of a placement range are
-  // all gone.
-  void Refresh();
+  // all gone. The signal comes with a new view, or when all have answered. It is null if they were asked just now.
+  std::shared_ptr<Signal> Refresh();
 
  private:
   Router(TransportMaker make_transport, Clock::duration lookup_timeout)

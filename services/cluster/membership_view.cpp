@@ -22,12 +22,18 @@ MembershipView::MembershipView(const NodeSettings& settings, std::shared_ptr<Key
       cluster_(settings.alone() ? "" : settings.cluster),
       member_timeout_(settings.member_timeout),
       table_(loop_, std::move(keyring), member_timeout_),
-      first_round_over_(settings.alone()) {
+      first_round_over_(settings.alone()),
+      met_peers_(settings.alone()) {
   *own_.mutable_greeting() = GreetingFor(cluster_);
   own_.mutable_member()->set_weight(settings.weight.value_or(static_cast<double>(store.capacity()) / kGiB));
   own_.set_replicas(settings.alone() ? 1 : settings.replicas.value_or(kDefaultReplicas));
   own_.set_instance(RandomId());
-  if (!settings.alone()) own_.mutable_member()->set_name(settings.name);
+  if (!settings.alone()) {
+    own_.mutable_member()->set_name(settings.name);
+    own_.mutable_member()->set_zone(settings.zone);
+    own_.mutable_member()->set_host(settings.host);
+    own_.mutable_member()->set_joining(true);
+  }
   Rebuild();
 }
 
@@ -76,7 +82,7 @@ Result<std::shared_ptr<const View>> MembershipView::ViewFor(uint64_t callers_vie
                         [&]() KVTRIE_REQUIRES(mutex_) { return AbsentProbedSince(now); });
     if (table_.TakeChange()) Rebuild();
   }
-  return cluster_state_.view;
+  return met_peers_ || callers_view == 0 ? cluster_state_.view : nullptr;
 }
 
 Status MembershipView::Hear(const v1::Presence& theirs) {
@@ -97,6 +103,11 @@ Result<v1::Presence> MembershipView::Answer(const v1::Presence& theirs) {
       Hurry(*peer);
   }
   v1::Presence ours = own_;
+  if (theirs.placement() != 0 && theirs.placement() != own_.placement()) {
+    for (const auto& [address, peer] : table_.peers()) {
+      if (peer.presence && peer.failures == 0) ours.add_addresses(peer.presence->member().address());
+    }
+  }
   lock.unlock();
   ours.set_drops(store_->drops());
   if (ours.drops() != theirs.drops()) *ours.mutable_tombstones() = store_->tombstones();
@@ -131,6 +142,43 @@ Status MembershipView::AwaitHandedOver(Deadline deadline) {
   });
   if (nobody_stays()) return Error(Code::kUnavailable, "no other node is left to take them");
   return ended ? Status() : Error(Code::kDeadlineExceeded, "the time for it has passed");
+}
+
+bool MembershipView::joining() {
+  const MutexLock lock(mutex_);
+  return own_.member().joining();
+}
+
+void MembershipView::AwaitJoined(const std::stop_token& stop, Deadline deadline) {
+  const MutexLock lock(mutex_);
+  changed_.wait_until(mutex_, stop, deadline, [this]() KVTRIE_REQUIRES(mutex_) { return !own_.member().joining(); });
+}
+
+bool MembershipView::AwaitJoinersFilled(Deadline deadline) {
+  const MutexLock lock(mutex_);
+  // A peer may have started a moment ago.
+  const Clock::time_point began = Clock::now();
+  for (auto& [address, peer] : table_.peers()) Hurry(peer);
+  const auto heard = [began](const auto& entry) { return entry.second.answered_from >= began; };
+  const Deadline heard_by = std::min(deadline, began + probe_interval());
+  // A steady member's answer wakes nobody.
+  while (!std::ranges::all_of(table_.peers(), heard) && !Passed(heard_by))
+    changed_.wait_until(mutex_, After(std::chrono::milliseconds(5)));
+  return changed_.wait_until(mutex_, deadline, [this]() KVTRIE_REQUIRES(mutex_) {
+    return (first_round_over_ && !cluster_state_.self) || HasFilled(table_.Joiners());
+  });
+}
+
+void MembershipView::SetFilled(const std::vector<uint64_t>& joiners) {
+  const MutexLock lock(mutex_);
+  if (HasFilled(joiners)) return;
+  own_.mutable_filled()->Assign(joiners.begin(), joiners.end());
+  OwnChanged();
+}
+
+bool MembershipView::HasFilled(const std::vector<uint64_t>& joiners) const {
+  const auto& filled = own_.filled();
+  return std::ranges::all_of(joiners, [&filled](uint64_t joiner) { return std::ranges::count(filled, joiner) > 0; });
 }
 
 void MembershipView::SetSettledFor(uint64_t placement) {
@@ -185,6 +233,7 @@ void MembershipView::KeepProbing(const std::stop_token& stop) {
       first_round_over_ = true;
       Rebuild();
     }
+    if (first_round_over_ && own_.member().joining()) AdvanceJoining();
     hurried_ = false;
     std::vector<std::pair<std::string, Peer>> due;
     for (auto& [address, peer] : table_.peers()) {
@@ -240,6 +289,11 @@ void MembershipView::Note(const std::string& address, const Result<v1::ProbeResp
   }
   const v1::Presence& theirs = reply->presence();
   peer.drops = theirs.drops();
+  // Nodes that start together may be missing from each other's lists.
+  for (const std::string& other : theirs.addresses()) {
+    if (other == own_.member().address() || table_.peers().contains(other)) continue;
+    if (Peer* met = table_.Meet(other)) Hurry(*met);
+  }
   if (theirs.instance() == own_.instance()) {
     if (own_.member().address().empty()) SetAddress(address);
     peer.error.clear();
@@ -255,6 +309,17 @@ void MembershipView::Note(const std::string& address, const Result<v1::ProbeResp
 void MembershipView::SetAddress(const std::string& address) {
   own_.mutable_member()->set_address(address);
   if (own_.member().name().empty()) own_.mutable_member()->set_name(address);
+  OwnChanged();
+}
+
+void MembershipView::AdvanceJoining() {
+  met_peers_ = met_peers_ || (listing_ && listing_->ok() && table_.AllTried()) ||
+               Passed(first_round_ends_ - kLongestFirstRound + member_timeout_);
+  if (!met_peers_) return;
+  // When a whole cluster starts, some node must be ready for clients while the others load their folders.
+  if (table_.AnyJoined() && (cluster_state_.view->unsettled() || !table_.AllHaveFilled(own_.instance()))) return;
+  spdlog::info("this node has joined its cluster");
+  own_.mutable_member()->set_joining(false);
   OwnChanged();
 }
 
@@ -278,6 +343,10 @@ void MembershipView::Rebuild() {
   const bool acts = first_round_over_ && self != members.end() && !self->address.empty();
   cluster_state_.self = acts ? std::optional(static_cast<uint32_t>(self - members.begin())) : std::nullopt;
   cluster_state_.epoch = cluster_state_.view->placement() + table_.returns();
+  cluster_state_.joiners = table_.Joiners();
+  own_.set_placement(cluster_state_.view->placement());
+  // An earlier placement may come back, as when a node that drained starts again.
+  if (own_.settled_for() != own_.placement()) own_.set_settled_for(0);
   metrics_->members.Set(static_cast<double>(members.size()));
   if (acts && (members.size() != members_before || !was_acting) && members.size() < cluster_state_.view->replicas()) {
     spdlog::warn("there are more replicas ({}) than nodes ({}), so blocks have fewer copies until others join",

@@ -8,6 +8,7 @@ namespace kvtrie {
 
 bool SamePresence(const v1::Presence& one, const v1::Presence& other) {
   return one.instance() == other.instance() && one.settled_for() == other.settled_for() &&
+         std::ranges::equal(one.filled(), other.filled()) &&
          one.member().SerializeAsString() == other.member().SerializeAsString();
 }
 
@@ -32,6 +33,7 @@ void PeerTable::Answered(const std::string& address, v1::Presence presence) {
   changed_ = changed_ || !peer.presence || peer.failures > 0 || !SamePresence(*peer.presence, presence);
   presence.clear_tombstones();
   presence.clear_publications();
+  presence.clear_addresses();
   peer.presence = std::move(presence);
   peer.failures = 0;
   peer.error.clear();
@@ -55,6 +57,36 @@ void PeerTable::Failed(const std::string& address, const Status& status, Clock::
     changed_ = true;
   }
   if (lost && !peer.listed) peers_.erase(address);
+}
+
+bool PeerTable::AllTried() const {
+  return std::ranges::all_of(peers_, [](const auto& entry) {
+    const Peer& peer = entry.second;
+    return peer.presence || peer.error.empty() || peer.failures > 0;
+  });
+}
+
+std::vector<uint64_t> PeerTable::Joiners() const {
+  std::vector<uint64_t> instances;
+  for (const auto& [address, peer] : peers_) {
+    if (peer.presence && peer.presence->member().joining() && peer.failures == 0)
+      instances.push_back(peer.presence->instance());
+  }
+  return instances;
+}
+
+bool PeerTable::AnyJoined() const {
+  return std::ranges::any_of(peers_, [](const auto& entry) {
+    const std::optional<v1::Presence>& presence = entry.second.presence;
+    return presence && !presence->member().joining();
+  });
+}
+
+bool PeerTable::AllHaveFilled(uint64_t instance) const {
+  return std::ranges::all_of(peers_, [instance](const auto& entry) {
+    const std::optional<v1::Presence>& presence = entry.second.presence;
+    return !presence || presence->placement() == 0 || std::ranges::count(presence->filled(), instance) > 0;
+  });
 }
 
 View PeerTable::ViewWith(const v1::Presence& own) {
@@ -85,6 +117,10 @@ View PeerTable::ViewWith(const v1::Presence& own) {
   for (const auto& [name, chosen] : by_name) {
     members.push_back(*FromWire(chosen.first->member()));
     replicas = std::clamp(chosen.first->replicas(), 1U, replicas);
+  }
+  // They must also agree while some node is of a release that knows no zones.
+  if (std::ranges::any_of(by_name, [](const auto& entry) { return entry.second.first->placement() == 0; })) {
+    for (Member& member : members) member.zone = member.host = "";
   }
   const uint64_t placement = View(own.greeting().cluster(), members, replicas).placement();
   for (Member& member : members) {

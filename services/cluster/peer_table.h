@@ -54,6 +54,18 @@ class PeerTable {
   // Whether the view may have changed since the last call.
   bool TakeChange() { return std::exchange(changed_, false); }
 
+  // Whether each address has answered as a member, or has failed to.
+  [[nodiscard]] bool AllTried() const;
+
+  // The instances of the members that are joining, and answer.
+  [[nodiscard]] std::vector<uint64_t> Joiners() const;
+
+  // Whether any member has finished joining.
+  [[nodiscard]] bool AnyJoined() const;
+
+  // Whether each member has copied to that instance all that it should. One that cannot say so is taken to have.
+  [[nodiscard]] bool AllHaveFilled(uint64_t instance) const;
+
   // `own` counts if it has an address, or if nobody else does.
   View ViewWith(const v1::Presence& own);
 

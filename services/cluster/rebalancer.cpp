@@ -33,7 +33,13 @@ void Rebalancer::Repair(std::span<const Catalog::PlacementRange> placements) {
 }
 
 void Rebalancer::NoteStored(const Link& placement_key) {
-  if (!IsStray(membership_view_->cluster_state(), placement_key)) return;
+  const MembershipView::ClusterState cluster_state = membership_view_->cluster_state();
+  if (!IsStray(cluster_state, placement_key)) return;
+  // A client that knows no zones leaves these all the time, and must not keep the cluster from ever settling.
+  if (std::ranges::count(cluster_state.view->OwnersByCost(placement_key), cluster_state.self) > 0) {
+    spare_strays_ = true;
+    return;
+  }
   new_strays_ = true;
   membership_view_->SetSettledFor(0);
 }
@@ -53,8 +59,14 @@ void Rebalancer::Step(const MembershipView::ClusterState& cluster_state, Copier&
     // One node that cannot hand over must not keep all others short of replicas.
     waited_for_others_at_ = After(30 * membership_view_->probe_interval());
   }
+  if (Passed(next_sweep_) && spare_strays_.exchange(false)) {
+    hand_over_.due = true;
+    next_sweep_ = After(30 * membership_view_->probe_interval());
+  }
   hand_over_.due = new_strays_ || hand_over_.due;
-  metrics_->rebalancing.Set(hand_over_.due || replicate_.due || !handed_over_.empty() ? 1 : 0);
+  const bool copying = hand_over_.due || replicate_.due;
+  if (!copying) membership_view_->SetFilled(cluster_state.joiners);
+  metrics_->rebalancing.Set(copying || !handed_over_.empty() || membership_view_->joining() ? 1 : 0);
   ServeRepairs(cluster_state, copier);
   if (store_->loading()) return;  // A pass would miss entries.
 
@@ -65,6 +77,8 @@ void Rebalancer::Step(const MembershipView::ClusterState& cluster_state, Copier&
     if (!store_->RemoveMoved(std::exchange(handed_over_, {}))) hand_over_.due = true;
   } else if (replicate_.due && Passed(replicate_.not_before) && (all_settled || Passed(waited_for_others_at_))) {
     Conclude(replicate_, Pass(cluster_state, copier, false).status());
+    // Now, since a peer that has flapped during the pass makes both due again.
+    if (!hand_over_.due && !replicate_.due) membership_view_->SetFilled(cluster_state.joiners);
   }
 }
 
@@ -76,7 +90,9 @@ void Rebalancer::HandOver(const MembershipView::ClusterState& cluster_state, Cop
   handed_over_ = *std::move(copied);
   // Long enough for a reader to fetch what it has just looked up, and for a stale view to be put right.
   remove_at_ = After(2 * membership_view_->probe_interval());
-  if (!new_strays_) membership_view_->SetSettledFor(cluster_state.view->placement());
+  if (new_strays_) return;
+  membership_view_->SetSettledFor(cluster_state.view->placement());
+  if (new_strays_) membership_view_->SetSettledFor(0);  // One was stored in between.
 }
 
 Result<std::vector<EntryId>> Rebalancer::Pass(const MembershipView::ClusterState& cluster_state, Copier& copier,

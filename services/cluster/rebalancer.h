@@ -43,6 +43,7 @@ class Rebalancer {
   MembershipView* membership_view_;
   NodeMetrics* metrics_;
   std::atomic<bool> new_strays_ = false;
+  std::atomic<bool> spare_strays_ = false;  // An owner was sent them too.
 
   Mutex mutex_;
   std::map<EntryId, Link> repairs_;  // Under the mutex.
@@ -53,6 +54,7 @@ class Rebalancer {
   Chore replicate_;
   std::vector<EntryId> handed_over_;
   Deadline remove_at_;
+  Deadline next_sweep_;
   Deadline waited_for_others_at_;
   Deadline quiet_until_;
   std::jthread thread_;

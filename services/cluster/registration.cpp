@@ -49,6 +49,10 @@ Status CheckPeers(const NodeSettings& settings, const Address& own) {
 Status CheckClusterSettings(const NodeSettings& settings) {
   const uint32_t replicas = settings.replicas.value_or(1);
   if (replicas == 0 || replicas > kMaxReplicas) return Invalid("--replicas is from 1 to ", kMaxReplicas);
+  // Other servers take the address to listen on by this flag.
+  if (!settings.host.empty() && (settings.alone() || settings.host == "0.0.0.0" || settings.host == "::")) {
+    return Invalid("--host names a node's machine, to keep a cluster's replicas apart: --listen sets the address");
+  }
   if (settings.alone()) {
     if (replicas == 1) return {};
     return Invalid("--replicas ", replicas,
@@ -59,6 +63,8 @@ Status CheckClusterSettings(const NodeSettings& settings) {
   }
   KVTRIE_RETURN_IF_ERROR(CheckName("--cluster", settings.cluster));
   if (!settings.name.empty()) KVTRIE_RETURN_IF_ERROR(CheckName("--name", settings.name));
+  if (!settings.zone.empty()) KVTRIE_RETURN_IF_ERROR(CheckName("--zone", settings.zone));
+  if (!settings.host.empty()) KVTRIE_RETURN_IF_ERROR(CheckName("--host", settings.host));
   const double weight = settings.weight.value_or(1);
   if (!std::isnormal(weight) || weight < 0) return Invalid("--weight must be positive");
   if (settings.member_timeout < std::chrono::milliseconds(100))

@@ -21,6 +21,7 @@ ClientOptions WithUsualTimeout(ClientOptions options) {
 Cluster::Cluster() : nodes(kMostNodes), greeting_(GreetingFor("")) {
   StopNode();
   while (addresses.size() < kMostNodes) {
+    names.push_back(Concat("node-", addresses.size()));
     addresses.push_back(Concat("127.0.0.1:", ReservePort()));
     channels_.push_back(std::make_shared<Channel>(Must(ParseAddress(addresses.back())), loop_));
   }
@@ -36,11 +37,12 @@ void Cluster::Start(size_t count, std::vector<std::string> flags) {
   AwaitSettled();
 }
 
-void Cluster::Launch(size_t index) {
-  // Placement hashes the names, so it is the same in every run.
-  const std::string name = Concat("node-", index);
-  std::vector<std::string> words = {"--listen", addresses[index], "--name", name, "--data-dir", folder.path() / name};
-  words.insert(words.end(), {"--memory", "64MiB", "--disk", disk, "--member-timeout", "2s"});
+void Cluster::Launch(size_t index, const std::vector<std::string>& own_flags) {
+  const std::string& name = names[index];
+  std::vector<std::string> words = {"--listen", addresses[index], "--name", name};
+  if (!disk.empty()) words.insert(words.end(), {"--data-dir", folder.path() / name, "--disk", disk});
+  words.insert(words.end(), {"--memory", memory, "--member-timeout", member_timeout});
+  words.insert(words.end(), own_flags.begin(), own_flags.end());
   words.insert(words.end(), flags_.begin(), flags_.end());
   const bool unlisted =
       words[words.size() - 2] == "--peers" && words.back().find(addresses[index]) == std::string::npos;

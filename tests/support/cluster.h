@@ -17,7 +17,7 @@ struct StoredPrompt {
 
 class Cluster : public Rig {
  protected:
-  static constexpr size_t kMostNodes = 4;
+  static constexpr size_t kMostNodes = 12;
 
   Cluster();
 
@@ -26,7 +26,7 @@ class Cluster : public Rig {
   void Start(size_t count, std::vector<std::string> flags = {});
 
   // Starts one more, or one again on its port and folder.
-  void Launch(size_t index);
+  void Launch(size_t index, const std::vector<std::string>& own_flags = {});
   void Stop(size_t index, int signal);
 
   v1::ReportResponse ReportOf(size_t index);
@@ -53,8 +53,11 @@ class Cluster : public Rig {
   void Store(Client& client, size_t count, uint32_t tokens);
   void ExpectAllHit(Client& client);
 
-  std::string disk = "256MiB";
+  std::string disk = "256MiB";  // Empty for no data folder.
+  std::string memory = "64MiB";
+  std::string member_timeout = "2s";
   std::vector<std::string> addresses;
+  std::vector<std::string> names;  // Placement hashes them, so they are the same in every run.
   std::vector<std::unique_ptr<NodeProcess>> nodes;
   std::vector<StoredPrompt> prompts;
 
