@@ -14,6 +14,28 @@ constexpr auto kShortGrace = std::chrono::milliseconds(20);
 
 constexpr int kMaxRounds = 3;
 
+// The owners if no member were joining, and none were in the middle of a drain.
+View::Ranking EarlierOwners(const View& view, const Link& placement_key) {
+  const auto owned = [&view](uint32_t index) {
+    const Member& member = view.members()[index];
+    return !member.joining && (!member.draining || member.unsettled);
+  };
+  View::Ranking owners;
+  view.AppendBest(placement_key, view.replicas(), owned, owners);
+  return owners;
+}
+
+// Those that may hold what the owners still lack. Newcomers are ranked apart, or many would crowd the others out. They
+// hold only what reached them before they had all met.
+void AppendHolders(const View& view, const Link& placement_key, View::Ranking& out) {
+  for (const bool joining : {false, true}) {
+    const auto may_hold = [&](uint32_t index) {
+      return view.members()[index].unsettled && view.members()[index].joining == joining;
+    };
+    view.AppendBest(placement_key, (joining ? kMaxReplicas : view.replicas()) + 1, may_hold, out);
+  }
+}
+
 }  // namespace
 
 class LookupFanout::Round {
@@ -106,17 +128,11 @@ class LookupFanout::Round {
     };
     const std::vector<Member>& members = view.members();
     const auto owns = [&](uint32_t member) { return !members[member].draining; };
-    const auto owned = [&](uint32_t member) {
-      return !members[member].joining && (!members[member].draining || members[member].unsettled);
-    };
-    const auto gives = [&](uint32_t member) { return members[member].unsettled && !members[member].joining; };
-    const auto passes_on = [&](uint32_t member) { return members[member].unsettled && members[member].joining; };
     const bool moving =
         !lookup_options_->writes() && (view.unsettled() || std::ranges::any_of(members, &Member::joining));
 
     std::vector<std::optional<uint32_t>> open_node_requests(health.size());
     View::Ranking ranking;
-    View::Ranking earlier_owners;
     fanout_.first_replica_result_.reserve(paths_.size() + 1);
     fanout_.replica_results_.reserve(paths_.size() * view.replicas());
     for (uint32_t path = 0; path < paths_.size(); ++path) {
@@ -124,15 +140,10 @@ class LookupFanout::Round {
       ranking.clear();
       view.AppendBest(paths_[path].placement_key, view.replicas(), owns, ranking);
       const auto owners = std::ssize(ranking);
-      earlier_owners.clear();
-      if (moving) view.AppendBest(paths_[path].placement_key, view.replicas(), owned, earlier_owners);
+      const View::Ranking earlier_owners = moving ? EarlierOwners(view, paths_[path].placement_key) : View::Ranking();
       const auto was_owner = [&](uint32_t member) { return !moving || std::ranges::count(earlier_owners, member) > 0; };
       const bool any_sound = std::ranges::any_of(ranking, [&](uint32_t one) { return sound(one) && was_owner(one); });
-      if (moving) {
-        // Apart, or many newcomers would crowd the earlier owners out. They hold only what came as they met each other.
-        view.AppendBest(paths_[path].placement_key, view.replicas() + 1, gives, ranking);
-        view.AppendBest(paths_[path].placement_key, kMaxReplicas + 1, passes_on, ranking);
-      }
+      if (moving) AppendHolders(view, paths_[path].placement_key, ranking);
       for (auto member = ranking.begin(); member != ranking.end(); ++member) {
         const bool owner = member - ranking.begin() < owners;
         if (std::find(ranking.begin(), member, *member) != member) continue;

@@ -13,8 +13,10 @@ class ReplicaChoice {
  public:
   ReplicaChoice(const PlacementRange& placement, TokenRange wanted) {
     for (const Replica& replica : placement.replicas) {
-      if (replica.answered && replica.end <= wanted.begin) continue;
-      const Holds holds = replica.end >= wanted.end ? Holds::kAll : Holds::kSome;
+      Holds holds = replica.end >= wanted.end ? Holds::kAll : Holds::kSome;
+      if (replica.end <= wanted.begin) holds = Holds::kNone;
+      // An owner is the last resort even so, since a holder that has stopped may have copied it there first.
+      if (replica.answered && holds == Holds::kNone && !replica.owner) continue;
       candidates_.push_back({replica.node, replica.answered ? holds : Holds::kUnknown});
     }
     // Ties then fall evenly, which spreads the reads of a hot block even when they come one at a time.
@@ -46,7 +48,7 @@ class ReplicaChoice {
   // A node that lost to a hedge gets one more turn.
   static constexpr int kMaxTries = 2;
 
-  enum class Holds : uint8_t { kAll, kUnknown, kSome };
+  enum class Holds : uint8_t { kAll, kUnknown, kSome, kNone };
 
   struct Candidate {
     SharedNode node;
@@ -54,7 +56,7 @@ class ReplicaChoice {
     int tries = 0;
     bool busy = false;
 
-    [[nodiscard]] bool spare() const { return !busy && tries < kMaxTries && holds != Holds::kSome; }
+    [[nodiscard]] bool spare() const { return !busy && tries < kMaxTries && holds < Holds::kSome; }
     [[nodiscard]] std::tuple<Holds, int, bool, int64_t> Cost() const {
       return {holds, tries, node->suspect(), node->load()};
     }

@@ -233,7 +233,7 @@ void MembershipView::KeepProbing(const std::stop_token& stop) {
       first_round_over_ = true;
       Rebuild();
     }
-    if (first_round_over_ && own_.member().joining()) AdvanceJoining();
+    AdvanceJoining();
     hurried_ = false;
     std::vector<std::pair<std::string, Peer>> due;
     for (auto& [address, peer] : table_.peers()) {
@@ -313,6 +313,7 @@ void MembershipView::SetAddress(const std::string& address) {
 }
 
 void MembershipView::AdvanceJoining() {
+  if (!first_round_over_ || !own_.member().joining()) return;
   met_peers_ = met_peers_ || (listing_ && listing_->ok() && table_.AllTried()) ||
                Passed(first_round_ends_ - kLongestFirstRound + member_timeout_);
   if (!met_peers_) return;

@@ -44,11 +44,21 @@ void Rebalancer::NoteStored(const Link& placement_key) {
   membership_view_->SetSettledFor(0);
 }
 
+void Rebalancer::CopyOnceMore(Deadline deadline) {
+  once_more_ = thread_.joinable() && !Passed(deadline);
+  while (once_more_ && !Passed(deadline)) std::this_thread::sleep_for(kTick / 5);
+}
+
 void Rebalancer::Run(const std::stop_token& stop, uint64_t bytes_per_second) {
   Copier copier(*store_, *membership_view_, *metrics_, bytes_per_second, stop);
   for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) {
-    if (const MembershipView::ClusterState cluster_state = membership_view_->cluster_state(); cluster_state.self)
+    const bool once_more = once_more_;
+    if (const MembershipView::ClusterState cluster_state = membership_view_->cluster_state(); cluster_state.self) {
       Step(cluster_state, copier);
+      const bool changed_of_late = !Passed(waited_for_others_at_);
+      if (once_more && changed_of_late && !store_->loading()) std::ignore = Pass(cluster_state, copier, false);
+    }
+    if (once_more) once_more_ = false;
   }
 }
 

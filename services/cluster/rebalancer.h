@@ -24,6 +24,10 @@ class Rebalancer {
   // A writer with another view may have left a stray.
   void NoteStored(const Link& placement_key);
 
+  // For a node that has taken its last write. A writer may have left out an owner that has only just come back, and
+  // would ask for the repair too late.
+  void CopyOnceMore(Deadline deadline);
+
  private:
   // A pass over all placement ranges, which is repeated until it succeeds.
   struct Chore {
@@ -44,6 +48,7 @@ class Rebalancer {
   NodeMetrics* metrics_;
   std::atomic<bool> new_strays_ = false;
   std::atomic<bool> spare_strays_ = false;  // An owner was sent them too.
+  std::atomic<bool> once_more_ = false;
 
   Mutex mutex_;
   std::map<EntryId, Link> repairs_;  // Under the mutex.

@@ -4,6 +4,7 @@
 #include <latch>
 #include <random>
 
+#include "client/lookup/lookup.h"
 #include "common/base/sleep.h"
 #include "tests/support/cluster.h"
 
@@ -162,6 +163,45 @@ TEST_F(Changes, RestartingInTurnWithOneReplicaAndAHandOverCostsNoHit) {
   disk.clear();
   StartWith(3, {"--replicas", "1", "--stop-hand-over", "60s", "--stop-grace", "60s"});
   RestartInTurn(2, SIGTERM, /*awaits_readiness=*/true);
+}
+
+TEST_F(Changes, AGetTurnsToAnOwnerThatWasFilledAfterItsLookup) {
+  disk.clear();
+  member_timeout = "120s";
+  Start(2);
+  const auto client = Via(0);
+  Store(*client, 1, 200);
+  Findings found = Must(client->Lookup({{prompts[0].tokens}}, Soon()).get()[0]).found;
+  Routes routes = *found.routes;
+  for (Replica& replica : routes.full.placements.at(0).replicas) {
+    replica.answered = true;
+    replica.end = replica.node->address() == addresses[0] ? 200 : 0;
+  }
+  found.routes = std::make_shared<const Routes>(std::move(routes));
+  Stop(0, SIGKILL);
+  const OwnedKv loaded(model.geometry(), 200);
+  EXPECT_EQ(Must(client->Get({{{prompts[0].tokens}, loaded.view(), found}}, Soon()).get()[0]).tokens, 200);
+  EXPECT_TRUE(loaded.SameMemory(prompts[0].kv));
+}
+
+TEST_F(Changes, AWriteThatEndsAsItsOnlyNodeStopsReachesTheReplicaThatCameBack) {
+  disk.clear();
+  member_timeout = "120s";
+  Start(2, {"--stop-grace", "60s"});
+  Stop(1, SIGKILL);
+  const auto client = Via(0);
+  const std::vector<Token> tokens = ToyModel::Text(1, 600);
+  const OwnedKv kv = model.Prefill(tokens);
+  const auto hand_off = client->BeginHandOff({{tokens}, kv.view()}, Soon());
+  ASSERT_TRUE(Must(hand_off->AwaitAnnouncement()));
+  Launch(1);
+  AwaitReady(1);
+  kill(nodes[0]->id(), SIGTERM);
+  EXPECT_TRUE(Eventually([this] { return SeriesOf(0, "ready") == 0; }));
+  hand_off->AllReady();
+  EXPECT_EQ(Must(hand_off->Wait()).tokens, 600);
+  Stop(0, SIGTERM);
+  ExpectHit(*Via(1), tokens, 600);
 }
 
 // The newcomer stays empty, since the other can hardly copy.
