@@ -14,6 +14,8 @@ constexpr auto kShortGrace = std::chrono::milliseconds(20);
 
 constexpr int kMaxRounds = 3;
 
+bool IsChanging(const View& view) { return view.unsettled() || std::ranges::any_of(view.members(), &Member::joining); }
+
 // The owners if no member were joining, and none were in the middle of a drain.
 View::Ranking EarlierOwners(const View& view, const Link& placement_key) {
   const auto owned = [&view](uint32_t index) {
@@ -126,10 +128,8 @@ class LookupFanout::Round {
       return health[member] == NodeClient::Health::kSound ||
              (health[member] == NodeClient::Health::kRefusing && lookup_options_->writes());
     };
-    const std::vector<Member>& members = view.members();
-    const auto owns = [&](uint32_t member) { return !members[member].draining; };
-    const bool moving =
-        !lookup_options_->writes() && (view.unsettled() || std::ranges::any_of(members, &Member::joining));
+    const auto owns = [&view](uint32_t member) { return !view.members()[member].draining; };
+    const bool moving = !lookup_options_->writes() && IsChanging(view);
 
     std::vector<std::optional<uint32_t>> open_node_requests(health.size());
     View::Ranking ranking;
