@@ -13,6 +13,7 @@
   "policy" .Values.cache.policy
   "direct-connections" .Values.cache.directConnections
   "stop-hand-over" (printf "%ss" (include "kvtrie.handOverSeconds" .))
+  "stop-refill" (printf "%ds" (int .Values.shutdown.refillSeconds))
   "stop-grace" (printf "%ds" (int .Values.shutdown.graceSeconds))
   "log-format" .Values.log.format
   "log-level" .Values.log.level }}

@@ -27,7 +27,7 @@ spec:
                 labelSelector:
                   matchLabels: {{- include "kvtrie.selector" $part | nindent 20 }}
       {{- end }}
-      terminationGracePeriodSeconds: {{ add (include "kvtrie.handOverSeconds" .) .Values.shutdown.graceSeconds .Values.shutdown.flushSeconds }}
+      terminationGracePeriodSeconds: {{ add (include "kvtrie.handOverSeconds" . | int | default .Values.shutdown.refillSeconds) .Values.shutdown.graceSeconds .Values.shutdown.flushSeconds }}
       containers:
         - name: kvtrie
           {{- include "kvtrie.container" (list . .Values.image) | nindent 10 }}
@@ -49,6 +49,11 @@ spec:
               value: $(POD_IP):7420
             - name: KVTRIE_SERVE_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: KVTRIE_SERVE_HOST
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # Kubernetes copies this label from the machine since 1.35. Before that it is empty.
+            - name: KVTRIE_SERVE_ZONE
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}}
             {{- if .Values.tls.existingSecret }}
             # For an operator's commands, through `kubectl exec`.
             - {name: KVTRIE_TLS_CA, value: /etc/kvtrie/tls/ca.crt}
@@ -61,8 +66,9 @@ spec:
             - {name: cache, containerPort: 7420}
             - {name: health, containerPort: 7421}
             - {name: metrics, containerPort: 9420}
+          # Not readiness, which waits for the node's share of the blocks however long that takes.
           startupProbe:
-            grpc: {port: 7421, service: kvtrie.v1.CacheService}
+            tcpSocket: {port: 7420}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: {{ div (add1 .Values.startupSeconds) 2 }}
