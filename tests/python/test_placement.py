@@ -16,7 +16,9 @@ from support import wait_until
 
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 
-GEOMETRY = Geometry(next(dtype for dtype in DTYPES if dtype.name == "float32"), [Layer(1, 64, 64, Rope(0, 1.0, []), 0)], False)
+GEOMETRY = Geometry(
+    next(dtype for dtype in DTYPES if dtype.name == "float32"), [Layer(1, 64, 64, Rope(0, 1.0, []), 0)], False
+)
 
 
 @pytest.mark.parametrize(
