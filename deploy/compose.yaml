@@ -27,7 +27,7 @@ x-node: &node
     KVTRIE_SERVE_DISK: 1GiB
   read_only: true
   cap_drop: [ALL]
-  stop_grace_period: 30s
+  stop_grace_period: 60s
   healthcheck:
     test: [CMD, kvtrie, status, "127.0.0.1:7420", --timeout=1s]
     interval: 5s

@@ -40,8 +40,10 @@ struct NodeSettings {
   bool allow_anonymous = false;
   bool allow_plaintext_ucx = false;
 
-  // How long Node::Drain hands blocks to other nodes, and then waits for the transfers under way.
+  // How long Node::Drain hands blocks to other nodes, or else copies to those that are joining, and then waits for the
+  // transfers under way.
   std::chrono::milliseconds stop_hand_over{};
+  std::chrono::milliseconds stop_refill = std::chrono::seconds(30);
   std::chrono::milliseconds stop_grace = std::chrono::seconds(5);
 
   uint32_t direct_connections = 128;  // Through shared memory and RDMA together. Zero leaves only gRPC.
@@ -59,6 +61,8 @@ struct NodeSettings {
   std::string cluster = "kvtrie";
   std::string advertise;  // Where others reach it. Empty to find that out from the list of peers.
   std::string name;       // What placement hashes. Empty for its address.
+  std::string zone;       // As in Member.
+  std::string host;
   std::optional<uint32_t> replicas;
   std::optional<double> weight;  // Empty for its capacity in GiB.
   std::chrono::milliseconds member_timeout = std::chrono::seconds(10);

@@ -26,6 +26,7 @@ kvtrie_add_test(service_test
     client/scales_test.cpp
     client/state_test.cpp
     client/turbo_test.cpp
+    cluster/changes_test.cpp
     cluster/failures_test.cpp
     cluster/sharding_test.cpp
     common/async_test.cpp

@@ -58,6 +58,8 @@ persistence:
 shutdown:
   # For handing blocks to the other nodes. By default 0 with a disk tier, or else one for each 90Mi of memory, and 60 at least.
   handOverSeconds: null
+  # In its place if that is 0: for copying blocks to nodes that have just started.
+  refillSeconds: 30
   # For the transfers that are under way.
   graceSeconds: 5
   # For writing memory to disk, and exiting.

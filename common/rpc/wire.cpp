@@ -78,6 +78,9 @@ void ToWire(const Member& member, v1::Member& out) {
   out.set_weight(member.weight);
   out.set_draining(member.draining);
   out.set_unsettled(member.unsettled);
+  out.set_joining(member.joining);
+  out.set_zone(member.zone);
+  out.set_host(member.host);
 }
 
 void ToWire(const View& view, v1::View& out) {
@@ -171,7 +174,8 @@ Result<SegmentKey> FromWire(const v1::Segment& segment) {
 Result<Member> FromWire(const v1::Member& member) {
   if (!member.address().empty()) KVTRIE_RETURN_IF_ERROR(ParseAddress(member.address()).status());
   if (!std::isnormal(member.weight()) || member.weight() < 0) return Invalid("a node's weight must be positive");
-  return Member{member.name(), member.address(), member.weight(), member.draining(), member.unsettled()};
+  return Member{member.name(),      member.address(), member.weight(), member.draining(),
+                member.unsettled(), member.joining(), member.zone(),   member.host()};
 }
 
 Result<View> FromWire(const v1::View& view) {

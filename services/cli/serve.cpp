@@ -115,6 +115,9 @@ void AddProcessOptions(CLI::App& serve, NodeSettings& settings, LogSettings& log
   add_choice("--log-level", log.level, {"debug", "info", "warning", "error"}, "The least that is logged");
   AddDuration(serve, "--stop-hand-over", settings.stop_hand_over, "On SIGTERM, how long to hand blocks to other nodes")
       ->default_str("0s");
+  AddDuration(serve, "--stop-refill", settings.stop_refill,
+              "Without that, how long to go on copying blocks to nodes that have just started")
+      ->default_str("30s");
   AddDuration(serve, "--stop-grace", settings.stop_grace, "How long transfers under way then have to end")
       ->default_str("5s");
 }
@@ -146,6 +149,11 @@ void AddClusterOptions(CLI::App& serve, NodeSettings& settings) {
   add_text("--cluster", settings.cluster, "NAME", "Nodes join only those that give the same")->capture_default_str();
   add_text("--advertise", settings.advertise, "HOST:PORT", "Where others reach this node");
   add_text("--name", settings.name, "NAME", "Keeps the node's blocks with it when its address changes");
+  // Empty ones are taken, since Kubernetes gives a label that is missing so.
+  serve.add_option("--zone", settings.zone, "The node's zone or rack; replicas lie in different ones")
+      ->type_name("NAME");
+  serve.add_option("--host", settings.host, "The node's machine; replicas in one zone lie on different ones")
+      ->type_name("NAME");
   serve.add_option("--weight", settings.weight, "The node's share of the blocks; by default its capacity in GiB")
       ->type_name("NUMBER");
   AddDuration(serve, "--member-timeout", settings.member_timeout, "How long a silent node stays a member")

@@ -145,7 +145,7 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
   }
   const Result<std::shared_ptr<const View>> view = membership_view_->ViewFor(request.view(), caller.deadline);
   KVTRIE_RETURN_IF_ERROR(view.status());
-  if ((*view)->fingerprint() != request.view()) ToWire(**view, *response.mutable_view());
+  if (*view && (*view)->fingerprint() != request.view()) ToWire(**view, *response.mutable_view());
   if (!request.profile().empty()) {
     const Result<Digest> hash = DigestFromWire(request.profile());
     KVTRIE_RETURN_IF_ERROR(hash.status());

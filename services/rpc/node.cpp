@@ -143,14 +143,29 @@ Status Node::Serve() {
 void Node::Drain() {
   stopping_ = true;
   ShowReadiness();
-  if (settings_.stop_hand_over.count() > 0) HandOver();
-  if (!data_->admission().Close(After(settings_.stop_grace)))
-    spdlog::warn("some transfers have outlasted --stop-grace");
+  const bool hands_over = settings_.stop_hand_over.count() > 0;
+  const Deadline copied_by = After(hands_over ? settings_.stop_hand_over : settings_.stop_refill);
+  if (hands_over) {
+    HandOver(copied_by);
+  } else if (!membership_view_->AwaitJoinersFilled(copied_by)) {
+    spdlog::warn("a node that is joining still lacks blocks of this one after --stop-refill");
+  }
+  const Deadline ended_by = After(settings_.stop_grace);
+  const bool leaves = membership_view_->draining();
+  // A reader that holds a lease may know of no other replica.
+  for (const Deadline until = After(settings_.stop_grace / 2);
+       leaves && metrics_.leased_bytes.Value() > 0 && !Passed(until);) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  if (!data_->admission().Close(ended_by)) spdlog::warn("some transfers have outlasted --stop-grace");
+  // For what they have written.
+  if (!hands_over) rebalancer_->CopyOnceMore(copied_by);
+  if (hands_over && leaves) std::ignore = membership_view_->AwaitHandedOver(copied_by);
 }
 
-void Node::HandOver() {
+void Node::HandOver(Deadline deadline) {
   Status status = membership_view_->SetDraining(true);
-  if (status.ok()) status = membership_view_->AwaitHandedOver(After(settings_.stop_hand_over));
+  if (status.ok()) status = membership_view_->AwaitHandedOver(deadline);
   if (status.ok()) {
     spdlog::info("the other nodes have this one's blocks");
   } else {
@@ -163,8 +178,10 @@ void Node::KeepUp(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     if (authenticator_->Reload()) store_->SetShares(authenticator_->shares());
     if (keyring_) ShowKeys(complaint);
+    const bool joining = membership_view_->joining();
     ShowReadiness();
-    SleepUntil(stop, After(std::chrono::seconds(1)));
+    const Deadline next = After(std::chrono::seconds(1));
+    joining ? membership_view_->AwaitJoined(stop, next) : SleepUntil(stop, next);
   }
 }
 
@@ -179,7 +196,8 @@ void Node::ShowKeys(std::string& last_complaint) {
 
 void Node::ShowReadiness() {
   const MutexLock lock(readiness_mutex_);
-  const bool ready = !stopping_ && !membership_view_->draining() && acceptor_->HasRoom();
+  const bool ready =
+      !stopping_ && !membership_view_->draining() && !membership_view_->joining() && acceptor_->HasRoom();
   if (ready == (metrics_.ready.Value() != 0)) return;
   SetReady(*server_, ready);
   if (health_server_) SetReady(*health_server_, ready);

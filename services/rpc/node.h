@@ -4,6 +4,7 @@
 #include <memory>
 #include <thread>
 
+#include "common/base/deadline.h"
 #include "common/base/mutex.h"
 #include "common/rpc/address.h"
 #include "services/metrics.h"
@@ -46,7 +47,7 @@ class Node {
   Node& operator=(const Node&) = delete;
   ~Node();
 
-  // Ahead of a stop: turns readiness off, hands blocks over if the settings say so, and lets the transfers end.
+  // Ahead of a stop: turns readiness off, gives other nodes the blocks that they need, and lets the transfers end.
   void Drain();
 
   // With the port that it really got.
@@ -59,9 +60,9 @@ class Node {
 
   Status OpenSidePorts();
   Status Serve();
-  void HandOver();
+  void HandOver(Deadline deadline);
 
-  // Follows what changes under the node: the tenants, the certificate, its descriptors, and whether it is draining.
+  // Follows what changes under the node: the tenants, the certificate, its descriptors, and its state in the cluster.
   void KeepUp(const std::stop_token& stop);
   void ShowKeys(std::string& last_complaint);
   void ShowReadiness();

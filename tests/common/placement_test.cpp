@@ -1,5 +1,6 @@
 // The real placement code, on clusters too large to start.
 #include <numeric>
+#include <set>
 
 #include "common/cluster/view.h"
 #include "common/keys/segment_key.h"
@@ -69,6 +70,73 @@ TEST(Placement, MovesBlocksOnlyToANewcomerAndOnlyFromADrainingNode) {
     std::erase(stayed, 10);
     ASSERT_THAT(stayed, testing::IsSubsetOf(before.Owners(placement_key)));
     ASSERT_EQ(draining.Owners(placement_key), before.Owners(placement_key));
+  }
+}
+
+// Two on each host.
+std::vector<Member> MembersInZones(size_t count, size_t zones) {
+  std::vector<Member> members = Members(count);
+  for (size_t index = 0; index < count; ++index) {
+    members[index].host = Concat("host-", index / 2);
+    if (zones > 0) members[index].zone = Concat("zone-", index / 2 % zones);
+  }
+  return members;
+}
+
+TEST(Placement, SpreadsReplicasOverZonesAndThenHostsAndKeepsTheBestNode) {
+  for (const size_t zones : {0U, 1U, 2U, 3U}) {
+    const View view("", MembersInZones(12, zones), 3);
+    for (const Link& placement_key : PlacementKeys(2000)) {
+      const View::Ranking owners = view.Owners(placement_key);
+      std::set<std::string> zones_used;
+      std::set<std::string> hosts_used;
+      for (const uint32_t owner : owners) {
+        zones_used.insert(view.members()[owner].zone);
+        hosts_used.insert(view.members()[owner].host);
+      }
+      ASSERT_EQ(zones_used.size(), std::max<size_t>(zones, 1));
+      ASSERT_EQ(hosts_used.size(), 3);
+      ASSERT_EQ(owners.front(), view.OwnersByCost(placement_key).front());
+    }
+    EXPECT_THAT(Loads(view, PlacementKeys(8000)), testing::Each(testing::DoubleNear(2000, 200)));
+  }
+}
+
+TEST(Placement, ZonesAndHostsThatSetNobodyApartChangeNothing) {
+  std::vector<Member> members = Members(6);
+  const View plain("", members, 2);
+  for (Member& member : members) {
+    member.zone = "the-only-zone";
+    member.host = member.name;
+  }
+  EXPECT_EQ(View("", members, 2).fingerprint(), plain.fingerprint());
+  members[0].host = members[1].host;
+  EXPECT_NE(View("", members, 2).placement(), plain.placement());
+}
+
+TEST(Placement, WithZonesBlocksMoveOnlyToANewcomerAndOnlyFromADrainingNode) {
+  const auto names = [](const View& view, const Link& placement_key) {
+    std::set<std::string> owners;
+    for (const uint32_t owner : view.Owners(placement_key)) owners.insert(view.members()[owner].name);
+    return owners;
+  };
+  const std::vector<Link> placement_keys = PlacementKeys(300);
+  for (const uint32_t replicas : {2U, 3U, 5U}) {
+    for (uint32_t newcomer = 0; newcomer < 9; ++newcomer) {
+      std::vector<Member> members = MembersInZones(9, replicas == 2 ? 5 : 2);
+      const View grown("", members, replicas);
+      members[newcomer].draining = true;
+      const View draining("", members, replicas);
+      members.erase(members.begin() + newcomer);
+      const View before("", members, replicas);
+      EXPECT_EQ(draining.placement(), before.placement());
+      for (const Link& placement_key : placement_keys) {
+        std::set<std::string> stayed = names(grown, placement_key);
+        stayed.erase(grown.members()[newcomer].name);
+        ASSERT_THAT(stayed, testing::IsSubsetOf(names(before, placement_key)));
+        ASSERT_EQ(names(draining, placement_key), names(before, placement_key));
+      }
+    }
   }
 }
 

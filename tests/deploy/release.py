@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import socket
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -59,9 +60,13 @@ class Release(ExitStack):
     def await_cluster(self):
         for node in self.nodes.values():
             eventually(lambda node=node: self.passes(node, "startupProbe"))
+            eventually(lambda node=node: self.passes(node, "readinessProbe"))
             eventually(lambda node=node: f"\nkvtrie_members {len(self.nodes)}\n" in self.metrics(node))
 
     def passes(self, node, probe):
+        if tcp := self.node_container[probe].get("tcpSocket"):
+            with socket.socket() as caller:
+                return caller.connect_ex((node.host, tcp["port"])) == 0
         grpc = self.node_container[probe]["grpc"]
         request = json.dumps({"service": grpc.get("service", "")})
         address = f"{node.host}:{grpc['port']}"
@@ -112,6 +117,7 @@ class Release(ExitStack):
     def _container(self, name, spec, host, arguments=None):
         (container,) = spec["containers"]
         fields, variables = {"metadata.name": name, "status.podIP": host}, {}
+        fields |= {"spec.nodeName": f"machine-of-{name}", "metadata.labels['topology.kubernetes.io/zone']": ""}
         for variable in container["env"]:
             source = variable.get("valueFrom")
             value = fields[source["fieldRef"]["fieldPath"]] if source else expand(variable["value"], variables)

@@ -122,6 +122,14 @@ def test_scaling_rolls_no_pod_and_a_hand_over_has_time_for_all_of_memory():
     assert int(config(three)["stop-hand-over"].removesuffix("s")) * 100 > 32 * 1024
 
 
+@pytest.mark.parametrize(("disk", "copying"), [(False, "stop-hand-over"), (True, "stop-refill")])
+def test_a_pods_grace_period_covers_each_step_of_a_stop(disk, copying):
+    manifests = Manifests(values=OPEN | {"persistence": {"enabled": disk}, "shutdown": {"flushSeconds": 7}})
+    waits = [int(config(manifests)[key].removesuffix("s")) for key in (copying, "stop-grace")]
+    assert all(waits)
+    assert pod_of(manifests.one("StatefulSet", "node"))["spec"]["terminationGracePeriodSeconds"] == sum(waits) + 7
+
+
 def test_the_others_wait_for_a_pod_with_a_disk_to_be_replaced():
     disk = OPEN | {"persistence": {"enabled": True}}
     assert config(Manifests(values=disk))["member-timeout"] == "60s"

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from typing import NamedTuple
 
 from .checksum import xxh3_128
 
@@ -22,6 +23,21 @@ def cost(home, name, weight):
     return -math.log1p(-(x >> 11) / 2**53) / weight
 
 
-def owners(home, weights, replicas):
-    """`weights` has each node's by its name."""
-    return sorted(weights, key=lambda name: cost(home, name, weights[name]))[:replicas]
+class Node(NamedTuple):
+    name: str
+    weight: float
+    zone: str = ""
+    host: str = ""
+
+
+def owners(home, nodes, replicas):
+    chosen = []
+
+    def order(node):
+        on_host = sum(other.zone == node.zone and other.host == node.host != "" for other in chosen)
+        in_zone = sum(other.zone == node.zone != "" for other in chosen)
+        return on_host, in_zone, cost(home, node.name, node.weight)
+
+    while len(chosen) < min(replicas, len(nodes)):
+        chosen.append(min((node for node in nodes if node not in chosen), key=order))
+    return chosen
