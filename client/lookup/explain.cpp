@@ -30,7 +30,8 @@ struct Testimony {
     }
     knows_root = knows_root || answer.knows_root();
     goes_on = goes_on || answer.branches() > 0;
-    models.insert(models.end(), answer.models().begin(), answer.models().end());
+    // The descriptions of servers have a label without fields.
+    std::ranges::copy_if(answer.models(), std::back_inserter(models), &v1::Model::fields_size);
   }
 };
 
@@ -80,7 +81,7 @@ std::optional<Explanation> FateOf(const Testimony& testimony) {
     case v1::FATE_EXPIRED:
       return Because(MissCause::kExpired, "What follows outlived its time to live", ago, '.');
     case v1::FATE_DROPPED:
-      return Because(MissCause::kDropped, "What follows was dropped", ago, ", with its model or its tenant.");
+      return Because(MissCause::kDropped, "What follows was dropped", ago, ", by `kvtrie drop` or a hint.");
     case v1::FATE_DAMAGED:
       return Because(MissCause::kDamaged, "What follows was found damaged", ago, ". The next put stores it anew.");
     default:
@@ -120,8 +121,8 @@ Explanation WithKin(Explanation explanation, const v1::Model& ours, const Testim
 Explanation ExplainUnknownRoot(const v1::Model& ours, const Testimony& testimony) {
   if (testimony.models.empty()) return Because(MissCause::kNeverStored, "The cluster holds nothing of any model.");
   if (std::ranges::count(testimony.models, ModelId(ours), ModelId) > 0) {
-    return WithKin(Because(MissCause::kSalt, "This model has prompts stored, but none under this salt."), ours,
-                   testimony);
+    return WithKin(Because(MissCause::kSalt, "This model has prompts stored, but none under this salt and adapter."),
+                   ours, testimony);
   }
   Explanation nearest = NearestOther(ours, testimony.models);
   nearest.text.insert(0, "Nothing is stored under this root. ");
@@ -162,12 +163,14 @@ Explanation ExplainMiss(const PipelineContext& context, const PromptKeys& keys, 
   const Testimony testimony = Canvass(*context.router, request, deadline);
   if (!testimony.any_answered)
     return Because(MissCause::kUnreachable, "No node has said why: ", testimony.silence.message());
+  v1::Model label = context.label;
+  if (!keys.weights_label.empty()) SetField(label, "weights", keys.weights_label);
   std::optional<Explanation> explanation = FateOf(testimony);
-  if (!explanation && lacks_rows) explanation = ExplainRows(context.label, keys.full, found.routes->full, testimony);
+  if (!explanation && lacks_rows) explanation = ExplainRows(label, keys.full, found.routes->full, testimony);
   if (!explanation) {
     explanation = WithKin(Because(MissCause::kState, "The windowed or recurrent layers have no state stored after ",
                                   found.full_rows, " tokens: they resume only where a stored prompt ended."),
-                          context.label, testimony);
+                          label, testimony);
   }
   if (!testimony.silence.ok()) explanation->text += " Not every node has answered: " + testimony.silence.message();
   return *std::move(explanation);
