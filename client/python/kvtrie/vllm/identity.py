@@ -9,6 +9,7 @@ from typing import Any
 
 from kvtrie.checkpoint import IGNORED_SETTINGS, are_unchanged, files_digest, has_changed, weight_files
 from kvtrie.engine.connection import ModelFacts
+from kvtrie.vllm.kv_layout import Frontend
 from kvtrie.vllm.support import UnsupportedError
 
 # These read the safetensors files of the model's own folder.
@@ -78,6 +79,12 @@ def start_of(config: Any) -> int:
 
 def describe_adapters(config: Any) -> str:
     return json.dumps([getattr(config.lora_config, name, None) for name in _LORA_OPTIONS], default=str)
+
+
+def describe_frontend(config: Any) -> Frontend:
+    model = config.model_config
+    facts = config.kv_transfer_config.kv_role, model.tokenizer, model.tokenizer_revision, model.tokenizer_mode
+    return Frontend(*(str(one or "") for one in facts))
 
 
 def reloaded_checkpoint(config: Any, began: int) -> str | None:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeGuard
 
+from kvtrie.vllm.hints import HINTS, Hints, read_hints, shown
+
 # In a rendered prompt, and then in the request's `extra_args`.
 MEDIA_ARE_HASHED = "kvtrie_media_are_hashed"
 
 _UNLIMITED = sys.maxsize
+_WISHES = ("on", "read_only", "measure", "off")
 _LIMITS = ("max_offload_tokens", "max_load_tokens")
 _SHIFT = "mrope_position_delta"
 
@@ -20,7 +23,7 @@ _KNOWN_FIELDS = frozenset(
     | {"do_remote_decode", "do_remote_prefill", "transfer_id", "transfer_mode", "kv_request_id", "is_request_leader"}
     | {"tp_size", "pp_size", "dcp_size", "disagg_spec", "cache_hit_threshold", "session_id", "kv_load_tiers"}
     | {"kvtrie_model", "kvtrie_local_tokens", "kvtrie_found_tokens", "kvtrie_cause", "kvtrie_error"}
-    | {"kv_checksums"}
+    | {"kv_checksums", "kvtrie_warnings", HINTS}
 )
 _KNOWN_PREFIX = "remote_"  # These say where another server has the KV.
 
@@ -37,6 +40,8 @@ class RequestParams:
     most_loaded: int = _UNLIMITED
     position_shift: int = 0
     opt_out: Mapping[str, Any] = field(default_factory=dict)  # What the decode server must hear too.
+    hints: Hints = field(default_factory=Hints)
+    unknown_wishes: tuple[str, ...] = ()  # Each with what is done in its place.
 
     @classmethod
     def of(cls, request: Any) -> Self:
@@ -47,11 +52,16 @@ class RequestParams:
         mode = opt_out.get("kvtrie", "on")
         stored, loaded = (opt_out.get(name, _UNLIMITED) for name in _LIMITS)
         shift = params.get(_SHIFT)
+        hints, hands_off = read_hints(request, params, extras), params.get("do_remote_decode") is True
+        if hints.invalidates_request and hands_off:
+            hints.ignored.append("the hint to invalidate the request is ignored: a hand-off has to be stored")
+        # What would be dropped as the request ends is never stored. As in vLLM, a lease keeps it all the same.
+        is_discarded = hints.invalidates_request and not hands_off and not hints.retains
         return cls(
             loads=mode in ("on", "read_only", "measure"),
-            stores=mode == "on",
+            stores=mode == "on" and not is_discarded,
             measures=mode == "measure",
-            hands_off=params.get("do_remote_decode") is True,
+            hands_off=hands_off,
             is_decode=params.get("do_remote_prefill") is True,
             awaited_tokens=_count(params["kvtrie_tokens"]) if "kvtrie_tokens" in params else None,
             most_stored=stored,
@@ -59,6 +69,8 @@ class RequestParams:
             # With its media, a request has the positions that they give it.
             position_shift=int(shift) if _is_whole(shift) and not request.mm_features else 0,
             opt_out=opt_out,
+            hints=hints,
+            unknown_wishes=_unknown_wishes(params, extras),
         )
 
 
@@ -86,6 +98,21 @@ def unknown_fields(request: Any, new_arguments: Mapping[str, Any]) -> dict[str, 
         if value is not default and not (isinstance(value, list | dict | tuple) and not value):
             unknown[name] = secrets.token_hex()  # It may be a tensor, whose text leaves values out.
     return unknown
+
+
+def _unknown_wishes(*places: Mapping[str, Any]) -> tuple[str, ...]:
+    unknown = [
+        f"the wish {shown(own['kvtrie'])} is none of {', '.join(_WISHES)}, so the request neither loads nor stores"
+        for own in places
+        if "kvtrie" in own and str(own["kvtrie"]).lower() not in _WISHES
+    ]
+    unknown += [
+        f"{name} is {shown(own[name])}, which is not a count of tokens, so it is taken for 0"
+        for own in places
+        for name in _LIMITS
+        if own.get(name) is not None and not (_is_whole(own[name]) and own[name] >= 0)
+    ]
+    return tuple(dict.fromkeys(unknown))
 
 
 def _fields_of(request: Any) -> tuple[dict[str, Any], dict[str, Any]]:

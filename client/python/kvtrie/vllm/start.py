@@ -13,7 +13,7 @@ from kvtrie.engine.connection import Rank
 from kvtrie.vllm.caches import read_caches
 from kvtrie.vllm.gathered_pages import GatheredPages, GatherRanks
 from kvtrie.vllm.groups import read_groups
-from kvtrie.vllm.identity import Engine, describe_adapters, reloaded_checkpoint
+from kvtrie.vllm.identity import Engine, describe_adapters, describe_frontend, reloaded_checkpoint
 from kvtrie.vllm.kv_layout import KVCacheLayout, Section
 from kvtrie.vllm.pages import Planes, SectionPages
 from kvtrie.vllm.paths import GatherStages, choose_paths, draw_sections
@@ -60,6 +60,7 @@ def start_worker(
         describe_adapters(config),
         media_settings,
         copies_states_late=bool(config.speculative_config) and parallel.pipeline_parallel_size > 1,
+        frontend=describe_frontend(config),
     )
     if settings.layerwise:
         check_layerwise(config, kv_layout, not any(lacks_kernels(tensor.device) for tensor in tensors.values()))
