@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvtrie.events import settings as events_settings
+from kvtrie.prompts import flags as prompt_flags
 from kvtrie.proxy import settings as proxy_settings
 
 _PAST_THE_LIMIT = 3  # An exit status. 1 is an error, and 2 a bad flag.
@@ -137,29 +138,6 @@ def _evaluate_endpoint(given: dict[str, Any]) -> None:
         sys.exit(_PAST_THE_LIMIT)
 
 
-def _add_explain(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("address", metavar="ADDRESS", help="any node, as HOST:PORT")
-    add("model", metavar="MODEL", help="a Hugging Face name, or a folder")
-    prompt = command.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("--prompt", type=Path, metavar="FILE", help="the text, with its chat template applied")
-    prompt.add_argument("--tokens", type=Path, metavar="FILE", help="or its token ids, as a JSON list")
-    add(
-        "--dtype",
-        default="auto",
-        choices=["auto", "bfloat16", "float16", "float32"],
-        help="the one in which the reader loads the model (default: the checkpoint's)",
-    )
-    add("--device", help=_DEVICE_HELP)
-    add("--json", action="store_true", help="print JSON")
-    add = command.add_argument_group("what the reader passes to connect and get").add_argument
-    add("--quality", default="exact")
-    for flag in ("--salt", "--codec", "--kv-dtype", "--weights-id"):
-        add(flag)
-    for flag in ("--key-bits", "--value-bits"):
-        add(flag, type=int, choices=[2, 3, 4])
-
-
 def _explain(arguments: argparse.Namespace) -> None:
     from kvtrie.explain import run
 
@@ -170,6 +148,18 @@ def _events(arguments: argparse.Namespace) -> None:
     from kvtrie.events.command import run
 
     run(events_settings.Settings.of(arguments))
+
+
+def _pin(arguments: argparse.Namespace) -> None:
+    from kvtrie.prompts import pins
+
+    (pins.pin if arguments.command == "pin" else pins.unpin)(arguments)
+
+
+def _lookup(arguments: argparse.Namespace) -> None:
+    from kvtrie.prompts.serve import run
+
+    run(arguments)
 
 
 def _proxy(arguments: argparse.Namespace) -> None:
@@ -183,17 +173,28 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     _add_calibrate(commands.add_parser("calibrate", description="Make the profile that lossy qualities need."))
     _add_evaluate(commands.add_parser("evaluate", description="Measure each codec's size and quality on a model."))
-    _add_explain(commands.add_parser("explain", description="Say why a prompt misses."))
     events_settings.add_flags(commands.add_parser("events", description="Tell routers which blocks the cluster holds."))
+    prompt_flags.add_explain(commands.add_parser("explain", description="Say why a prompt misses."), _DEVICE_HELP)
+    prompt_flags.add_pin(commands.add_parser("pin", description="Keep a vLLM prompt from eviction and expiry."))
+    prompt_flags.add_pin(commands.add_parser("unpin", description="Take a prompt's pin away."))
+    prompt_flags.add_lookup(commands.add_parser("lookup", description="Tell routers how much of a prompt is cached."))
     proxy_settings.add_flags(commands.add_parser("proxy", description="Serve OpenAI's API by prefill, then decode."))
     arguments = parser.parse_args()
 
+    run, extra = {
+        "calibrate": (_calibrate, "kvtrie[transformers]"),
+        "evaluate": (_evaluate, "kvtrie[transformers]"),
+        "events": (_events, "kvtrie[events]"),
+        "explain": (_explain, "kvtrie[prompts] for vLLM, or else kvtrie[transformers]"),
+        "pin": (_pin, "kvtrie[prompts]"),
+        "unpin": (_pin, "kvtrie[prompts]"),
+        "lookup": (_lookup, "kvtrie[prompts]"),
+        "proxy": (_proxy, "kvtrie[proxy]"),
+    }[arguments.command]
     try:
-        runs = {"calibrate": _calibrate, "evaluate": _evaluate, "events": _events, "explain": _explain, "proxy": _proxy}
-        runs[arguments.command](arguments)
+        run(arguments)
     except ModuleNotFoundError as error:
-        extra = arguments.command if arguments.command in ("events", "proxy") else "transformers"
-        sys.exit(f"kvtrie {arguments.command}: {error}: install kvtrie[{extra}]")
+        sys.exit(f"kvtrie {arguments.command}: {error}: install {extra}")
     except (OSError, ValueError) as error:
         sys.exit(f"kvtrie {arguments.command}: {error}")
     except KeyboardInterrupt:
