@@ -36,7 +36,8 @@ CHAT = {
     ],
 }
 TOOL_TEMPLATE = (
-    "{{ tone }} {{ tools | tojson }}{% for message in messages %}<|im_start|>{{ message.role }} {{ message.name }}\n"
+    "{{ tone }} {{ (tools or []) | tojson }}"
+    "{% for message in messages %}<|im_start|>{{ message.role }} {{ message.name }}\n"
     "{{ message.reasoning_content }}{{ message.content }}"
     "{% for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}<|im_end|>\n"
     "{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}"

@@ -82,6 +82,12 @@ def store(server, service, body, **params):
     until(lambda: max(one["cached_tokens"] for one in service.ask(body)["servers"]) >= length - 16)
 
 
+def counts(server, *names):
+    """vLLM passes counters on with a step."""
+    send(server, of([5]))
+    return [server.count(f"kvtrie_{name}") for name in names]
+
+
 def of(prompt, **more):
     return {"model": NAME, "prompt": prompt} | more
 
@@ -115,20 +121,20 @@ def test_a_chat_with_tools_has_the_servers_tokens_by_either_tokenizer(server, se
 def test_hints_and_unknown_wishes_go_by_http(server, service, tokens):
     body = of(tokens[:300], cache_salt="hints")
     store(server, service, body, kv_hints=hints(("cpu.retain", {"lease_id": "chat"})))
-    until(lambda: server.count("kvtrie_applied_hints") == 1)
+    until(lambda: counts(server, "applied_hints") == [1])
     ending = {"kv_hints": json.dumps(hints(("cpu.invalidate", {"lease_id": "chat"}), ("cpu.pin", {})))}
     reply = send(server, of(tokens[:5], cache_salt="hints", vllm_xargs=ending | {"kvtrie": "readonly"}))
     wish, hint = reply.kv_transfer_params["kvtrie_warnings"]
     assert ("'readonly'" in wish, "'cpu.pin'" in hint) == (True, True)
     until(lambda: service.ask(body)["cached_tokens"] == 0)
-    until(lambda: [server.count(f"kvtrie_{name}") for name in ("unknown_wishes", "ignored_hints")] == [1, 1])
+    until(lambda: counts(server, "unknown_wishes", "ignored_hints") == [1, 1])
 
 
 def test_explain_names_a_hit_a_miss_and_each_mismatch(server, service, address, model, tokens, tmp_path):
     text = TEXT[2000:4000]
     store(server, service, of(text))
     assert command("explain", address, NAME, text).startswith("none: ")
-    said = command("explain", address, NAME, text[:1000] + " Today is Friday." + text[1000:])
+    said = command("explain", address, NAME, text[: (cut := text.index(" ", 1000))] + " Today is Friday." + text[cut:])
     assert (said.startswith("tokens: "), "Today" in said.partition("Parts in:")[2]) == (True, True)
     assert explain(address, NAME, text, "--salt", "other")["cause"] == "salt"
 

@@ -53,13 +53,14 @@ class Description:
         """Servers share KV if all of these are the same."""
         settings, model, sections = self.settings, self.kv_layout.model, self.kv_layout.sections
         others = [(one.path, one.model.settings) for one in sections if one.path != "rows"]
+        bits = "".join(f" {name}={width}" for name in ("key_bits", "value_bits") if (width := getattr(settings, name)))
         return {
             "weights": "/".join(filter(None, (model.checkpoint[:12], settings.weights_id, self.weights.version[:12]))),
             "settings": _digest(model.settings, others),
             "dtype": sections[0].dtype,
             "adapter": _digest(self.adapter.files, self.adapter.settings) if self.adapter else "none",
             "quality": settings.quality,
-            "codec": f"turbo-{settings.key_bits}/{settings.value_bits}" if settings.codec == "turbo" else "calibrated",
+            "codec": f"turbo{bits}" if settings.codec == "turbo" else "default",  # The others share their keys.
         }
 
 
