@@ -5,6 +5,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 17)
 add_library(kvtrie_client STATIC
   api/checks.cpp
   api/client.cpp
+  api/descriptions.cpp
   api/hand_off.cpp
   api/layerwise_get.cpp
   api/objects.cpp

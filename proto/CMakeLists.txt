@@ -26,4 +26,5 @@ endfunction()
 kvtrie_add_protos(kvtrie_proto SERVICES kvtrie/v1/cache.proto kvtrie/v1/cluster.proto kvtrie/v1/direct.proto
   kvtrie/v1/events.proto)
 kvtrie_add_protos(kvtrie_node_proto PLAIN kvtrie/records/v1/record.proto LIBRARIES kvtrie_proto)
+kvtrie_add_protos(kvtrie_prompts_proto PLAIN kvtrie/v1/prompts.proto)
 kvtrie_add_protos(kvtrie_etcd_proto PLAIN etcd/kv.proto etcd/lease.proto)

@@ -49,6 +49,7 @@ add_library(kvtrie_services STATIC
   shard/catalog.cpp
   shard/prefix_trie.cpp
   shard/record.cpp
+  shard/retentions.cpp
   cluster/copier.cpp
   cluster/model_merger.cpp
   cluster/rebalancer.cpp
@@ -78,6 +79,7 @@ add_library(kvtrie_services STATIC
   shard/store_events.cpp
   shard/store_loading.cpp
   shard/store_reads.cpp
+  shard/store_retentions.cpp
   shard/store_upkeep.cpp
   shard/publications.cpp
   shard/store_publications.cpp

@@ -113,6 +113,7 @@ struct NodeMetrics {
       AddGauge(registry, "kvtrie_arriving_entries", "Entries that are not whole yet.");
   prometheus::Gauge& leased_bytes = AddGauge(registry, "kvtrie_leased_bytes", "Capacity that leases hold.");
   prometheus::Gauge& pinned_bytes = AddGauge(registry, "kvtrie_pinned_bytes", "Capacity that pins hold.");
+  prometheus::Gauge& retained_bytes = AddGauge(registry, "kvtrie_retained_bytes", "Capacity that retentions hold.");
   prometheus::Counter& expirations =
       AddCounter(registry, "kvtrie_expirations_total", "Segments that outlived their time to live.");
   prometheus::Counter& refused_leases = AddCounter(registry, "kvtrie_refused_leases_total",

@@ -3,6 +3,8 @@
 #include <tuple>
 #include <utility>
 
+#include "client/api/descriptions.h"
+#include "client/api/pins.h"
 #include "client/api/session.h"
 #include "client/extensions/near_duplicates/nearest.h"
 #include "client/lookup/explain.h"
@@ -77,6 +79,29 @@ Client::Batch Client::Pin(std::vector<Prompt> prompts, Deadline deadline) {
 
 Client::Batch Client::Unpin(std::vector<Prompt> prompts, Deadline deadline) {
   return Ask(*session_, Session::Operation::kUnpin, std::move(prompts), HandOffs::kIgnore, deadline);
+}
+
+Result<Outcome> Client::Hold(Prompt prompt, const HoldTerms& terms, Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
+  const Result<PromptKeys> keys = session_->KeysOf(std::move(prompt));
+  KVTRIE_RETURN_IF_ERROR(keys.status());
+  return HoldPrompt(session_->context(), *keys, terms, deadline);
+}
+
+Status Client::EndHold(uint64_t name, HoldEnd end, Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
+  return EndHoldOnNodes(session_->context(), name, end, deadline);
+}
+
+Status Client::PutDescription(const std::string& name, ByteSpan bytes, std::chrono::milliseconds ttl,
+                              Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
+  return StoreDescription(session_->context(), name, bytes, ttl, deadline);
+}
+
+Result<std::vector<Bytes>> Client::GetDescriptions(const std::string& name, Deadline deadline) {
+  KVTRIE_RETURN_IF_ERROR(NoteCall());
+  return LoadDescriptions(session_->context(), name, deadline);
 }
 
 std::future<Status> Client::PutObject(const ObjectName& name, ByteSpan bytes, Deadline deadline,

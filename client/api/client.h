@@ -10,6 +10,7 @@
 #include "client/api/layerwise_get.h"
 #include "client/api/options.h"
 #include "client/types/explanation.h"
+#include "client/types/hold.h"
 #include "client/types/nearness.h"
 #include "client/types/requests.h"
 #include "common/base/deadline.h"
@@ -79,6 +80,14 @@ class Client {
   // Keeps what is stored of each prompt from eviction and expiry, until any client unpins the same prompt.
   Batch Pin(std::vector<Prompt> prompts, Deadline deadline);
   Batch Unpin(std::vector<Prompt> prompts, Deadline deadline);
+
+  // The same under a name, or for a time. They wait for the nodes.
+  Result<Outcome> Hold(Prompt prompt, const HoldTerms& terms, Deadline deadline);
+  Status EndHold(uint64_t name, HoldEnd end, Deadline deadline);
+
+  // What servers say of themselves under a served name, to all clients of their tenant. They wait for the nodes.
+  Status PutDescription(const std::string& name, ByteSpan bytes, std::chrono::milliseconds ttl, Deadline deadline);
+  Result<std::vector<Bytes>> GetDescriptions(const std::string& name, Deadline deadline);
 
   // Opaque bytes, from 1 to 4 GiB, which are replicated and evicted as KV is. The first write of a name stands. The
   // bytes must stay as they are until the future is ready. A get that misses fails with kNotFound.

@@ -62,6 +62,9 @@ struct ClientOptions {
   // The longest that a lookup keeps what it found from eviction. Zero for no leases.
   std::chrono::milliseconds lease{5000};
 
+  // For a client that only watches: its lookups take no lease, and change neither hit rates nor eviction.
+  bool peeks = false;
+
   // The most that the client allocates on a GPU, for scratch and profiles; a team's NCCL buffers come on top. It also
   // pins up to a sixth as much of the host's.
   uint64_t gpu_memory = 2 * kGiB;

@@ -364,10 +364,12 @@ Result<Session::Job> Session::Admit(PutRequest request, GpuWork* gpu) const {
 Task<std::vector<Outcome>> Session::Look(Admitted jobs, const Call& call) const {
   std::vector<const PromptKeys*> prompts(jobs.size());
   std::ranges::transform(jobs, prompts.begin(), [](const Job* job) { return &job->keys; });
-  const LookupOptions lookup_options = {.arriving = call.hand_offs == HandOffs::kAwait,
-                                        .lease = options_.lease,
-                                        .leases = std::make_shared<LeaseSet>(),
-                                        .uncounted = std::ranges::all_of(prompts, &PromptKeys::uncounted)};
+  const LookupOptions lookup_options = {
+      .purpose = options_.peeks ? v1::LookupRequest::PURPOSE_PEEK : v1::LookupRequest::PURPOSE_READ,
+      .arriving = call.hand_offs == HandOffs::kAwait,
+      .lease = options_.lease,
+      .leases = std::make_shared<LeaseSet>(),
+      .uncounted = std::ranges::all_of(prompts, &PromptKeys::uncounted)};
   std::vector<Findings> findings = co_await Find(context_, prompts, lookup_options, call.deadline);
   std::vector<Outcome> outcomes;
   outcomes.reserve(jobs.size());

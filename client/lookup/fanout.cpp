@@ -199,7 +199,11 @@ class LookupFanout::Round {
     request.set_lease_milliseconds(static_cast<uint32_t>(lookup_options_->lease.count()));
     request.set_arriving(lookup_options_->arriving);
     request.set_uncounted(lookup_options_->uncounted);
-    if (lookup_options_->pin) request.add_pins(*lookup_options_->pin);
+    if (lookup_options_->retention != nullptr) {
+      *request.mutable_retention() = *lookup_options_->retention;
+    } else if (lookup_options_->pin) {
+      request.add_pins(*lookup_options_->pin);
+    }
     if (lookup_options_->profile) request.set_profile(std::string(AsText(*lookup_options_->profile)));
     size_t links = 0;
     for (const uint32_t path : node_request.paths) links += 2 + paths_[path].range.links();

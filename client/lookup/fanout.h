@@ -17,6 +17,7 @@ struct LookupOptions {
   v1::LookupRequest::Purpose purpose = v1::LookupRequest::PURPOSE_READ;
   std::chrono::milliseconds ttl{};
   std::optional<uint64_t> pin;
+  const v1::Retention* retention = nullptr;  // It goes in the place of `pin`, which must be set too.
   std::optional<Digest> profile;
   bool arriving = false;
   std::chrono::milliseconds lease{};

@@ -9,11 +9,12 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
   bindings/model.cpp
   bindings/module.cpp
   bindings/paged_client.cpp
+  bindings/prompts.cpp
   bindings/publisher.cpp
   bindings/replay.cpp
   bindings/snapshot.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
-target_link_libraries(_native PRIVATE kvtrie_client)
+target_link_libraries(_native PRIVATE kvtrie_client kvtrie_prompts_proto)
 target_link_options(_native PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map")
 
 nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)

@@ -31,6 +31,9 @@ int Run(std::span<char*> arguments) {
       {"evaluate", "Measure each codec's size and quality on a model"},
       {"events", "Tell routers which blocks the cluster holds"},
       {"proxy", "Serve OpenAI's API by prefill, then decode"},
+      {"lookup", "Tell routers how much of a prompt is cached, by HTTP and gRPC"},
+      {"pin", "Keep a vLLM prompt from eviction and expiry"},
+      {"unpin", "Take a prompt's pin away"},
       {"explain", "Say why a prompt misses"}};
   for (const auto& [name, help] : in_python) app.add_subcommand(name, help);
   if (arguments.size() > 1 && in_python.contains(arguments[1])) {

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "client/api/descriptions.h"
 #include "services/cli/display.h"
 #include "services/cli/operations.h"
 
@@ -84,6 +85,7 @@ Json ClusterJson(const Inspection& inspection) {
     nodes.push_back(NodeJson(node));
     if (!node.report.ok()) continue;
     for (const v1::ReportResponse::ModelUse& use : node.report->models()) {
+      if (use.model().name() == kDescriptionsLabel && use.model().fields().empty()) continue;
       const auto [entry, is_new] = uses.try_emplace({use.tenant(), use.id()}, use);
       if (is_new) continue;
       v1::ReportResponse::ModelUse& sum = entry->second;

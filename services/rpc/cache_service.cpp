@@ -13,7 +13,7 @@ std::span<const uint64_t> IdsOf(const google::protobuf::RepeatedField<uint64_t>&
 // A lookup that changes nothing also tells a writer what the node has. With no paths, it tells only of the cluster and
 // of a profile.
 Rights RightsFor(const v1::LookupRequest& request) {
-  if (request.pins_size() > 0) return kMayWrite;
+  if (request.pins_size() > 0 || request.has_retention()) return kMayWrite;
   if (request.purpose() == v1::LookupRequest::PURPOSE_PEEK)
     return request.paths().bounds().empty() ? kAllRights : kMayRead | kMayWrite;
   return request.purpose() == v1::LookupRequest::PURPOSE_READ ? kMayRead : kMayWrite;
@@ -30,12 +30,19 @@ void CacheService::Serve(AsyncCalls& calls, Workers& workers) {
        .may_block = [this](const auto& request) { return data_->MayBlock(request); }});
   calls.ServeUnary<v1::ReleaseRequest, v1::ReleaseResponse>(
       *this, &CacheService::RequestRelease,
-      {.rights = [](const auto& request) { return request.pins_size() > 0 ? kMayWrite : kMayRead | kMayWrite; },
+      {.rights =
+           [](const auto& request) {
+             return request.pins_size() > 0 || request.has_retention() ? kMayWrite : kMayRead | kMayWrite;
+           },
        .handle =
-           [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& /*response*/) {
+           [this](const Caller& caller, const auto& /*presented*/, const auto& request, auto& response) {
+             if (request.has_retention()) response = store_->EndRetention(caller, request.retention());
              return store_->Release(caller, IdsOf(request.leases()), IdsOf(request.pins()));
            },
-       .may_block = [this](const auto& request) { return request.pins_size() > 0 && store_->loading(); }});
+       .may_block =
+           [this](const auto& request) {
+             return request.has_retention() || (request.pins_size() > 0 && store_->loading());
+           }});
   calls.ServeUnary<v1::RestampRequest, v1::RestampResponse>(
       *this, &CacheService::RequestRestamp,
       {.rights = [](const auto& /*request*/) { return kMayRead | kMayWrite; },

@@ -156,6 +156,7 @@ Status DataPlane::Lookup(const Caller& caller, const v1::LookupRequest& request,
   const LookupTerms terms = {.purpose = request.purpose(),
                              .ttl = store_->TtlFor(request.ttl_milliseconds()),
                              .pins = {request.pins().data(), static_cast<size_t>(request.pins_size())},
+                             .retention = request.has_retention() ? &request.retention() : nullptr,
                              .lease = std::chrono::milliseconds(request.lease_milliseconds()),
                              .arriving = request.arriving(),
                              .origins = *origins};

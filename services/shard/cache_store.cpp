@@ -65,6 +65,7 @@ CacheStore::CacheStore(uint64_t memory_bytes, std::unique_ptr<Tier> persistent, 
       default_ttl_(default_ttl),
       capacity_manager_(memory_bytes, std::move(persistent), learning, metrics, time),
       pending_writes_(capacity_manager_, metrics),
+      retentions_(capacity_manager_.capacity() / 8, memory_bytes / 32, capacity_manager_.leases(), time, metrics),
       unlocked_(&capacity_manager_),
       catalog_(&capacity_manager_.catalog()),
       tiers_(&capacity_manager_.tiers()),
@@ -94,6 +95,7 @@ void CacheStore::Tidy(const std::stop_token& stop) {
     metrics_->stalled_ratio.Set(stalls.Tick(Clock::now()));
     next = After(kInterval);
     while (!capacity_manager_.Expire() && !Passed(next)) Pause();
+    while (retentions_.Expire() && !Passed(next)) Pause();
     if (tiers_->persistent() != nullptr) FollowDrives(*tiers_->persistent());
     pending_writes_.Expire();
     capacity_manager_.tiers().AdmitOverdue();

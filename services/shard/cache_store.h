@@ -12,6 +12,7 @@
 #include "services/shard/index_loader.h"
 #include "services/shard/pending_writes.h"
 #include "services/shard/publications.h"
+#include "services/shard/retentions.h"
 #include "services/shard/tombstones.h"
 #include "services/shard/visits.h"
 
@@ -26,6 +27,7 @@ struct LookupTerms {
   v1::LookupRequest::Purpose purpose = v1::LookupRequest::PURPOSE_READ;
   std::optional<std::chrono::milliseconds> ttl;
   std::span<const uint64_t> pins;
+  const v1::Retention* retention = nullptr;
   Clock::duration lease{};
   bool arriving = false;
   PathOrigins origins;
@@ -69,6 +71,7 @@ class CacheStore {
   // Reading. These two fail only for pins, and while the index is being loaded.
   Result<LookupAnswer> Lookup(const Caller& caller, std::span<const BlockPath> paths, const LookupTerms& terms);
   Status Release(const Caller& caller, std::span<const uint64_t> leases, std::span<const uint64_t> pins);
+  v1::ReleaseResponse EndRetention(const Caller& caller, const v1::RetentionEnd& end);
   std::optional<StoredEntry> FindProfile(const Caller& caller, const Digest& hash);
 
   // The stored segments of the paths, with no blob. They count as used. With a watch, that gets the frames of
@@ -192,6 +195,7 @@ class CacheStore {
   Mutex mutex_;  // It is taken before any other lock.
   CapacityManager capacity_manager_ KVTRIE_GUARDED_BY(mutex_);
   PendingWrites pending_writes_ KVTRIE_GUARDED_BY(mutex_);
+  Retentions retentions_ KVTRIE_GUARDED_BY(mutex_);
   Tombstones tombstones_ KVTRIE_GUARDED_BY(mutex_);
   Publications publications_ KVTRIE_GUARDED_BY(mutex_);
   std::string saved_learned_ KVTRIE_GUARDED_BY(mutex_);  // That part of the node's record.

@@ -102,7 +102,7 @@ Result<bool> CacheStore::Retain(const Caller& caller, std::vector<Entry*> entrie
   WallTime until;
   if (terms.purpose == v1::LookupRequest::PURPOSE_WRITE) until = terms.ttl ? unlocked_->now() + *terms.ttl : kNever;
   const auto lasts = [until](const Entry* entry) { return entry->expires.load() >= until; };
-  if (terms.pins.empty() && std::ranges::all_of(entries, lasts)) return true;
+  if (terms.pins.empty() && terms.retention == nullptr && std::ranges::all_of(entries, lasts)) return true;
   std::ranges::sort(entries, {}, &Entry::id);
   entries.erase(std::ranges::unique(entries).begin(), entries.end());
 
@@ -110,6 +110,8 @@ Result<bool> CacheStore::Retain(const Caller& caller, std::vector<Entry*> entrie
   if (std::ranges::find(entries, nullptr, &Entry::kind) != entries.end()) return false;
   capacity_manager_.KeepUntil(entries, until);
   for (const uint64_t pin : terms.pins) KVTRIE_RETURN_IF_ERROR(capacity_manager_.Pin(caller.tenant, pin, entries));
+  if (terms.retention != nullptr)
+    KVTRIE_RETURN_IF_ERROR(retentions_.Add(catalog_->TenantNamed(caller.tenant), *terms.retention, entries));
   return true;
 }
 

@@ -54,6 +54,7 @@ bool CacheStore::RemoveMoved(std::span<const EntryId> parents_first) {
     const MutexLock lock(mutex_);
     Entry* const entry = catalog_->Find(id);
     if (entry == nullptr) continue;
+    retentions_.LetGo(id);
     if (entry->first_child() != nullptr ||
         capacity_manager_.Remove(*entry, v1::FATE_UNKNOWN, Catalog::Leased::kSpare) == 0)
       all = false;

@@ -12,7 +12,7 @@ from kvtrie.calibration.command import run
 from kvtrie.node_process import NodeProcess
 from kvtrie.transformers import connect
 
-pytest.register_assert_rewrite("connector_cases", "promise_cases", "oracle")
+pytest.register_assert_rewrite("connector_cases", "hint_cases", "promise_cases", "oracle")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -181,13 +181,15 @@ def describe(folder, windows, width, heads=(HEADS,) * 3, blocks=2, backend="FLAS
     ]
     unset = ("revision", "model_weights", "quantization", "quantization_config", "multimodal_config")
     model = Record(**dict.fromkeys((*unset, "disable_sliding_window", "model_class_overrides", "trust_remote_code")))
-    model.model = model.served_model_name = str(folder)
+    model.model = model.served_model_name = model.tokenizer = str(folder)
+    model.tokenizer_revision, model.tokenizer_mode = None, "auto"
     model.dtype, model.hf_config = torch.bfloat16, Record(model_type="llama", to_dict=lambda: {"windows": windows})
     model.architecture, model.using_transformers_backend = "LlamaForCausalLM", lambda: False
     config = Record(
         model_config=model,
         instance_id=f"{time.time_ns()}_dp0",
         lora_config=Record(),
+        kv_transfer_config=Record(kv_role="kv_both"),
         load_config=Record(load_format="auto", download_dir=None),
         parallel_config=Record(
             tensor_parallel_size=width, worker_extension_cls="", enable_eplb=False, **dict.fromkeys(_OTHER_WIDTHS, 1)

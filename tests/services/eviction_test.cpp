@@ -139,6 +139,7 @@ TEST_F(Policies, AWriteUnderWayAndAnUnreadHandOffOutlastOtherWrites) {
     for (uint32_t depth = 0; depth < (prompt == 1 ? 2 : 4); ++depth) Store(prompt, depth, 1000, prompt == 2);
   }
   TeachThatLongPromptsNeverReturn(15);
+  while (entries.size() > 80) Evict();
   EXPECT_TRUE(Has(1, 1));
   EXPECT_TRUE(Has(2, 3));
   EXPECT_FALSE(Has(3, 2));

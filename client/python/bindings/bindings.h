@@ -45,6 +45,7 @@ KvView PagedViewOf(const LayerTensors& layers, const Geometry& geometry);
 void BindModel(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindPagedClient(nb::module_& module);
+void BindPrompts(nb::module_& module);
 void BindPublisher(nb::module_& module);
 void BindEvents(nb::module_& module);
 void BindFormat(nb::module_& module);

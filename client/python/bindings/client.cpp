@@ -130,6 +130,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("follow_published", &ClientOptions::follow_published)
       .def_rw("published_checkpoint", &ClientOptions::published_checkpoint)
       .def_rw("model_name", &ClientOptions::model_name)
+      .def_rw("peeks", &ClientOptions::peeks)
       .def("set_transport",
            [](ClientOptions& self, const std::string& name) { self.transport = Checked(ParseTransport(name)); })
       .def_rw("credentials", &ClientOptions::credentials)

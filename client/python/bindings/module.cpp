@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own code.
   kvtrie::python::BindModel(module);
   kvtrie::python::BindClient(module);
   kvtrie::python::BindPagedClient(module);
+  kvtrie::python::BindPrompts(module);
   kvtrie::python::BindPublisher(module);
   kvtrie::python::BindEvents(module);
   kvtrie::python::BindFormat(module);

@@ -4,7 +4,7 @@ import pytest
 from engine_support import ENVIRONMENT, save_model
 
 os.environ.update(ENVIRONMENT)
-pytest.register_assert_rewrite("connector_cases", "promise_cases", "oracle")
+pytest.register_assert_rewrite("connector_cases", "hint_cases", "promise_cases", "oracle")
 
 
 @pytest.fixture(scope="session")

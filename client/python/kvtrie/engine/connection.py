@@ -35,7 +35,7 @@ def client_options(settings: Settings, model: ModelFacts, geometry: _native.Geom
     options.key_bits, options.value_bits = settings.key_bits, settings.value_bits
     options.checkpoint, options.model_name = model.checkpoint, model.name
     options.gpu_memory, options.threads = settings.gpu_memory, settings.threads or 0
-    options.near_duplicates = settings.near_duplicates
+    options.near_duplicates, options.peeks = settings.near_duplicates, settings.peeks
     options.set_transport(settings.transport)
     with contextlib.suppress(OSError):  # A read-only home costs only downloads.
         options.profile_cache = cache_folder("profiles")

@@ -52,6 +52,11 @@ class Settings(Parsed):
     def is_predictive(self) -> bool:
         return self.quality != "exact" and self.codec in (None, "predictive")
 
+    @property
+    def peeks(self) -> bool:
+        """Whether lookups leave hit rates and eviction as they are. An engine's do not."""
+        return False
+
     def without_loss(self) -> Self:
         """For what no lossy codec may touch. The quality stays, as what a read accepts."""
         codec: Literal["raw", "exact"] = "raw" if self.codec == "raw" else "exact"

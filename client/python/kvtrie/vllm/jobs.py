@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
 
 from kvtrie import _native
 from kvtrie.vllm.messages import Result
@@ -20,6 +20,10 @@ class Jobs:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def open(self) -> KeysView[int]:
+        return self._open.keys()
 
     def begin(self, on_end: Callable[[Result], None]) -> int:
         job = next(self._numbers)

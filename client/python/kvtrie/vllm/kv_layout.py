@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Literal
 
 from kvtrie import _native
-from kvtrie.calibration.pairing import with_neighbours
 from kvtrie.engine.connection import ModelFacts, Rank, connect
 from kvtrie.engine.profile_copier import ProfileCopier
 from kvtrie.engine.settings import Settings
@@ -17,6 +16,22 @@ Path = Literal["rows", "draft rows", "opaque pages", "states"]
 
 # Beside rows, each other section on a GPU gets this share of `gpu_memory`, since it needs no room for a profile.
 _EXACT_SHARE = 8
+
+
+def with_neighbours(profile: pathlib.Path, layers: list[int]) -> pathlib.Path:
+    from kvtrie.calibration import pairing  # Late, since a lookup from outside an engine needs no PyTorch.
+
+    return pairing.with_neighbours(profile, layers)
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """What the engine knows of how requests reach it. It has no part in the keys."""
+
+    role: str = ""
+    tokenizer: str = ""
+    tokenizer_revision: str = ""
+    tokenizer_mode: str = ""
 
 
 @dataclass(frozen=True)
@@ -109,6 +124,7 @@ class KVCacheLayout:
     adapter_settings: str = ""  # What decides, beside an adapter's files, how it changes the KV.
     media_settings: str = ""  # Likewise for an image, beside its contents.
     copies_states_late: bool = False  # A pipeline that verifies drafts may never copy the state of a last step.
+    frontend: Frontend = Frontend()
 
     @cached_property
     def paged(self) -> list[Section]:

@@ -11,7 +11,7 @@ from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
 from kvtrie.vllm.adapters import read_adapter
 from kvtrie.vllm.keys import keyed, keyed_states
-from kvtrie.vllm.kv_layout import KVCacheLayout, Section
+from kvtrie.vllm.kv_layout import KVCacheLayout, Path, Section
 from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Found, Tracked
@@ -36,6 +36,10 @@ class Lookups:
         self._timeout, self._kv_layout = settings.timeout, kv_layout
         self._guard = Containment("kvtrie leaves a request out")
         self._threads = ThreadPoolExecutor(_THREADS, "kvtrie-lookup")
+
+    @property
+    def clients(self) -> dict[Path, _native.PagedClient]:
+        return self._clients
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""

@@ -31,7 +31,7 @@ _READS = {
     "config:ModelConfig": "architecture disable_sliding_window dtype enable_sleep_mode get_hidden_size hf_config"
     " is_diffusion is_encoder_decoder max_model_len model model_class_overrides model_weights multimodal_config"
     " quantization quantization_config revision runner_type served_model_name trust_remote_code"
-    " using_transformers_backend",
+    " tokenizer tokenizer_mode tokenizer_revision using_transformers_backend",
     "config:MultiModalConfig": "media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_processor_kwargs"
     " video_pruning_method video_pruning_rate",
     "config:ObservabilityConfig": "otlp_traces_endpoint",
@@ -76,7 +76,7 @@ _READS = {
     "v1.kv_cache_interface:MambaSpec": "dtypes mamba_type shapes tp_replicated",
     "v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
     "v1.request:Request": "all_token_ids arrival_time block_hashes cache_salt kv_transfer_params lora_request"
-    " max_tokens mm_features"
+    " kv_hints max_tokens mm_features session_id"
     " num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens prompt_embeds"
     " request_id resumable sampling_params status trace_headers update_block_hashes",
     "v1.worker.gpu.model_runner:GPUModelRunner": "reload_weights",

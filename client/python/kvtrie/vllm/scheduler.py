@@ -11,6 +11,7 @@ from typing import Any
 from kvtrie.engine.containment import Containment
 from kvtrie.engine.wrapping import wrap
 from kvtrie.vllm.admission import Admission
+from kvtrie.vllm.announcer import Announcer
 from kvtrie.vllm.audits import Audits
 from kvtrie.vllm.costs import Costs
 from kvtrie.vllm.held_blocks import HeldBlocks
@@ -22,6 +23,7 @@ from kvtrie.vllm.local_hits import leave_last_tokens
 from kvtrie.vllm.lookups import Lookups
 from kvtrie.vllm.messages import Report, Step
 from kvtrie.vllm.request_params import RequestParams
+from kvtrie.vllm.retentions import Retentions
 from kvtrie.vllm.saves import Saves
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.state_saves import StateSaves
@@ -60,11 +62,12 @@ class SchedulerSide:
         self._unordered_loads: list[str] = []
         self._unordered_blocks: list[int] = []
         self._steps = itertools.count(1)
+        self._retentions = Retentions(settings, self.counts)
 
     @property
     def has_work(self) -> bool:
         """Whether an idle engine must go on stepping."""
-        return not self._is_off if self._kv_layout is None else len(self._jobs) > 0
+        return not self._is_off if self._kv_layout is None else len(self._jobs) + len(self._retentions) > 0
 
     @property
     def will_free_blocks(self) -> bool:
@@ -77,6 +80,7 @@ class SchedulerSide:
             tracked = self._requests[request.request_id] = Tracked(request, params, salt)
             if self.is_traced and not self._is_off:
                 tracked.spans = traced(request)
+            self._retentions.begin(tracked)
             self._look_up(tracked)
 
     def awaits_hand_off(self, request: Any) -> bool:
@@ -158,6 +162,8 @@ class SchedulerSide:
         for result in report.results:
             with self._guard:
                 self._jobs.hear(result)
+        with self._request_guard:
+            self._retentions.advance()
 
     def take_counts(self) -> dict[str, float]:
         """How much the connector's counters and its clients' have risen since the last call."""
@@ -185,6 +191,7 @@ class SchedulerSide:
             if self._trace is not None and tracked.params.loads:
                 self._trace.record(tracked)
         if self._kv_layout is None:
+            self._retentions.finish(tracked)
             return None
         with self._guard:
             # vLLM takes no token from a step whose load has failed, and ends requests before it passes on the report.
@@ -206,14 +213,20 @@ class SchedulerSide:
         with self._counting:
             reply |= {} if self._is_off else self._usage.count(tracked)
         tracked.spans.end(reply)
+        self._announcer.note_adapter(tracked)
+        warned = {"kvtrie_warnings": warnings} if (warnings := self._retentions.finish(tracked)) else {}
         tracked.lookup = tracked.first = None  # With their leases.
-        return reply | self._hand_off_of(tracked, self._kv_layout) if request.kv_transfer_params else None
+        if not request.kv_transfer_params:
+            return warned or None
+        return reply | warned | self._hand_off_of(tracked, self._kv_layout)
 
     def close(self) -> None:
         if self._trace is not None:
             self._trace.close()
         if self._kv_layout is not None:
             self._lookups.close()
+            self._announcer.close()
+        self._retentions.close()
 
     def _turn_off(self) -> None:
         self._is_off = True
@@ -236,6 +249,10 @@ class SchedulerSide:
         wrap(self._manager, "reset_prefix_cache", self._resetting)
         if self._settings.loads_lossy_kv and kv_layout.leaves_last_tokens(self._settings):
             leave_last_tokens(self._manager.coordinator, self._inheritance.decoded_tokens)
+        self._retentions.connect(kv_layout, self._jobs)
+        self._announcer = Announcer(
+            self._settings, kv_layout, self._lookups.client, lambda: None if self._is_off else self._versions.weights
+        )
         self._kv_layout, settings = kv_layout, self._settings
         logging.getLogger("vllm.kvtrie").info(
             "kvtrie uses the cluster at %s in the mode %s, at the quality %s, with the model id %s",
@@ -253,6 +270,7 @@ class SchedulerSide:
 
     def _take_up_new_weights(self) -> None:
         self._inheritance.disown_all()
+        self._announcer.renew()
         for request_id, tracked in self._requests.items():
             if tracked in self._running or tracked.has_tried:
                 tracked.params = replace(tracked.params, loads=False, stores=False)

@@ -21,6 +21,7 @@ class ConnectorSettings(Settings, RequestSettings):
     trace: str | None = None
     share_lossy_kv: bool = False
     layerwise: bool = False
+    hints: bool = True
 
     def ttl_of(self, hands_off: bool) -> float:
         """Zero leaves it to the nodes."""

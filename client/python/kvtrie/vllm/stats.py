@@ -37,6 +37,10 @@ _COUNTERS = {
     "saved_state_bytes": "Their part of the bytes that were sent.",
     "dropped_states": "States that were given up, for want of their blocks or of room, or as too fine for a page.",
     "stateless_tokens": "Prompt tokens that the cluster had, but past the last state, so that they could not hit.",
+    "applied_hints": "KV hints that were carried out.",
+    "ignored_hints": "KV hints that are unknown or malformed, or that do not apply to their request.",
+    "failed_hints": "KV hints that the cluster refused, or did not answer.",
+    "unknown_wishes": "Values of the request fields kvtrie, max_load_tokens and max_offload_tokens that mean nothing.",
     **audit.COUNTERS,
 }
 _BY_CAUSE = {
