@@ -25,7 +25,7 @@ struct NodeMetrics {
   prometheus::Registry& registry;
   TenantMetrics tenants{registry};
   prometheus::Gauge& ready =
-      AddGauge(registry, "kvtrie_ready", "0 while the node recovers, drains, stops or is out of descriptors.");
+      AddGauge(registry, "kvtrie_ready", "0 while the node joins, recovers, drains, stops or is out of descriptors.");
   prometheus::Histogram& lookup_seconds = AddDurations("lookup");
   prometheus::Histogram& fetch_seconds = AddDurations("fetch");
   prometheus::Histogram& put_seconds = AddDurations("put");

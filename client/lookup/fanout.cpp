@@ -343,8 +343,9 @@ Task<LookupFanout> LookupFanout::Take(Router& router, std::span<const BlockPath>
   if (paths.empty()) co_return fanout;
   fanout.unasked_ = co_await Greet(router, deadline);
   if (!fanout.unasked_.ok()) co_return fanout;
-  for (int rounds = 1;; ++rounds) {
-    Round round(router, paths, lookup_options, deadline, origins);
+  LookupOptions options = lookup_options;
+  for (int rounds = 1;; ++rounds, options.uncounted = true) {
+    Round round(router, paths, options, deadline, origins);
     fanout = co_await round.Run();
     if (rounds == kMaxRounds || Passed(deadline) || !round.WorthRepeating()) co_return fanout;
   }

@@ -13,6 +13,9 @@ namespace {
 constexpr auto kLongestFirstRound = std::chrono::seconds(1);
 constexpr auto kLongestWelcome = std::chrono::milliseconds(100);
 
+// How many member timeouts a node that has its share waits for the others to hand over.
+constexpr int kSettlingTimeouts = 6;
+
 }  // namespace
 
 MembershipView::MembershipView(const NodeSettings& settings, std::shared_ptr<Keyring> keyring, CacheStore& store,
@@ -318,7 +321,12 @@ void MembershipView::AdvanceJoining() {
                Passed(first_round_ends_ - kLongestFirstRound + member_timeout_);
   if (!met_peers_) return;
   // When a whole cluster starts, some node must be ready for clients while the others load their folders.
-  if (table_.AnyJoined() && (cluster_state_.view->unsettled() || !table_.AllHaveFilled(own_.instance()))) return;
+  if (table_.AnyJoined()) {
+    if (!table_.AllHaveFilled(own_.instance())) return;
+    // Members that cannot reach each other never settle.
+    settled_by_ = std::min(settled_by_, After(kSettlingTimeouts * member_timeout_));
+    if (cluster_state_.view->unsettled() && !Passed(settled_by_)) return;
+  }
   spdlog::info("this node has joined its cluster");
   own_.mutable_member()->set_joining(false);
   OwnChanged();

@@ -98,6 +98,7 @@ class MembershipView {
   std::optional<Status> listing_ KVTRIE_GUARDED_BY(mutex_);  // Empty until the membership has been asked.
   Deadline first_round_ends_ KVTRIE_GUARDED_BY(mutex_) = Deadline::max();
   std::atomic<bool> first_round_over_;
+  Deadline settled_by_ KVTRIE_GUARDED_BY(mutex_) = Deadline::max();
   bool met_peers_ KVTRIE_GUARDED_BY(mutex_);
   bool hurried_ KVTRIE_GUARDED_BY(mutex_) = false;
   std::jthread lister_;

@@ -53,10 +53,13 @@ void Rebalancer::Run(const std::stop_token& stop, uint64_t bytes_per_second) {
   Copier copier(*store_, *membership_view_, *metrics_, bytes_per_second, stop);
   for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) {
     const bool once_more = once_more_;
+    const bool started = !membership_view_->starting();
     if (const MembershipView::ClusterState cluster_state = membership_view_->cluster_state(); cluster_state.self) {
       Step(cluster_state, copier);
       const bool changed_of_late = !Passed(waited_for_others_at_);
       if (once_more && changed_of_late && !store_->loading()) std::ignore = Pass(cluster_state, copier, false);
+    } else if (started) {
+      membership_view_->SetFilled(cluster_state.joiners);  // It is no member, so it has nothing to give them.
     }
     if (once_more) once_more_ = false;
   }

@@ -55,7 +55,8 @@ uint32_t Retentions::SharedEnd(const Tenant& tenant, uint64_t name) const {
     const auto held = held_.find(id);
     if (!own || held == held_.end() || held->second.entry->kind == nullptr) continue;
     const Entry& entry = *held->second.entry;
-    bool is_shared = entry.pinned || held->second.retentions > 1;
+    // One lease is that of the retentions.
+    bool is_shared = entry.pinned || held->second.retentions > 1 || entry.leases > 1;
     for (TrieNode* child = entry.first_child(); child != nullptr && !is_shared;
          child = child->relatives->siblings.next) {
       const auto listed = is_own.find(static_cast<Entry*>(child)->id);

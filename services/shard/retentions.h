@@ -23,7 +23,7 @@ class Retentions {
   // Adds all of the entries, which must differ, or none. It never brings a retention's end forward.
   Status Add(Tenant& tenant, const v1::Retention& terms, std::span<Entry* const> entries);
 
-  // The end of the last segment of its own that a pin, another retention or another prompt needs.
+  // The end of the last segment of its own that a pin, a reader, another retention or another prompt needs.
   [[nodiscard]] uint32_t SharedEnd(const Tenant& tenant, uint64_t name) const;
 
   // Returns the entries that were its own, children first.

@@ -17,7 +17,7 @@ v1::ReleaseResponse CacheStore::EndRetention(const Caller& caller, const v1::Ret
     Entry* const entry = catalog_->Find(id);
     if (entry == nullptr || entry->range.begin < end.shared_end()) continue;
     if (entry->pinned || retentions_.Holds(id) || entry->first_child() != nullptr) continue;
-    capacity_manager_.Remove(*entry, v1::FATE_DROPPED);
+    capacity_manager_.Remove(*entry, v1::FATE_DROPPED, Catalog::Leased::kSpare);
     Pause();
   }
   return response;

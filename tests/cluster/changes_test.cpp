@@ -204,6 +204,15 @@ TEST_F(Changes, AWriteThatEndsAsItsOnlyNodeStopsReachesTheReplicaThatCameBack) {
   ExpectHit(*Via(1), tokens, 600);
 }
 
+TEST_F(Changes, ANodeThatHasLostItsNameToAnotherKeepsNoNewcomerFromGettingReady) {
+  disk.clear();
+  Start(2);
+  names[2] = names[1];
+  Launch(2);
+  Launch(3);
+  AwaitReady(3);
+}
+
 // The newcomer stays empty, since the other can hardly copy.
 TEST_F(Changes, AReaderWaitsForALateReplicaIfTheOtherHasJustStarted) {
   disk.clear();

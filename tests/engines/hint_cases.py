@@ -93,6 +93,14 @@ def test_an_invalidation_takes_only_what_its_lease_stored_and_nobody_shares(star
         assert [loaded(engine, first), loaded(engine, other), loaded(engine, alone, salt="a")] == [768, 1088, 0]
 
 
+def test_an_invalidation_spares_what_its_own_request_has_found(start, hinted, small_node):
+    engine, compacted = start(small_node.address, caching=True), prompt(512) + prompt(300, 1)
+    hinted(engine, prompt(1100), retain())
+    hinted(engine, compacted, end("invalidate"))
+    other = start(small_node.address)
+    assert [loaded(other, compacted), loaded(other, prompt(1100))] == [800, 512]
+
+
 def test_another_lease_keeps_what_one_invalidates(start, hinted, small_node):
     engine = start(small_node.address)
     hinted(engine, prompt(600), retain())

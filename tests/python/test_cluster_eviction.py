@@ -32,7 +32,9 @@ def test_nodes_share_one_score_against_lru_and_keep_it_through_a_restart(tmp_pat
     def start(held):
         for index, (address, page) in enumerate(zip(addresses, pages, strict=True)):
             flags = ["--peers", ",".join(addresses), "--replicas", "1", "--metrics-listen", page]
-            held.enter_context(NodeProcess("--data-dir", tmp_path / str(index), "--disk", "8MiB", *flags, listen=address))
+            held.enter_context(
+                NodeProcess("--data-dir", tmp_path / str(index), "--disk", "8MiB", *flags, listen=address)
+            )
         await_cluster(addresses)
 
     def gain_of(page):

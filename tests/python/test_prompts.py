@@ -7,7 +7,9 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 import urllib.request
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -25,7 +27,9 @@ from kvtrie import _native
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 from kvtrie.prompts import socket_owner
 from kvtrie.prompts.servers import Model
+from kvtrie.prompts.tokenizers import Tokenizers
 from kvtrie.vllm import announcer
+from kvtrie.vllm.kv_layout import Frontend
 from kvtrie.vllm.settings import ConnectorSettings
 
 TEMPLATE = (
@@ -219,11 +223,35 @@ def test_a_description_follows_new_weights_and_outlasts_the_nodes(start, name, t
         assert [explain(address, name, prompt(300, seed))["tokens"] for seed in (0, 1)] == [0, 288]
 
 
-def test_a_description_that_cannot_be_read_is_an_error(node):
+def test_a_description_that_cannot_be_read_is_an_error_unless_another_can(start, name, node):
     model = Model(ConnectorSettings(address=node.address), "later")
     assert _native.put_description(model.client, "later", '{"format": 2}', 60, 60)[0] == "ok"
     with pytest.raises(SystemExit, match=r"cannot read a server's description.*format 2"):
         explain(node.address, "later", [1])
+    start(node.address).ask(prompt(300))
+    await_servers(node.address, name)
+    assert _native.put_description(model.client, name, '{"format": 2}', 60, 60)[0] == "ok"
+    assert explain(node.address, name, prompt(300))["cause"] == "none"
+
+
+def test_nothing_is_downloaded_for_a_name_that_a_server_gave(monkeypatch):
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", load := Mock())
+    for sources in ({}, {"model": "own/choice"}):
+        Tokenizers(sources, None, trusts_servers=True).of(
+            ["model"], Frontend(tokenizer="any/name", tokenizer_mode="auto")
+        )
+    assert [call.kwargs["local_files_only"] for call in load.call_args_list] == [True, False]
+
+
+def test_a_read_only_server_that_may_not_write_is_refused_only_once(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(announcer, "RENEWAL_SECONDS", 0.01)
+    authority = Authority(tmp_path)
+    reader = {key: str(value) for key, value in authority.token("c").items()}
+    authority.tenants.write_text('[tenants.c]\ncallers = [{ token_file = "c", rights = ["read"] }]\n')
+    monkeypatch.setattr(_native, "put_description", put := Mock(wraps=_native.put_description))
+    with NodeProcess(*authority.node_flags()) as node:
+        start(node.address, mode="read_only", **reader)
+        wait_until(lambda: put.called and "kvtrie-announcer" not in [thread.name for thread in threading.enumerate()])
 
 
 @pytest.mark.parametrize("model", ["full", "hybrid"])
@@ -279,6 +307,7 @@ def test_the_callers_own_token_decides_and_never_the_services(start, name, tmp_p
         assert service.post(body, Authorization=bearer["b"])[0] == 404
         assert [service.post(body)[0], service.post(body, Authorization="Bearer " + "x" * 20)[0]] == [401, 401]
         assert "--tokenizer" in str(service.post({"model": name, "prompt": "w1"}, Authorization=bearer["a"]))
+        assert [service.post([], **headers)[0] for headers in ({}, {"Authorization": bearer["a"]})] == [401, 400]
 
         start(node.address, **as_text["b"])
         start(node.address, **as_text["c"]).ask(prompt(300))

@@ -150,6 +150,14 @@ def test_a_drafts_kv_is_keyed_by_the_token_and_the_image_that_follow(start, node
     assert engine.ask([2, *prompt(600)[1:]]).computed == 600
 
 
+@pytest.mark.parametrize(("drafts", "loaded", "cause"), [((True, False), 288, None), ((False, True), 0, "model")])
+def test_decode_takes_a_hand_off_unless_it_has_a_draft_that_prefill_lacks(start, node, drafts, loaded, cause):
+    prefill, decode = (start(node.address, has_draft=has_draft) for has_draft in drafts)
+    reply = decode.ask(prompt(300), params=prefill.ask(prompt(300), params=HAND_OFF).reply).reply
+    assert (reply["kvtrie_loaded_tokens"] // 16 * 16, reply.get("kvtrie_cause")) == (loaded, cause)
+    assert decode.counts["reused_tokens"] == 0
+
+
 @pytest.mark.parametrize(
     "options", [{"model": "windows"}, {"backend": "ROCM_ATTN", "width": 2, "caching": True}], ids=str
 )

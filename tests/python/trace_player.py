@@ -14,7 +14,7 @@ from kvtrie import _native
 from kvtrie.node_process import PROGRAM, NodeProcess, free_addresses
 
 BLOCK_TOKENS = 256
-_DIM = 2
+_DIM = 4
 _SECONDS = 60
 
 
@@ -53,13 +53,13 @@ class Player:
         return hit // BLOCK_TOKENS
 
 
-def compare(trace, blocks, nodes=1, policy="reuse"):
+def compare(trace, blocks, nodes=1, policy="reuse", replicas=1):
     """Runs nodes with the disk that `replay` advises for that many blocks, and replays what they turn out to hold."""
     lines = sorted(map(json.loads, Path(trace).read_text().splitlines()), key=lambda line: line["timestamp"])
     advice = kvtrie_json("replay", trace, "--capacity-blocks", blocks, "--policy", "lru", *sizing_flags())
     addresses = free_addresses(nodes)
-    flags = ["--disk", str(advice["disk_bytes"] // nodes), "--policy", policy]
-    flags += ["--peers", ",".join(addresses), "--replicas", "1"] if nodes > 1 else []
+    flags = ["--disk", str(advice["disk_bytes"] * replicas // nodes), "--policy", policy]
+    flags += ["--peers", ",".join(addresses), "--replicas", str(replicas)] if nodes > 1 else []
     with ExitStack() as held:
         for address in addresses:
             folder = held.enter_context(tempfile.TemporaryDirectory())
@@ -72,7 +72,7 @@ def compare(trace, blocks, nodes=1, policy="reuse"):
     def total(name):
         return sum(node["series"][f"kvtrie_{name}"] for node in reports)
 
-    stored = int(total("segments"))
+    stored = int(total("segments")) // replicas
     replayed = kvtrie_json("replay", trace, "--capacity-blocks", stored, "--nodes", nodes, "--policy", policy)
     return {
         "blocks": stored,
@@ -88,6 +88,8 @@ if __name__ == "__main__":
     parser.add_argument("trace")
     parser.add_argument("blocks", type=int, nargs="+")
     parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--replicas", type=int, default=1)
+    parser.add_argument("--policy", default="reuse")
     options = parser.parse_args()
     for capacity in options.blocks:
-        print(compare(options.trace, capacity, options.nodes), flush=True)
+        print(compare(options.trace, capacity, options.nodes, options.policy, options.replicas), flush=True)

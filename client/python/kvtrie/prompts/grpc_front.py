@@ -32,7 +32,7 @@ async def start(service: Service, listen: Endpoint, key_and_certificate: tuple[b
         try:
             peer_host, _, peer_port = unquote(context.peer()).partition(":")[2].rpartition(":")
             authorization = dict(context.invocation_metadata()).get("authorization", "")
-            token = service.admit(authorization, (peer_host.strip("[]"), int(peer_port)), (host, port))
+            token = await service.admit(authorization, (peer_host.strip("[]"), int(peer_port)), (host, port))
             return response_type(**await service.look_up(token, _body_of(request)))
         except RefusalError as refusal:
             await context.abort(_CODES[refusal.status], ascii(str(refusal))[1:-1][:1000])

@@ -19,7 +19,7 @@ def application(service: Service) -> web.Application:
 
     async def look_up(request: web.Request) -> web.Response:
         try:
-            token = _admit(service, request)
+            token = await _admit(service, request)
             if places.locked():
                 raise RefusalError(HTTPStatus.TOO_MANY_REQUESTS, f"{MOST_CALLS} lookups are under way")
             async with places:
@@ -35,7 +35,7 @@ def application(service: Service) -> web.Application:
     return app
 
 
-def _admit(service: Service, request: web.Request) -> str:
+async def _admit(service: Service, request: web.Request) -> str:
     # A web page runs as the user too, and may have its own name resolve to loopback.
     if service.is_for_own_user and ("Origin" in request.headers or not _names_loopback(request)):
         raise RefusalError(
@@ -44,7 +44,7 @@ def _admit(service: Service, request: web.Request) -> str:
     peer, own = (request.get_extra_info(name) for name in ("peername", "sockname"))
     if peer is None or own is None:
         raise RefusalError(HTTPStatus.BAD_REQUEST, "the connection has closed")
-    return service.admit(request.headers.get("Authorization", ""), peer[:2], own[:2])
+    return await service.admit(request.headers.get("Authorization", ""), peer[:2], own[:2])
 
 
 def _names_loopback(request: web.Request) -> bool:

@@ -148,7 +148,7 @@ class Model:
         self._asked = now
         if not texts:  # They may have been evicted, and be about to come back.
             return
-        descriptions = [Description.parse(text, self._own) for text in sorted(texts)]
+        descriptions = self._readable(sorted(texts))
         servers: dict[str, Servers] = {}
         roles: dict[str, set[str]] = {}
         for description in descriptions:
@@ -158,3 +158,15 @@ class Model:
         for key, one in servers.items():
             one.roles = sorted(roles[key])
         self._servers, self._frontend, self._heard = servers, descriptions[0].kv_layout.frontend, now
+
+    def _readable(self, texts: Sequence[bytes]) -> list[Description]:
+        """A server of a later release must not hide the others. Raises ValueError if there are none."""
+        descriptions, errors = [], []
+        for text in texts:
+            try:
+                descriptions.append(Description.parse(text, self._own))
+            except ValueError as error:
+                errors.append(error)
+        if not descriptions:
+            raise errors[0]
+        return descriptions

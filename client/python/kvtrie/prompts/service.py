@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http import HTTPStatus
@@ -23,6 +23,7 @@ MOST_CALLS = 256  # That are under way or wait for a thread.
 
 _THREADS = 16
 _MOST_MODELS = 64  # Each is one caller's, and has connections of its own.
+_MOST_TOKENS = 1024  # That the nodes have accepted.
 _STATUSES = {"unauthenticated": HTTPStatus.UNAUTHORIZED, "denied": HTTPStatus.FORBIDDEN}
 
 
@@ -30,6 +31,10 @@ class RefusalError(Exception):
     def __init__(self, status: HTTPStatus, message: object) -> None:
         super().__init__(str(message))
         self.status = status
+
+
+def _refusal_of(error: ClusterError) -> RefusalError:
+    return RefusalError(_STATUSES.get(error.reason, HTTPStatus.SERVICE_UNAVAILABLE), error)
 
 
 class _CallersModel(Model):
@@ -48,18 +53,35 @@ class Service:
         Model(self._cluster, "")  # A bad address or --tls-ca fails now, and not at each call.
         self.is_for_own_user = not (cluster.tls_ca or allows_anonymous)
         self._models: OrderedDict[tuple[bytes, str], Model] = OrderedDict()
+        self._known: deque[bytes] = deque(maxlen=_MOST_TOKENS)
+        self._checks = asyncio.Semaphore(MOST_CALLS)
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(_THREADS, "kvtrie-lookup-service")
 
-    def admit(self, authorization: str, peer: Endpoint, own: Endpoint) -> str:
-        """Returns the token that the nodes are to judge. Raises RefusalError."""
+    async def admit(self, authorization: str, peer: Endpoint, own: Endpoint) -> str:
+        """Before a body is parsed. Returns the token, which the nodes judge at each lookup. Raises RefusalError."""
         if self.is_for_own_user and not is_own_user(peer, own):
             message = "without TLS, only the user that runs the service may call it, unless it has --allow-anonymous"
             raise RefusalError(HTTPStatus.UNAUTHORIZED, message)
-        if not (self._cluster.tls_ca and authorization):
+        if not self._cluster.tls_ca:
             return ""
         if not (bearer := re.fullmatch(r"(?i:bearer) +([!-~]{16,4096})", authorization, re.ASCII)):
             raise RefusalError(HTTPStatus.UNAUTHORIZED, "authorization must be Bearer and a token of the cluster")
+        if (digest := hashlib.sha256(bearer[1].encode()).digest()) not in self._known:
+            await self._check(bearer[1])
+            self._known.append(digest)
         return bearer[1]
+
+    async def _check(self, token: str) -> None:
+        """On threads of its own, so that strangers hold up no caller that is known."""
+        if self._checks.locked():
+            raise RefusalError(HTTPStatus.TOO_MANY_REQUESTS, f"{MOST_CALLS} new tokens are being checked")
+        async with self._checks:
+            try:
+                await asyncio.to_thread(lambda: _CallersModel(self._cluster, "", token).servers())
+            except UnknownModelError:
+                pass
+            except ClusterError as error:
+                raise _refusal_of(error) from None
 
     async def look_up(self, token: str, body: object) -> dict[str, Any]:
         """Raises RefusalError."""
@@ -68,7 +90,7 @@ class Service:
         except UnknownModelError as error:
             raise RefusalError(HTTPStatus.NOT_FOUND, error) from None
         except ClusterError as error:
-            raise RefusalError(_STATUSES.get(error.reason, HTTPStatus.SERVICE_UNAVAILABLE), error) from None
+            raise _refusal_of(error) from None
         except (ValueError, RecursionError) as error:
             raise RefusalError(HTTPStatus.BAD_REQUEST, error) from None
         except (OSError, ImportError) as error:

@@ -65,12 +65,14 @@ class ServerTokenizer:
 class LocalTokenizer:
     """It reads no weights, and runs no code of the model's."""
 
-    def __init__(self, name: str, revision: str, chat_template: str | None) -> None:
+    def __init__(self, name: str, revision: str, chat_template: str | None, may_download: bool = False) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that PyTorch is missing.
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name, revision=revision or None, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=revision or None, trust_remote_code=False, local_files_only=not may_download
+            )
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise OSError(f"cannot load the tokenizer {name!r}, so name another by --tokenizer: {reason}") from None
@@ -103,7 +105,8 @@ class LocalTokenizer:
 class Tokenizers:
     """`sources` has a URL, a name or a folder for each model, or for ANY_MODEL.
 
-    Without one, it loads what the servers name if it `trusts_servers`. Any tenant can write a description.
+    Without one, it loads what the servers name if it `trusts_servers`, but downloads nothing for them: any writer
+    can store a description, and a chat template is a program.
     """
 
     def __init__(self, sources: Mapping[str, str], chat_template: str | None, trusts_servers: bool) -> None:
@@ -124,20 +127,22 @@ class Tokenizers:
         if source is not None and source.startswith(("http://", "https://")):
             return ServerTokenizer(source)
         if source is not None:
-            return self._load(source, "")
+            return self._load(source, "", may_download=True)
         if frontend is None or not self._trusts_servers:
             raise ValueError(f"no --tokenizer is given for {names[0]!r}, so only token ids can be looked up")
         if frontend.tokenizer_mode not in ("auto", "hf", "slow"):
             raise ValueError(
                 f"the servers have the tokenizer mode {frontend.tokenizer_mode!r}: give the URL of one as --tokenizer"
             )
-        return self._load(frontend.tokenizer, frontend.tokenizer_revision)
+        return self._load(frontend.tokenizer, frontend.tokenizer_revision, may_download=False)
 
-    def _load(self, name: str, revision: str) -> LocalTokenizer:
+    def _load(self, name: str, revision: str, may_download: bool) -> LocalTokenizer:
         if loaded := self._loaded.get(key := (name, revision)):
             return loaded
         with self._loading:  # The lazy imports of transformers fail if two threads begin them at once.
-            self._loaded[key] = self._loaded.get(key) or LocalTokenizer(name, revision, self._chat_template)
+            self._loaded[key] = self._loaded.get(key) or LocalTokenizer(
+                name, revision, self._chat_template, may_download
+            )
             if len(self._loaded) > _MOST_LOADED:
                 del self._loaded[next(iter(self._loaded))]
             return self._loaded[key]

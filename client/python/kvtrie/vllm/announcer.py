@@ -57,6 +57,8 @@ class Announcer:
         while not self._is_closed and (weights := self._weights()) is not None:
             with self._guard:
                 self._announce(weights)
+            if self._trouble == "denied" and not self._settings.stores:  # Each try would count as a refused caller.
+                return
             self._is_due.wait(RENEWAL_SECONDS if self._trouble in ("ok", "denied") else _RETRY_SECONDS)
             self._is_due.clear()
 

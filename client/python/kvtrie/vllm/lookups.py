@@ -11,7 +11,7 @@ from kvtrie.engine.containment import Containment
 from kvtrie.metrics import CounterTap
 from kvtrie.vllm.adapters import read_adapter
 from kvtrie.vllm.keys import keyed, keyed_states
-from kvtrie.vllm.kv_layout import KVCacheLayout, Path, Section
+from kvtrie.vllm.kv_layout import KVCacheLayout, Section
 from kvtrie.vllm.messages import Adapter, Prompt
 from kvtrie.vllm.settings import ConnectorSettings
 from kvtrie.vllm.tracked import Found, Tracked
@@ -29,17 +29,13 @@ _FIRST_STATES = 64  # The longest lengths are asked for first, and four times as
 class Lookups:
     def __init__(self, settings: ConnectorSettings, kv_layout: KVCacheLayout) -> None:
         reader = replace(settings, profile=None, threads=1)
-        self._clients = {section.path: section.connect(reader) for section in kv_layout.sections}
-        self.client = next(iter(self._clients.values()))
-        self.model_id = ",".join(client.model_id for client in self._clients.values())
-        self.counters = CounterTap(self._clients.values())
+        self.clients = {section.path: section.connect(reader) for section in kv_layout.sections}
+        self.client = next(iter(self.clients.values()))
+        self.model_id = ",".join(client.model_id for client in self.clients.values())
+        self.counters = CounterTap(self.clients.values())
         self._timeout, self._kv_layout = settings.timeout, kv_layout
         self._guard = Containment("kvtrie leaves a request out")
         self._threads = ThreadPoolExecutor(_THREADS, "kvtrie-lookup")
-
-    @property
-    def clients(self) -> dict[Path, _native.PagedClient]:
-        return self._clients
 
     def start(self, tracked: Tracked) -> Future[Found]:
         """The last token is left out, since it has to be computed. It also finds the request's adapter."""
@@ -79,7 +75,7 @@ class Lookups:
         """If it `is_counted`, the first section stands for all in the nodes' hit rate."""
         paged = self._kv_layout.paged
         calls = [
-            self._clients[one.path].lookup(keyed(one, prompt), self._timeout, wait, not is_counted or number > 0)
+            self.clients[one.path].lookup(keyed(one, prompt), self._timeout, wait, not is_counted or number > 0)
             for number, one in enumerate(paged)
         ]
         outcomes = [call.wait() for call in calls]
@@ -90,7 +86,7 @@ class Lookups:
         trimmed_blocks = 0
         if states := self._kv_layout.states:
             tokens, trimmed_blocks = self._last_state(states, prompt.first(rows), request_tokens, outcomes)
-        for client in self._clients.values():
+        for client in self.clients.values():
             forward_log(client, logger)
         failure = next((outcome.reason for outcome in outcomes if outcome.reason not in ("ok", "not_found")), "")
         return Found(tokens, rows if paged else tokens, tuple(outcomes), trimmed_blocks, failure)
@@ -109,7 +105,7 @@ class Lookups:
             ]
             lengths, count = lengths[:-count], 4 * count
             prompts = keyed_states(section, prompt, asked)
-            answers = self._clients[section.path].lookup_each(prompts, self._timeout, uncounted=True)
+            answers = self.clients[section.path].lookup_each(prompts, self._timeout, uncounted=True)
             found = [(state, one) for state, one in zip(asked, answers, strict=True) if one.tokens == section.rows]
             if found or all(one.reason != "not_found" for one in answers):
                 state, outcome = found[-1] if found else ((0, 0), answers[-1])

@@ -76,7 +76,7 @@ class Onlooker:
         return found.tokens
 
     def end_hold(self, name: int, end: _native.HoldEnd) -> None:
-        check(*_native.end_hold(next(iter(self._lookups.clients.values())), name, end, self._timeout))
+        check(*_native.end_hold(self._lookups.client, name, end, self._timeout))
 
     def explain(self, tracked: Tracked, length: int) -> tuple[Section, _native.Explanation]:
         """Of the section whose stored prefix is the shortest. Rows come before states."""

@@ -31,7 +31,7 @@ class Saves:
         self._is_predictive = settings.is_predictive
         self._ordered: list[Save] = []
         self._last_of: dict[Tracked, Save] = {}  # Of a finished request, until the one before it has ended.
-        self._failed_hand_offs = 0
+        self._failed_hand_offs: set[str] = set()  # Their requests, since the last that was stored.
         self.hand_off_error: str | None = None
 
     def advance(self, tracked: Tracked, end: int) -> None:
@@ -114,9 +114,11 @@ class Saves:
             tracked.spans.record_save(result)
             before, tracked.stored_tokens, tracked.is_saving = tracked.stored_tokens, result.tokens, False
             if tracked.params.hands_off:
-                has_failed = result.reason != "ok" and result.tokens <= before
-                self._failed_hand_offs = self._failed_hand_offs + 1 if has_failed else 0
-                self.hand_off_error = result.reason if self._failed_hand_offs >= _FAILED_HAND_OFFS else None
+                if result.reason == "ok" or result.tokens > before:
+                    self._failed_hand_offs.clear()
+                elif len(self._failed_hand_offs) < _FAILED_HAND_OFFS:
+                    self._failed_hand_offs.add(tracked.request.request_id)
+                self.hand_off_error = result.reason if len(self._failed_hand_offs) == _FAILED_HAND_OFFS else None
             if (last := self._last_of.pop(tracked, None)) is not None:
                 self._send(tracked, last)
             if result.tokens > before:

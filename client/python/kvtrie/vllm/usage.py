@@ -56,7 +56,7 @@ class Usage:
         self._declined, self._missed = QuietLog(logger, logging.INFO), QuietLog(logger, logging.WARNING)
 
     def model_of(self, tracked: Tracked) -> str:
-        """Servers share KV only where this is the same."""
+        """The ids of its sections, and the version of its weights."""
         version = tracked.weights.version
         return f"{self._lookups.model_id}@{version}" if version else self._lookups.model_id
 
@@ -64,7 +64,7 @@ class Usage:
         """In what the prefill server's reply differs from this server, and how."""
         said = tracked.request.kv_transfer_params if tracked.params.awaited_tokens is not None else {}
         for name, own in (("quality", self._settings.quality), ("model", self.model_of(tracked))):
-            if (theirs := said.get(f"kvtrie_{name}")) not in (None, own):
+            if (theirs := said.get(f"kvtrie_{name}")) is not None and not _covers(str(theirs), own):
                 return name, f"prefill has {theirs!a:.200}, and decode has {own!a}"
         return None
 
@@ -154,6 +154,12 @@ class Usage:
         if result.failure:
             return "lookup_failed", result.failure
         return "not_found" if result.tokens < tracked.promised_tokens else "not_sent", ""
+
+
+def _covers(prefill: str, decode: str) -> bool:
+    """Decode may leave sections unread, such as that of a draft which only prefill has."""
+    (sent, _, sent_version), (wanted, _, version) = prefill.partition("@"), decode.partition("@")
+    return sent_version == version and set(wanted.split(",")) <= set(sent.split(","))
 
 
 def _cause_of(tracked: Tracked, first: FirstAdmission, result: Found | None, is_declined: bool) -> str:
