@@ -14,6 +14,16 @@ constexpr Clock::duration kMergeInterval = std::chrono::seconds(2);
 // More take turns. Each is about 7 kB from each member that is asked.
 constexpr size_t kTenantsAtOnce = 32;
 
+std::vector<Learned> PartsOf(const std::string& tenant, std::span<const v1::LearnedResponse> responses) {
+  std::vector<Learned> parts;
+  for (const v1::LearnedResponse& response : responses) {
+    const auto wire = response.learned().find(tenant);
+    if (wire == response.learned().end()) continue;
+    if (std::optional<Learned> part = FromWire(wire->second)) parts.push_back(*std::move(part));
+  }
+  return parts;
+}
+
 }  // namespace
 
 ModelMerger::ModelMerger(CacheStore& store, MembershipView& membership_view)
@@ -64,12 +74,7 @@ void ModelMerger::Merge(const v1::LearnedRequest& request, const std::stop_token
     if (Result<v1::LearnedResponse> response = future.get(); response.ok()) responses.push_back(*std::move(response));
   }
   for (const std::string& tenant : request.tenants()) {
-    std::vector<Learned> parts;
-    for (const v1::LearnedResponse& response : responses) {
-      const auto wire = response.learned().find(tenant);
-      if (wire == response.learned().end()) continue;
-      if (std::optional<Learned> part = FromWire(wire->second)) parts.push_back(*std::move(part));
-    }
+    const std::vector<Learned> parts = PartsOf(tenant, responses);
     if (parts.empty() || serving == 1) {
       store_->Follow(tenant, nullptr);
     } else {

@@ -47,6 +47,12 @@ ReusePolicy::ReusePolicy(uint64_t learning_bytes, EvictableFinder find)
 
 Evictable* ReusePolicy::Find(EntryId id) const { return id == kNoEntry ? nullptr : IfHeld(find_(id)); }
 
+Usage* ReusePolicy::UsageOf(Evictable* held, SegmentName name) const {
+  if (held != nullptr) return &StateOf(*held).usage;
+  History::Memory* const memory = history_.Find(name);
+  return memory != nullptr ? &memory->usage : nullptr;
+}
+
 void ReusePolicy::Add(Evictable& entry, const Newcomer& newcomer) {
   entry.state = ReuseState{.name = newcomer.name, .order = newcomer.reloaded ? ++reloads_ : ++uses_};
   ReuseState& own = StateOf(entry);
@@ -80,11 +86,7 @@ std::optional<ProposedStamp> ReusePolicy::Observe(const Visit& visit) {
   std::vector<Usage*> known(visit.stops.size());
   for (size_t index = 0; index < known.size(); ++index) {
     stored[index] = IfHeld(visit.stops[index].entry);
-    if (stored[index] != nullptr) {
-      known[index] = &StateOf(*stored[index]).usage;
-    } else if (History::Memory* memory = history_.Find(visit.stops[index].name)) {
-      known[index] = &memory->usage;
-    }
+    known[index] = UsageOf(stored[index], visit.stops[index].name);
   }
   const Turn turn(visit, known, now());
   const double part = PartOf(visit);
@@ -96,10 +98,17 @@ std::optional<ProposedStamp> ReusePolicy::Observe(const Visit& visit) {
   // The sample is to span a time in which this node sees only some of the requests.
   const double horizon = static_cast<double>(kSampledLifetimes * shadow_.Lifetime(now())) / clock_.pace();
   model_.BeginRequest(std::max<size_t>(known.size(), 1), std::max<Tick>(static_cast<Tick>(horizon), 1));
-  const bool may_change = part < 1 && (turn.is_new_request() || std::ranges::count(known, nullptr) > 0);
-  RecentVisits::Visit recent = {now(), part, proposed.stamp.lead()};
-  Record(visit, turn, stored, may_change ? &recent.stops : nullptr);
-  if (may_change) proposed.visit = recent_.Add(std::move(recent));
+  if (part < 1 && (turn.is_new_request() || std::ranges::count(known, nullptr) > 0)) {
+    RecentVisits::Visit recent = {now(), part, proposed.stamp.lead()};
+    for (size_t index = 0; index < known.size(); ++index) {
+      Evictable* const entry = stored[index];
+      recent.stops.push_back({entry != nullptr ? entry->id : kNoEntry,
+                              entry != nullptr ? StateOf(*entry).name : visit.stops[index].name,
+                              known[index] != nullptr ? *known[index] : Usage()});
+    }
+    proposed.visit = recent_.Add(std::move(recent));
+  }
+  Record(visit, turn, stored);
   model_.Train(now());
   Review(kReviewsAtOnce);
   return proposed;
@@ -112,9 +121,7 @@ void ReusePolicy::Restamp(uint64_t visit, const Stamp& merged) {
   score_.AddLead(merged.lead(), recent->part);
   const Turn turn(merged);
   for (const RecentVisits::Stop& stop : recent->stops) {
-    Evictable* const entry = Find(stop.entry);
-    History::Memory* const memory = entry == nullptr ? history_.Find(stop.name) : nullptr;
-    Usage* const usage = entry != nullptr ? &StateOf(*entry).usage : memory != nullptr ? &memory->usage : nullptr;
+    Usage* const usage = UsageOf(Find(stop.entry), stop.name);
     // A later request has had its say.
     if (usage == nullptr || usage->uses > OneMore(stop.before.uses)) continue;
     turn.Apply(stop.before, recent->tick, *usage);
@@ -164,8 +171,7 @@ void ReusePolicy::Restore(const Learned& earlier) {
   score_ = earlier.score;
 }
 
-void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored,
-                         std::vector<RecentVisits::Stop>* stops) {
+void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored) {
   size_t to_write =
       visit.writes ? static_cast<size_t>(std::ranges::count(stored, nullptr)) + (visit.state != 0 ? 1 : 0) : 0;
   Evictable* previous = nullptr;
@@ -173,7 +179,6 @@ void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Evictab
   for (size_t index = 0; index < stored.size(); ++index) {
     if (Evictable* const entry = stored[index]) {
       ReuseState& own = StateOf(*entry);
-      if (stops != nullptr) stops->push_back({entry->id, own.name, own.usage});
       Learn(visit, turn, index, own.name, own.usage);
       const bool continued = to_write > 0 && (index + 1 == stored.size() || stored[index + 1] == nullptr);
       Use(*entry, ShelterAfter(visit, own, continued));
@@ -183,7 +188,6 @@ void ReusePolicy::Record(const Visit& visit, const Turn& turn, std::span<Evictab
       last = own.usage;
     } else if (visit.stops[index].name != 0) {
       History::Memory& memory = Recall(visit.stops[index].name);
-      if (stops != nullptr) stops->push_back({kNoEntry, memory.name, memory.usage});
       Learn(visit, turn, index, memory.name, memory.usage);
       if (visit.writes) memory.usage.has_sequel = --to_write > 0;
       memory.parent = previous != nullptr ? previous->id : kNoEntry;

@@ -36,14 +36,14 @@ class ReusePolicy final : public EvictionPolicy {
   void Restore(const Learned& earlier) override;
 
  private:
-  [[nodiscard]] Evictable* Find(EntryId id) const;  // Null unless it holds it.
+  [[nodiscard]] Evictable* Find(EntryId id) const;                        // Null unless it holds it.
+  [[nodiscard]] Usage* UsageOf(Evictable* held, SegmentName name) const;  // Null if nothing is known of it.
   History::Memory& Recall(SegmentName name);
 
   [[nodiscard]] Tick now() const { return clock_.now(); }
 
   void Score(const Visit& visit, std::span<Usage* const> known, double part, Stamp& stamp);
-  void Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored,
-              std::vector<RecentVisits::Stop>* stops);
+  void Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored);
   [[nodiscard]] Tick ShelterAfter(const Visit& visit, const ReuseState& entry, bool continued) const;
   void RecordState(SegmentName name, const Evictable* follows, const Usage& rows);
   void Learn(const Visit& visit, const Turn& turn, size_t stop, SegmentName name, Usage& usage);
