@@ -13,35 +13,40 @@ constexpr double kAllowance = 0.005;
 constexpr double kLuck = 2.25;
 constexpr double kRecentLuck = 1.5;
 
-// A loss shows only long after the evictions that caused it, so the policy starts out careful. It has full trust once
-// it leads by twice the allowance.
-constexpr double kFirstTrust = 0.25;
+// A loss shows only long after the evictions that caused it, so the policy starts out careful. It earns the rest by a
+// lead past one standard deviation, and has all of it when that is this many allowances.
+constexpr double kFirstTrust = 0.125;
+constexpr double kFullTrustAt = 1.5;
 
-// A trust that changes no hit can earn no more, so it rises to 1 over this many of LRU's lifetimes.
-constexpr double kPatience = 8;
-
-// What a lead fades over: the longer of the two. With few requests, luck would excuse a loss again and again.
+// So many of LRU's lifetimes, or so many requests if that is longer, since a few would be mostly luck.
 struct Span {
   double lifetimes;
   double requests;
+
+  [[nodiscard]] double RequestsAt(double lifetime) const { return std::max(lifetimes * lifetime, requests); }
 };
+
+// What the leads fade over.
 constexpr Span kWholeSpan = {16, 4096};
 constexpr Span kRecentSpan = {4, 256};
+
+// A trust that changes no hit can earn no more, so it rises to 1 over this.
+constexpr Span kPatience = {8, 1024};
 
 double DeviationOf(const LruScore::Lead& lead) { return std::sqrt(std::max(lead.variance, 0.0)); }
 
 }  // namespace
 
-void LruScore::Fade(double requests, double lifetime) {
+void LruScore::Fade(double requests, double lifetime, bool is_full) {
   const auto fade = [&](Lead& one, const Span& span) {
-    const double kept = std::exp(-requests / std::max(span.lifetimes * lifetime, span.requests));
+    const double kept = std::exp(-requests / span.RequestsAt(lifetime));
     one = {one.tokens * kept, one.variance * kept * kept};
     return kept;
   };
   fade(recent, kRecentSpan);
   const double kept = fade(lead, kWholeSpan);
   lru_hits *= kept;
-  lifetimes *= kept;
+  age = age * kept + (is_full ? requests / kPatience.RequestsAt(lifetime) : 0);
 }
 
 void LruScore::AddLead(int64_t tokens, double part) {
@@ -53,7 +58,7 @@ void LruScore::AddLead(int64_t tokens, double part) {
 
 void LruScore::Add(const LruScore& other, double nodes) {
   lru_hits += other.lru_hits * nodes;
-  lifetimes = std::max(lifetimes, other.lifetimes);
+  age = std::max(age, other.age);
   lead = {lead.tokens + other.lead.tokens * nodes, lead.variance + other.lead.variance * nodes};
   recent = {recent.tokens + other.recent.tokens * nodes, recent.variance + other.recent.variance * nodes};
 }
@@ -61,10 +66,11 @@ void LruScore::Add(const LruScore& other, double nodes) {
 double LruScore::trust() const {
   const double affordable = std::max(kAllowance * lru_hits, 1.0);
   const double luck = kLuck * DeviationOf(lead);
-  const double untried = std::min(lifetimes / kPatience, 1.0) * std::max(1 - luck / affordable, 0.0);
+  const double untried = std::min(age, 1.0) * std::max(1 - luck / affordable, 0.0);
   const double level = std::lerp(kFirstTrust, 1.0, untried);
-  const double slope = lead.tokens < 0 ? level : (1 - level) / 2;
-  const double earned = level + slope * lead.tokens / std::max(affordable, luck);
+  const double change = lead.tokens < 0 ? level * lead.tokens
+                                        : (1 - level) * std::max(lead.tokens - DeviationOf(lead), 0.0) / kFullTrustAt;
+  const double earned = level + change / std::max(affordable, luck);
   const double recent_allowance = std::max(affordable / 2, kRecentLuck * DeviationOf(recent));
   return std::clamp(earned, 0.0, 1.0) * std::clamp(1 + recent.tokens / recent_allowance, 0.0, 1.0);
 }

@@ -13,12 +13,12 @@ struct LruScore {
   };
 
   double lru_hits = 0;
-  double lifetimes = 0;  // Of LRU, that the score spans.
+  double age = 0;  // Of the score since the cache filled. It is 1 when the policy has waited long enough for a lead.
   Lead lead;
   Lead recent;  // It fades much faster, so that an old lead hides no change in the traffic.
 
   // Over that many requests, while LRU keeps what is not used for `lifetime` of them.
-  void Fade(double requests, double lifetime);
+  void Fade(double requests, double lifetime, bool is_full);
 
   // Counts a part of one request's lead, or with a negative part takes that back.
   void AddLead(int64_t tokens, double part);

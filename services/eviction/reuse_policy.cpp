@@ -144,10 +144,8 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known, doubl
   };
   stamp.hit_tokens = begin_of(std::ranges::find(visit.stops, nullptr, &Visit::Stop::entry) - visit.stops.begin());
   stamp.lru_tokens = begin_of(std::lround(lru_stops));
-  const auto lifetime = static_cast<double>(shadow_.Lifetime(now()));
-  score_.Fade(clock_.pace(), lifetime);
+  score_.Fade(clock_.pace(), static_cast<double>(shadow_.Lifetime(now())), shadow_.is_full());
   score_.lru_hits += lru_hits;
-  if (shadow_.is_full()) score_.lifetimes += clock_.pace() / lifetime;
   // Each node counts its part, so that their sum has each request once.
   score_.AddLead(stamp.lead(), part);
 }

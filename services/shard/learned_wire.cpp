@@ -21,7 +21,7 @@ void ToWire(const Learned& learned, v1::EvictionModel& wire) {
   wire.set_lead_variance(learned.score.lead.variance);
   wire.set_recent_lead(learned.score.recent.tokens);
   wire.set_recent_lead_variance(learned.score.recent.variance);
-  wire.set_lifetimes(learned.score.lifetimes);
+  wire.set_age(learned.score.age);
   wire.set_requests(learned.requests);
   for (uint32_t index = 0; index < learned.curves.size(); ++index) {
     const Learned::Curve& curve = learned.curves[index];
@@ -35,12 +35,12 @@ void ToWire(const Learned& learned, v1::EvictionModel& wire) {
 
 std::optional<Learned> FromWire(const v1::EvictionModel& wire) {
   const std::array numbers = {
-      wire.lru_hits(),  wire.lead(),    wire.lead_variance(), wire.recent_lead(), wire.recent_lead_variance(),
-      wire.lifetimes(), wire.requests()};
+      wire.lru_hits(), wire.lead(),    wire.lead_variance(), wire.recent_lead(), wire.recent_lead_variance(),
+      wire.age(),      wire.requests()};
   if (wire.traits_version() != kTraitsVersion || !std::ranges::all_of(numbers, IsModerate) || wire.requests() < 0)
     return std::nullopt;
   Learned learned = {.score = {wire.lru_hits(),
-                               wire.lifetimes(),
+                               wire.age(),
                                {wire.lead(), wire.lead_variance()},
                                {wire.recent_lead(), wire.recent_lead_variance()}},
                      .requests = wire.requests()};

@@ -17,7 +17,7 @@ import torch
 from connector_cases import *  # noqa: F403
 from connector_cases import HAND_OFF, _slow_model, by_cause, status_once  # noqa: F401
 from engine_support import cluster, prompt
-from mini_vllm import MiniVllm, describe, lora_request
+from mini_vllm import HEADS, MiniVllm, describe, lora_request
 from oracle import Run
 from promise_cases import *  # noqa: F403
 from promise_cases import overwrite, save_adapter
@@ -152,7 +152,7 @@ def test_a_drafts_kv_is_keyed_by_the_token_and_the_image_that_follow(start, node
 
 @pytest.mark.parametrize(("drafts", "loaded", "cause"), [((True, False), 288, None), ((False, True), 0, "model")])
 def test_decode_takes_a_hand_off_unless_it_has_a_draft_that_prefill_lacks(start, node, drafts, loaded, cause):
-    prefill, decode = (start(node.address, has_draft=has_draft) for has_draft in drafts)
+    prefill, decode = (start(node.address, has_draft=draft, heads=(HEADS,) * (2 + draft)) for draft in drafts)
     reply = decode.ask(prompt(300), params=prefill.ask(prompt(300), params=HAND_OFF).reply).reply
     assert (reply["kvtrie_loaded_tokens"] // 16 * 16, reply.get("kvtrie_cause")) == (loaded, cause)
     assert decode.counts["reused_tokens"] == 0

@@ -301,16 +301,16 @@ TEST(LruScore, TrustIsEarnedByALeadAndLostByADeficitThatIsNoLuck) {
   const auto trust_after = [](double requests, double lead) {
     return LruScore{.lru_hits = 1000 * requests, .lead = {lead * requests, lead * lead * requests}}.trust();
   };
-  EXPECT_EQ(trust_after(0, 0), 0.25);
+  EXPECT_EQ(trust_after(0, 0), 0.125);
   EXPECT_GT(trust_after(1, -20), 0.05);
   EXPECT_EQ(trust_after(20, -20), 0);
-  EXPECT_LT(trust_after(1, 20), 0.6);
+  EXPECT_LT(trust_after(1, 20), 0.2);
   EXPECT_EQ(trust_after(30, 20), 1);
-  EXPECT_EQ((LruScore{.lru_hits = 1000, .lifetimes = 8}.trust()), 1) << "it has had no effect so far";
+  EXPECT_EQ((LruScore{.lru_hits = 1000, .age = 1}.trust()), 1) << "it has had no effect so far";
 
   LruScore shifted;
   for (int request = 0; request < 2000; ++request) {
-    shifted.Fade(1, 50);
+    shifted.Fade(1, 50, /*is_full=*/true);
     shifted.AddLead(request < 1600 ? 20 : -20, 1);
   }
   EXPECT_GT(shifted.gain(), 1);
