@@ -51,8 +51,7 @@ class EvictionPolicy {
 
   virtual void Add(Evictable& entry, const Newcomer& newcomer) = 0;
 
-  // A request came for these tokens. What is stored of them counts as used.
-  // The stamp is empty from a policy that learns nothing.
+  // A request came for these tokens. What is stored of them counts as used. Only a policy that learns has a stamp.
   virtual std::optional<ProposedStamp> Observe(const Visit& visit) = 0;
 
   // Replaces the stamp that it proposed for a visit, unless that was long ago.

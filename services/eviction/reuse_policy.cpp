@@ -117,8 +117,8 @@ std::optional<ProposedStamp> ReusePolicy::Observe(const Visit& visit) {
 void ReusePolicy::Restamp(uint64_t visit, const Stamp& merged) {
   const std::optional<RecentVisits::Visit> recent = recent_.Take(visit);
   if (!recent) return;
-  score_.AddLead(recent->lead, -recent->part);
-  score_.AddLead(merged.lead(), recent->part);
+  AddLead(recent->lead, -recent->part);
+  AddLead(merged.lead(), recent->part);
   const Turn turn(merged);
   for (const RecentVisits::Stop& stop : recent->stops) {
     Usage* const usage = UsageOf(Find(stop.entry), stop.name);
@@ -146,8 +146,14 @@ void ReusePolicy::Score(const Visit& visit, std::span<Usage* const> known, doubl
   stamp.lru_tokens = begin_of(std::lround(lru_stops));
   score_.Fade(clock_.pace(), static_cast<double>(shadow_.Lifetime(now())), shadow_.is_full());
   score_.lru_hits += lru_hits;
-  // Each node counts its part, so that their sum has each request once.
-  score_.AddLead(stamp.lead(), part);
+  AddLead(stamp.lead(), part);
+}
+
+// Each node counts its part, so that their sum has each request once. Until the next merge, that stands for the
+// others'.
+void ReusePolicy::AddLead(int64_t tokens, double part) {
+  score_.AddLead(tokens, part);
+  if (cluster_score_) cluster_score_->AddLead(tokens, part * nodes_);
 }
 
 PolicyState ReusePolicy::standing() const {

@@ -43,6 +43,7 @@ class ReusePolicy final : public EvictionPolicy {
   [[nodiscard]] Tick now() const { return clock_.now(); }
 
   void Score(const Visit& visit, std::span<Usage* const> known, double part, Stamp& stamp);
+  void AddLead(int64_t tokens, double part);
   void Record(const Visit& visit, const Turn& turn, std::span<Evictable* const> stored);
   [[nodiscard]] Tick ShelterAfter(const Visit& visit, const ReuseState& entry, bool continued) const;
   void RecordState(SegmentName name, const Evictable* follows, const Usage& rows);

@@ -9,7 +9,7 @@
 namespace kvtrie {
 namespace {
 
-// Nodes merge their models every two seconds.
+// Nodes merge their models every two seconds, so this stands for 32 requests a second.
 constexpr uint64_t kRequestsPerMerge = 64;
 
 // For each node: its part of what the default --memory gives, or room to remember four times its blocks if that is

@@ -273,9 +273,9 @@ TEST_F(Access, WithoutTenantsAnOrdinaryCertificateOnlyReadsAndWrites) {
   settings.tenants.clear();
   node = Must(Node::Start(settings));
   EXPECT_EQ(MethodsOpenTo(Certified("a")),
-            "/Lookup/Release/Put/Fetch/ReportDamage/Repair/Explain/ReportUsage/PutProfile/FetchProfile/Report/"
-            "ListProfiles/Ticket");
-  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Report/Drop/Drain"));
+            "/Lookup/Release/Restamp/Put/Fetch/ReportDamage/Repair/Explain/ReportUsage/PutProfile/FetchProfile/Report/"
+            "ListProfiles/Ticket/Poll");
+  EXPECT_THAT(MethodsOpenTo(Certified("node")), testing::HasSubstr("/Probe/Learned/Report/Drop/Drain"));
   Must(Store(*MakeGrpcTransport(As(Certified("node"))->ActingFor("other"))));
   EXPECT_EQ(Must(CountFrames(*MakeGrpcTransport(As(Certified("a"))->ActingFor("other")), value.fetch)), 0);
 

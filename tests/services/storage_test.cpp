@@ -40,7 +40,8 @@ TEST_F(Storage, AnEntryThatACrashLeftUnfinishedIsDroppedWhole) {
   {
     // The second entry loses its frame, and the third its record.
     const std::unique_ptr<Tier> tier = open();
-    const std::map<BlobKey, uint64_t> listed = AllBlobsOf(*tier);
+    std::map<BlobKey, uint64_t> listed = AllBlobsOf(*tier);
+    ASSERT_EQ(listed.erase(kNodeRecord), 1);
     for (const int kept : {3, 4}) {
       const auto [key, size] = *std::next(listed.begin(), kept);
       Bytes bytes(size);
@@ -53,7 +54,7 @@ TEST_F(Storage, AnEntryThatACrashLeftUnfinishedIsDroppedWhole) {
   StartNode();
   EXPECT_EQ(Stored(*client, tokens), 256);
   StopNode();
-  EXPECT_EQ(AllBlobsOf(*open()).size(), 2);
+  EXPECT_EQ(AllBlobsOf(*open()).size(), 3) << "the node's record, and the first entry's frame and record";
 }
 
 TEST_F(Storage, AByteFlippedOnDiskIsAMissThatTheNextPutHeals) {
