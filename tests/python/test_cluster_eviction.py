@@ -17,7 +17,7 @@ def requests():
     """Short conversations that return too late for LRU, among long prompts that never do."""
     chance = random.Random(1)
     timed = []
-    for start in range(400):
+    for start in range(1200):  # The guard waits 1,024 requests before it trusts a policy that has had no effect.
         returns = chance.random() < 0.4
         ids = [chance.getrandbits(53) for _ in range(3 if returns else chance.randrange(50, 90))]
         for turn in range(4 if returns else 1):

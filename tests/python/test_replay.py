@@ -21,7 +21,7 @@ def trace(tmp_path_factory):
     """Short conversations that return too late for LRU, among long prompts that never do."""
     chance = random.Random(1)
     lines = []
-    for start in range(450):
+    for start in range(1200):  # The guard waits 1,024 requests before it trusts a policy that has had no effect.
         returns = chance.random() < 0.4
         ids = [chance.getrandbits(53) for _ in range(3 if returns else chance.randrange(12, 30))]
         for turn in range(4 if returns else 1):
